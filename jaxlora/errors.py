@@ -1,0 +1,78 @@
+"""The errors that jaxlora raises on purpose, and the wording they share."""
+
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+
+
+class JaxloraError(Exception):
+    """Base of every error raised on purpose. The message names the cause and the fix."""
+
+
+class InputError(JaxloraError, ValueError):
+    """A file, record, argument or setting cannot be used as given."""
+
+
+class HubError(InputError):
+    """A name is not a local folder, and the Hugging Face Hub did not supply it."""
+
+
+class StorageError(JaxloraError):
+    """Saved data is damaged, or a save failed."""
+
+
+class TrainingError(JaxloraError):
+    """A run cannot go on. `recoverable` says whether running it again resumes from a checkpoint."""
+
+    def __init__(self, message: str, *, recoverable: bool = False) -> None:
+        super().__init__(message)
+        self.recoverable = recoverable
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?' for the known name nearest to `name`, or '' when none is near."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def check_choice(field: str, value: object, choices: Iterable[object]) -> None:
+    """Refuse a `value` that is not among `choices`."""
+    options = list(choices)
+    if value not in options:
+        raise InputError(f"{field} is {value!r}; choose one of {', '.join(map(repr, options))}.")
+
+
+def check_number(
+    field: str,
+    value: object,
+    *,
+    whole: bool = False,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Refuse a `value` that is not a finite number within the bounds given."""
+    bounds = [
+        (word, bound, holds)
+        for word, bound, holds in [
+            ("at least", least, operator.ge),
+            ("above", above, operator.gt),
+            ("at most", most, operator.le),
+            ("below", below, operator.lt),
+        ]
+        if bound is not None
+    ]
+    if (
+        isinstance(value, numbers.Integral if whole else numbers.Real)
+        and not isinstance(value, bool)
+        and math.isfinite(value)
+        and all(holds(value, bound) for _, bound, holds in bounds)
+    ):
+        return
+    limits = " and ".join(f"{word} {bound}" for word, bound, _ in bounds)
+    raise InputError(
+        f"{field} is {value!r}; it must be a {'whole' if whole else 'finite'} number {limits}".strip() + "."
+    )
