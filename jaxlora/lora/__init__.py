@@ -1,0 +1,8 @@
+"""Adapters: their config, pytree, arithmetic and files."""
+
+from jaxlora.lora.adapter import Adapter, init_adapter
+from jaxlora.lora.apply import merge
+from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.peft_files import load_adapter, save_adapter
+
+__all__ = ["Adapter", "LoraConfig", "init_adapter", "load_adapter", "merge", "save_adapter"]

@@ -1,0 +1,189 @@
+"""The adapter pytree, and how a new one starts."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxlora.display import Summarised
+from jaxlora.errors import InputError, check_number
+from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.quantize import dense
+from jaxlora.lora.sites import (
+    SCORE,
+    Base,
+    Site,
+    Target,
+    adaptable_sites,
+    check_every_name_matches,
+    find_targets,
+)
+
+PREFIX = "base_model.model."
+_HEAD_DEVIATION = 0.02
+
+
+@struct.dataclass(repr=False)
+class Adapter(Summarised):
+    """A pytree whose leaves are the trainable arrays and nothing else, in float32.
+
+    `weights[site]` holds "A" [r, in] and "B" [out, r], with DoRA "magnitude" [out], and for a module trained whole
+    "weight" and "bias". A site inside the layers stacks them on a first axis. Layers of lower rank, or left out, are
+    padded with zeros that get no gradient. `tensors()` gives the arrays one by one, as PEFT names them.
+    """
+
+    weights: dict[str, dict[str, jax.Array]]
+    config: LoraConfig = struct.field(pytree_node=False)
+    sites: tuple[Site, ...] = struct.field(pytree_node=False)
+    base_name: str | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return find_targets(self.config, self.sites)
+
+    @property
+    def has_head(self) -> bool:
+        """Whether this adapter scores sequences, in place of predicting tokens."""
+        return SCORE in self.weights and self.config.task_type == "SEQ_CLS"
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """Host copies of the trainable tensors, by their names in a PEFT file."""
+        host = jax.device_get(self.weights)
+        return {
+            entry.key: np.array(host[entry.site.name][entry.part][entry.index])
+            for entry in entries(self.config, self.sites)
+        }
+
+    def parameter_count(self) -> int:
+        return sum(math.prod(entry.shape) for entry in entries(self.config, self.sites))
+
+    def _summary(self) -> Mapping[str, object]:
+        return {
+            "base": self.base_name,
+            "kind": "DoRA" if self.config.use_dora else "LoRA",
+            "rank": self.config.r,
+            "alpha": self.config.lora_alpha,
+            "modules": " ".join(dict.fromkeys(target.site.name.rpartition(".")[2] for target in self.targets)),
+            "parameters": f"{self.parameter_count():,}",
+        }
+
+
+class Entry(NamedTuple):
+    """One tensor of a PEFT file, and its place in `Adapter.weights`."""
+
+    key: str
+    site: Site
+    layer: int | None
+    part: str
+    shape: tuple[int, ...]
+
+    @property
+    def index(self) -> tuple[Any, ...]:  # type: ignore[override]
+        corner = tuple(slice(size) for size in self.shape)
+        return corner if self.layer is None else (self.layer, *corner)
+
+
+def entries(config: LoraConfig, sites: tuple[Site, ...]) -> Iterator[Entry]:
+    """Every tensor that an adapter with this config holds."""
+    for target in find_targets(config, sites):
+        site = target.site
+        factor = "lora_embedding_{}" if site.kind == "embedding" else "lora_{}.weight"
+        for layer, (path, rank, replaced) in enumerate(zip(site.paths, target.ranks, target.replaced, strict=True)):
+            parts = [(part, part, shape) for part, shape in site.parts.items()] if replaced else []
+            if rank:
+                outputs, inputs = site.features
+                parts += [("A", factor.format("A"), (rank, inputs)), ("B", factor.format("B"), (outputs, rank))]
+                if config.use_dora:
+                    parts.append(("magnitude", "lora_magnitude_vector", (outputs,)))
+            for part, suffix, shape in parts:
+                yield Entry(f"{PREFIX}{path}.{suffix}", site, None if site.layers is None else layer, part, shape)
+
+
+def from_tensors(
+    tensors: Mapping[str, np.ndarray], config: LoraConfig, sites: tuple[Site, ...], base_name: str | None
+) -> Adapter:
+    """The adapter holding `tensors`, which must have the names and shapes that `entries` lists."""
+    groups: dict[tuple[Site, str], list[Entry]] = {}
+    for entry in entries(config, sites):
+        groups.setdefault((entry.site, entry.part), []).append(entry)
+    weights: dict[str, dict[str, jax.Array]] = {}
+    for (site, part), group in groups.items():
+        shape = tuple(np.max([entry.shape for entry in group], axis=0))
+        stack = np.zeros(shape if site.layers is None else (site.layers, *shape), np.float32)
+        for entry in group:
+            stack[entry.index] = tensors[entry.key]
+        weights.setdefault(site.name, {})[part] = jax.device_put(stack)
+    return Adapter(weights, config, sites, base_name)
+
+
+def as_base(model: Any) -> Base:
+    if not isinstance(model, Base):
+        raise InputError(f"Expected a model from load_model, not a {type(model).__name__}.")
+    return model
+
+
+def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0) -> Adapter:
+    """A new adapter for `model`. By default it changes nothing until it is trained."""
+    check_number("seed", seed, whole=True, least=0)
+    config = config or LoraConfig()
+    if not isinstance(config, LoraConfig):
+        raise InputError(f"config must be a jaxlora.LoraConfig, not a {type(config).__module__} one.")
+    base = as_base(model)
+    sites = adaptable_sites(base, config)
+    check_every_name_matches(config, sites)
+    tensors: dict[str, np.ndarray] = {}
+    factors: dict[str, np.ndarray] = {}  # The latest A and B, which a magnitude follows.
+    scales = {target.site: target.scales for target in find_targets(config, sites)}
+    for entry in entries(config, sites):
+        if entry.part in ("A", "B") or entry.site.kind == "score":
+            tensors[entry.key] = factors[entry.part] = _draw(entry, config, seed)
+        elif entry.part == "magnitude":
+            weight = base_array(base, entry.site, "weight", entry.layer)
+            delta = scales[entry.site][entry.layer or 0] * factors["B"] @ factors["A"]
+            tensors[entry.key] = np.linalg.norm(
+                (weight.T if entry.site.kind == "embedding" else weight) + delta, axis=1
+            )
+        else:
+            tensors[entry.key] = base_array(base, entry.site, entry.part, entry.layer)
+    return from_tensors(tensors, config, sites, base.name)
+
+
+def add_head(model: Any, adapter: Adapter, *, seed: int = 0) -> Adapter:
+    """`adapter` with a new scalar head, which makes it a reward adapter."""
+    if any(target.site.kind == "head" for target in adapter.targets):
+        raise InputError("This adapter trains lm_head, which a reward model does not have. Use one that leaves it out.")
+    config = dataclasses.replace(adapter.config, task_type="SEQ_CLS")
+    sites = adaptable_sites(as_base(model), config)
+    head = {entry.key: _draw(entry, config, seed) for entry in entries(config, sites) if entry.site.kind == "score"}
+    return from_tensors(adapter.tensors() | head, config, sites, adapter.base_name)
+
+
+def base_array(base: Base, site: Site, part: str, layer: int | None) -> np.ndarray:
+    """One layer's weight or bias, on the host in float32."""
+    array = base.module(site.name)[part]
+    if layer is not None:
+        array = jax.tree.map(lambda stack: stack[layer], array)
+    return np.asarray(dense(array, jnp.float32))
+
+
+def _draw(entry: Entry, config: LoraConfig, seed: int) -> np.ndarray:
+    """A starting value. It depends on the tensor's own name, not on which others the adapter holds."""
+    random = np.random.default_rng([seed, zlib.crc32(entry.key.encode())])
+    is_embedding = entry.site.kind == "embedding"
+    if entry.site.kind == "score":
+        values = random.normal(0, _HEAD_DEVIATION, entry.shape)
+    elif config.init_lora_weights and entry.part == ("A" if is_embedding else "B"):
+        values = np.zeros(entry.shape)
+    elif is_embedding:
+        values = random.normal(0, 1, entry.shape)
+    elif config.init_lora_weights == "gaussian":
+        values = random.normal(0, 1 / entry.shape[0], entry.shape)
+    else:
+        values = random.uniform(-1, 1, entry.shape) / math.sqrt(entry.shape[1])
+    return values.astype(np.float32)

@@ -1,0 +1,163 @@
+"""The adapted projection and embedding, and merging an adapter into its base."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import Adapter, as_base
+from jaxlora.lora.quantize import Quantized, dense
+from jaxlora.lora.sites import Base, Target
+
+# One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
+# adapted "A", "B" with the scale folded in, and DoRA's "gain" [out].
+Module = Mapping[str, Any]
+KEEP = "keep"  # Marks the values that are dear to recompute in the backward pass.
+
+
+def check_fits(base: Base, adapter: Adapter) -> None:
+    """Refuse an adapter that was made for a model of another shape."""
+    if not isinstance(adapter, Adapter):
+        raise InputError(f"Expected an adapter from init_adapter or load_adapter, not a {type(adapter).__name__}.")
+    have = {site.name: (site.layers, site.shape) for site in base.sites}
+    wrong = [
+        f"{site.name} has (layers, shape) {(site.layers, site.shape)}, the model {have.get(site.name, 'none')}"
+        for site in (target.site for target in adapter.targets)
+        if site.kind != "score" and have.get(site.name) != (site.layers, site.shape)
+    ]
+    if wrong:
+        raise InputError(
+            f"This adapter was made for another base model ({adapter.base_name}):\n  " + "\n  ".join(wrong)
+        )
+
+
+def bind(base: Base, adapter: Adapter | None) -> dict[str, dict[str, jax.Array]]:
+    """What `adapter` adds to or replaces in each site's module.
+
+    The result is arrays alone, so a function compiled for it serves every adapter of the same shape.
+    """
+    if adapter is None:
+        return {}
+    check_fits(base, adapter)
+    return {target.site.name: _bind_site(base, target, adapter.weights[target.site.name]) for target in adapter.targets}
+
+
+def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    site = target.site
+    if site.kind == "score":
+        return dict(own)
+
+    def by_layer(values: Any, like: jax.Array) -> np.ndarray:
+        return np.reshape(values, (-1,) + (1,) * (like.ndim - 1))
+
+    frozen = jax.lax.stop_gradient(base.module(site.name))
+    bound = {}
+    for part in site.parts:
+        if all(target.replaced):
+            bound[part] = own[part]
+        elif any(target.replaced):
+            bound[part] = jnp.where(by_layer(target.replaced, own[part]), own[part], dense(frozen[part], jnp.float32))
+    if any(target.ranks):
+        a, b = own["A"], own["B"]
+        used = np.arange(b.shape[-1]) < by_layer(target.ranks, b)
+        bound |= {"A": a, "B": b * (used * by_layer(target.scales, b)).astype(np.float32)}
+    if "magnitude" in own:
+        norm = _row_norms(frozen["weight"], *jax.lax.stop_gradient((bound["A"], bound["B"])), site.kind == "embedding")
+        active = by_layer(target.ranks, norm) > 0
+        bound["gain"] = jnp.where(active, own["magnitude"] / jnp.where(norm > 0, norm, 1), 1)
+    return bound
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _row_norms(weight: jax.Array | Quantized, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
+    if a.ndim == 3:
+        return jax.lax.map(lambda layer: _row_norms(*layer, transposed), (weight, a, b))
+    matrix = dense(weight, jnp.float32)
+    return jnp.linalg.norm((matrix.T if transposed else matrix) + _delta(a, b), axis=-1)
+
+
+def _delta(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(b, a, precision="highest")
+
+
+def _times(x: jax.Array, weight: jax.Array | Quantized, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """x [R, T, in] times a weight [out, in], or a weight for each row [R, out, in]."""
+    matrix = dense(weight, x.dtype)
+    equation = "...i,oi->...o" if matrix.ndim == 2 else "rti,roi->rto"
+    # A GPU would otherwise round float32 inputs to 10 bits.
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum(equation, x, matrix, precision=precision, preferred_element_type=out_dtype)
+
+
+def project(
+    module: Module,
+    x: jax.Array,
+    *,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """The adapted linear map of x [R, T, in]. Any of the module's arrays may have a first axis of R rows."""
+    y = _times(x, module["weight"], out_dtype)
+    if "A" in module:
+        dropped = x
+        if dropout and key is not None:
+            dropped = jnp.where(jax.random.bernoulli(key, 1 - dropout, x.shape), x / (1 - dropout), 0)
+        delta = _times(checkpoint_name(_times(dropped, module["A"]), KEEP), module["B"], out_dtype)
+        if "gain" in module:
+            # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
+            gain = module["gain"][..., None, :]
+            rescaled = y if dropped is x else _times(dropped, module["weight"], out_dtype)
+            delta = ((gain - 1) * checkpoint_name(rescaled, KEEP) + gain * delta).astype(y.dtype)
+        y = y + delta
+    if "bias" in module:
+        y = y + module["bias"][..., None, :].astype(y.dtype)
+    return y
+
+
+def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The adapted embedding of tokens [R, T]. An id outside the table gives NaN, never another token's vector."""
+
+    def rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+        if table.ndim == 3:
+            return jax.vmap(rows)(table, ids)
+        return table.at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+
+    x = rows(module["weight"], tokens)
+    if "A" in module:
+        x = x + _times(rows(module["A"].mT, tokens), module["B"])
+    if "gain" in module:
+        x = x * module["gain"][..., None, :]
+    return x.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _merge_site(module: Module, transposed: bool, dtype: DTypeLike) -> dict[str, jax.Array]:
+    weight = dense(module["weight"], jnp.float32)
+    if "A" in module:
+        weight = (weight.mT if transposed else weight) + _delta(module["A"], module["B"])
+        if "gain" in module:
+            weight = weight * module["gain"][..., None]
+        weight = weight.mT if transposed else weight
+    arrays = {"weight": weight, "bias": module["bias"]} if "bias" in module else {"weight": weight}
+    return {part: array.astype(dtype) for part, array in arrays.items()}
+
+
+def merge(model: Any, adapter: Adapter) -> Any:
+    """A copy of `model` with the adapter folded into its weights: added in float32, then rounded once."""
+    base = as_base(model)
+    check_fits(base, adapter)
+    if adapter.has_head:
+        raise InputError("A reward adapter has a scoring head, which a merged language model cannot hold. Use score.")
+    kinds = {site.name: site.kind for site in base.sites}
+    modules = {}
+    for name, bound in bind(base, adapter).items():
+        frozen = jax.lax.stop_gradient(base.module(name))
+        modules[name] = _merge_site(frozen | bound, kinds[name] == "embedding", frozen["weight"].dtype)
+    return base.with_modules(modules)

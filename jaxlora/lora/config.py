@@ -1,0 +1,148 @@
+"""LoRA settings, under PEFT's field names."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxlora.errors import InputError, check_choice, check_number
+
+# Fields of adapter_config.json that change nothing about a saved adapter's arithmetic on these models.
+_IGNORED = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "fan_in_fan_out",
+    "inference_mode",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+}
+_REQUIRED = {"peft_type": "LORA", "bias": "none"}
+_INITS = (True, False, "gaussian")
+_HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the base weights alone.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class LoraConfig:
+    """Which modules get an adapter, and of what kind. Fields and defaults are those of `peft.LoraConfig`.
+
+    >>> LoraConfig(r=16, lora_alpha=32, target_modules="all-linear").r
+    16
+    """
+
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    target_modules: str | Sequence[str] | None = None  # Name suffixes, a regex, or "all-linear". None: q_proj, v_proj.
+    exclude_modules: str | Sequence[str] | None = None
+    layers_to_transform: int | Sequence[int] | None = None
+    layers_pattern: str | Sequence[str] | None = None
+    rank_pattern: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    alpha_pattern: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: Sequence[str] | None = None
+    init_lora_weights: bool | str = True
+    task_type: str | None = None  # "SEQ_CLS" adds a scalar head.
+
+    def __post_init__(self) -> None:
+        check_number("r", self.r, whole=True, least=1)
+        check_number("lora_alpha", self.lora_alpha)
+        check_number("lora_dropout", self.lora_dropout, least=0, below=1)
+        check_choice("init_lora_weights", self.init_lora_weights, _INITS)
+        check_choice("task_type", self.task_type, (None, "CAUSAL_LM", "SEQ_CLS"))
+        check_choice("use_rslora", self.use_rslora, (False, True))
+        check_choice("use_dora", self.use_dora, (False, True))
+        for field in ("target_modules", "exclude_modules", "layers_pattern", "modules_to_save"):
+            self._freeze_list(field, str)
+        self._freeze_list("layers_to_transform", int)
+        for field in ("rank_pattern", "alpha_pattern"):
+            self._copy_pattern(field)
+        if isinstance(self.modules_to_save, str):
+            raise InputError(f"modules_to_save must be a list; write [{self.modules_to_save!r}].")
+        if isinstance(self.target_modules, str) and self.layers_to_transform is not None:
+            raise InputError("layers_to_transform needs target_modules to be a list of names, not a string.")
+        for field in ("target_modules", "exclude_modules"):
+            if isinstance(getattr(self, field), str):
+                _check_regex(field, getattr(self, field))
+        # NumPy scalars pass the checks, but cannot be written as JSON.
+        for field in ("r", "lora_alpha", "lora_dropout"):
+            object.__setattr__(self, field, _plain(getattr(self, field)))
+
+    def _freeze_list(self, field: str, kind: type) -> None:
+        value = getattr(self, field)
+        if value is None or isinstance(value, kind):
+            return
+        if not isinstance(value, list | tuple | set | range) or not all(isinstance(item, kind) for item in value):
+            raise InputError(f"{field} is {value!r}; it must be a list of {kind.__name__}.")
+        object.__setattr__(self, field, tuple(sorted(value) if isinstance(value, set) else value))
+
+    def _copy_pattern(self, field: str) -> None:
+        pattern = getattr(self, field) or {}
+        if not isinstance(pattern, Mapping):
+            raise InputError(f"{field} is {pattern!r}; it must map module patterns to numbers.")
+        is_rank = field == "rank_pattern"
+        for key, value in pattern.items():
+            _check_regex(field, key)
+            check_number(f"{field}[{key!r}]", value, whole=is_rank, least=1 if is_rank else None)
+        object.__setattr__(self, field, {key: _plain(value) for key, value in pattern.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values."""
+        return json.loads(self._json())
+
+    def _json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    # The order of a pattern's keys matters, and dictionaries compare without it.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LoraConfig) and self._json() == other._json()
+
+    def __hash__(self) -> int:
+        return hash(self._json())
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if hasattr(number, "item") else number
+
+
+def _check_regex(field: str, pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise InputError(f"{field} holds {pattern!r}, which is not a valid regular expression: {error}.") from error
+
+
+def read_config(values: Mapping[str, Any], where: object) -> LoraConfig:
+    """The config that PEFT's `values` describe. Every feature that is not implemented is refused by name."""
+    fields = {field.name for field in dataclasses.fields(LoraConfig)}
+    unsupported = [
+        f"{name}={value!r}"
+        for name, value in values.items()
+        if name not in fields | _IGNORED and value != _REQUIRED.get(name) and (value or type(value) is int)
+    ]
+    if unsupported:
+        raise InputError(
+            f"{where} uses PEFT features that jaxlora does not implement: {', '.join(unsupported)}. "
+            "Merge the adapter with PEFT and load the merged model instead."
+        )
+    known = {name: value for name, value in values.items() if name in fields and value is not None}
+    init = known.get("init_lora_weights", True)
+    if init in _HARMLESS_INITS:
+        known["init_lora_weights"] = True
+    elif init not in _INITS:
+        raise InputError(
+            f"{where} has init_lora_weights={init!r}, so it belongs to base weights that PEFT altered. Save it again "
+            "with PEFT's path_initial_model_for_weight_conversion, or merge it with PEFT."
+        )
+    try:
+        return LoraConfig(**known)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+
+
+def peft_config(config: LoraConfig, base_name: str | None) -> dict[str, Any]:
+    """The contents of adapter_config.json."""
+    return {**_REQUIRED, "base_model_name_or_path": base_name, "inference_mode": True, **config.to_dict()}

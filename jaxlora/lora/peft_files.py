@@ -1,0 +1,143 @@
+"""Reading and writing adapters as PEFT does."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlora import files
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import PREFIX, Adapter, as_base, base_array, entries, from_tensors
+from jaxlora.lora.card import write_card
+from jaxlora.lora.config import LoraConfig, peft_config, read_config
+from jaxlora.lora.sites import ALL_LINEAR, SCORE, Base, adaptable_sites, find_targets
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+_PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
+
+logger = logging.getLogger("jaxlora")
+
+
+def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[str, Any] | None = None) -> None:
+    """Write PEFT's two files, and a model card that lists `settings`. Other files in `folder` are left alone."""
+    if not isinstance(adapter, Adapter):
+        raise InputError(f"Expected an adapter from init_adapter or load_adapter, not a {type(adapter).__name__}.")
+    folder = Path(folder).expanduser()
+    config = peft_config(_spelt_out(adapter), adapter.base_name)
+    metadata = {"format": "pt"} | {name: json.dumps(config[name]) for name in ("r", "lora_alpha", "target_modules")}
+    files.write_tensors(folder / WEIGHTS_FILE, adapter.tensors(), metadata | {"adapter_config": json.dumps(config)})
+    files.write_json(folder / CONFIG_FILE, config)
+    write_card(adapter, folder, settings or {})
+
+
+def _spelt_out(adapter: Adapter) -> LoraConfig:
+    """The config with its shorthands resolved, as PEFT saves it; servers that read adapters expect that."""
+    config = adapter.config
+    if config.target_modules is None or str(config.target_modules).lower() == ALL_LINEAR:
+        names = [target.site.name.rpartition(".")[2] for target in adapter.targets if any(target.ranks)]
+        listed = dataclasses.replace(config, target_modules=list(dict.fromkeys(names)))
+        if find_targets(listed, adapter.sites) == adapter.targets:
+            config = listed
+    if config.task_type is None and any(site.kind == "head" for site in adapter.sites):
+        config = dataclasses.replace(config, task_type="CAUSAL_LM")
+    if adapter.has_head and SCORE not in (config.modules_to_save or ()):
+        config = dataclasses.replace(config, modules_to_save=[*(config.modules_to_save or ()), SCORE])
+    return config
+
+
+def load_adapter(
+    source: files.PathLike, model: Any, *, config: LoraConfig | None = None, revision: str | None = None
+) -> Adapter:
+    """Read a PEFT adapter for `model` from a folder, a Hub id or a safetensors file.
+
+    `config` takes the place of the saved one, and is needed for a bare file that has none. Every tensor must fit the
+    config and the model; those that do not are all named in one error.
+    """
+    base = as_base(model)
+    path = _weights_path(source, revision)
+    with files.open_tensors(path) as reader:
+        tensors = {key: reader.get_tensor(key) for key in reader.keys()}  # noqa: SIM118
+        metadata = reader.metadata() or {}
+    made_for = None
+    if config is None:
+        values, where = _saved_config(path, metadata)
+        config, made_for = read_config(values, where), values.get("base_model_name_or_path")
+
+    head = tensors.get(f"{PREFIX}{SCORE}.weight")
+    sites = adaptable_sites(base, config, labels=len(head) if head is not None and head.ndim else 1)
+    expected = {entry.key: entry.shape for entry in entries(config, sites)}
+    problems = _take_base_copies(tensors, base)
+    problems += [f"{key}: missing" for key in expected if key not in tensors]
+    for key, tensor in tensors.items():
+        if key not in expected:
+            problems.append(f"{key}: matches no module that the config adapts")
+        elif tensor.shape != expected[key]:
+            problems.append(f"{key}: shape {list(tensor.shape)} in the file, but shape {list(expected[key])} is needed")
+        elif not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
+            problems.append(f"{key}: holds values that are not finite floating-point numbers")
+    if not expected:
+        problems.append(f"target_modules {config.target_modules!r} match no module")
+    if problems:
+        raise InputError(
+            f"{path} does not fit this model and config"
+            + (f" (it was made for {made_for})" if made_for else "")
+            + ". Load it with the base model and config it was trained with.\n  "
+            + "\n  ".join(problems)
+        )
+    if made_for and base.name and Path(str(made_for)).name != Path(base.name).name:
+        logger.warning("%s was made for %r, but is being used with %r.", path, made_for, base.name)
+    return from_tensors(tensors, config, sites, base.name)
+
+
+def _weights_path(source: files.PathLike, revision: str | None) -> Path:
+    path = Path(source).expanduser()
+    if path.name == CONFIG_FILE:
+        path = path.with_name(WEIGHTS_FILE)
+    elif not path.is_file() and path.suffix != ".safetensors":
+        path = files.locate(source, [CONFIG_FILE, WEIGHTS_FILE], revision=revision) / WEIGHTS_FILE
+    if path.is_file() and path.suffix not in _PICKLES:
+        return path
+    pickle = path if path.suffix in _PICKLES else path.with_suffix(".bin")
+    convert = "If you trust it, load it with PEFT and call save_pretrained(folder, safe_serialization=True)."
+    if pickle.exists():
+        raise InputError(f"{pickle} is a pickle, which can run code when read, so jaxlora does not open it. {convert}")
+    if (path.parent / "adapter" / WEIGHTS_FILE).exists():
+        raise InputError(f"{path.parent} is a run's folder; its adapter is {path.parent / 'adapter'}.")
+    raise InputError(f"{source} has no {path.name}. An adapter saved as adapter_model.bin is a pickle. {convert}")
+
+
+def _saved_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, Any], Path]:
+    beside = path.with_name(CONFIG_FILE)
+    # A config file describes the weights that PEFT would pair it with, and not every file that lies beside it.
+    if beside.exists() and path.name == WEIGHTS_FILE:
+        return files.read_json(beside), beside
+    try:
+        return dict(json.loads(metadata["adapter_config"])), path
+    except (KeyError, ValueError, TypeError):
+        raise InputError(
+            f"{path} has no {CONFIG_FILE}, so its alpha and targets are unknown. "
+            "Pass config=LoraConfig(r=..., lora_alpha=..., target_modules=[...])."
+        ) from None
+
+
+def _take_base_copies(tensors: dict[str, np.ndarray], base: Base) -> list[str]:
+    """Remove the copies of an adapted embedding or head that PEFT saves; list those that differ from the base's."""
+    problems = []
+    for site in base.sites:
+        key = f"{PREFIX}{site.name}.base_layer.weight"
+        if (saved := tensors.pop(key, None)) is None:
+            continue
+        if saved.shape != site.shape:
+            problems.append(f"{key}: shape {list(saved.shape)} in the file, but the model has shape {list(site.shape)}")
+            continue
+        ours, dtype = base_array(base, site, "weight", None), base.module(site.name)["weight"].dtype
+        # Either side may be the other rounded to half precision.
+        if not (np.array_equal(ours.astype(saved.dtype), saved) or np.array_equal(saved.astype(dtype), ours)):
+            problems.append(f"{key}: differs from the base model's weight")
+    return problems

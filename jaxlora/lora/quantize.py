@@ -1,0 +1,73 @@
+"""Frozen weights in 8 or 4 bits, in blocks that share a scale."""
+
+import math
+from statistics import NormalDist
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import DTypeLike
+
+from jaxlora.errors import InputError
+
+SCHEMES = ("nf4", "int8")
+_BLOCK = 64
+
+
+def _normal_levels() -> np.ndarray:
+    """NF4's 16 values: evenly spaced normal quantiles, 7 below zero and 8 above, scaled to [-1, 1]."""
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    below, above = ([NormalDist().inv_cdf(p) for p in np.linspace(0.5, outermost, n + 1)[1:]] for n in (7, 8))
+    levels = np.array([*(-np.array(below[::-1])), 0.0, *above])
+    return (levels / levels[-1]).astype(np.float32)
+
+
+NF4_LEVELS = _normal_levels()
+
+
+@struct.dataclass
+class Quantized:
+    """Stands for an array [..., out, in]."""
+
+    # int8 [..., out, in], or uint8 [..., out, in / 2] with a block's first half in the low bits, its second in the high.
+    codes: jax.Array | np.ndarray
+    scales: jax.Array | np.ndarray  # float32 [..., out, blocks]
+    dtype: np.dtype = struct.field(pytree_node=False)  # Of the array it stands for.
+
+    @property
+    def scheme(self) -> str:
+        return "int8" if self.codes.dtype == np.int8 else "nf4"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.scheme == "nf4" else 1))
+
+
+def quantize(weight: np.ndarray, scheme: str, dtype: np.dtype) -> Quantized:
+    """Quantise one matrix [out, in] on the host."""
+    rows, width = weight.shape
+    if scheme == "nf4" and width % 2:
+        raise InputError(f"nf4 needs matrices of even width, and this model has one of width {width}. Use int8.")
+    blocks = weight.astype(np.float32).reshape(rows, -1, math.gcd(width, _BLOCK))
+    peak = np.abs(blocks).max(-1)
+    unit = blocks / np.where(peak > 0, peak, 1)[..., None]
+    if scheme == "int8":
+        return Quantized(np.rint(unit * 127).astype(np.int8).reshape(rows, -1), peak / np.float32(127), dtype)
+    nearest = np.zeros(unit.shape, np.uint8)
+    for boundary in (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2:
+        nearest += unit > boundary
+    low, high = np.split(nearest, 2, axis=-1)
+    return Quantized((low | high << 4).reshape(rows, -1), peak, dtype)
+
+
+def dense(weight: jax.Array | Quantized, dtype: DTypeLike) -> jax.Array:
+    """`weight` as an ordinary array of `dtype`."""
+    if not isinstance(weight, Quantized):
+        return weight.astype(dtype)
+    codes = jnp.reshape(weight.codes, (*weight.scales.shape, -1))
+    if weight.scheme == "int8":
+        values = codes.astype(jnp.float32)
+    else:
+        values = jnp.asarray(NF4_LEVELS).at[jnp.concatenate([codes & 15, codes >> 4], -1)].get(mode="promise_in_bounds")
+    return (values * weight.scales[..., None]).reshape(weight.shape).astype(dtype)

@@ -1,0 +1,98 @@
+"""The frozen base model."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+from jaxlora.display import Summarised
+from jaxlora.lora.quantize import Quantized
+from jaxlora.lora.sites import Site
+from jaxlora.models.config import EMBEDDING, HEAD, ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a model came from, kept for exporting it."""
+
+    name: str  # A Hub id or an absolute path.
+    folder: Path
+    config_json: str
+
+
+@struct.dataclass(repr=False)
+class Model(Summarised):
+    """A pytree of weights, by Hugging Face module path: `weights["model.layers.*.mlp.up_proj"]["weight"]`.
+
+    A `*` stands for every layer, stacked on the first axis. A tied head has no entry.
+    """
+
+    weights: dict[str, dict[str, Any]]
+    config: ModelConfig = struct.field(pytree_node=False)
+    origin: Origin | None = struct.field(pytree_node=False, default=None)
+    remat: str = struct.field(pytree_node=False, default="matmuls")  # What the backward pass recomputes.
+    attention: str = struct.field(pytree_node=False, default="blocks")  # A key of attention.KERNELS.
+
+    @property
+    def name(self) -> str | None:
+        return self.origin.name if self.origin else None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the weights, and of the inputs to matrix products."""
+        return self.weights[EMBEDDING]["weight"].dtype
+
+    @property
+    def quantization(self) -> str | None:
+        weights = (module["weight"] for module in self.weights.values())
+        return next((weight.scheme for weight in weights if isinstance(weight, Quantized)), None)
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return self.config.sites
+
+    def module(self, name: str) -> dict[str, Any]:
+        return self.weights[EMBEDDING if name == HEAD and self.config.tie_word_embeddings else name]
+
+    def with_modules(self, modules: Mapping[str, Mapping[str, Any]]) -> "Model":
+        weights, config = dict(self.weights), self.config
+        if HEAD in modules or EMBEDDING in modules:
+            weights[HEAD] = self.module(HEAD)
+            config = dataclasses.replace(config, tie_word_embeddings=False)
+        weights |= {name: dict(module) for name, module in modules.items()}
+        return dataclasses.replace(self, weights=weights, config=config)
+
+    def parameter_count(self) -> int:
+        return sum(math.prod(array.shape) for module in self.weights.values() for array in module.values())
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the architecture and of every weight, whatever the model's name or folder."""
+        shape = [(site.name, site.layers, site.shape) for site in self.config.stored_sites]
+        config = self.config
+        # Spelt out, so that a field added to the config later does not change what stored checkpoints expect.
+        ropes = [(rope.frequencies, rope.gain) for rope in (config.rope, config.windowed_rope)]
+        settings = (config.model_type, config.head_dim, config.rms_norm_eps, config.activation, config.attention_scale)
+        digest = hashlib.sha256(repr((shape, settings, config.windows, ropes, self.dtype.name)).encode())
+        for leaf in jax.tree.leaves(self.weights):
+            # An array keeps the host copy it gives out, so from an accelerator take a passing copy's.
+            on_host = isinstance(leaf, np.ndarray) or all(device.platform == "cpu" for device in leaf.devices())
+            digest.update(np.ascontiguousarray(leaf if on_host else leaf.copy()).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def _summary(self) -> Mapping[str, object]:
+        return {
+            "name": self.name,
+            "family": self.config.model_type,
+            "layers": self.config.num_hidden_layers,
+            "width": self.config.hidden_size,
+            "parameters": f"{self.parameter_count():,}",
+            "dtype": self.dtype.name + (f" with {self.quantization} layers" if self.quantization else ""),
+        }

@@ -1,0 +1,78 @@
+"""Direct preference optimisation and its relatives."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxlora.batch import Batch
+from jaxlora.errors import check_choice, check_number
+from jaxlora.lora.adapter import Adapter
+from jaxlora.models.decoder import check_predicts_tokens
+from jaxlora.models.model import Model
+from jaxlora.objectives.base import Loss
+from jaxlora.objectives.checks import check_inputs
+from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
+from jaxlora.objectives.pairs import over_pairs, sides
+from jaxlora.objectives.ranking import bradley_terry, hinge
+
+_DEFAULT_BETA = {"sigmoid": 0.1, "ipo": 0.1, "hinge": 0.1, "simpo": 2.0, "orpo": 0.1}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DPO:
+    """Train the policy itself on pairs. The loss is a mean over the pairs of a whole update.
+
+    "sigmoid", "ipo" and "hinge" compare the policy with the one that training started from. "simpo" and "orpo" need
+    no reference. `beta` defaults to 0.1, or 2 for SimPO; `gamma` is SimPO's target margin.
+    """
+
+    kind: ClassVar[str] = "preference"
+
+    loss: str = "sigmoid"
+    beta: float | None = None
+    gamma: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_choice("loss", self.loss, _DEFAULT_BETA)
+        if self.beta is not None:
+            check_number("beta", self.beta, above=0)
+        check_number("gamma", self.gamma)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
+
+    def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
+        check_inputs(self.kind, model, adapter, data)
+        check_predicts_tokens(adapter)
+
+    def reference(self, model: Model, adapter: Adapter | None, batch: Batch) -> jax.Array:
+        """[R, S]: what `Batch.reference` must hold for `adapter` to be the reference policy."""
+        return sum_by_sequence(batch, label_logprobs(model, adapter, batch, None))
+
+    def __call__(self, model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> Loss:
+        check_predicts_tokens(adapter)
+        beta = self.beta or _DEFAULT_BETA[self.loss]
+        logprobs = sum_by_sequence(batch, label_logprobs(model, adapter, batch, key))
+        lengths = jnp.maximum(sum_by_sequence(batch, jnp.ones(batch.label_weight.shape)), 1)
+        scores = logprobs - batch.reference if self.needs_reference else logprobs / lengths
+        chosen, rejected = sides(batch, scores)
+
+        if self.loss == "sigmoid":
+            losses = bradley_terry(beta * (chosen - rejected))
+        elif self.loss == "hinge":
+            losses = hinge(beta * (chosen - rejected))
+        elif self.loss == "ipo":
+            losses = (jnp.subtract(*sides(batch, scores / lengths)) - 1 / (2 * beta)) ** 2
+        elif self.loss == "simpo":
+            losses = bradley_terry(beta * (chosen - rejected), margin=self.gamma)
+        else:
+            losses = -chosen + beta * bradley_terry(_log_odds(chosen) - _log_odds(rejected))
+        return over_pairs(batch, losses, beta * chosen, beta * rejected)
+
+
+def _log_odds(logprob: jax.Array) -> jax.Array:
+    logprob = jnp.minimum(logprob, -1e-7)  # A certain answer, or an unused entry, would have infinite odds.
+    return logprob - jnp.log(-jnp.expm1(logprob))
