@@ -5,13 +5,14 @@ under a checksum of its own, and names the Orbax folder beside it that holds the
 flipped bytes in silence. Replacing that one file is what commits a later save, so a good copy exists at every moment.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,9 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
     arrays = {}
     try:
         any_stored = any(0 not in entry["shape"] for entry in entries.values())
-        stored = _orbax().load(folder / manifest["folder"]) if any_stored else {}
+        if any_stored:
+            with _alone() as orbax:
+                stored = orbax.load(folder / manifest["folder"])
         for index, (name, entry) in enumerate(entries.items()):
             flat = np.empty(0, entry["dtype"]) if 0 in entry["shape"] else np.asarray(stored[f"a{index}"])
             arrays[name] = flat.reshape(entry["shape"])
@@ -122,6 +125,18 @@ def _orbax() -> Any:
     import orbax.checkpoint.experimental.v1 as ocp  # Takes seconds, which only those who save or load should pay.
 
     return ocp
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[Any]:
+    """Orbax, set to wait for no other process. In a job of several, each one saves to folders of its own."""
+    context = _orbax().Context()
+    if jax.process_count() > 1:
+        own = jax.process_index()
+        context.multiprocessing.primary_host, context.multiprocessing.active_processes = own, {own}
+        context.multiprocessing.barrier_sync_key_prefix = f"jaxlora-{own}"
+    with context:
+        yield _orbax()
 
 
 def _prepare(
@@ -186,7 +201,8 @@ def _commit(folder: Path, arrays: Arrays, manifest: dict[str, Any]) -> None:
     manifest = {**manifest, "arrays": {name: _describe(array) for name, array in arrays.items()}}
     try:
         if stored:
-            _orbax().save(target, stored)
+            with _alone() as orbax:
+                orbax.save(target, stored)
             for entry in [*target.rglob("*"), target, folder]:
                 _sync(entry)
         write_json(folder / MANIFEST, {**manifest, "sha256": _checksum(manifest)})

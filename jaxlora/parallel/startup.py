@@ -1,0 +1,113 @@
+"""Settings that only take effect before JAX starts its backend: virtual devices, several hosts, deterministic GPUs."""
+
+import logging
+import os
+import re
+
+import jax
+
+from jaxlora.errors import InputError, TrainingError, check_number
+
+logger = logging.getLogger("jaxlora")
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+
+
+def use_cpu_devices(count: int) -> None:
+    """Split the CPU into `count` virtual devices, which share its cores. With a GPU or TPU in use it has no effect."""
+    check_number("devices", count, whole=True, least=1)
+    if not _started():
+        jax.config.update("jax_num_cpu_devices", count)
+    elif jax.default_backend() == "cpu" and jax.local_device_count() < count:
+        raise InputError(
+            f"JAX has already started with {jax.local_device_count()} CPU device(s). Restart the process or kernel "
+            f"and call use_cpu_devices({count}) before any other use of JAX, or set JAX_NUM_CPU_DEVICES={count}."
+        )
+
+
+def use_deterministic_gpu() -> None:
+    """Turn on XLA's deterministic GPU kernels, which `reproducible` needs there. Other devices need nothing."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if re.findall(r"--xla_gpu_deterministic_ops\S*", flags)[-1:] in ([_DETERMINISTIC], ["--xla_gpu_deterministic_ops"]):
+        return
+    if not _started():
+        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+    elif jax.default_backend() == "gpu":
+        raise InputError(
+            "Reproducible training on a GPU needs XLA's deterministic mode, and JAX has already started without it. "
+            "Restart the process or kernel and call jaxlora.parallel.use_deterministic_gpu() before any other use of "
+            f"JAX, or set XLA_FLAGS={_DETERMINISTIC}."
+        )
+
+
+def start_distributed(
+    *,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    timeout: int = 60,
+    start_timeout: int = 300,
+) -> None:
+    """Join the other processes of one job. Call it in each of them, before any other use of JAX.
+
+    `coordinator` is the "host:port" of process 0. What is left out comes from JAX_COORDINATOR_ADDRESS,
+    JAX_NUM_PROCESSES and JAX_PROCESS_ID; then from MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK; then from what JAX
+    detects (Slurm, Open MPI, Kubernetes, Cloud TPU). A process exits when a peer has been silent for `timeout` seconds.
+    """
+    if jax.distributed.is_initialized():
+        return
+    if _started():
+        raise InputError("JAX has already started on its own. Call start_distributed before any other use of JAX.")
+    coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    if not coordinator and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        coordinator = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    if coordinator and not re.fullmatch(r"\S+:\d{1,5}", coordinator):
+        raise InputError(f"coordinator is {coordinator!r}; give the 'host:port' of process 0.")
+    processes = _variable("JAX_NUM_PROCESSES", "WORLD_SIZE") if processes is None else processes
+    process_id = _variable("JAX_PROCESS_ID", "RANK") if process_id is None else process_id
+    if processes is not None:
+        check_number("processes", processes, whole=True, least=1)
+    if process_id is not None:
+        check_number("process_id", process_id, whole=True, least=0, below=processes)
+    check_number("timeout", timeout, whole=True, least=1)
+    check_number("start_timeout", start_timeout, whole=True, least=1)
+    local_rank = _variable("LOCAL_RANK")  # A launcher that sets it starts one process for each GPU.
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            local_device_ids=local_rank,
+            # Detection may query cloud metadata services, which is pointless when everything is known.
+            cluster_detection_method="deactivate" if None not in (coordinator, processes, process_id) else None,
+            initialization_timeout=start_timeout,
+            heartbeat_timeout_seconds=timeout,
+            shutdown_timeout_seconds=timeout,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"Cannot tell how to join the job ({error}). Give coordinator, processes and process_id."
+        ) from error
+    except jax.errors.JaxRuntimeError as error:
+        raise TrainingError(f"Cannot join the job at {coordinator}: {error}", recoverable=True) from error
+    logger.info("Process %d of %d joined the job.", jax.process_index(), jax.process_count())
+
+
+def _started() -> bool:
+    """Whether JAX's backend is up, found without starting it: from then on, JAX refuses to change this setting."""
+    current = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(current) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", current)
+    return False
+
+
+def _variable(*names: str) -> int | None:
+    for name in names:
+        if value := os.environ.get(name):
+            if not value.isdecimal():
+                raise InputError(f"The environment variable {name} is {value!r}; it must be a whole number.")
+            return int(value)
+    return None
