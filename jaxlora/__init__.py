@@ -8,10 +8,30 @@ __version__ = "0.1.0"
 # Names load on first use, so that `jaxlora --help` and the data tools do not wait for JAX.
 _HOMES = {
     "errors": ["JaxloraError", "InputError", "StorageError", "TrainingError"],
-    "lora": ["LoraConfig", "Adapter", "init_adapter", "save_adapter", "load_adapter", "merge", "combine_adapters"],
+    "lora": [
+        "LoraConfig",
+        "Adapter",
+        "init_adapter",
+        "save_adapter",
+        "load_adapter",
+        "merge",
+        "combine_adapters",
+        "with_adapter",
+    ],
     "models": ["Model", "load_model", "save_model", "forward", "prefill", "decode_step"],
     "data": ["load_tokenizer", "load_data", "inspect_data", "batches"],
-    "training": ["TrainConfig", "train", "evaluate", "init_state", "train_step", "save_state", "load_state", "sweep"],
+    "training": [
+        "TrainConfig",
+        "Run",
+        "TrainState",
+        "train",
+        "evaluate",
+        "init_state",
+        "train_step",
+        "save_state",
+        "load_state",
+        "sweep",
+    ],
     "inference": ["generate", "stream", "score", "embed", "best_of_n"],
     "value": ["OnlineValueFunction", "LatentValueFunction"],
 }

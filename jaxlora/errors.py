@@ -5,10 +5,13 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 
 class JaxloraError(Exception):
     """Base of every error raised on purpose. The message names the cause and the fix."""
+
+    run: Any = None  # When `train` raised it: the run as far as it got, with its adapter.
 
 
 class InputError(JaxloraError, ValueError):

@@ -53,7 +53,7 @@ class Reward:
 
     def prepare(self, model: Model, adapter: Adapter, seed: int) -> Adapter:
         """`adapter`, with a new head if it has none."""
-        return adapter if adapter.has_head else add_head(model, adapter, seed=seed)
+        return add_head(model, adapter, seed=seed) if isinstance(adapter, Adapter) and not adapter.has_head else adapter
 
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
         check_inputs(self.kind, model, adapter, data)
