@@ -1,0 +1,109 @@
+"""RoPE kinds, config spellings and the defaults of absent keys, against what transformers makes of them."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+
+pytest.importorskip("peft")
+
+import torch
+import transformers
+
+import jaxlora as jl
+from jaxlora.models.config import read_config
+from tests.parity import reference
+from tests.tiny import CONFIG, write_model
+
+TRAINED = {"original_max_position_embeddings": 128}
+KINDS = {
+    "default": {"rope_type": "default"},
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | TRAINED,
+    "yarn": {"rope_type": "yarn", "factor": 4.0} | TRAINED,
+    "yarn without a trained length": {"rope_type": "yarn", "factor": 4.0},
+    "yarn without a factor": {"rope_type": "yarn", "factor": None} | TRAINED,
+    "yarn with a gain": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.8} | TRAINED,
+    "yarn with mscale": {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7} | TRAINED,
+    "yarn with betas": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8, "beta_slow": 2, "truncate": False} | TRAINED,
+}
+SPELLINGS = {
+    "new": lambda rope: {"rope_parameters": rope | {"rope_theta": 5e4}},
+    "old": lambda rope: {"rope_theta": 5e4, "rope_scaling": rope},
+    "oldest": lambda rope: {"rope_theta": 5e4, "rope_scaling": {k.removeprefix("rope_"): v for k, v in rope.items()}},
+}
+
+
+def skeleton(values):
+    """transformers' model for config.json's values, with no memory behind its weights."""
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(values)))
+
+
+def assert_same_rope(ours, theirs, layer_type=None):
+    module = type(theirs.model.rotary_emb)(theirs.config)
+    prefix = f"{layer_type}_" if layer_type else ""
+    np.testing.assert_allclose(ours.frequencies, getattr(module, f"{prefix}inv_freq"), rtol=1e-6)
+    assert ours.gain == pytest.approx(getattr(module, f"{prefix}attention_scaling"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_rope_frequencies_and_gain(kind, spelling):
+    values = CONFIG | {"head_dim": 64} | SPELLINGS[spelling](KINDS[kind])
+    assert_same_rope(read_config(values, "config").rope, skeleton(values))
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        {},
+        {"rope_theta": 5e5, "rope_local_base_freq": 300.0, "rope_scaling": KINDS["linear"]},
+        {
+            "rope_parameters": {
+                "full_attention": KINDS["yarn"] | {"rope_theta": 5e5},
+                "sliding_attention": KINDS["linear"] | {"rope_theta": 300.0},
+            }
+        },
+    ],
+)
+def test_gemma_has_a_rope_for_each_kind_of_layer(spelt):
+    values = CONFIG | {"model_type": "gemma3_text", "sliding_window_pattern": 2} | spelt
+    ours, theirs = read_config(values, "config"), skeleton(values)
+    assert_same_rope(ours.rope, theirs, "full_attention")
+    assert_same_rope(ours.windowed_rope, theirs, "sliding_attention")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *({"model_type": family} for family in reference.FAMILIES),
+        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "qwen2", "use_sliding_window": True},
+        {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0},
+        {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": None},
+        {"model_type": "qwen3", "num_key_value_heads": None, "attention_bias": True},
+        {"model_type": "gemma3_text", "sliding_window_pattern": 4, "tie_word_embeddings": False},
+    ],
+    ids=json.dumps,
+)
+def test_absent_and_null_keys_mean_what_they_do_in_transformers(values):
+    ours, theirs = read_config(values, "config"), skeleton(values)
+    shapes = {f"{p}.{part}": shape for s in ours.stored_sites for p in s.paths for part, shape in s.parts.items()}
+    assert shapes == {name: tuple(tensor.shape) for name, tensor in theirs.named_parameters()}
+    attentions = [layer.self_attn for layer in theirs.model.layers]
+    everywhere = getattr(theirs.config, "sliding_window", None)
+    assert list(ours.windows) == [getattr(attention, "sliding_window", everywhere) for attention in attentions]
+    assert ours.attention_scale == attentions[0].scaling
+    assert ours.rms_norm_eps == theirs.config.rms_norm_eps
+    assert ours.max_position_embeddings == theirs.config.max_position_embeddings
+    assert_same_rope(ours.rope, theirs, "full_attention" if ours.family.local_rope else None)
+
+
+@pytest.mark.parametrize(("kind", "activation"), [("llama3", "gelu"), ("yarn", "gelu_new"), ("linear", "relu")])
+def test_logits_past_the_trained_length_with_an_old_config(tmp_path, kind, activation):
+    write_model(tmp_path, hidden_act=activation, torch_dtype="float32", **SPELLINGS["oldest"](KINDS[kind]))
+    tokens = np.random.default_rng(0).integers(0, 96, (1, 160))
+    expected = reference.logits(reference.load_reference(tmp_path), tokens)
+    np.testing.assert_allclose(jl.forward(jl.load_model(tmp_path), tokens), expected, atol=1e-4)
