@@ -16,7 +16,8 @@ from jaxlora.lora.quantize import Quantized, dense
 from jaxlora.lora.sites import Base, Target
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
-# adapted "A", "B" with the scale folded in, and DoRA's "gain" [out].
+# adapted "A" [r, in], "B" [r, out] with the scale folded in, and DoRA's "gain" [out]. B lies that way round because XLA
+# would otherwise transpose the wide output gradient to find B's, which took a quarter of a step on a CPU.
 Module = Mapping[str, Any]
 KEEP = "keep"  # Marks the values that are dear to recompute in the backward pass.
 
@@ -66,7 +67,7 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
     if any(target.ranks):
         a, b = own["A"], own["B"]
         used = np.arange(b.shape[-1]) < by_layer(target.ranks, b)
-        bound |= {"A": a, "B": b * (used * by_layer(target.scales, b)).astype(np.float32)}
+        bound |= {"A": a, "B": (b * (used * by_layer(target.scales, b)).astype(np.float32)).mT}
     if "magnitude" in own:
         norm = _row_norms(frozen["weight"], *jax.lax.stop_gradient((bound["A"], bound["B"])), site.kind == "embedding")
         active = by_layer(target.ranks, norm) > 0
@@ -83,16 +84,23 @@ def _row_norms(weight: jax.Array | Quantized, a: jax.Array, b: jax.Array, transp
 
 
 def _delta(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(b, a, precision="highest")
+    return jnp.matmul(b.mT, a, precision="highest")
 
 
-def _times(x: jax.Array, weight: jax.Array | Quantized, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """x [R, T, in] times a weight [out, in], or a weight for each row [R, out, in]."""
-    matrix = dense(weight, x.dtype)
-    equation = "...i,oi->...o" if matrix.ndim == 2 else "rti,roi->rto"
+def _times(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """x [..., in] times a matrix [in, out], or times one for each row [R, in, out]."""
+    rows = x.reshape(*matrix.shape[:-2], -1, x.shape[-1])
     # A GPU would otherwise round float32 inputs to 10 bits.
     precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum(equation, x, matrix, precision=precision, preferred_element_type=out_dtype)
+    y = jnp.matmul(rows, matrix.astype(x.dtype), precision=precision, preferred_element_type=out_dtype)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def spread(vector: jax.Array, x: jax.Array) -> jax.Array:
+    """A vector [width], or one for each row [R, width], shaped to multiply or add to x [..., width]."""
+    if vector.ndim == 1:
+        return vector
+    return jnp.expand_dims(jnp.repeat(vector, len(x) // len(vector), axis=0), range(1, x.ndim - 1))
 
 
 def project(
@@ -103,21 +111,22 @@ def project(
     key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """The adapted linear map of x [R, T, in]. Any of the module's arrays may have a first axis of R rows."""
-    y = _times(x, module["weight"], out_dtype)
+    """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R."""
+    weight = dense(module["weight"], x.dtype).mT
+    y = _times(x, weight, out_dtype)
     if "A" in module:
         dropped = x
         if dropout and key is not None:
             dropped = jnp.where(jax.random.bernoulli(key, 1 - dropout, x.shape), x / (1 - dropout), 0)
-        delta = _times(checkpoint_name(_times(dropped, module["A"]), KEEP), module["B"], out_dtype)
+        delta = _times(checkpoint_name(_times(dropped, module["A"].mT), KEEP), module["B"], out_dtype)
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
-            gain = module["gain"][..., None, :]
-            rescaled = y if dropped is x else _times(dropped, module["weight"], out_dtype)
+            gain = spread(module["gain"], y)
+            rescaled = y if dropped is x else _times(dropped, weight, out_dtype)
             delta = ((gain - 1) * checkpoint_name(rescaled, KEEP) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:
-        y = y + module["bias"][..., None, :].astype(y.dtype)
+        y = y + spread(module["bias"], y).astype(y.dtype)
     return y
 
 
@@ -133,7 +142,7 @@ def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     if "A" in module:
         x = x + _times(rows(module["A"].mT, tokens), module["B"])
     if "gain" in module:
-        x = x * module["gain"][..., None, :]
+        x = x * spread(module["gain"], x)
     return x.astype(dtype)
 
 

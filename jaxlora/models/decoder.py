@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxlora.errors import InputError, check_choice
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import KEEP, Module, bind, look_up, project
+from jaxlora.lora.apply import KEEP, Module, bind, look_up, project, spread
 from jaxlora.models.attention import KERNELS
 from jaxlora.models.config import ACTIVATIONS, EMBEDDING, FINAL_NORM, HEAD, LAYER, ModelConfig
 from jaxlora.models.mask import Mask
@@ -39,13 +39,10 @@ def stacked_layers(model: Model, bound: Bound) -> dict[str, Module]:
 
 
 def _norm(config: ModelConfig, module: Module, x: jax.Array) -> jax.Array:
-    weight = module["weight"].astype(jnp.float32) + config.family.norm_offset
-    if weight.ndim == 2:  # One for each row.
-        weight = jnp.expand_dims(weight, range(1, x.ndim - 1))
+    weight = spread(module["weight"].astype(jnp.float32) + config.family.norm_offset, x)
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.rms_norm_eps) * weight).astype(
-        x.dtype
-    )
+    scale = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.rms_norm_eps)
+    return (wide * scale * weight).astype(x.dtype)
 
 
 def _layer(
@@ -66,11 +63,11 @@ def _layer(
 
     sandwich = config.family.sandwich_norms
     h = norm("input_layernorm", x)
-    q, k, v = (linear(f"self_attn.{name}_proj", h).reshape(*x.shape[:2], -1, config.head_dim) for name in "qkv")
+    q, k, v = (linear(f"self_attn.{name}_proj", h).reshape(len(x), -1, config.head_dim) for name in "qkv")
     if config.family.head_norms:
         q, k = norm("self_attn.q_norm", q), norm("self_attn.k_norm", k)
     h, carry = attend(rotate(q, rope * config.attention_scale), rotate(k, rope), v)
-    h = linear("self_attn.o_proj", h.reshape(*x.shape[:2], -1))
+    h = linear("self_attn.o_proj", h.reshape(len(x), -1))
     x = x + (norm("post_attention_layernorm", h) if sandwich else h)
 
     h = norm("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm", x)
@@ -95,17 +92,22 @@ def run_decoder(
     The model's layers run under `scan`. Given `layers`, one entry a layer, those run unrolled in their place.
     """
     config = model.config
-    x = look_up(module_of(model, bound, EMBEDDING), tokens, model.dtype)
+    # Rows are joined end to end: on a CPU, XLA sums over [1, T, hidden] some twenty times slower than over [T, hidden].
+    x = look_up(module_of(model, bound, EMBEDDING), tokens, model.dtype).reshape(tokens.size, -1)
     if config.family.scaled_embedding:
         x = x * math.sqrt(config.hidden_size)
-    rope, windowed_rope = config.rope.tables(positions), config.windowed_rope.tables(positions)
+    rope, windowed_rope = (each.tables(jnp.ravel(positions)) for each in (config.rope, config.windowed_rope))
     windows = np.array([window or _NO_WINDOW for window in config.windows], np.int32) if any(config.windows) else None
 
     def step(state: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
         (x, carry), (index, modules, window) = state, layer
         own_rope = rope if window is None else jnp.where(window < _NO_WINDOW, windowed_rope, rope)
         own_key = jax.random.fold_in(key, index) if dropout and key is not None else None
-        own_attend = lambda q, k, v: attend(carry, index, q, k, v, window)  # noqa: E731
+
+        def own_attend(*heads: jax.Array) -> tuple[jax.Array, Any]:
+            q, k, v = (each.reshape(*tokens.shape, *each.shape[1:]) for each in heads)
+            return attend(carry, index, q, k, v, window)
+
         return _layer(config, modules, x, own_rope, own_attend, dropout, own_key), None
 
     if layers is None:
@@ -115,7 +117,7 @@ def run_decoder(
     else:
         for index, modules in enumerate(layers):
             (x, carry), _ = step((x, carry), (index, modules, config.windows[index]))
-    return _norm(config, module_of(model, bound, FINAL_NORM), x), carry
+    return _norm(config, module_of(model, bound, FINAL_NORM), x).reshape(*tokens.shape, -1), carry
 
 
 def _with_remat(model: Model, step: Callable[..., Any]) -> Callable[..., Any]:

@@ -48,7 +48,7 @@ def label_logprobs(model: Model, adapter: Adapter | None, batch: Batch, key: jax
 
 
 def _logits(head: Module, inputs: jax.Array, dropout: float = 0.0, key: jax.Array | None = None) -> jax.Array:
-    return project(head, inputs[None], dropout=dropout, key=key, out_dtype=jnp.float32)[0]
+    return project(head, inputs, dropout=dropout, key=key, out_dtype=jnp.float32)
 
 
 def _softmax_parts(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
