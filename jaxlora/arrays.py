@@ -1,0 +1,43 @@
+"""Reading the arrays that callers hand in: NumPy, JAX, torch or nested lists."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlora.errors import InputError
+
+
+def numeric(value: Any, name: str) -> np.ndarray:
+    """`value` as a NumPy array of real numbers. It may share memory with `value`."""
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(f"{name} is being traced, and its values are needed. Make this call outside jit and grad.")
+    if np.ma.is_masked(value):
+        raise InputError(f"{name} has masked entries. Fill them in or leave them out.")
+    try:
+        if hasattr(value, "detach"):  # A torch tensor, which may track gradients or have a dtype that NumPy lacks.
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not an array of numbers ({error}).") from error
+    if array.dtype.kind not in "fiub" and not jnp.issubdtype(array.dtype, jnp.floating):  # bfloat16 has no kind.
+        raise InputError(f"{name} must be numeric, not a {type(value).__name__} of dtype {array.dtype}.")
+    return array
+
+
+def float32(value: Any, name: str) -> np.ndarray:
+    """`numeric`, rounded to float32. What is too large for that becomes infinite."""
+    array = numeric(value, name)
+    if array.dtype == np.float32:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
+
+
+def check_finite(array: np.ndarray, name: str) -> None:
+    finite = np.isfinite(array)
+    if not finite.all():
+        place = str(np.argwhere(~finite)[0].tolist()) if array.ndim else ""
+        raise InputError(f"{name}{place} is {array[~finite][0]}; it must be finite.")

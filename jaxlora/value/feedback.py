@@ -1,0 +1,61 @@
+"""Turning ratings and direct preferences into the fixed-shape arrays that one update takes."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxlora.value.config import ValueConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Feedback:
+    """Checked, pooled samples [hidden_dim]: rated ones with their rewards, and (better, worse) pairs."""
+
+    samples: list[np.ndarray]
+    rewards: list[float]
+    preferences: list[tuple[np.ndarray, np.ndarray]]
+
+    def __add__(self, later: "Feedback") -> "Feedback":
+        return Feedback(
+            self.samples + later.samples, self.rewards + later.rewards, self.preferences + later.preferences
+        )
+
+    def latest(self, size: int) -> "Feedback":
+        """The last `size` ratings, and the last preferences that hold `size` samples between them."""
+        return Feedback(self.samples[-size:], self.rewards[-size:], self.preferences[-(size // 2) :])
+
+    def has_pairs(self) -> bool:
+        return bool(self.preferences) or len(set(self.rewards)) > 1
+
+
+def draw_pairs(rewards: list[float], preferences: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Row numbers [*shape, 2], the better first, uniform over the unequally rated pairs and the preferences.
+
+    The rated samples are the first rows, and each preference has the next two.
+    """
+    order = np.argsort(rewards, kind="stable")
+    ascending = np.asarray(rewards)[order]
+    # Each candidate winner beats a run of `losers`: the lower ratings, or the other half of its preference.
+    stated = len(rewards) + 2 * np.arange(preferences)
+    winners, losers = np.concatenate([order, stated]), np.concatenate([order, stated + 1])
+    run_starts = np.concatenate([np.zeros_like(order), len(rewards) + np.arange(preferences)])
+    run_lengths = np.concatenate([np.searchsorted(ascending, ascending), np.ones_like(stated)])
+    chosen = rng.choice(len(winners), shape, p=run_lengths / run_lengths.sum())
+    beaten = run_starts[chosen] + rng.integers(run_lengths[chosen])
+    return np.stack([winners[chosen], losers[beaten]], axis=-1).astype(np.int32)
+
+
+def draw_update(
+    config: ValueConfig, feedback: Feedback, rng: np.random.Generator
+) -> tuple[np.ndarray, np.int32, np.ndarray]:
+    """The `features`, `count` and `pairs` for `update`. The shapes depend on the kinds of feedback, not the amount."""
+    samples, rewards, preferences = feedback.samples, feedback.rewards, feedback.preferences
+    if len(samples) > config.buffer_size:
+        # Picking by pairs, not by samples, cannot pick ties alone.
+        kept = np.unique(draw_pairs(rewards, 0, (config.buffer_size // 2,), rng)) if len(set(rewards)) > 1 else [0]
+        samples, rewards = [samples[row] for row in kept], [rewards[row] for row in kept]
+    rows = samples + [sample for pair in preferences for sample in pair]
+    features = np.zeros((config.buffer_size * (bool(samples) + bool(preferences)), config.hidden_dim), np.float32)
+    np.stack(rows, out=features[: len(rows)])
+    shape = (config.steps, config.members, config.pairs_per_step)
+    return features, np.int32(len(rows)), draw_pairs(rewards, len(preferences), shape, rng)

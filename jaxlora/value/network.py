@@ -1,0 +1,91 @@
+"""The ensemble of MLPs, and the state that holds its weights."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from flax import struct
+
+from jaxlora.display import Summarised
+from jaxlora.value.config import ValueConfig
+
+Params = dict[str, Any]
+EXACT = jax.lax.Precision.HIGHEST  # Embeddings differ little beside their common offset, which TF32 would round away.
+
+
+def _dense(inputs: int, outputs: int) -> nn.Dense:
+    def uniform(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -(inputs**-0.5), inputs**-0.5)
+
+    return nn.Dense(outputs, kernel_init=uniform, bias_init=uniform, precision=EXACT)
+
+
+class Member(nn.Module):
+    """One SiLU MLP: hidden_dim -> min(256, hidden_dim / 4) -> 64 -> 1."""
+
+    hidden_dim: int
+
+    def setup(self) -> None:
+        width = max(1, min(256, self.hidden_dim // 4))
+        self.first = _dense(self.hidden_dim, width)
+        self.second = _dense(width, 64)
+        self.last = _dense(64, 1)
+
+    def __call__(self, features: jax.Array) -> jax.Array:
+        return self.finish(self.start(features))
+
+    def start(self, features: jax.Array) -> jax.Array:
+        return self.first(features)
+
+    def finish(self, hidden: jax.Array) -> jax.Array:
+        """Scores [...] from the first layer's output [..., width], before its activation."""
+        return self.last(nn.silu(self.second(nn.silu(hidden))))[..., 0]
+
+
+@struct.dataclass(repr=False)
+class ValueState(Summarised):
+    """Every leaf of `params` has the members as its first axis. The span method keeps no `moments`."""
+
+    params: Params
+    moments: optax.OptState
+    config: ValueConfig = struct.field(pytree_node=False)
+
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+
+    def _summary(self) -> dict[str, object]:
+        config = self.config
+        return {
+            "hidden_dim": config.hidden_dim,
+            "members": config.members,
+            "parameters": f"{self.parameter_count():,}",
+            "method": config.method,
+        }
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def init_state(config: ValueConfig, key: jax.Array) -> ValueState:
+    """An untrained ensemble whose members start from different weights."""
+    blank = jnp.zeros(config.hidden_dim, jnp.float32)
+    params = jax.vmap(Member(config.hidden_dim).init, (0, None))(jax.random.split(key, config.members), blank)["params"]
+    moments = optax.adam(config.learning_rate).init(params) if config.method == "dense" else ()
+    return ValueState(params, moments, config)
+
+
+def apply(config: ValueConfig, params: Params, inputs: jax.Array, method: str = "__call__") -> jax.Array:
+    """Run a method of `Member` with each member's weights on that member's own inputs [members, ...]."""
+    return jax.vmap(functools.partial(Member(config.hidden_dim).apply, method=method))({"params": params}, inputs)
+
+
+def for_each_member(config: ValueConfig, array: jax.Array) -> jax.Array:
+    """`array` repeated along a new first axis. Given one shared input, XLA would transpose the weights instead."""
+    return jnp.broadcast_to(array, (config.members, *array.shape))
+
+
+@jax.jit
+def score_features(state: ValueState, features: jax.Array) -> jax.Array:
+    """Scores [members, ...] of pooled features [..., hidden_dim]."""
+    return apply(state.config, state.params, for_each_member(state.config, features))
