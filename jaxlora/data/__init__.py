@@ -1,0 +1,18 @@
+"""Reading, tokenising and packing training data."""
+
+from jaxlora.data.dataset import Dataset
+from jaxlora.data.load import load_data, load_inputs
+from jaxlora.data.loader import Loader, Update, batches, prefetch
+from jaxlora.data.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = [
+    "Dataset",
+    "Loader",
+    "Tokenizer",
+    "Update",
+    "batches",
+    "load_data",
+    "load_inputs",
+    "load_tokenizer",
+    "prefetch",
+]

@@ -1,0 +1,192 @@
+"""Tokenised examples in compact arrays."""
+
+import array
+import dataclasses
+import functools
+import hashlib
+import mmap
+import tempfile
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxlora.data.forest import Example, forest_size
+from jaxlora.data.records import Pair, Tokens
+from jaxlora.display import Summarised
+from jaxlora.errors import InputError, StorageError, check_number
+
+# Each column's type code, which `array` and NumPy read alike.
+COLUMNS = {"tokens": "i", "trained": "B", "lengths": "i", "pairs": "i", "margins": "f", "examples": "i"}
+# "examples" holds these for each example. "slots" is its size in a row of its own, with prefixes shared.
+_FACTS = ("sequences", "pairs", "tokens", "labels", "slots", "longest", "max_token_id")
+_IN_MEMORY = 32 << 20  # Bytes of one column. A larger one moves to a temporary file.
+
+EVENTS = {
+    "bad_records": "bad records skipped",
+    "truncated": "examples cut to max_length",
+    "too_long": "examples dropped as longer than max_length",
+    "no_labels": "examples dropped with no label within max_length",
+    "no_pairs": "examples dropped with no pair left",
+    "identical_pairs": "pairs dropped as identical",
+    "cut_pairs": "pairs dropped as max_length left no difference or no label",
+    "ties": "tied pairs left out",
+    "control_tokens": "records hold control tokens, which are read as the real thing",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What happened while the source was read."""
+
+    shapes: dict[str, int]  # Records of each shape.
+    unused_fields: list[str]
+    counts: dict[str, int]  # By the keys of EVENTS.
+    first: dict[str, str]  # Where each of those first happened.
+
+    def remarks(self) -> list[str]:
+        return [
+            f"{count:,} {EVENTS[event]} (first: {self.first[event]})" for event, count in self.counts.items() if count
+        ]
+
+
+class Store:
+    """The arrays that a data set and its splits share."""
+
+    def __init__(self, kind: str, columns: Mapping[str, np.ndarray], digests: Mapping[str, str]) -> None:
+        self.kind, self.columns, self.digests = kind, dict(columns), dict(digests)
+        self.facts = dict(zip(_FACTS, columns["examples"].reshape(-1, len(_FACTS)).T, strict=True))
+        self.starts = {name: _starts(self.facts[name]) for name in ("sequences", "pairs", "tokens")}
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+class Dataset(Summarised):
+    """Examples ready to train on, from `load_data`. A preference example is one prompt with all its answers.
+
+    `kind` is "sft", "preference", or "inputs" for what `load_inputs` gives. `counts` says what was truncated, dropped
+    or skipped while the source was read.
+    """
+
+    def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
+        self.store, self.origin, self._rows = store, origin, rows
+        self.kind = store.kind
+        self.counts = dict(origin.counts)
+        self.n_truncated = self.counts["truncated"]
+        self.n_dropped = sum(self.counts[event] for event in ("bad_records", "too_long", "no_labels", "no_pairs"))
+        self.n_sequences, self.n_pairs, self.n_tokens, self.n_labels = (
+            int(self.each(name).sum(dtype=np.int64)) for name in ("sequences", "pairs", "tokens", "labels")
+        )
+        self.longest, self.max_token_id = (int(self.each(name).max(initial=0)) for name in ("longest", "max_token_id"))
+        self._first_sequence = store.starts["sequences"] if rows is None else _starts(self.each("sequences"))
+
+    def __len__(self) -> int:
+        return len(self._first_sequence) - 1
+
+    def each(self, fact: str) -> np.ndarray:
+        """[examples]: the "sequences", "pairs", "tokens", "labels", "slots" or "longest" of every example."""
+        return self.store.facts[fact] if self._rows is None else self.store.facts[fact][self._rows]
+
+    def __getitem__(self, index: int) -> Example:
+        """An example, whose `tokens` and `trained` hold an array for each of its sequences."""
+        index = range(len(self))[index]
+        row = index if self._rows is None else self._rows[index]
+        columns, starts = self.store.columns, self.store.starts
+        start, tokens, trained = int(starts["tokens"][row]), [], []
+        for length in columns["lengths"][starts["sequences"][row] : starts["sequences"][row + 1]].tolist():
+            place = slice(start, start := start + length)
+            tokens.append(columns["tokens"][place])
+            trained.append(columns["trained"][place].view(bool))
+        # In SFT, the last label and what follows it predict nothing.
+        held = [ids[: self.store.facts["slots"][row] if self.kind == "sft" else None].tobytes() for ids in tokens]
+        first, last = starts["pairs"][row : row + 2]
+        pairs, margins = columns["pairs"][2 * first : 2 * last].reshape(-1, 2), columns["margins"][first:last]
+        labels = int(self.store.facts["labels"][row])
+        return Example(tokens, trained, held, int(self._first_sequence[index]), pairs, margins, labels)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Depends on the tokens, labels and pairs and on their order, not on the file they came from."""
+        digest = hashlib.sha256(" ".join([self.kind, *(self.store.digests[name] for name in COLUMNS)]).encode())
+        if self._rows is not None:
+            digest.update(self._rows.astype("<i8"))
+        return digest.hexdigest()
+
+    def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """(training, validation), with `fraction` of the examples, and at least one, drawn for validation."""
+        check_number("fraction", fraction, above=0, below=1)
+        check_number("seed", seed, whole=True, least=0)
+        if len(self) < 2:
+            raise InputError("One example cannot be split into training and validation data. Add more.")
+        count = min(max(round(fraction * len(self)), 1), len(self) - 1)
+        order = permutation(len(self), seed, 0, 0)
+        rows = order if self._rows is None else self._rows[order]
+        training, validation = (
+            Dataset(self.store, self.origin, np.sort(part)) for part in (rows[count:], rows[:count])
+        )
+        return training, validation
+
+    def _summary(self) -> Mapping[str, object]:
+        counts = {"examples": len(self), "pairs": self.n_pairs, "tokens": self.n_tokens, "labels": self.n_labels}
+        counts |= {"longest": self.longest, "truncated": self.n_truncated, "dropped": self.n_dropped}
+        return {"kind": self.kind} | {name: f"{count:,}" for name, count in counts.items() if count}
+
+
+def permutation(count: int, *keys: int) -> np.ndarray:
+    # RandomState's stream is frozen, so a NumPy upgrade cannot reorder a run that is being resumed.
+    words = np.frombuffer(hashlib.sha256(repr(tuple(map(int, keys))).encode()).digest(), "<u4")
+    return np.random.RandomState(words).permutation(count)
+
+
+class Builder:
+    """Gathers examples, holding only a bounded amount in memory."""
+
+    def __init__(self) -> None:
+        self._pending: dict[str, array.array] = {name: array.array(code) for name, code in COLUMNS.items()}
+        self._files = {name: tempfile.SpooledTemporaryFile(_IN_MEMORY) for name in COLUMNS}  # noqa: SIM115
+        self._digests = {name: hashlib.sha256() for name in COLUMNS}
+
+    def add(self, kind: str, sequences: list[Tokens], pairs: list[Pair]) -> None:
+        pending = self._pending
+        tokens = labels = longest = top = 0
+        for ids, trained in sequences:
+            pending["tokens"].fromlist(ids)
+            pending["trained"].frombytes(trained)
+            pending["lengths"].append(len(ids))
+            tokens, labels = tokens + len(ids), labels + trained.count(1)
+            longest, top = max(longest, len(ids)), max(top, max(ids))
+        for chosen, rejected, margin in pairs:
+            pending["pairs"].extend((chosen, rejected))
+            pending["margins"].append(margin)
+        if kind == "sft":
+            slots = sequences[0].trained.rfind(1)
+        else:
+            slots = forest_size([array.array("i", ids).tobytes() for ids, _ in sequences])
+        pending["examples"].extend((len(sequences), len(pairs), tokens, labels, slots, longest, top))
+
+    def flush(self) -> None:
+        for name, values in self._pending.items():
+            try:
+                self._files[name].write(values)
+                self._files[name].flush()
+            except OSError as error:
+                raise StorageError(
+                    f"Cannot write tokens to {tempfile.gettempdir()}: {error}. Free some space or set TMPDIR."
+                ) from error
+            self._digests[name].update(values)
+            del values[:]
+
+    def finish(self, kind: str) -> Store:
+        self.flush()
+        columns = {}
+        for name, file in self._files.items():
+            large = file.tell() > _IN_MEMORY
+            file.seek(0)
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
+            columns[name] = np.frombuffer(content, COLUMNS[name])
+        return Store(kind, columns, {name: digest.hexdigest() for name, digest in self._digests.items()})
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()

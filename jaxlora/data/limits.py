@@ -1,0 +1,11 @@
+"""Bounds on what is read, set well above real use so that a wrong or hostile file is refused quickly."""
+
+RECORD_CHARACTERS = 16_000_000
+NESTING = 64
+MESSAGES = 10_000  # In one conversation.
+ANSWERS = 256  # To one prompt.
+
+# For one rendering of a chat template.
+TEMPLATE_STEPS = 500_000
+TEMPLATE_SECONDS = 10
+TEMPLATE_CHARACTERS = 4 * RECORD_CHARACTERS

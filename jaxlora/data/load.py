@@ -1,0 +1,111 @@
+"""`load_data` and `load_inputs`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlora.data.build import Settings, build
+from jaxlora.data.dataset import Dataset
+from jaxlora.data.shapes import check_columns
+from jaxlora.data.sources import open_source
+from jaxlora.data.tokenizer import Tokenizer
+from jaxlora.display import printable
+from jaxlora.errors import InputError, check_choice, check_number
+
+logger = logging.getLogger("jaxlora")
+
+
+def load_data(
+    source: Any,
+    tokenizer: Tokenizer | None = None,
+    *,
+    max_length: int | None = 2048,
+    overlong: str = "truncate",
+    labels: str = "answers",
+    columns: Mapping[str, str] | None = None,
+    system: str | None = None,
+    chat: bool = False,
+    skip_bad: bool = False,
+    encoding: str | None = None,
+    cache: bool = True,
+    progress: bool = True,
+) -> Dataset:
+    """Read and tokenise SFT or preference data.
+
+    Args:
+        source: A file, a folder, a pattern, a list of files, a list of records, a DataFrame or a `datasets.Dataset`.
+        tokenizer: From `load_tokenizer`. Records that are already token ids need none.
+        max_length: The most tokens in a sequence, or None for no limit.
+        overlong: "truncate" cuts the end off a longer example, "drop" leaves it out and "error" refuses it.
+        labels: Train on all "answers", on the "last" one only, or on "all" tokens.
+        columns: Your name for each field, such as `{"question": "Q", "answer": "A"}`.
+        system: A system prompt for each conversation that has none. It implies `chat`.
+        chat: Put a `prompt` string through the chat template, as a user's turn, instead of continuing it.
+        skip_bad: Count and leave out bad records instead of stopping at the first.
+        encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        cache: Keep the tokens of large files on disk for the next run.
+        progress: Show a progress bar on a terminal when reading takes a while.
+    """
+    check_choice("overlong", overlong, ["truncate", "drop", "error"])
+    check_choice("labels", labels, ["answers", "last", "all"])
+    settings = Settings(
+        max_length=max_length,
+        overlong=overlong,
+        labels=labels,
+        columns=check_columns(columns),
+        system=system,
+        chat=chat,
+        skip_bad=skip_bad,
+    )
+    data = _load(source, tokenizer, settings, encoding, cache, progress)
+    if not len(data):
+        remarks = "; ".join(data.origin.remarks())
+        advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
+        raise InputError(f"No example is left: {remarks}.{advice}" if remarks else "The data holds no records.")
+    return data
+
+
+def load_inputs(
+    source: Any,
+    tokenizer: Tokenizer | None = None,
+    *,
+    max_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    system: str | None = None,
+    chat: bool = False,
+    encoding: str | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """Texts, conversations or records to score or embed: one sequence each, in order, with none left out.
+
+    Each is tokenised as an answer with the same content is in preference data. A list of strings is a list of texts;
+    to name several files, use `pathlib.Path`. The options are those of `load_data`.
+    """
+    if isinstance(source, list | tuple):
+        source = [{"text": each} if isinstance(each, str) else each for each in source]
+    settings = Settings(
+        max_length=max_length,
+        overlong="truncate",
+        labels=None,
+        columns=check_columns(columns),
+        system=system,
+        chat=chat,
+        skip_bad=False,
+    )
+    return _load(source, tokenizer, settings, encoding, False, progress)
+
+
+def _load(
+    source: Any, tokenizer: Tokenizer | None, settings: Settings, encoding: str | None, cache: bool, progress: bool
+) -> Dataset:
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise InputError(f"tokenizer must come from jaxlora.load_tokenizer; this is a {type(tokenizer).__name__}.")
+    if settings.max_length is not None:
+        check_number("max_length", settings.max_length, whole=True, least=2 if settings.labels else 1)
+    if not isinstance(settings.system, str | None):
+        raise InputError(f"system must be text, not a {type(settings.system).__name__}.")
+    opened = open_source(source, settings.columns, encoding)
+    data = build(opened.records(), tokenizer, settings, progress=progress)
+    for remark in data.origin.remarks() if len(data) else ():
+        logger.warning("%s", printable(remark))
+    return data

@@ -1,0 +1,145 @@
+"""Telling from a record's field names which shape it has."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from jaxlora.data.values import field_name
+from jaxlora.errors import InputError, suggest
+
+# Each role, with the names that may play it, the likeliest first.
+_NAMES = {
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "source", "src", "input", "inputs"),
+    "answer": ("completion", "output", "answer", "response", "solution", "target", "tgt", "outputs", "targets"),
+    "context": ("input", "context"),
+    "messages": ("messages", "conversations", "conversation"),
+    "text": ("text",),
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "mask": ("completion_mask", "assistant_masks"),
+    "attention_mask": ("attention_mask",),
+    "prompt_ids": ("prompt_ids", "prompt_input_ids"),
+    "chosen": ("chosen_ids", "chosen_input_ids", "chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected_ids", "rejected_input_ids", "rejected", "rejected_response", "non_preferred_output"),
+    "margin": ("margin",),
+    "answers": ("answers", "responses", "completions", "ranked"),
+    "scores": ("scores", "ratings", "rewards"),
+    "ranks": ("ranks",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+}
+KNOWN_FIELDS = frozenset(name for names in _NAMES.values() for name in names)
+_PARTNERS = {"prompt": "completion", "instruction": "output", "question": "answer", "input": "output"}
+_PROMPTING = ("prompt", "context", "system", "history", "tools")
+
+# The roles that each form needs and those it may have. The first form that a record satisfies is taken.
+_FORMS = {
+    "preference": (("chosen", "rejected"), (*_PROMPTING, "prompt_ids", "messages", "margin")),
+    "tokens": (("input_ids",), ("labels", "mask", "attention_mask")),
+    "messages": (("messages",), ("system", "tools")),
+    "pair": (("prompt", "answer"), _PROMPTING),
+    "ranked": (("answers",), (*_PROMPTING, "prompt_ids", "messages", "scores", "ranks")),
+    "text": (("text",), ()),
+    "prompt": (("prompt",), _PROMPTING),
+}
+_HELP = (
+    "Records need text; messages; prompt and completion; question and answer; instruction and output; input_ids; "
+    "or chosen and rejected. For other names, pass a mapping such as columns={'question': 'Q', 'answer': 'A'}."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    form: str
+    keys: dict[str, str]  # The record's own key for each role that it fills.
+    names: dict[str, str]  # The known name that each of those keys stands for.
+    unused: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return " + ".join(self.names.values())
+
+
+def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(columns, Mapping | None):
+        raise InputError(f"columns must be a mapping such as {{'question': 'Q', 'answer': 'A'}}, not {columns!r}.")
+    checked = {field_name(name): field_name(column) for name, column in (columns or {}).items()}
+    for name, column in checked.items():
+        if name not in KNOWN_FIELDS:
+            turned = f" Did you mean {{{column!r}: {name!r}}}?" if column in KNOWN_FIELDS else ""
+            raise InputError(
+                f"columns names the field {name!r}, which no record shape has. It maps a known field to your column."
+                + (turned or suggest(name, KNOWN_FIELDS))
+            )
+    return checked
+
+
+def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: bool = True) -> Shape:
+    """The shape of a record that has values for `keys`."""
+    keys = list(keys)
+    present = _known_fields(keys, columns)
+    roles: dict[str, str] = {}
+    for role, names in _NAMES.items():
+        found = [name for name in names if name in present and name not in roles.values()]
+        found = [name for name in found if name in columns and name != "input"] or found
+        if role == "answer" and len(found) > 1:
+            if (partner := _PARTNERS.get(roles.get("prompt", ""))) in found:
+                found = [str(partner)]
+            elif "prompt" in roles and not roles.keys() & {"messages"} and "chosen" not in present:
+                raise InputError(
+                    f"Both {present[found[0]]!r} and {present[found[1]]!r} could be the answer. "
+                    f"Choose one, as in columns={{{found[0]!r}: {present[found[0]]!r}}}."
+                )
+        if found:
+            roles[role] = found[0]
+
+    mapped = {role for role, name in roles.items() if name in columns}
+    for form, (needed, optional) in _FORMS.items():
+        if not mapped <= {*needed, *optional}:
+            continue
+        if form == "preference" and len(sides := roles.keys() & set(needed)) == 1:
+            (side,) = sides
+            other = "rejected" if side == "chosen" else "chosen"
+            raise InputError(f"The field {other!r} is missing or null, and {present[roles[side]]!r} needs it. Add it.")
+        # Training on the text alone would quietly leave out what looks like the other half of an exchange.
+        halves = {roles.get("prompt"), roles.get("answer")} - {None, "source", "src"}
+        if (form == "text" and halves and not mapped) or (form == "prompt" and (needs_answer or "text" in roles)):
+            continue
+        if roles.keys() >= set(needed):
+            names = {role: roles[role] for role in (*optional, *needed) if role in roles}
+            if "messages" in names and "prompt" in names:
+                del names["messages"]
+            used = {role: present[name] for role, name in names.items()}
+            return Shape(form, used, names, tuple(str(key) for key in keys if key not in used.values()))
+    raise InputError(_no_shape(keys, roles))
+
+
+def _known_fields(keys: list[str], columns: Mapping[str, str]) -> dict[str, str]:
+    """The record's key for each known name, after the mapping."""
+    by_name: dict[str, str] = {}
+    for key in keys:
+        name = field_name(key)
+        if name in by_name and (name in KNOWN_FIELDS or name in columns.values()):
+            raise InputError(f"The fields {by_name[name]!r} and {key!r} have the same name. Keep one.")
+        by_name[name] = key
+    present = {name: key for name, key in by_name.items() if name in KNOWN_FIELDS and name not in columns.values()}
+    for name, column in columns.items():
+        if column in by_name:
+            present[name] = by_name[column]
+        elif name not in (*_NAMES["context"], *_NAMES["system"], *_NAMES["tools"], "margin", "history"):
+            raise InputError(
+                f"The field {column!r}, which columns names, is missing or null.{suggest(column, by_name)}"
+            )
+    return present
+
+
+def _no_shape(keys: list[str], roles: dict[str, str]) -> str:
+    listed = ", ".join(repr(key)[:40] for key in keys[:12]) or "none"
+    if "prompt" in roles:
+        missing, names = _PARTNERS.get(roles["prompt"], "answer"), _NAMES["answer"]
+    elif "answer" in roles:
+        missing, names = {answer: prompt for prompt, answer in _PARTNERS.items()}.get(roles["answer"], "prompt"), ()
+    else:
+        hint = next(filter(None, (suggest(field_name(key), KNOWN_FIELDS) for key in keys[:12])), "")
+        return f"The record's fields ({listed}) match no known shape.{hint} {_HELP}"
+    hint = next(filter(None, (suggest(field_name(key), names) for key in keys[:12])), "")
+    return f"The field {missing!r} is missing or null; the record has {listed}.{hint} {_HELP}"

@@ -1,0 +1,121 @@
+"""Reading one field's value as text, a number or a list, without changing how it was written."""
+
+import json
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from jaxlora.data.limits import NESTING, RECORD_CHARACTERS
+from jaxlora.errors import InputError
+
+
+class Written(float):
+    """A JSON number that remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Written":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(items)
+    if len(fields) < len(items):
+        twice = next(name for name, value in items if fields[name] is not value or items.count((name, value)) > 1)
+        raise InputError(f"The field {twice!r} is given twice. Keep one.")
+    return fields
+
+
+JSON = json.JSONDecoder(parse_float=Written, object_pairs_hook=_unique, strict=False)
+TOO_DEEP = f"The record is nested more than {NESTING} levels deep, which is the limit."
+TOO_LARGE = f"The record has more than {RECORD_CHARACTERS:,} characters, which is the limit. Split it."
+
+
+def field_name(name: object) -> str:
+    """`name` without differences of case, spacing and hyphens."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\r\n\xa0\ufeff\u200b").lower())
+
+
+def plain_value(value: Any) -> Any:
+    """`value` in Python's own types, with None for each spelling of a missing value. Enforces the limits."""
+    room = RECORD_CHARACTERS
+
+    def convert(item: Any, depth: int) -> Any:
+        nonlocal room
+        room -= len(item) + 1 if isinstance(item, str) else 1
+        if room < 0 or depth > NESTING:
+            raise InputError(TOO_LARGE if room < 0 else TOO_DEEP)
+        if item is None or isinstance(item, str | int):
+            return item
+        if isinstance(item, Mapping):
+            return {name: convert(each, depth + 1) for name, each in item.items()}
+        if isinstance(item, list | tuple | range):
+            return [convert(each, depth + 1) for each in item]
+        if isinstance(item, numbers.Real) and not isinstance(item, numbers.Integral):
+            return None if math.isnan(item) else item if isinstance(item, Written) else Written(str(item))
+        if hasattr(item, "tolist"):
+            return convert(item.tolist(), depth + 1)
+        return None if type(item).__name__ in ("NAType", "NaTType") else item
+
+    return convert(value, 0)
+
+
+def describe(value: Any) -> str:
+    kinds = {dict: "an object", list: "a list", type(None): "null"}
+    return kinds.get(type(value)) or repr(value)[:60]
+
+
+def as_text(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise InputError(f"The field {field!r} holds half of a surrogate pair. Remove it.") from None
+        return value
+    if isinstance(value, Written):
+        return value.text
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | Decimal):
+        return str(value)
+    raise InputError(f"The field {field!r} must be text, not {describe(value)}.")
+
+
+def as_number(value: Any, field: str) -> float:
+    try:
+        if abs(number := float(value)) < 1e38:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"The field {field!r} must be a finite number such as 1.5, not {describe(value)}.")
+
+
+def from_json(value: Any, field: str) -> Any:
+    """`value`, decoded if it is JSON text, which is how a table's cell holds a list or an object."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return plain_value(JSON.decode(value))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The field {field!r} must hold JSON, not {describe(value)} ({error}).") from error
+
+
+def as_list(value: Any, field: str) -> list[Any]:
+    items = from_json(value, field)
+    if not isinstance(items, list):
+        raise InputError(f"The field {field!r} must be a list, not {describe(items)}.")
+    return items
+
+
+def as_ids(value: Any, field: str, *, also: int | None = None) -> list[int]:
+    ids = as_list(value, field)
+    for token in ids:
+        if type(token) is not int or not (0 <= token < 2**31 or token == also):
+            raise InputError(f"The field {field!r} must hold whole numbers from 0 up, not {describe(token)}.")
+    return ids
