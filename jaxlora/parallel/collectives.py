@@ -35,7 +35,9 @@ def all_reduce(
     return _call(axis.all_reduce, tree, (op, method), devices, axis_name)
 
 
-def sync_gradients(gradients: Any, *, method: str = "xla", devices: Devices = None, axis_name: str | None = None) -> Any:
+def sync_gradients(
+    gradients: Any, *, method: str = "xla", devices: Devices = None, axis_name: str | None = None
+) -> Any:
     """Give every rank the mean gradient. For ranks with unequal weights, `all_reduce` the sums and divide once."""
     check_choice("method", method, axis.METHODS)
     return _call(axis.all_reduce, gradients, ("mean", method), devices, axis_name)

@@ -1,0 +1,19 @@
+"""Training: the pure step, the host loop around it, checkpoints and reporting."""
+
+from jaxlora.training.config import TrainConfig
+from jaxlora.training.evaluation import evaluate
+from jaxlora.training.loop import train
+from jaxlora.training.run import Run
+from jaxlora.training.state import TrainState, init_state, load_state, save_state, train_step
+
+__all__ = [
+    "Run",
+    "TrainConfig",
+    "TrainState",
+    "evaluate",
+    "init_state",
+    "load_state",
+    "save_state",
+    "train",
+    "train_step",
+]

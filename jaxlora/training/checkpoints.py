@@ -1,0 +1,188 @@
+"""A run's checkpoints: what one holds, and keeping a folder of them."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlora import store
+from jaxlora.errors import InputError, StorageError
+from jaxlora.files import PathLike
+from jaxlora.lora.adapter import Adapter
+from jaxlora.parallel.group import Group
+from jaxlora.training import fingerprint
+from jaxlora.training.step import Learner
+
+FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 1}
+_NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
+_LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")
+
+logger = logging.getLogger("jaxlora")
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Where the host loop is. The step is also the position in the data."""
+
+    step: int = 0
+    unfinished: dict[str, Any] | None = None  # This step's line of history, until it has been evaluated and logged.
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale: int = 0  # Evaluations since the best one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A run at the edge of an update, on the host."""
+
+    progress: Progress
+    learner: Learner
+    best: Any = None  # The adapter at `best_step`, when early stopping may have to go back to it.
+
+
+def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
+    """The fingerprints that a run and a low-level state share."""
+    return {
+        "lora_config": adapter.config.to_dict() if isinstance(adapter, Adapter) else None,
+        "objective": fingerprint.of_code(objective),
+        "optimizer": fingerprint.of_code(optimizer),
+    }
+
+
+def read(folder: PathLike) -> tuple[store.Arrays, dict[str, Any]]:
+    """The arrays and metadata of one checkpoint, with the parts that other processes wrote."""
+    arrays, metadata = store.load(folder, **FORMAT)
+    for index in range(1, metadata.get("parts", 1)):
+        part = _part(Path(folder).expanduser().resolve(), index)
+        more, its = _load(part)
+        if (its["parts"], its["step"]) != (metadata["parts"], metadata["step"]):
+            raise StorageError(f"{folder} is damaged ({part.name} belongs to another save).")
+        arrays |= more
+    return arrays, metadata
+
+
+def section(arrays: Mapping[str, np.ndarray], name: str, template: Any) -> Any:
+    """The tree that was stored under `name`."""
+    return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
+
+
+def _load(folder: Path) -> tuple[store.Arrays, dict[str, Any]]:
+    _check_present(folder)
+    return store.load(folder, **FORMAT)
+
+
+def _check_present(folder: Path) -> None:
+    if not (folder / store.MANIFEST).exists():
+        raise StorageError(f"{folder} is damaged or was never finished ({store.MANIFEST} is missing).")
+
+
+def _part(folder: Path, index: int) -> Path:
+    return folder.with_name(f"{folder.name}.part-{index}") if index else folder
+
+
+class Checkpoints:
+    """The folder OUT/checkpoints. With several processes each saves a part, and only the first moves or removes."""
+
+    def __init__(self, folder: Path, keep: int, group: Group) -> None:
+        self.folder, self._keep, self._group = folder, keep, group
+        self._pending: store.PendingSave | None = None
+        self._best: int | None = None
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _entries(self, pattern: re.Pattern[str] = _NAME) -> list[tuple[re.Match[str], Path]]:
+        found = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
+        return [(match, entry) for entry in found if (match := pattern.fullmatch(entry.name))]
+
+    def steps(self) -> list[int]:
+        return sorted({int(match[1]) for match, _ in self._entries()})
+
+    def newest(self) -> tuple[tuple[store.Arrays, dict[str, Any]] | None, dict[int, StorageError]]:
+        """The newest checkpoint that is whole, and what is wrong with each one after it. Nothing is changed."""
+        damaged = {}
+        for step in reversed(self.steps()):
+            try:
+                _check_present(self.path(step))
+                arrays, metadata = read(self.path(step))
+            except StorageError as error:
+                damaged[step] = error
+                continue
+            if "progress" not in metadata:
+                raise InputError(f"{self.path(step)} was written by save_state, not by train. Choose another out.")
+            return (arrays, metadata), damaged
+        return None, damaged
+
+    def tidy(self, damaged: Mapping[int, StorageError]) -> None:
+        """Set damaged checkpoints aside, and remove what a kill left half written or half removed."""
+        for step, error in damaged.items():
+            name = f"damaged-{uuid.uuid4().hex[:8]}"
+            for match, entry in self._entries():
+                if int(match[1]) == step:
+                    entry.rename(entry.with_name(f"{name}-{entry.name}"))
+            reason = str(error).partition(" Restore it")[0]
+            logger.warning("%s It has been set aside as %s-%s.", reason, name, self.path(step).name)
+        for _, entry in self._entries(_LITTER):
+            shutil.rmtree(entry, ignore_errors=True)
+
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def start(self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+        """Begin a save in the background. Every process must call it."""
+        self.settle()
+        parts = jax.process_count() if self._group.spans_processes else 1
+        self._pending = self._write(snapshot, references, metadata, jax.process_index() % parts, parts)
+        self._best = snapshot.progress.best_step
+
+    def settle(self) -> None:
+        """Wait for the save in progress, and only when it has succeeded everywhere remove older checkpoints."""
+        if self._pending is None:
+            return
+        with self._group.together():
+            self._pending.wait()
+        self._pending = None
+        if self._group.leads:
+            self._prune()
+
+    def rescue(self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+        """Save a run that is failing, without the other processes, which may be gone."""
+        self.abandon()
+        if self._group.leads and not (self._group.spans_processes and snapshot.progress.step in self.steps()):
+            self._write(snapshot, references, metadata, 0, 1).wait()
+
+    def abandon(self) -> None:
+        """Let the save in progress end, so that nothing is being written once the folder is unlocked."""
+        if self._pending is not None:
+            with contextlib.suppress(StorageError):
+                self._pending.wait()
+            self._pending = None
+
+    def _write(
+        self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any], part: int, parts: int
+    ) -> store.PendingSave:
+        arrays = store.flatten({"learner": snapshot.learner, "best": snapshot.best, "reference": dict(references)})
+        step = snapshot.progress.step
+        described = {"step": step, "parts": parts, "progress": dataclasses.asdict(snapshot.progress), **metadata}
+        own = dict(list(arrays.items())[part::parts])
+        return store.save_async(_part(self.path(step), part), own, described, **FORMAT)
+
+    def _prune(self) -> None:
+        kept = {*self.steps()[-self._keep :], self._best}
+        for match, entry in self._entries():
+            if int(match[1]) not in kept:
+                # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+                doomed = entry.with_name(f".{entry.name}.{uuid.uuid4().hex[:8]}.removed")
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(entry.rename(doomed))

@@ -1,0 +1,131 @@
+"""The settings of a training run."""
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlora.errors import InputError, check_choice, check_number
+from jaxlora.files import PathLike
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """How to train. A step is one optimiser update over `batch_size` examples; docs/training.md has each field."""
+
+    epochs: float | None = None  # One, when `steps` is not given either.
+    steps: int | None = None
+    batch_size: int = 8
+    seed: int = 0
+    shuffle: bool = True
+
+    learning_rate: float = 2e-4
+    schedule: str = "constant"  # Or "cosine" or "linear", which decay to 0.
+    warmup: float = 0  # A number of steps or, below 1, a share of the run.
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    lr_ratio: float = 1.0  # LoRA+: how many times faster B learns.
+    max_grad_norm: float | None = 1.0
+    max_skipped: int = 5  # Non-finite updates in a row that end the run.
+
+    eval_every: int | None = None  # None: after each epoch.
+    patience: int | None = None  # Stop after this many evaluations without improvement.
+    min_delta: float = 0.0
+
+    out: PathLike | None = None
+    save_every: int | None = None  # None: every five minutes.
+    keep: int = 3
+
+    devices: int | Sequence[Any] | None = None  # None: all.
+    reproducible: bool = False
+    all_reduce: str = "xla"  # Or "ring".
+    remat: str | None = None  # This and the next two change speed and memory only. None: automatic.
+    row_length: int | None = None
+    rows_per_device: int | None = None
+
+    progress: bool = True
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        check_choice("schedule", self.schedule, ["constant", "cosine", "linear"])
+        check_choice("all_reduce", self.all_reduce, ["xla", "ring"])
+        check_choice("remat", self.remat, [None, "none", "matmuls", "full"])
+        for name in ("shuffle", "reproducible", "progress", "tensorboard"):
+            check_choice(name, getattr(self, name), [True, False])
+        if self.epochs is not None and self.steps is not None:
+            raise InputError("Both epochs and steps are set; give one of them.")
+        if self.out is not None and not (isinstance(self.out, str | os.PathLike) and os.fspath(self.out)):
+            raise InputError(f"out is {self.out!r}; give the path of a folder.")
+        for name in ("save_every", "tensorboard"):
+            if getattr(self, name) and self.out is None:
+                raise InputError(f"{name} needs a folder to write to; set out.")
+        if self.reproducible and (self.all_reduce != "xla" or self.rows_per_device not in (None, 1)):
+            raise InputError(
+                "reproducible adds single rows in a fixed order; leave all_reduce and rows_per_device out."
+            )
+        # Plain values compare equal to those read back from JSON, whatever types were given.
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
+
+    def _check_numbers(self) -> None:
+        for name in ("batch_size", "max_skipped", "keep"):
+            check_number(name, getattr(self, name), whole=True, least=1)
+        for name in ("steps", "eval_every", "patience", "save_every", "row_length", "rows_per_device"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), whole=True, least=1)
+        for name in ("learning_rate", "weight_decay", "min_delta"):
+            check_number(name, getattr(self, name), least=0)
+        for name in ("epsilon", "lr_ratio"):
+            check_number(name, getattr(self, name), above=0)
+        for name in ("epochs", "max_grad_norm"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), above=0)
+        check_number("seed", self.seed, whole=True, least=0, below=2**32)
+        check_number("warmup", self.warmup, least=0)
+        if self.warmup > 1 and self.warmup % 1:
+            raise InputError(f"warmup is {self.warmup}; give a whole number of steps, or a share of the run below 1.")
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise InputError(f"betas is {self.betas!r}; give two numbers, such as (0.9, 0.999).")
+        for beta in self.betas:
+            check_number("betas", beta, least=0, below=1)
+        if self.devices is not None and not isinstance(self.devices, tuple | list):
+            check_number("devices", self.devices, whole=True, least=1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON values that `TrainConfig(**values)` takes back. Listed devices become their number."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return values | {
+            "betas": list(self.betas),
+            "out": None if self.out is None else os.fspath(self.out),
+            "devices": len(self.devices) if isinstance(self.devices, tuple) else self.devices,
+        }
+
+
+def checked_config(config: object) -> TrainConfig:
+    if config is not None and not isinstance(config, TrainConfig):
+        raise InputError(f"config must be a jaxlora.TrainConfig, not a {type(config).__name__}.")
+    return config or TrainConfig()
+
+
+def total_steps(config: TrainConfig, steps_per_epoch: int) -> int:
+    return config.steps or _round_up((config.epochs or 1) * steps_per_epoch)
+
+
+def warmup_steps(config: TrainConfig, steps: int) -> int:
+    return _round_up(config.warmup * steps) if config.warmup < 1 else int(config.warmup)
+
+
+def _round_up(value: float) -> int:
+    return math.ceil(value * (1 - 1e-12))  # 0.07 * 100 is a little over 7 in floating point.
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -1,0 +1,158 @@
+"""The compiled stages of an update, and the order in which a group of devices runs them.
+
+Differentiating is one program with no collectives in it, the same for any number of devices. Adding up, exchanging
+and applying are small programs of their own.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxlora.batch import Batch
+from jaxlora.objectives.base import Loss, Objective
+from jaxlora.parallel import axis
+from jaxlora.parallel.group import Group
+from jaxlora.training import step
+from jaxlora.training.arrays import Blocks
+from jaxlora.training.config import TrainConfig
+from jaxlora.training.optimizer import Optimizer
+from jaxlora.training.step import Learner, Stats, Sums
+
+
+def gradients(objective: Objective, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any) -> Sums:
+    """One device's share of one micro-batch, after `done` updates."""
+    key = step.dropout_key(seed, done, batch.row[0])
+    return _unless_idle(batch, step.differentiate(objective, model, adapter, _contents(batch), key))
+
+
+def losses(objective: Objective, model: Any, adapter: Any, batch: Any) -> Loss:
+    return _unless_idle(batch, step.measure(objective, model, adapter, _contents(batch)))
+
+
+def _contents(batch: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], batch.examples) if isinstance(batch, Blocks) else batch
+
+
+def _unless_idle(batch: Any, sums: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.where((batch.row >= 0).any(), leaf, 0), sums)
+
+
+def _reference(objective: Any, model: Any, adapter: Any, batch: Batch) -> jax.Array:
+    return objective.reference(model, adapter, batch)
+
+
+def _accumulate_in_order(pending: optax.MultiStepsState, sums: Sums) -> optax.MultiStepsState:
+    """Every device adds every device's row, one after another, as a single device would."""
+    return jax.lax.scan(lambda total, row: (step.accumulate(total, row), None), pending, axis.all_gather(sums))[0]
+
+
+def _apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, Stats, jax.Array]:
+    return *step.apply(optimizer, learner, sums), optimizer.rate(learner.step)
+
+
+class Outcome(NamedTuple):
+    """What an update measured, on the host."""
+
+    stats: Stats
+    rate: np.ndarray
+    sync_seconds: float
+
+
+def no_reference(data: Any) -> np.ndarray:
+    """The table that `Engine.place` fills: each sequence's reference log-probability, NaN until it is first met."""
+    return np.full(data.n_sequences, np.nan, np.float32)
+
+
+class Engine:
+    """A model and an objective, placed once on a group of devices. Adapters and learners are stacked."""
+
+    def __init__(self, group: Group, model: Any, objective: Objective, reference_adapter: Any = None) -> None:
+        self.group, self.objective = group, objective
+        self.model = group.share(model)
+        self._reference_adapter = reference_adapter
+
+    @functools.cached_property
+    def _reference_policy(self) -> Any:
+        return self.group.share(self._reference_adapter)
+
+    def place(self, batches: Sequence[Any], reference: np.ndarray | None = None) -> list[Any]:
+        """Put an update's micro-batches on the devices, with the values from `reference`, which gains what it lacks."""
+        if reference is not None:
+            self._complete(reference, batches)
+            batches = [
+                batch.replace(reference=np.where(batch.sequence_id >= 0, reference[batch.sequence_id], 0))
+                for batch in batches
+            ]
+        return [self.group.split(batch) for batch in batches]
+
+    def _complete(self, reference: np.ndarray, batches: Sequence[Batch]) -> None:
+        def unknown(ids: Any) -> np.ndarray:
+            return (ids >= 0) & np.isnan(reference[ids])
+
+        wanted = [batch for batch in batches if unknown(batch.sequence_id).any()]
+        started = [self._start(_reference, self._reference_policy, self.group.split(b), shared=(2,)) for b in wanted]
+        for batch, result in zip(wanted, started, strict=True):
+            # Row by row, so that a sequence held in two rows gets the first one's value on any number of devices.
+            values = self.group.fetch_all(result).reshape(batch.sequence_id.shape)
+            for ids, row in zip(batch.sequence_id, values, strict=True):
+                new = unknown(ids)
+                reference[ids[new]] = row[new]
+
+    def _start(self, function: Callable[..., Any], *args: Any, shared: tuple[int, ...] = ()) -> Any:
+        return self.group.run(function, self.objective, self.model, *args, static=(0,), shared=(1, *shared))
+
+    def sum_gradients(self, learner: Learner, batches: Sequence[Any], config: TrainConfig) -> tuple[Sums, float]:
+        """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
+        group, pending, seconds = self.group, None, 0.0
+        seed = group.share(np.uint32(config.seed))
+        for batch in batches:
+            sums = self._start(gradients, learner.adapter, seed, learner.step, batch, shared=(3,))
+            pending = group.run(step.no_sums, sums) if pending is None else pending
+            if config.reproducible and group.size > 1:
+                pending, taken = self._exchange(_accumulate_in_order, pending, sums, donate=(0,))
+                seconds += taken
+            else:
+                pending = group.run(step.accumulate, pending, sums, donate=(0,))
+        assert pending is not None, "an update has at least one micro-batch"
+        if config.reproducible or group.size == 1:
+            return jax.block_until_ready(pending.acc_grads), seconds
+        return self._exchange(axis.all_reduce, pending.acc_grads, "sum", config.all_reduce, static=(1, 2), donate=(0,))
+
+    def _exchange(self, collective: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:
+        # Waiting first keeps the computing out of the time, and XLA aborts when one CPU device waits long for another.
+        jax.block_until_ready(args)
+        started = time.perf_counter()
+        result = jax.block_until_ready(self.group.run(collective, *args, **options))
+        return result, time.perf_counter() - started
+
+    def update(
+        self, learner: Learner, batches: Sequence[Any], optimizer: Optimizer, config: TrainConfig
+    ) -> tuple[Learner, Outcome]:
+        """One update. `learner` is donated, but only after all the gradients have arrived safely."""
+        sums, seconds = self.sum_gradients(learner, batches, config)
+        learner, *measured = self.group.run(_apply, optimizer, learner, sums, shared=(0,), donate=(1,))
+        stats, rate = self.group.fetch(measured)
+        return learner, Outcome(stats, rate, seconds)
+
+    def measure(self, adapter: Any, batches: Sequence[Any]) -> list[Loss]:
+        """Each micro-batch's sums, as host arrays with an entry for each device."""
+        started = [self._start(losses, adapter, batch) for batch in batches]
+        return [self.group.fetch_all(loss) for loss in started]
+
+
+def means(parts: Sequence[Loss]) -> dict[str, float]:
+    """The loss and metrics of all `parts`. They are added exactly, so their order and grouping do not matter."""
+    total = jax.tree.map(lambda *leaves: _exact_sum(np.concatenate(leaves)), *parts)
+    sums = {"loss": total.total, **total.metrics}
+    return {name: value / total.weight if total.weight else math.nan for name, value in sums.items()}
+
+
+def _exact_sum(values: np.ndarray) -> float:
+    return math.fsum(values) if np.isfinite(values).all() else math.nan

@@ -1,0 +1,57 @@
+"""The loss of a model, with or without an adapter, over a whole data set."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxlora.data import prefetch
+from jaxlora.errors import InputError
+from jaxlora.parallel.group import Devices, Group
+from jaxlora.training.config import TrainConfig
+from jaxlora.training.engine import Engine, means, no_reference
+from jaxlora.training.task import checked, choose_plan, make_eval_loader
+
+_ARRAY_EXAMPLES = 64  # At a time, over all devices.
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    *,
+    adapter: Any = None,
+    objective: Any = "sft",
+    reference: Any = None,
+    devices: Devices = None,
+    row_length: int | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """`loss`, the objective's metrics, and the numbers of `examples` and `labels`. Every example counts once.
+
+    For DPO, `reference` is the adapter that training started from; by default it is the base model alone.
+    """
+    task = checked(model, adapter, objective, data)
+    if reference is not None:
+        if not task.needs_reference:
+            raise InputError("This objective uses no reference policy; leave reference out.")
+        checked(model, reference, objective, data)
+    config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length)
+    group = Group.of(devices)
+    loader = make_eval_loader(task.data, config, choose_plan(task, config, group), group.size)
+    engine = Engine(group, model, task.objective, reference)
+    table = no_reference(task.data) if task.needs_reference else None
+    with tqdm(total=len(task.data), unit=" examples", disable=not progress, leave=False) as bar:
+        return measure(engine, group.replicate(adapter), loader, table, bar)
+
+
+def measure(engine: Engine, adapter: Any, loader: Any, reference: np.ndarray | None, bar: Any = None) -> dict[str, Any]:
+    """`evaluate`, for a stacked adapter that is already on the engine's devices."""
+    parts, examples, labels = [], 0, 0
+    with contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates:
+        for update in updates:
+            parts += engine.measure(adapter, engine.place(update.batches, reference))
+            examples, labels = examples + update.examples, labels + update.labels
+            if bar is not None:
+                bar.update(update.examples)
+    return means(parts) | {"examples": examples, "labels": labels}

@@ -1,0 +1,300 @@
+"""The host loop: updates, evaluation, saving, and carrying on when a device fails."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlora.data import prefetch
+from jaxlora.errors import StorageError, TrainingError
+from jaxlora.parallel import health
+from jaxlora.parallel.group import Group
+from jaxlora.training.checkpoints import Snapshot
+from jaxlora.training.config import TrainConfig
+from jaxlora.training.engine import Engine, Outcome
+from jaxlora.training.evaluation import measure
+from jaxlora.training.folder import Folder
+from jaxlora.training.optimizer import Optimizer
+from jaxlora.training.report import Watcher
+from jaxlora.training.run import Run
+from jaxlora.training.signals import StopRequest
+from jaxlora.training.step import Learner
+from jaxlora.training.task import Plan, Task, make_eval_loader, make_loader, planned
+
+_SAVE_SECONDS = 300
+
+logger = logging.getLogger("jaxlora")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is settled before the first update of a process."""
+
+    task: Task
+    config: TrainConfig
+    group: Group
+    plan: Plan
+    optimizer: Optimizer
+    settings: dict[str, Any]
+    references: dict[str, np.ndarray]  # Filled as sequences are met, for "data" and "eval_data".
+    start: Snapshot
+    folder: Folder | None
+
+    @property
+    def steps(self) -> int:
+        return int(self.optimizer.steps)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.task.data) // self.config.batch_size)
+
+
+class _Diverged(TrainingError):
+    """Nothing is saved for it, since the cure is a change of settings."""
+
+
+class Session:
+    """One process's part of a run."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        history: list[dict[str, Any]],
+        callbacks: Sequence[Callable[[Run], object]],
+        stop: StopRequest,
+    ) -> None:
+        self.setup, self.config, self.folder, self.group = setup, setup.config, setup.folder, setup.group
+        self.watchers: list[Watcher] = []
+        self.terminated = False
+        self._callbacks, self._stop = callbacks, stop
+        self._safe = setup.start  # The last state that reached the host.
+        self._progress, self._best = setup.start.progress, setup.start.best
+        self._saved = self._progress if self._progress.step else None
+        self._saved_at = time.monotonic()
+        self._learner: Learner | None = None  # On the devices.
+        self._failed_at: float | None = None
+        self.run = Run(setup.steps, setup.settings, lambda: self._deliver(self._fetch().learner.adapter))
+        self.run.history, self.run.step, self.run.best_step = history, self._progress.step, self._progress.best_step
+
+    def complete(self) -> None:
+        """Train to the end or to a stop, save, and leave `run` holding nothing but its results."""
+        try:
+            self.run.status = self._train()
+            self._save()
+            if self.folder is not None:
+                self.folder.checkpoints.settle()
+        except BaseException as error:
+            self.run.status = "failed"
+            self._rescue(error)
+            raise
+        finally:
+            adapter, step = self._result()
+            delivered = self._deliver(adapter)
+            self.run._adapter, self._learner = lambda: delivered, None
+        if self.folder is not None:
+            self.folder.export(adapter, self.setup.settings, step)
+
+    def _train(self) -> str:
+        while True:
+            try:
+                return self._ending() or self._advance()
+            except KeyboardInterrupt:
+                if self.group.spans_processes:  # The others are in mid-update, and cannot join a save.
+                    raise
+                self._fall_back(self.group.local)
+                return "interrupted"
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not health.is_device_error(error):
+                    raise
+                self._recover(error)
+
+    def _ending(self) -> str | None:
+        progress, patience = self._progress, self.config.patience
+        if progress.unfinished is not None:
+            return None
+        if progress.step >= self.setup.steps:
+            return "finished"
+        return "stopped early" if patience and progress.stale >= patience else None
+
+    def _advance(self) -> str:
+        """Go on from the safe state, on the devices of `group`."""
+        task, config, plan, group = self.setup.task, self.config, self.setup.plan, self.group
+        engine = Engine(group, planned(task.model, plan), task.objective, task.adapter)
+        self._learner = group.replicate(self._safe.learner)
+        loader = make_loader(task.data, config, plan, group.size)
+        self._warm = False
+        with contextlib.closing(prefetch(loader, range(self._progress.step, self.setup.steps))) as updates:
+            while True:
+                if self._progress.unfinished is None:
+                    self._update(engine, lambda: next(updates))
+                self._finish_step(engine)
+                if ending := self._between_updates():
+                    return ending
+
+    def _update(self, engine: Engine, next_update: Callable[[], Any]) -> None:
+        assert self._learner is not None
+        started, update = time.perf_counter(), next_update()
+        batches = engine.place(update.batches, self.setup.references.get("data"))
+        self._learner, outcome = engine.update(self._learner, batches, self.setup.optimizer, self.config)
+        skipped, progress = bool(outcome.stats.skipped), self._progress
+        self._progress = dataclasses.replace(
+            progress,
+            step=progress.step + 1,
+            unfinished=self._record(update, outcome, started),
+            skipped=progress.skipped + skipped,
+            skipped_in_a_row=progress.skipped_in_a_row + 1 if skipped else 0,
+        )
+        if skipped:
+            logger.warning("Step %d was skipped: it was not finite, or had nothing to learn from.", progress.step + 1)
+
+    def _record(self, update: Any, outcome: Outcome, started: float) -> dict[str, Any]:
+        now, stats, step = time.perf_counter(), outcome.stats, self._progress.step + 1
+        record = {"step": step, "epoch": step / self.setup.steps_per_epoch, "loss": float(stats.loss)}
+        record |= {"grad_norm": float(stats.grad_norm), "skipped": self._progress.skipped + int(stats.skipped)}
+        if self.setup.optimizer.custom is None:
+            record["learning_rate"] = float(outcome.rate)
+        record |= {"examples": int(update.examples), "seconds": now - started}
+        if update.tokens:
+            record |= {"tokens": int(update.tokens), "labels": int(update.labels)}
+            record["tokens_per_second"] = record["tokens"] / record["seconds"]
+        if self.group.size > 1 and self._warm:  # The first exchange is mostly compiling.
+            record |= {"sync_seconds": outcome.sync_seconds, "sync_share": outcome.sync_seconds / record["seconds"]}
+        if self._failed_at is not None:
+            record |= {"recovery_seconds": now - self._failed_at, "devices": self.group.size}
+        self._warm, self._failed_at = True, None
+        return record | {f"{name}_metric" if name in record else name: float(x) for name, x in stats.metrics.items()}
+
+    def _finish_step(self, engine: Engine) -> None:
+        """Evaluate if that is due, then log the step. Until the end of this, it can be done again."""
+        progress, config, data = self._progress, self.config, self.setup.task.eval_data
+        assert self._learner is not None and progress.unfinished is not None
+        record, best = dict(progress.unfinished), self._best
+        scheduled = progress.step % (config.eval_every or self.setup.steps_per_epoch) == 0
+        if data is not None and (scheduled or progress.step == self.setup.steps):
+            loader = make_eval_loader(data, config, self.setup.plan, self.group.size)
+            found = measure(engine, self._learner.adapter, loader, self.setup.references.get("eval_data"))
+            record |= {f"eval_{name}": value for name, value in found.items() if name not in ("examples", "labels")}
+            # The extra evaluation at the end leaves no trace here, so a longer run could have gone the same way.
+            if scheduled and self._improves(found["loss"]):
+                progress = dataclasses.replace(progress, best_step=progress.step, best_loss=found["loss"], stale=0)
+                best = self.group.fetch(self._learner.adapter) if config.patience else None
+            elif scheduled:
+                progress = dataclasses.replace(progress, stale=progress.stale + 1)
+        if self.folder is not None:
+            self.folder.log(record)
+        self.run.history.append(record)
+        self._progress, self._best = dataclasses.replace(progress, unfinished=None), best
+        self.run.step, self.run.best_step = progress.step, progress.best_step
+        for watcher in self.watchers:
+            watcher(record)
+        for callback in self._callbacks:
+            callback(self.run)
+
+    def _improves(self, loss: float) -> bool:
+        best = self._progress.best_loss
+        return loss < (math.inf if best is None else best - self.config.min_delta)
+
+    def _between_updates(self) -> str | None:
+        """Save if that is due, and say why the run ends here if it does."""
+        progress, config, number = self._progress, self.config, self._stop.signal
+        if progress.skipped_in_a_row >= config.max_skipped:
+            raise _Diverged(
+                f"{progress.skipped_in_a_row} updates in a row, up to step {progress.step}, were not finite or had "
+                "nothing to learn from. Lower the learning rate, add warm-up, use float32 or bf16 rather than "
+                "float16 weights, and look for broken examples."
+            )
+        overdue = time.monotonic() - self._saved_at > _SAVE_SECONDS
+        due = progress.step % config.save_every == 0 if config.save_every else overdue
+        # Clocks, signals and disks differ between processes, and all must act alike.
+        due, busy, self.terminated, interrupted, stopped = self.group.any(
+            due or progress.best_step == progress.step,
+            self.folder is not None and self.folder.checkpoints.busy,
+            number == signal.SIGTERM,
+            number is not None,
+            self.run._stopping,
+        )
+        if due:
+            self._save()
+        elif self.folder is not None and not busy:
+            self.folder.checkpoints.settle()
+        return self._ending() or ("interrupted" if interrupted else "stopped" if stopped else None)
+
+    def _fetch(self, device: Any = None) -> Snapshot:
+        if self._learner is None:
+            return self._safe
+        return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best)
+
+    def _save(self) -> None:
+        self._safe, self._saved_at = self._fetch(), time.monotonic()
+        if self.folder is not None and self._saved != self._progress:
+            self.folder.flush()
+            self.folder.checkpoints.start(self._safe, self.setup.references, self._metadata(self.folder))
+            self._saved = self._progress
+
+    def _metadata(self, folder: Folder) -> dict[str, Any]:
+        return folder.stored(self.setup.plan, self.setup.steps_per_epoch, self._safe.progress.step)
+
+    def _fall_back(self, devices: Sequence[Any]) -> None:
+        """Take the state from one of `devices`, or if it was lost in mid-update, go back to the last safe one."""
+        for device in devices:
+            with contextlib.suppress(RuntimeError, ValueError):  # Donated, or the result of a failed computation.
+                snapshot = self._fetch(device)
+                if snapshot.learner.step == snapshot.progress.step:
+                    self._safe = snapshot
+                    break
+        self._progress, self._best, self._learner = self._safe.progress, self._safe.best, None
+        self.run.step, self.run.best_step = self._progress.step, self._progress.best_step
+        logged = self._progress.step - (self._progress.unfinished is not None)
+        if self.run.history and self.run.history[-1]["step"] > logged:
+            self.run.history[:] = [record for record in self.run.history if record["step"] <= logged]
+            if self.folder is not None:
+                self.folder.write_history(self.run.history)
+
+    def _recover(self, error: Exception) -> None:
+        """Leave out the devices that fail their probe, or raise if that cannot help."""
+        self._failed_at = time.perf_counter()
+        found = health.probe(self.group.local)
+        working = tuple(each.device for each in found if each.ok)
+        failed = "; ".join(f"{each.device} ({each.problem})" for each in found if not each.ok)
+        self._fall_back(working)
+        if failed and working and not self.group.spans_processes:
+            logger.warning("Going on from step %d on %d device(s), without %s.", self.run.step, len(working), failed)
+            self.group = Group(working)
+            return
+        cause = f"failed: {failed}" if failed else str(error).strip().partition("\n")[0]
+        advice = f"Run it again to resume from {self.folder.path}." if self.folder else "Set out to keep checkpoints."
+        if "RESOURCE_EXHAUSTED" in str(error):
+            advice = f'Lower row_length or rows_per_device, set remat="full", or quantise the model. {advice}'
+        message = f"Training stopped after step {self.run.step} ({cause}). {advice}"
+        raise TrainingError(message, recoverable=self.folder is not None) from error
+
+    def _rescue(self, error: BaseException) -> None:
+        """Keep the work done so far, without hiding `error`."""
+        try:
+            self._fall_back(self.group.local)
+            worth_saving = self._progress.step or isinstance(error, TrainingError)
+            if self.folder is not None and worth_saving and not isinstance(error, StorageError | _Diverged):
+                self.folder.flush()
+                self.folder.checkpoints.rescue(self._safe, self.setup.references, self._metadata(self.folder))
+        except StorageError as failure:
+            logger.warning("%s", failure)
+
+    def _result(self) -> tuple[Any, int]:
+        """The adapter to hand over, and its step."""
+        progress, last = self._safe.progress, self.run.history[-1] if self.run.history else {}
+        if self.run.status == "finished" and self._improves(last.get("eval_loss", math.nan)):
+            self.run.best_step = progress.step
+        elif self._best is not None and progress.best_step and self.run.status in ("finished", "stopped early"):
+            return self._best, progress.best_step
+        return self._safe.learner.adapter, progress.step
+
+    def _deliver(self, adapter: Any) -> Any:
+        # After a failure the default device may be the broken one.
+        return jax.device_put(adapter) if self.group == self.setup.group and self._failed_at is None else adapter

@@ -1,0 +1,203 @@
+"""A state and a pure step, for people who write their own loop."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+
+from jaxlora import store
+from jaxlora.batch import Array, Batch
+from jaxlora.display import Summarised
+from jaxlora.errors import InputError, check_number
+from jaxlora.files import PathLike
+from jaxlora.models.decoder import check_tokens
+from jaxlora.models.model import Model
+from jaxlora.objectives.base import Loss
+from jaxlora.parallel import all_reduce
+from jaxlora.training import checkpoints, fingerprint, step
+from jaxlora.training.config import TrainConfig, checked_config
+from jaxlora.training.optimizer import Optimizer, make_optimizer
+from jaxlora.training.step import Learner, Stats, Sums
+from jaxlora.training.task import checked_objective, prepared
+
+
+@struct.dataclass(repr=False)
+class TrainState(Summarised):
+    """Everything that `train_step` carries from one call to the next. Its structure never changes."""
+
+    learner: Learner
+    pending: optax.MultiStepsState  # The sums of the micro-batches since the last update.
+    reference: Any  # The starting adapter, for an objective that compares with it.
+    seed: Array
+    optimizer: Optimizer
+    objective: Any = struct.field(pytree_node=False)
+    accumulate: int = struct.field(pytree_node=False)
+    remat: str | None = struct.field(pytree_node=False)
+
+    @property
+    def adapter(self) -> Any:
+        return self.learner.adapter
+
+    @property
+    def step(self) -> Array:
+        """Updates so far, skipped ones included."""
+        return self.learner.step
+
+    def _summary(self) -> Mapping[str, object]:
+        return {"step": self.step, "accumulated": f"{self.pending.mini_step} of {self.accumulate}"}
+
+
+def init_state(
+    model: Any,
+    adapter: Any,
+    config: TrainConfig | None = None,
+    *,
+    objective: Any = "sft",
+    optimizer: optax.GradientTransformation | None = None,
+    accumulate: int = 1,
+) -> TrainState:
+    """The state before the first `train_step`. The optimiser steps once in `accumulate` calls.
+
+    Of `config`, the optimiser's settings, `seed` and `remat` apply, and `steps` gives the length of the schedule.
+    """
+    config = checked_config(config)
+    check_number("accumulate", accumulate, whole=True, least=1)
+    if config.steps is None and (config.schedule != "constant" or 0 < config.warmup < 1):
+        raise InputError("This schedule depends on the length of the run; set steps in the TrainConfig.")
+    objective = checked_objective(objective)
+    adapter = prepared(model, adapter, objective, config.seed)
+    rule = make_optimizer(config, config.steps or 1, adapter, optimizer)
+    learner, pending = _start(adapter, rule)
+    reference = adapter if getattr(objective, "needs_reference", False) else None
+    return TrainState(learner, pending, reference, np.uint32(config.seed), rule, objective, accumulate, config.remat)
+
+
+@jax.jit
+def _start(adapter: Any, optimizer: Optimizer) -> tuple[Learner, optax.MultiStepsState]:
+    return step.new_learner(adapter, optimizer), step.no_sums(Sums(Loss(jnp.zeros(()), jnp.zeros(())), adapter))
+
+
+def train_step(
+    model: Any, state: TrainState, batch: Any, *, update: bool | None = None, axis_name: str | None = None
+) -> tuple[TrainState, Stats]:
+    """Take in one micro-batch, and update the adapter if that is due. It is pure, compiled, and donates nothing.
+
+    For a model from `load_model`, `batch` is a `Batch` or token ids [B, T] without padding, in which every token but
+    the first is a label. For another model it is whatever the objective reads. `update` says whether the optimiser steps
+    now, in place of counting to `accumulate`. Inside `jax.pmap`, give `axis_name`.
+    """
+    if not isinstance(state, TrainState):
+        raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
+    if isinstance(model, Model):
+        model = dataclasses.replace(model, remat=state.remat or model.remat)
+        batch = _checked_batch(model, state.objective, batch)
+    elif hasattr(state.objective, "kind"):
+        raise InputError("The built-in objectives need a model from load_model; give init_state your own objective.")
+    return _train_step(model, state, batch, update, axis_name)
+
+
+def _checked_batch(model: Model, objective: Any, batch: Any) -> Any:
+    kind = getattr(objective, "kind", None)
+    if isinstance(batch, Batch):
+        check_tokens(model, batch.tokens)
+        return batch
+    if kind == "preference":
+        raise InputError("This objective needs pairs; give it a Batch from jaxlora.batches.")
+    if kind is None and isinstance(batch, Mapping | tuple):
+        return batch
+    tokens = check_tokens(model, batch)
+    if tokens.ndim not in (1, 2) or tokens.shape[-1] < 2:
+        raise InputError(f"Token ids must have shape [B, T] with T at least 2, not {list(tokens.shape)}.")
+    return _whole_rows(tokens)
+
+
+@jax.jit
+def _whole_rows(tokens: jax.Array) -> Batch:
+    """One sequence in each row."""
+    tokens = jnp.atleast_2d(tokens)
+    rows, length = tokens.shape
+    slots = jnp.broadcast_to(jnp.arange(length), tokens.shape)
+    index, value = jnp.zeros((rows, 1), jnp.int32), jnp.zeros((rows, 1))
+    return Batch(
+        row=jnp.arange(rows),
+        tokens=tokens,
+        positions=slots,
+        end=jnp.full_like(slots, length),
+        label_slot=slots[:, :-1],
+        label_token=tokens[:, 1:],
+        label_weight=jnp.ones((rows, length - 1)),
+        label_sequence=jnp.zeros_like(slots[:, 1:]),
+        sequence_id=jnp.arange(rows)[:, None],
+        last_slot=slots[:, -1:],
+        reference=value,
+        chosen=index,
+        rejected=index,
+        margin=value,
+        pair_weight=value,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _train_step(model: Any, state: TrainState, batch: Any, due: Any, axis_name: str | None) -> tuple[TrainState, Stats]:
+    key = step.dropout_key(state.seed, state.step, state.pending.mini_step)
+    if state.reference is not None:
+        batch = batch.replace(reference=state.objective.reference(model, state.reference, batch))
+    if axis_name is not None:
+        key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+    sums = step.differentiate(state.objective, model, state.adapter, batch, key)
+    if axis_name is not None:
+        sums = all_reduce(sums, axis_name=axis_name)
+    # Which metrics there are is not known until now, so they cannot be part of a state that keeps its structure.
+    metrics = {name: step.mean(value, sums.loss.weight) for name, value in sums.loss.metrics.items()}
+    pending = step.accumulate(state.pending, Sums(Loss(sums.loss.total, sums.loss.weight), sums.gradients))
+    total: Sums = pending.acc_grads
+
+    def update() -> tuple[Learner, Stats, optax.MultiStepsState]:
+        return *step.apply(state.optimizer, state.learner, total), step.no_sums(total)
+
+    def wait() -> tuple[Learner, Stats, optax.MultiStepsState]:
+        no, loss = jnp.array(False), step.mean(total.loss.total, total.loss.weight)
+        return state.learner, Stats(loss, stepped=no, skipped=no, grad_norm=jnp.zeros_like(loss), metrics={}), pending
+
+    learner, stats, left = jax.lax.cond(pending.mini_step >= state.accumulate if due is None else due, update, wait)
+    return dataclasses.replace(state, learner=learner, pending=left), dataclasses.replace(stats, metrics=metrics)
+
+
+def save_state(state: TrainState, folder: PathLike) -> None:
+    """Write `state`, atomically and with checksums. An earlier one in `folder` is replaced."""
+    if not isinstance(state, TrainState):
+        raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
+    arrays = store.flatten({"learner": state.learner, "pending": state.pending, "start": state.reference})
+    store.save(folder, arrays, {"fingerprints": _fingerprints(state)}, **checkpoints.FORMAT)
+
+
+def load_state(folder: PathLike, like: TrainState) -> TrainState:
+    """The state in `folder`. `like` comes from `init_state` with the same arguments, and says what to expect.
+
+    A checkpoint that `train` wrote gives its adapter and optimiser state, with nothing accumulated.
+    """
+    if not isinstance(like, TrainState):
+        raise InputError(f"Expected a state from init_state, not a {type(like).__name__}.")
+    arrays, metadata = checkpoints.read(folder)
+    wanted = {"learner": like.learner, "pending": like.pending, "start": like.reference}
+    if "progress" in metadata:
+        found = {"learner": checkpoints.section(arrays, "learner", like.learner), "start": like.reference}
+        found["pending"] = jax.tree.map(np.zeros_like, like.pending)
+    else:
+        found = store.restore(wanted, arrays)
+        if changed := fingerprint.differences(metadata["fingerprints"], _fingerprints(like)):
+            raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
+    found = jax.device_put(found)
+    return dataclasses.replace(like, learner=found["learner"], pending=found["pending"], reference=found["start"])
+
+
+def _fingerprints(state: TrainState) -> dict[str, Any]:
+    rule = state.optimizer
+    settings = {"seed": int(state.seed), "accumulate": state.accumulate} | rule.settings()
+    return checkpoints.recipe(state.adapter, state.objective, rule.custom) | {"config": settings}

@@ -1,0 +1,107 @@
+"""The pure pieces of an update, for any model, adapter and objective: differentiate, accumulate, apply."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+
+from jaxlora.batch import Array
+from jaxlora.errors import InputError
+from jaxlora.objectives.base import Loss, Objective
+from jaxlora.training.optimizer import Optimizer
+
+# Sums are divided by their weight in `apply`, and the caller says when that is, so this never emits by itself.
+_ACCUMULATOR = optax.MultiSteps(optax.identity(), np.iinfo(np.int32).max, use_grad_mean=False)
+
+
+@struct.dataclass
+class Sums:
+    """A loss and the gradient of its total, not yet divided by the weight."""
+
+    loss: Loss
+    gradients: Any
+
+
+@struct.dataclass
+class Learner:
+    """What an update changes."""
+
+    adapter: Any
+    moments: optax.OptState
+    step: Array  # [] int32: updates so far, skipped ones included
+    skipped: Array  # [] int32
+
+
+@struct.dataclass
+class Stats:
+    """What one call measured. All are scalars."""
+
+    loss: jax.Array  # The weighted mean over the update so far.
+    stepped: jax.Array  # Whether the optimiser changed the adapter.
+    skipped: jax.Array  # Whether an update was due and was dropped: it was not finite, or had nothing to learn from.
+    grad_norm: jax.Array  # Before clipping; 0 while only accumulating.
+    metrics: dict[str, jax.Array]
+
+
+def new_learner(adapter: Any, optimizer: Optimizer) -> Learner:
+    zero = jnp.zeros((), jnp.int32)
+    return Learner(adapter=adapter, moments=optimizer.at(zero).init(adapter), step=zero, skipped=zero)
+
+
+def dropout_key(seed: Array, step: Array, part: Array) -> jax.Array:
+    """The key for one part of one update. When nothing draws from it, it is not even compiled."""
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), step), part)
+
+
+def measure(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array | None = None) -> Loss:
+    """The objective's sums, as float32 scalars."""
+    loss = objective(model, adapter, batch, key)
+    if not isinstance(loss, Loss) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(loss)):
+        raise InputError("The objective must return jaxlora.objectives.Loss(total, weight), with scalar sums in it.")
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), loss)
+
+
+def differentiate(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array) -> Sums:
+    def total(adapter: Any) -> tuple[jax.Array, Loss]:
+        loss = measure(objective, model, adapter, batch, key)
+        return loss.total, loss
+
+    gradients, loss = jax.grad(total, has_aux=True)(adapter)
+    return Sums(loss, gradients)
+
+
+def no_sums(like: Sums) -> optax.MultiStepsState:
+    return _ACCUMULATOR.init(like)
+
+
+def accumulate(pending: optax.MultiStepsState | None, sums: Sums) -> optax.MultiStepsState:
+    """Add one micro-batch. The result's `acc_grads` holds the running Sums, and `mini_step` counts them."""
+    return _ACCUMULATOR.update(sums, no_sums(sums) if pending is None else pending)[1]
+
+
+def mean(total: jax.Array, weight: jax.Array) -> jax.Array:
+    return total / jnp.where(weight > 0, weight, 1)
+
+
+def apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, Stats]:
+    """Divide by the weight, clip and step. If anything is not finite, only the counters move."""
+    weight = sums.loss.weight
+    loss = mean(sums.loss.total, weight)
+    gradients = optax.tree.cast_like(jax.tree.map(lambda x: mean(x, weight), sums.gradients), learner.adapter)
+    norm = optax.tree.norm(gradients).astype(jnp.float32)
+    updates, moments = optimizer.at(learner.step).update(gradients, learner.moments, learner.adapter)
+    adapter = optax.apply_updates(learner.adapter, updates)
+    good = (weight > 0) & jnp.isfinite(jnp.stack([loss, weight, norm, optax.tree.norm(adapter)])).all()
+    adapter, moments = jax.tree.map(
+        lambda new, old: jnp.where(good, new, old).astype(old.dtype),
+        (adapter, moments),
+        (learner.adapter, learner.moments),
+    )
+    metrics = {name: mean(value, weight) for name, value in sums.loss.metrics.items()}
+    return (
+        Learner(adapter=adapter, moments=moments, step=learner.step + 1, skipped=learner.skipped + ~good),
+        Stats(loss=loss, stepped=good, skipped=~good, grad_norm=norm, metrics=metrics),
+    )

@@ -1,0 +1,122 @@
+"""What a run works on: checked inputs, and how their updates are cut up for the devices."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlora.batch import Layout
+from jaxlora.data import Dataset, Loader
+from jaxlora.errors import InputError
+from jaxlora.models.model import Model
+from jaxlora.objectives import resolve
+from jaxlora.parallel.group import Group
+from jaxlora.training.arrays import ArrayData, ArrayLoader
+from jaxlora.training.config import TrainConfig
+
+_CPU_ROW, _ACCELERATOR_ROW = 512, 2048
+_REPRODUCIBLE_BLOCKS = 8  # An update of array data is cut in this many, however many devices there are.
+_EVALUATION_EXAMPLES = 256  # Packed together, which wastes fewer slots than a training batch does.
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A model, a starting adapter, an objective and data that go together."""
+
+    model: Any
+    adapter: Any
+    objective: Any
+    data: Any
+    eval_data: Any = None
+
+    @property
+    def needs_reference(self) -> bool:
+        return getattr(self.objective, "needs_reference", False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices that change speed, memory and rounding, but not the maths."""
+
+    remat: str | None
+    row_length: int | None  # For array data, examples in a block; None is an equal share for each device.
+    rows_per_device: int
+
+
+def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any = None) -> Task:
+    """Refuse what does not go together, before anything is compiled or written."""
+    objective = checked_objective(objective)
+    for path, leaf in jax.tree.leaves_with_path(model):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | bool | int | float):
+            raise InputError(
+                f"model{jax.tree_util.keystr(path)} is a {type(leaf).__name__}. "
+                "Give a model from load_model, an NNX module or a pytree of arrays."
+            )
+
+    def usable(given: Any, name: str) -> Any:
+        if hasattr(objective, "check"):
+            objective.check(model, adapter, given)
+        return given if isinstance(given, Dataset) else ArrayData.of(given, name)
+
+    data, eval_data = usable(data, "data"), None if eval_data is None else usable(eval_data, "eval_data")
+    return Task(model, adapter, objective, data, eval_data)
+
+
+def checked_objective(objective: Any) -> Any:
+    objective = resolve(objective)
+    if isinstance(objective, type):
+        raise InputError(f"objective is the class {objective.__name__}; give an instance: {objective.__name__}().")
+    if not isinstance(objective, Hashable):
+        raise InputError("The objective must be hashable; make it a function or a frozen dataclass.")
+    return objective
+
+
+def prepared(model: Any, adapter: Any, objective: Any, seed: int) -> Any:
+    """The adapter that training starts from."""
+    leaves = jax.tree.leaves_with_path(adapter)
+    if not leaves:
+        raise InputError("There is nothing to train. Give an adapter from init_adapter or load_adapter.")
+    for path, leaf in leaves:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise InputError(
+                f"adapter{jax.tree_util.keystr(path)} is not a floating-point array. "
+                "Give an adapter from init_adapter or load_adapter, or a pytree of such arrays."
+            )
+    return objective.prepare(model, adapter, seed) if hasattr(objective, "prepare") else adapter
+
+
+def choose_plan(task: Task, config: TrainConfig, group: Group, earlier: Plan | None = None) -> Plan:
+    """The user's choices; for the rest, those of the run being resumed, or else automatic ones."""
+    if config.remat and not isinstance(task.model, Model):
+        raise InputError("remat applies to models from load_model; for your own, use jax.checkpoint in the objective.")
+    if isinstance(task.data, ArrayData):
+        if config.rows_per_device:
+            raise InputError("For array data, row_length sets how many examples a device takes; drop rows_per_device.")
+        row_length = -(-config.batch_size // _REPRODUCIBLE_BLOCKS) if config.reproducible else None
+    else:
+        row_length = _CPU_ROW if group.devices[0].platform == "cpu" else _ACCELERATOR_ROW
+    plan = earlier or Plan(task.model.remat if isinstance(task.model, Model) else None, row_length, 1)
+    chosen = {field.name: getattr(config, field.name) for field in dataclasses.fields(Plan)}
+    return dataclasses.replace(plan, **{name: value for name, value in chosen.items() if value is not None})
+
+
+def planned(model: Any, plan: Plan) -> Any:
+    return dataclasses.replace(model, remat=plan.remat) if isinstance(model, Model) and plan.remat else model
+
+
+def make_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any:
+    """Gives `steps_per_epoch`, and `update(step)` cut for this many devices."""
+    order: dict[str, Any] = {"batch_size": config.batch_size, "seed": config.seed, "shuffle": config.shuffle}
+    if isinstance(data, ArrayData):
+        return ArrayLoader(data, block=plan.row_length or -(-config.batch_size // devices), devices=devices, **order)
+    layout = Layout(plan.row_length or _CPU_ROW, plan.rows_per_device, devices, fixed_rows=config.reproducible)
+    return Loader(data, layout=layout, **order)
+
+
+def make_eval_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any:
+    """A loader whose first epoch holds every example once, in order."""
+    size = config.batch_size if isinstance(data, ArrayData) else _EVALUATION_EXAMPLES
+    return make_loader(data, dataclasses.replace(config, batch_size=size, shuffle=False), plan, devices)
