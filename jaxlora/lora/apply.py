@@ -87,7 +87,7 @@ def _delta(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(b.mT, a, precision="highest")
 
 
-def _times(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+def times(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
     """x [..., in] times a matrix [in, out], or times one for each row [R, in, out]."""
     rows = x.reshape(*matrix.shape[:-2], -1, x.shape[-1])
     # A GPU would otherwise round float32 inputs to 10 bits.
@@ -113,16 +113,16 @@ def project(
 ) -> jax.Array:
     """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R."""
     weight = dense(module["weight"], x.dtype).mT
-    y = _times(x, weight, out_dtype)
+    y = times(x, weight, out_dtype)
     if "A" in module:
         dropped = x
         if dropout and key is not None:
             dropped = jnp.where(jax.random.bernoulli(key, 1 - dropout, x.shape), x / (1 - dropout), 0)
-        delta = _times(checkpoint_name(_times(dropped, module["A"].mT), KEEP), module["B"], out_dtype)
+        delta = times(checkpoint_name(times(dropped, module["A"].mT), KEEP), module["B"], out_dtype)
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
             gain = spread(module["gain"], y)
-            rescaled = y if dropped is x else _times(dropped, weight, out_dtype)
+            rescaled = y if dropped is x else times(dropped, weight, out_dtype)
             delta = ((gain - 1) * checkpoint_name(rescaled, KEEP) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:
@@ -140,7 +140,7 @@ def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
 
     x = rows(module["weight"], tokens)
     if "A" in module:
-        x = x + _times(rows(module["A"].mT, tokens), module["B"])
+        x = x + times(rows(module["A"].mT, tokens), module["B"])
     if "gain" in module:
         x = x * spread(module["gain"], x)
     return x.astype(dtype)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 
 from jaxlora.batch import Batch
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import Module, bind, project
+from jaxlora.lora.apply import Module, bind, look_up, project, times
 from jaxlora.models.config import HEAD
 from jaxlora.models.decoder import Bound, module_of, packed_states
+from jaxlora.models.mask import HIDDEN
 from jaxlora.models.model import Model
 
-# On a CPU a chunk's logits should stay in the cache; on an accelerator a chunk should fill the device.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 64, 2048
+# Labels by vocabulary entries. On a CPU a tile of logits should stay in the cache; an accelerator wants to be filled.
+CPU_TILE, _ACCELERATOR_TILE = (128, 1024), (2048, 32768)
 
 
 def batch_states(model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> tuple[Bound, jax.Array]:
@@ -28,7 +29,8 @@ def label_logprobs(model: Model, adapter: Adapter | None, batch: Batch, key: jax
     """[R, L] in float32, zero where a label has no weight."""
     bound, states = batch_states(model, adapter, batch, key)
     rows, capacity = batch.label_slot.shape
-    size = min(_CPU_CHUNK if model.attention == "blocks" else _ACCELERATOR_CHUNK, max(rows * capacity, 1))
+    size, block = CPU_TILE if model.attention == "blocks" else _ACCELERATOR_TILE
+    size = min(size, max(rows * capacity, 1))
     chunks = max(-(-rows * capacity // size), 1)
 
     # Bring the labels of all rows to the front, so that the chunks after them can be skipped.
@@ -43,21 +45,8 @@ def label_logprobs(model: Model, adapter: Adapter | None, batch: Batch, key: jax
     if adapter is not None and HEAD in bound:
         logprobs = _trained_head(head, inputs, targets, needed, adapter.config.lora_dropout, key)
     else:
-        logprobs = _frozen_head(head["weight"], inputs, targets, needed)
+        logprobs = _frozen_head(block, head["weight"], inputs, targets, needed)
     return jnp.zeros(rows * capacity).at[order].set(logprobs.ravel(), mode="drop").reshape(rows, capacity)
-
-
-def _logits(head: Module, inputs: jax.Array, dropout: float = 0.0, key: jax.Array | None = None) -> jax.Array:
-    return project(head, inputs, dropout=dropout, key=key, out_dtype=jnp.float32)
-
-
-def _softmax_parts(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The targets' log-probabilities, and the softmax as a numerator and a denominator."""
-    peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    weights = jnp.exp(logits - peak)
-    total = weights.sum(-1, keepdims=True)
-    picked = jnp.take_along_axis(logits, targets[:, None], axis=-1, mode="fill")
-    return (picked - peak - jnp.log(total))[:, 0], weights, total
 
 
 def _trained_head(
@@ -67,7 +56,8 @@ def _trained_head(
 
     def run(n: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
         own_key = None if key is None else jax.random.fold_in(key, ~n)  # The layers use the numbers from 0 up.
-        return _softmax_parts(_logits(head, x, dropout, own_key), y)[0]
+        logits = project(head, x, dropout=dropout, key=own_key, out_dtype=jnp.float32)
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], axis=-1, mode="fill")[:, 0]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(item: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
@@ -76,34 +66,50 @@ def _trained_head(
     return jax.lax.map(chunk, (jnp.arange(len(inputs)), inputs, targets))
 
 
-@jax.custom_vjp
-def _frozen_head(weight: jax.Array, inputs: jax.Array, targets: jax.Array, needed: jax.Array) -> jax.Array:
-    def chunk(n: jax.Array, logprobs: jax.Array) -> jax.Array:
-        return logprobs.at[n].set(_softmax_parts(_logits({"weight": weight}, inputs[n]), targets[n])[0])
+def _over_vocabulary(
+    block: int, weight: jax.Array, inputs: jax.Array, targets: jax.Array, needed: jax.Array, *, slopes: bool
+) -> tuple[jax.Array, Any]:
+    """Log-probabilities by a running softmax over blocks of the vocabulary, each block read once for all chunks.
 
-    return jax.lax.fori_loop(0, needed, chunk, jnp.zeros(targets.shape))
+    With `slopes`, also each label's gradient with respect to its input, taken while the logits are at hand.
+    """
+    block = min(block, len(weight))
+
+    def over_chunks(b: jax.Array, sums: Any) -> Any:
+        start = jnp.minimum(b * block, len(weight) - block)
+        rows = jax.lax.dynamic_slice_in_dim(weight, start, block)
+
+        def add(n: jax.Array, sums: Any) -> Any:
+            peak, total, expected = sums
+            logits = times(inputs[n], rows.T, jnp.float32)
+            if len(weight) % block:  # The last block reaches back into the one before.
+                logits = jnp.where(start + jnp.arange(block) >= b * block, logits, HIDDEN)
+            top = jnp.maximum(peak[n], logits.max(-1, keepdims=True))
+            fade, shares = jnp.exp(peak[n] - top), jnp.exp(logits - top)
+            if slopes:
+                expected = expected.at[n].set(expected[n] * fade + times(shares.astype(rows.dtype), rows, jnp.float32))
+            return peak.at[n].set(top), total.at[n].set(total[n] * fade + shares.sum(-1, keepdims=True)), expected
+
+        return jax.lax.fori_loop(0, needed, add, sums)
+
+    ones = jnp.ones((*targets.shape, 1), jnp.float32)  # The first block fades this away; skipped chunks keep it.
+    empty = (ones * HIDDEN, ones, jnp.zeros(inputs.shape, jnp.float32) if slopes else None)
+    peak, total, expected = jax.lax.fori_loop(0, -(-len(weight) // block), over_chunks, empty)
+    wanted = look_up({"weight": weight}, targets, jnp.float32)
+    logprobs = (wanted * inputs).sum(-1) - peak[..., 0] - jnp.log(total[..., 0])
+    return logprobs, (wanted - expected / total).astype(inputs.dtype) if slopes else None
 
 
-def _with_slopes(weight: jax.Array, inputs: jax.Array, targets: jax.Array, needed: jax.Array) -> tuple[jax.Array, Any]:
-    """Each label's gradient with respect to its input is taken while the logits are at hand, and scaled later."""
-
-    def chunk(n: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logprobs, weights, total = _softmax_parts(_logits({"weight": weight}, inputs[n]), targets[n])
-        precision = "highest" if weight.dtype == jnp.float32 else None
-        expected = jnp.matmul(
-            weights.astype(weight.dtype), weight, precision=precision, preferred_element_type="float32"
-        )
-        slopes = weight[targets[n]] - expected / total
-        return results[0].at[n].set(logprobs), results[1].at[n].set(slopes.astype(inputs.dtype))
-
-    return jax.lax.fori_loop(0, needed, chunk, (jnp.zeros(targets.shape), jnp.zeros_like(inputs)))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _frozen_head(block: int, weight: jax.Array, inputs: jax.Array, targets: jax.Array, needed: jax.Array) -> jax.Array:
+    return _over_vocabulary(block, weight, inputs, targets, needed, slopes=False)[0]
 
 
-def _scale_slopes(slopes: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
+def _scale_slopes(_: int, slopes: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
     return None, (slopes * d_logprobs[..., None]).astype(slopes.dtype), None, None
 
 
-_frozen_head.defvjp(_with_slopes, _scale_slopes)
+_frozen_head.defvjp(functools.partial(_over_vocabulary, slopes=True), _scale_slopes)
 
 
 def sum_by_sequence(batch: Batch, values: jax.Array) -> jax.Array:
