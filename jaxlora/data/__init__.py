@@ -1,16 +1,19 @@
 """Reading, tokenising and packing training data."""
 
 from jaxlora.data.dataset import Dataset
+from jaxlora.data.inspection import Inspection, inspect_data
 from jaxlora.data.load import load_data, load_inputs
 from jaxlora.data.loader import Loader, Update, batches, prefetch
 from jaxlora.data.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "Dataset",
+    "Inspection",
     "Loader",
     "Tokenizer",
     "Update",
     "batches",
+    "inspect_data",
     "load_data",
     "load_inputs",
     "load_tokenizer",

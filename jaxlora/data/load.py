@@ -1,13 +1,16 @@
 """`load_data` and `load_inputs`."""
 
+import dataclasses
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from jaxlora.data.build import Settings, build
+from jaxlora.data.cache import cached
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.shapes import check_columns
-from jaxlora.data.sources import open_source
+from jaxlora.data.sources import find_files, read_files, read_objects
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.display import printable
 from jaxlora.errors import InputError, check_choice, check_number
@@ -61,7 +64,8 @@ def load_data(
     if not len(data):
         remarks = "; ".join(data.origin.remarks())
         advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
-        raise InputError(f"No example is left: {remarks}.{advice}" if remarks else "The data holds no records.")
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+        raise InputError(f"{name} has no example left: {remarks}.{advice}" if remarks else f"{name} holds no records.")
     return data
 
 
@@ -104,8 +108,16 @@ def _load(
         check_number("max_length", settings.max_length, whole=True, least=2 if settings.labels else 1)
     if not isinstance(settings.system, str | None):
         raise InputError(f"system must be text, not a {type(settings.system).__name__}.")
-    opened = open_source(source, settings.columns, encoding)
-    data = build(opened.records(), tokenizer, settings, progress=progress)
+    paths = find_files(source)
+
+    def make() -> Dataset:
+        records = read_objects(source) if paths is None else read_files(paths, settings.columns, encoding)
+        return build(records, tokenizer, settings, progress=progress)
+
+    def describe() -> object:
+        return [tokenizer and tokenizer.fingerprint, repr(dataclasses.asdict(settings)), encoding]
+
+    data = cached(paths, describe, make) if cache and paths else make()
     for remark in data.origin.remarks() if len(data) else ():
         logger.warning("%s", printable(remark))
     return data

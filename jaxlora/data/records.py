@@ -4,14 +4,13 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from jaxlora.data.limits import ANSWERS
 from jaxlora.data.messages import read_messages
 from jaxlora.data.shapes import Shape, detect
 from jaxlora.data.template import Message
-from jaxlora.data.values import as_ids, as_list, as_number, as_text, describe, field_name
+from jaxlora.data.values import as_ids, as_list, as_number, as_text, common_start, describe, field_name
 from jaxlora.errors import InputError
 
 IGNORED = -100
@@ -108,11 +107,12 @@ class _Reading:
                 self.filled("answer")
             return Record(self.sides([(values["answer"], keys["answer"])]))
         if not self.parser.for_training:
-            raise InputError(
-                "This record holds several answers, and one is needed. Choose it, as in columns={'completion': 'chosen'}."
-            )
+            raise InputError("This record holds several answers. Choose one, as in columns={'completion': 'chosen'}.")
         if form == "ranked":
             return self.ranked()
+        for role in ("chosen", "rejected"):
+            if isinstance(values[role], str):
+                self.filled(role)
         margin = as_number(values["margin"], keys["margin"]) if values.get("margin", "") != "" else 0.0
         return Record(self.sides([(values[role], keys[role]) for role in ("chosen", "rejected")]), [(0, 1, margin)])
 
@@ -160,11 +160,11 @@ class _Reading:
         text = f"{text}\n\n{context}" if context.strip() else text
         names = self.shape.names
         as_written = names.get("prompt", "prompt") == "prompt" and names.get("answer", "completion") == "completion"
+        if "prompt" in self.values and not text.strip():
+            self.filled("prompt")
         if as_written and not (self.parser.chat or self.system or self.tools or self.values.get("history")):
             return text
-        if not text.strip():
-            if "prompt" in self.values:
-                self.filled("prompt")
+        if "prompt" not in self.values:
             return []
         return [*self.history(), {"role": "user", "content": text}]
 
@@ -193,7 +193,7 @@ class _Reading:
         if not any(isinstance(answer, list | dict) for answer, _ in answers) and isinstance(prompt, str):
             texts = [prompt + as_text(answer, field) for answer, field in answers]
             if "prompt" not in self.values:
-                prompt = commonprefix(texts).removesuffix(" ")
+                prompt = common_start(texts).removesuffix(" ")
             return [Plain(text, len(prompt)) for text in texts]
 
         if isinstance(prompt, str):
@@ -237,7 +237,7 @@ class _Reading:
         prompt = as_ids(self.values[role], self.keys[role]) if role in self.values else []
         start = len(prompt)
         if role not in self.values:
-            start = min(len(commonprefix(answers)), min(map(len, answers)) - 1)  # type: ignore[arg-type]
+            start = min(len(common_start(answers)), min(map(len, answers)) - 1)
         if not all(answers):
             raise InputError("An answer holds no tokens. Give each at least its end token.")
         whole = [prompt + answer for answer in answers]

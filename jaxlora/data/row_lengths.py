@@ -1,6 +1,7 @@
 """Choosing the few row lengths that a run compiles."""
 
 import functools
+import itertools
 import math
 import statistics
 
@@ -12,6 +13,9 @@ from jaxlora.data.packing import Item, Packer, Room, to_items, total_slots
 
 GRAIN = 64
 _SAMPLE = 192  # Examples that the choice is tried on.
+_RUN = 200  # The fewest updates that a run is taken to have.
+_SHAPES = 6  # At most, when some examples need long rows.
+_STEPS_DOWN = [(0, 2), (0, 1, 2), (0, 1, 3), (0, 1, 2, 3), (0, 1, 3, 4), (0, 2, 3, 5)]
 _COMPILE_COST = 600  # Compiling one more shape takes about as long as training on this many slots.
 
 
@@ -30,18 +34,36 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     prefix = statistics.median([item.overlap for update in updates for item in update[1:]] or [0])
     top = min(max(layout.row_length, _round_up(6 * prefix, grain)), 4 * layout.row_length) // grain * grain
     slots = data.each("slots" if layout.share_prefixes or data.kind == "sft" else "tokens")
+    # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
+    top = max(top, min(2 * top, _round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
     needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
     top = min(top, _round_up(max(needed, slots[slots <= top].max(initial=0)), grain))
 
     long = _long_lengths(slots[slots > top], grain)
-    usual = sorted({_round_up(top * share, grain) for share in (1, 0.75, 0.625, 0.25)}, reverse=True)
-    return Packer(tuple(usual), long, width, room)
+    options = [Packer(usual, long, width, room) for usual in _menus(top, grain, max(2, min(4, _SHAPES - len(long))))]
+    if len(options) == 1:
+        return options[0]
+    scale = max(_RUN, len(data) / batch_size) / len(updates)
+
+    def cost(packer: Packer) -> float:
+        return scale * sum(packer.cost(packer.pack(update)) for update in updates) + _COMPILE_COST * len(packer.usual)
+
+    return min(options, key=cost)
+
+
+def _menus(top: int, grain: int, most: int) -> list[tuple[int, ...]]:
+    """Sets of lengths to try. Lengths close together add up to any total; spread ones suit updates of a row or two."""
+    menus = {}
+    for step, counts in itertools.product({grain, _round_up(top / 12, grain)}, _STEPS_DOWN):
+        lengths = tuple(top - step * count for count in counts[:most] if top > step * count)
+        menus[lengths] = None
+    return sorted(menus, key=lambda lengths: (len(lengths), lengths))
 
 
 def _sample(data: Dataset, batch_size: int, share: bool) -> list[list[Item]]:
     """Typical updates. They do not depend on the run's seed, so neither do the shapes."""
     size = min(batch_size, len(data))
-    order = np.concatenate([permutation(len(data), 0, 2, 0)[: max(_SAMPLE, size)]]).tolist()
+    order = permutation(len(data), 0, 2, 0)[: max(_SAMPLE, size)].tolist()
     starts = range(0, len(order) - size + 1, size) if size else ()
     return [to_items([data[index] for index in order[start : start + size]], share=share) for start in starts]
 

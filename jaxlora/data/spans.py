@@ -7,10 +7,10 @@ answer. What surrounds the placeholders is then found in the real text, and the 
 
 import functools
 import re
-from os.path import commonprefix
 from typing import Any
 
 from jaxlora.data.template import CLOSE, OPEN, Message, Template
+from jaxlora.data.values import common_start
 from jaxlora.errors import InputError
 
 Span = tuple[int, int]
@@ -107,8 +107,8 @@ class Spans:
         exchange = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _HOLE}]
         header = self._template.render(exchange[:1], prompt=True).rpartition(_QUESTION)[2]
         _, early, after, late, ending = re.split(f"{_QUESTION}|{_HOLE}", self._template.render(exchange * 2))
-        leads = [between[len(commonprefix([between, header])) :] for between in (early, late)]
-        tail = commonprefix([after, ending])
+        leads = [between[len(common_start([between, header])) :] for between in (early, late)]
+        tail = common_start([after, ending])
         if token := self._control.search(after):
             rest = tail[token.end() :]
             if len(tail) >= token.end() or (self._control.search(ending) and not after[: token.start()].strip()):

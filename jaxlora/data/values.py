@@ -4,12 +4,15 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxlora.data.limits import NESTING, RECORD_CHARACTERS
 from jaxlora.errors import InputError
+
+_Items = TypeVar("_Items", str, list[int])
 
 
 class Written(float):
@@ -26,12 +29,17 @@ class Written(float):
 def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(items)
     if len(fields) < len(items):
-        twice = next(name for name, value in items if fields[name] is not value or items.count((name, value)) > 1)
+        twice = Counter(name for name, _ in items).most_common(1)[0][0]
         raise InputError(f"The field {twice!r} is given twice. Keep one.")
     return fields
 
 
-JSON = json.JSONDecoder(parse_float=Written, object_pairs_hook=_unique, strict=False)
+JSON = json.JSONDecoder(
+    parse_float=Written,
+    parse_constant=lambda name: None if name == "NaN" else float(name),
+    object_pairs_hook=_unique,
+    strict=False,  # Allows a tab typed inside a string.
+)
 TOO_DEEP = f"The record is nested more than {NESTING} levels deep, which is the limit."
 TOO_LARGE = f"The record has more than {RECORD_CHARACTERS:,} characters, which is the limit. Split it."
 
@@ -41,7 +49,7 @@ def field_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\r\n\xa0\ufeff\u200b").lower())
 
 
-def plain_value(value: Any) -> Any:
+def plain_value(value: Any, *, keep_nulls: bool = True) -> Any:
     """`value` in Python's own types, with None for each spelling of a missing value. Enforces the limits."""
     room = RECORD_CHARACTERS
 
@@ -53,7 +61,7 @@ def plain_value(value: Any) -> Any:
         if item is None or isinstance(item, str | int):
             return item
         if isinstance(item, Mapping):
-            return {name: convert(each, depth + 1) for name, each in item.items()}
+            return {name: convert(each, depth + 1) for name, each in item.items() if keep_nulls or each is not None}
         if isinstance(item, list | tuple | range):
             return [convert(each, depth + 1) for each in item]
         if isinstance(item, numbers.Real) and not isinstance(item, numbers.Integral):
@@ -63,6 +71,12 @@ def plain_value(value: Any) -> Any:
         return None if type(item).__name__ in ("NAType", "NaTType") else item
 
     return convert(value, 0)
+
+
+def common_start(values: Sequence[_Items]) -> _Items:
+    """The longest prefix of all these strings, or of all these lists."""
+    first, last = min(values), max(values)
+    return first[: next((index for index, item in enumerate(first) if item != last[index]), len(first))]
 
 
 def describe(value: Any) -> str:

@@ -1,0 +1,86 @@
+"""Tokenised files kept on disk, and memory-mapped from there.
+
+An entry is a folder of raw little-endian columns and a manifest, written last, that holds their checksums. It can
+always be rebuilt, so one that is damaged or of another version is treated as absent.
+"""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+import jaxlora
+from jaxlora import files
+from jaxlora.data.dataset import COLUMNS, Dataset, Origin, Store
+from jaxlora.errors import StorageError
+
+logger = logging.getLogger("jaxlora")
+
+VERSION = 1  # Raise it when the layout changes, or the tokens or labels that a record gives.
+WORTH_KEEPING = 1 << 20  # Bytes of source. Less is tokenised in a second or two.
+_MANIFEST = "manifest.json"
+
+
+def cached(paths: list[Path], describe: Callable[[], object], make: Callable[[], Dataset]) -> Dataset:
+    """`make()`, or what it gave before for the same contents of `paths` and the same `describe()`."""
+    try:
+        before = _stamps(paths)
+        if sum(size for size, _ in before) < WORTH_KEEPING:
+            return make()
+        contents = [(str(path), _digest(path)) for path in paths]
+    except OSError:
+        return make()  # It says what is wrong with the file.
+    key = json.dumps([VERSION, jaxlora.__version__, tokenizers.__version__, contents, describe()], sort_keys=True)
+    folder = files.cache_folder("data") / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if (data := load(folder)) is not None:
+        return data
+    data = make()
+    try:
+        if len(data) and _stamps(paths) == before:
+            save(data, folder)
+            return load(folder) or data
+    except (StorageError, OSError) as error:
+        logger.warning("The tokens were not cached. %s", error)
+    return data
+
+
+def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
+    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def save(data: Dataset, folder: Path) -> None:
+    for name, values in data.store.columns.items():
+        with files.replacing(folder / f"{name}.bin") as scratch:
+            scratch.write_bytes(values.data)
+    content = {"kind": data.kind, "digests": data.store.digests, "origin": dataclasses.asdict(data.origin)}
+    files.write_json(folder / _MANIFEST, {"version": VERSION, "sha256": _seal(content), "content": content})
+
+
+def load(folder: Path) -> Dataset | None:
+    try:
+        manifest = files.read_json(folder / _MANIFEST)
+        content, columns = manifest["content"], {}
+        if manifest["version"] != VERSION or manifest["sha256"] != _seal(content):
+            return None
+        for name, code in COLUMNS.items():
+            path = folder / f"{name}.bin"
+            if _digest(path) != content["digests"][name]:
+                return None
+            columns[name] = np.asarray(np.memmap(path, code, "r")) if path.stat().st_size else np.empty(0, code)
+        return Dataset(Store(content["kind"], columns, content["digests"]), Origin(**content["origin"]))
+    except (OSError, ValueError, KeyError):
+        return None

@@ -1,0 +1,199 @@
+"""What a data set will be trained as, worked out with no model weights."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxlora.batch import Layout
+from jaxlora.data.dataset import Dataset
+from jaxlora.data.forest import Example
+from jaxlora.data.load import load_data
+from jaxlora.data.loader import Loader
+from jaxlora.data.tokenizer import Tokenizer
+from jaxlora.display import escaped, printable
+from jaxlora.errors import InputError, check_number
+
+_UPDATES = 200  # Packed to measure the padding, spread over an epoch.
+_SHOWN = 1200  # Characters of one stretch of text.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Inspection:
+    """Prints as a report, shows as one in a notebook, and gives its figures through `to_dict`."""
+
+    _facts: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        return copy.deepcopy(self._facts)
+
+    def text(self, *, color: bool = False) -> str:
+        """The report for a terminal, with trained tokens in green, or else between « and »."""
+        start, end = ("\x1b[4;32m", "\x1b[0m") if color else ("«", "»")
+        lines = [printable(f"{name:<16}{value}") for name, value in self._rows()]
+        if self._facts["samples"]:
+            lines += ["", f"Trained tokens look {start}like this{end}."]
+        for title, parts in self._samples():
+            body = "".join(start + printable(text) + end if trained else printable(text) for text, trained in parts)
+            lines += ["", f"--- {title}", body]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align:left">'
+        rows = "".join(
+            f"<tr>{cell}{escaped(name)}</td>{cell}{escaped(value)}</td></tr>" for name, value in self._rows()
+        )
+        blocks = [f"<table>{rows}</table>"]
+        if self._facts["samples"]:
+            blocks.append("<p>Trained tokens look <mark>like this</mark>.</p>")
+        for title, parts in self._samples():
+            body = "".join(f"<mark>{escaped(text)}</mark>" if trained else escaped(text) for text, trained in parts)
+            blocks.append(f'<b>{title}</b><pre style="white-space:pre-wrap">{body}</pre>')
+        return "".join(blocks)
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        facts, packing = self._facts, self._facts["packing"]
+        yield (
+            "Shape",
+            f"{facts['kind']}: " + "; ".join(f"{name} ({count:,})" for name, count in facts["shapes"].items()),
+        )
+        if facts["unused_fields"]:
+            yield "Unused fields", ", ".join(facts["unused_fields"])
+        yield "Examples", f"{facts['examples']:,}" + (f", with {facts['pairs']:,} pairs" if facts["pairs"] else "")
+        yield "Tokens", f"{facts['tokens']:,}, of which {facts['labels']:,} are trained"
+        yield "Lengths", ", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())
+        yield "Truncated", f"{facts['truncated']:,}"
+        yield "Dropped", f"{facts['dropped']:,}"
+        yield "Duplicates", f"{facts['duplicates']:,} examples repeat an earlier one"
+        if held_out := facts["validation"]:
+            overlap = "{examples:,} examples; also in training: {in_training:,} whole, {prompt_in_training:,} prompts"
+            yield "Validation", overlap.format(**held_out)
+        yield "Packing", f"{1 - packing['padding']:.1%} of slots are used, at batch size {packing['batch_size']}"
+        yield "Row lengths", ", ".join(map(str, packing["row_lengths"]))
+        yield "Shared prefixes", f"save {packing['shared']:.1%}, about {packing['tokens_saved']:,} tokens an epoch"
+        for remark in facts["remarks"]:
+            yield "Note", remark
+
+    def _samples(self) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+        for sample in self._facts["samples"]:
+            title = ", ".join(
+                filter(None, [f"Example {sample['example']}", sample["side"], f"{sample['tokens']} tokens"])
+            )
+            yield title, [(_shortened(part["text"]), part["trained"]) for part in sample["parts"]]
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN // 2
+    return text if len(text) < _SHOWN + 100 else f"{text[:half]} [{len(text) - _SHOWN:,} characters] {text[-half:]}"
+
+
+def inspect_data(
+    source: Any,
+    tokenizer: Tokenizer | None = None,
+    *,
+    validation: Any = None,
+    batch_size: int = 8,
+    layout: Layout | None = None,
+    seed: int = 0,
+    show: int = 3,
+    **options: Any,
+) -> Inspection:
+    """Report on `source`: a data set from `load_data`, or anything that `load_data` reads with `options`.
+
+    `validation` is a second source, or a fraction to split off with `seed`. `show` examples are printed.
+    """
+    check_number("show", show, whole=True, least=0)
+    if isinstance(source, Dataset) and options and isinstance(validation, Dataset | float | None):
+        raise InputError(f"The data is already loaded, so {', '.join(options)} cannot apply. Pass that to load_data.")
+    data = source if isinstance(source, Dataset) else load_data(source, tokenizer, **options)
+    if isinstance(validation, float):
+        data, validation = data.split(validation, seed=seed)
+    elif not isinstance(validation, Dataset | None):
+        validation = load_data(validation, tokenizer, **options)
+    packing = _packing(Loader(data, batch_size=batch_size, layout=layout, seed=seed))
+
+    wholes, prompts = _hashes(data)
+    overlap = None
+    if validation is not None:
+        held_wholes, held_prompts = _hashes(validation)
+        overlap = {
+            "examples": len(validation),
+            "in_training": int(np.isin(held_wholes, wholes).sum()),
+            "prompt_in_training": int(np.isin(held_prompts, prompts).sum()),
+        }
+    lengths = np.percentile(data.each("longest"), [0, 50, 95, 100], method="higher").tolist()
+    return Inspection(
+        {
+            "kind": data.kind,
+            "shapes": data.origin.shapes,
+            "unused_fields": data.origin.unused_fields,
+            "examples": len(data),
+            "sequences": data.n_sequences,
+            "pairs": data.n_pairs,
+            "tokens": data.n_tokens,
+            "labels": data.n_labels,
+            "lengths": dict(zip(["min", "median", "p95", "max"], lengths, strict=True)),
+            "truncated": data.n_truncated,
+            "dropped": data.n_dropped,
+            "counts": data.counts,
+            "remarks": data.origin.remarks(),
+            "duplicates": len(data) - len(np.unique(wholes)),
+            "validation": overlap,
+            "packing": packing,
+            "samples": [
+                each for index in range(min(show, len(data))) for each in _samples(data[index], index, tokenizer)
+            ],
+        }
+    )
+
+
+def _hashes(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """A 64-bit hash of each example, and of its tokens before the first label. Plain text is its own prompt."""
+    wholes, prompts = np.empty((2, len(data)), np.int64)
+    for index in range(len(data)):
+        example = data[index]
+        wholes[index] = hash((*(ids.tobytes() for ids in example.tokens), example.pairs.tobytes()))
+        first = int(example.trained[0].argmax())
+        prompts[index] = hash(example.tokens[0][:first].tobytes()) if first > 1 else wholes[index]
+    return wholes, prompts
+
+
+def _packing(loader: Loader) -> dict[str, Any]:
+    slots = padding = alone = tokens = 0
+    needed = loader.data.each("slots" if loader.data.kind == "sft" else "tokens")
+    count = min(loader.steps_per_epoch, _UPDATES, max(1, 16 * _UPDATES // loader.batch_size))
+    for step in np.linspace(0, loader.steps_per_epoch - 1, max(count, 1), dtype=int).tolist():
+        update = loader.update(step)
+        slots, padding, tokens = slots + update.slots, padding + update.padding, tokens + update.tokens
+        alone += int(needed[loader.indices(step)].sum())
+    shared = (alone - (slots - padding)) / tokens
+    return {
+        "batch_size": loader.batch_size,
+        "row_lengths": list(loader.row_lengths),
+        "padding": padding / slots,
+        "shared": shared,
+        "tokens_saved": round(shared * loader.data.n_tokens),
+    }
+
+
+def _samples(example: Example, index: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
+    """The one sequence of an SFT example, or the two of a preference example's first pair."""
+    sides = zip(("chosen", "rejected"), example.pairs[0], strict=True) if len(example.pairs) else [(None, 0)]
+    for side, number in sides:
+        ids, parts, end, before = example.tokens[number].tolist(), [], 0, ""
+        for trained, run in itertools.groupby(example.trained[number].tolist()):
+            end += len(list(run))
+            # A token's text can depend on the one before it, so each part is cut from a decoding of all so far.
+            text = (
+                tokenizer.decode(ids[:end], skip_special_tokens=False) if tokenizer else " ".join(map(str, ids[:end]))
+            )
+            parts.append({"text": text[len(before) :], "trained": trained})
+            before = text
+        yield {"example": index, "side": side, "tokens": len(ids), "parts": parts}

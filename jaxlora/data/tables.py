@@ -1,0 +1,98 @@
+"""Records from CSV and TSV files. Every cell stays the text that it is."""
+
+import csv
+import itertools
+import logging
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from jaxlora.data.limits import RECORD_CHARACTERS
+from jaxlora.data.text_files import TextFile
+from jaxlora.data.values import field_name
+from jaxlora.errors import InputError
+
+logger = logging.getLogger("jaxlora")
+
+_DELIMITERS = ",\t;|"
+_TITLE_LINES = 20
+
+
+class Header(NamedTuple):
+    known: int  # How many of its cells name a field.
+    line: int  # Counted from 0.
+    delimiter: str
+    cells: list[str]
+
+
+def find_header(file: TextFile, fields: Collection[str]) -> Header | None:
+    """The line near the top that names the most `fields`, under the delimiter that makes it so."""
+    lines = itertools.islice(((n, line) for n, line in enumerate(file.lines()) if line.strip()), _TITLE_LINES)
+    options = []
+    for (number, line), delimiter in itertools.product(lines, _DELIMITERS):
+        cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+        options.append(Header(len({field_name(cell) for cell in cells} & set(fields)), number, delimiter, cells))
+    return max(options, key=lambda each: (each.known, -each.line, len(each.cells)), default=None)
+
+
+def read_table(file: TextFile, header: Header, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
+    names = [field_name(cell) for cell in header.cells]
+    while names and not names[-1]:
+        names.pop()
+    if twice := [name for name in names if name in fields and names.count(name) > 1]:
+        raise InputError(f"{file.where(header.line + 1)}: Two columns are named {twice[0]!r}. Rename or remove one.")
+    for line in itertools.islice(file.lines(), header.line):
+        if len(list(filter(str.strip, line.split(header.delimiter)))) >= len(names):
+            logger.warning(
+                "%s is taken as the header, and the lines above it are skipped.", file.where(header.line + 1)
+            )
+            break
+
+    if len(header.cells) == 1 and ".tsv" in file.path.name.lower():
+        header = header._replace(delimiter="\t")
+    literal = header.delimiter == "\t" and _quotes_are_text(file, header)
+    for number, cells in _rows(file, header, csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL):
+        if not "".join(cells).strip() or cells == header.cells:  # Joined files repeat the header.
+            continue
+        if "".join(cells[len(names) :]).strip():
+            fault = (
+                f"The row has {len(cells)} cells for {len(names)} columns. Quote cells that hold {header.delimiter!r}."
+            )
+            yield file.where(number), InputError(fault)
+        else:
+            yield file.where(number), dict(zip(header.cells[: len(names)], cells, strict=False))
+
+
+def _rows(file: TextFile, header: Header, quoting: Any) -> Iterator[tuple[int, list[str]]]:
+    """The rows under the header, each with the line it starts on."""
+    # The module keeps one limit for the whole process, and its default is too low for long documents.
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
+    top = list(itertools.islice(file.lines(), header.line, header.line + _TITLE_LINES))
+    # A space after a comma is padding if it is typed everywhere. Otherwise it may be the start of an answer.
+    rows = [next(csv.reader([line], delimiter=header.delimiter), []) for line in top if '"' not in line]
+    padded = (
+        all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell) and f"{header.delimiter} " in top[0]
+    )
+    lines = itertools.islice(file.lines(), header.line + 1, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
+    number = header.line + 2
+    try:
+        for cells in reader:
+            yield number, cells
+            number = header.line + 2 + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{file.where(number)}: A quoted cell is not closed properly ({error}). Double each quote inside a cell."
+        ) from error
+
+
+def _quotes_are_text(file: TextFile, header: Header) -> bool:
+    """Scripts write TSV with no quoting at all. Then each line is a whole row, and reading quotes would break some."""
+    count, quoted = 0, False
+    for line in itertools.islice(file.lines(), header.line + 1, None):
+        if line.strip() and line.count("\t") != len(header.cells) - 1:
+            return False
+        count, quoted = count + 1, quoted or '"' in line
+    try:
+        return quoted and len(header.cells) > 1 and sum(1 for _ in _rows(file, header, csv.QUOTE_MINIMAL)) != count
+    except InputError:
+        return True
