@@ -38,7 +38,8 @@ def markdown(result: Result) -> str:
         "A --quick run checks that the benchmark works. Its figures mean nothing." if result["quick"] else "",
         "; ".join(f"{key}: {value}" for key, value in result["setup"].items()),
         f"{', '.join(hardware)}; " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
-        f"Runs of each: {result['repeats']}, in {result['seconds']:.0f} s. Figures are medians; ± is half the range.",
+        f"Runs of each: up to {result['repeats']}, in {result['seconds']:.0f} s. Figures are medians. "
+        "± is half the range, and is absent after a single run.",
     ]
     blocks = [
         f"## {result['benchmark']}",
@@ -57,7 +58,7 @@ def _figures(result: Result) -> str:
     rows = []
     for name, summary in summaries.items():
         cells = {key: _number(each["median"]) for key, each in summary.items()}
-        if (headline := summary.get(result["metric"])) and result["repeats"] > 1:
+        if (headline := summary.get(result["metric"])) and len(result["contestants"][name]["runs"]) > 1:
             cells[result["metric"]] += f" ± {_number((headline['max'] - headline['min']) / 2)}"
         rows.append([name, *(cells.get(key, "") for key in columns)])
     return _table(["contestant", *columns], rows)

@@ -56,7 +56,7 @@ def run(name: str, contestants: Sequence[Contestant], options: Options, *, repea
             # Going back and forth spreads a drift in the machine's speed evenly over the contestants.
             for contestant in contestants[:: -1 if repeat % 2 else 1]:
                 row = rows[contestant.name]
-                if "skipped" in row or "failed" in row:
+                if "skipped" in row or "failed" in row or repeat >= (contestant.repeats or repeats):
                     continue
                 print(f"{name}: {contestant.name}, run {repeat + 1} of {repeats}", file=sys.stderr, flush=True)
                 reply = _spawn(name, contestant, options, inputs, logs)

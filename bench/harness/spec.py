@@ -68,6 +68,7 @@ class Contestant:
     env: Mapping[str, str] = field(default_factory=dict)  # For example {"JAX_NUM_CPU_DEVICES": "4"}.
     case: str = ""  # Contestants of one case do the same work, so they are compared and must agree.
     default: bool = True  # False: it runs only when --only names it.
+    repeats: int | None = None  # A cap on --repeats, for one that is slow and far from the best.
 
 
 @dataclass(frozen=True)

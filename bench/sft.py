@@ -1,0 +1,35 @@
+"""Supervised fine-tuning end to end, against TRL's defaults, its fastest setting and its leanest."""
+
+from bench.harness import Benchmark, Contestant, Job, Target
+from bench.lm import examples, ours, peers
+from bench.lm import work as shared
+
+
+def prepare(job: Job) -> dict:
+    return examples.prepare(job, updates=3, batch_size=8)
+
+
+FASTEST = {"micro_batch": 1, "activation_checkpointing": False, "keep_memory": True, "compile": "layers"}
+LEANEST = {"micro_batch": 1, "keep_memory": False}
+PADDING_FREE = {f"padding-free{size}": {"micro_batch": size, "padding_free": True} for size in (2, 4, 8)}
+
+BENCHMARK = Benchmark(
+    metric="tokens/s",
+    prepare=prepare,
+    agree=shared.AGREE,
+    contestants=[
+        Contestant("jaxlora", ours.train),
+        Contestant("jaxlora-reproducible", ours.train, {"reproducible": True}),
+        peers.contestant("trl-fastest", peers.trl, **FASTEST),
+        peers.contestant("trl-defaults", peers.trl, repeats=1),
+        peers.contestant("trl-leanest", peers.trl, repeats=1, **LEANEST),
+        *ours.candidates(),
+        *peers.candidates("trl", peers.trl, FASTEST, **peers.micro_batches(1, 2, 4, 8), **PADDING_FREE),
+    ],
+    targets=[
+        Target("jaxlora", "trl-*", at_least=1.4),
+        Target("jaxlora", "trl-defaults", at_least=2.5),
+        Target("jaxlora", "trl-*", metric="host GB", at_most=0.65),
+        Target("jaxlora", "jaxlora-reproducible", at_most=1.1),
+    ],
+)
