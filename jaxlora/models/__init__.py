@@ -1,7 +1,8 @@
-"""Base models: one decoder for every family, and Hugging Face's files."""
+"""Base models: one decoder for every family, its key-value cache, and Hugging Face's files."""
 
+from jaxlora.models.cache import Cache, decode_step, prefill
 from jaxlora.models.decoder import forward
 from jaxlora.models.hf_files import load_model, save_model
 from jaxlora.models.model import Model
 
-__all__ = ["Model", "forward", "load_model", "save_model"]
+__all__ = ["Cache", "Model", "decode_step", "forward", "load_model", "prefill", "save_model"]

@@ -1,0 +1,116 @@
+"""`jaxlora eval`, `score` and `inspect`: the commands that read a data set and report on it."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+import jaxlora as jl
+from jaxlora.cli import flags as f
+from jaxlora.cli import loading
+from jaxlora.cli.flags import option
+
+
+def evaluate(
+    context: typer.Context,
+    model: f.Model,
+    data: f.Data,
+    adapter: f.Adapter = None,
+    objective: f.Objective = None,
+    as_json: f.Json = False,
+    reference: Annotated[str | None, option("For DPO, the adapter that training started from, if any.")] = None,
+    loss: f.Loss = None,
+    beta: f.Beta = None,
+    gamma: f.Gamma = None,
+    center: f.Center = None,
+    max_length: f.MaxLength = None,
+    overlong: f.Overlong = None,
+    labels: f.Labels = None,
+    columns: f.Columns = None,
+    system: f.System = None,
+    chat: f.Chat = None,
+    chat_template: f.ChatTemplate = None,
+    skip_bad: f.SkipBad = None,
+    encoding: f.Encoding = None,
+    revision: f.Revision = None,
+    dtype: f.Dtype = None,
+    quantize: f.Quantize = None,
+    devices: f.Devices = None,
+) -> None:
+    """Measure the loss on a data set, with or without an adapter."""
+    flags = f.given(context)
+    measure = loading.objective(flags)
+    loading.start_devices(flags)
+    examples, base = loading.data(flags, loading.tokenizer(flags)), loading.model(flags)
+    adapters = {name: loading.adapter(flags, base, name) for name in ("adapter", "reference")}
+    result = jl.evaluate(base, examples, **adapters, objective=measure, devices=devices, progress=sys.stderr.isatty())
+    if as_json:
+        print(_json_line(result))
+        return
+    for name, value in result.items():
+        print(f"{name}: {value:.5f}" if isinstance(value, float) else f"{name}: {value:,}")
+
+
+def score(
+    context: typer.Context,
+    model: f.Model,
+    adapter: Annotated[str, option("A reward adapter's folder or Hub id.")],
+    data: f.Data,
+    max_length: Annotated[int | None, option("Read only this many tokens of each record. Default: all.")] = None,
+    columns: f.Columns = None,
+    system: f.System = None,
+    chat: f.Chat = None,
+    chat_template: f.ChatTemplate = None,
+    encoding: f.Encoding = None,
+    revision: f.Revision = None,
+    dtype: f.Dtype = None,
+    quantize: f.Quantize = None,
+) -> None:
+    """Score records with a reward adapter: a JSON line for each, in order."""
+    from jaxlora.data import load_inputs
+
+    flags = f.given(context)
+    inputs = load_inputs(loading.source(data), loading.tokenizer(flags), **loading.data_options(flags))
+    base = loading.model(flags)
+    scores = jl.score(base, None, inputs, adapter=loading.adapter(flags, base), progress=sys.stderr.isatty())
+    for index, value in enumerate(scores.tolist()):
+        print(_json_line({"index": index, "score": value}))
+
+
+def inspect(
+    context: typer.Context,
+    model: f.Model,
+    data: f.Data,
+    eval_data: f.EvalData = None,
+    show: Annotated[int | None, option("How many examples to print. Default: 3.")] = None,
+    as_json: f.Json = False,
+    batch_size: f.BatchSize = None,
+    max_length: f.MaxLength = None,
+    overlong: f.Overlong = None,
+    labels: f.Labels = None,
+    columns: f.Columns = None,
+    system: f.System = None,
+    chat: f.Chat = None,
+    chat_template: f.ChatTemplate = None,
+    skip_bad: f.SkipBad = None,
+    encoding: f.Encoding = None,
+    revision: f.Revision = None,
+) -> None:
+    """Show what would be trained on. No weights are loaded."""
+    flags = f.given(context)
+    options = loading.data_options(flags) | loading.chosen(flags, ("show", "batch_size"))
+    validation = loading.source(eval_data) if eval_data else None
+    report = jl.inspect_data(loading.source(data), loading.tokenizer(flags), validation=validation, **options)
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    print(_json_line(report.to_dict()) if as_json else report.text(color=colour))
+
+
+def _json_line(values: Mapping[str, Any]) -> str:
+    """Strict JSON, which has null in place of NaN."""
+    return json.dumps(
+        {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
+    )

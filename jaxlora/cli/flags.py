@@ -1,0 +1,48 @@
+"""The flags that several commands take. A flag that is left out is None, so that the library's default holds."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def option(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+def given(context: typer.Context) -> dict[str, Any]:
+    """The flags that were given, by their parameters' names."""
+    values = {name: list(value) if isinstance(value, tuple) else value for name, value in context.params.items()}
+    return {name: value for name, value in values.items() if value is not None and value != []}
+
+
+MODEL_HELP = "A Hub id or a folder."
+DATA_HELP = "A file, a folder or a pattern. Repeat it for several."
+
+Model = Annotated[str, option(MODEL_HELP)]
+Revision = Annotated[str | None, option("The model's branch, tag or commit on the Hub.")]
+Dtype = Annotated[str | None, option("float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")]
+Quantize = Annotated[str | None, option("Hold the layers' weights as nf4 or int8.")]
+Adapter = Annotated[str | None, option("A PEFT adapter's folder or Hub id.")]
+Devices = Annotated[int | None, option("How many devices to use; on a CPU they are virtual. Default: all.")]
+Json = Annotated[bool, option("Write JSON.", "--json")]
+
+Data = Annotated[list[str], option(DATA_HELP)]
+EvalData = Annotated[list[str] | None, option("Validation data, read as --data is.")]
+MaxLength = Annotated[int | None, option("The most tokens in a sequence. Default: 2048.")]
+Overlong = Annotated[str | None, option("For a longer example: truncate (default), drop or error.")]
+Labels = Annotated[str | None, option("Which tokens count: answers (default), last or all.")]
+Columns = Annotated[
+    list[str] | None, option("Your name for a field, such as question=Q. Repeatable.", "--column", metavar="FIELD=NAME")
+]
+System = Annotated[str | None, option("A system prompt for each conversation that has none.")]
+Chat = Annotated[bool | None, option("Put prompt strings through the chat template.", "--chat/--no-chat")]
+ChatTemplate = Annotated[str | None, option("A .jinja file, a model's folder or 'plain', in place of the model's own.")]
+SkipBad = Annotated[bool | None, option("Count and leave out bad records.", "--skip-bad/--no-skip-bad")]
+Encoding = Annotated[str | None, option("For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252.")]
+BatchSize = Annotated[int | None, option("Examples in one update, over all devices. Default: 8.")]
+
+Objective = Annotated[str | None, option("sft (default), dpo or reward.")]
+Loss = Annotated[str | None, option("DPO's loss: sigmoid (default), ipo, hinge, simpo or orpo.")]
+Beta = Annotated[float | None, option("DPO's beta. Default: 0.1, or 2 for simpo.")]
+Gamma = Annotated[float | None, option("SimPO's target margin. Default: 0.5.")]
+Center = Annotated[float | None, option("How strongly a reward model's scores are pulled to 0. Default: 0.")]

@@ -1,0 +1,72 @@
+"""From the flags given to the library's objects."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jaxlora as jl
+from jaxlora.errors import InputError
+
+Flags = Mapping[str, Any]
+
+MODEL_FLAGS = ("dtype", "quantize", "revision")
+DATA_FLAGS = ("max_length", "overlong", "labels", "columns", "system", "chat", "skip_bad", "encoding")
+OBJECTIVE_FLAGS = ("loss", "beta", "gamma", "center")
+
+
+def chosen(flags: Flags, names: Iterable[str]) -> dict[str, Any]:
+    return {name: flags[name] for name in names if name in flags}
+
+
+def start_devices(flags: Flags) -> None:
+    """Call it before anything else that uses JAX."""
+    if flags.get("devices") is not None:
+        jl.parallel.use_cpu_devices(flags["devices"])
+    if flags.get("reproducible"):
+        jl.parallel.use_deterministic_gpu()
+    job = chosen(flags, ("coordinator", "processes", "process_id", "timeout"))
+    if job.keys() - {"timeout"} or flags.get("distributed"):
+        jl.parallel.start_distributed(**job)
+
+
+def model(flags: Flags) -> Any:
+    return jl.load_model(flags["model"], **chosen(flags, MODEL_FLAGS))
+
+
+def adapter(flags: Flags, base: Any, name: str = "adapter") -> Any:
+    return jl.load_adapter(flags[name], base) if name in flags else None
+
+
+def tokenizer(flags: Flags, *, required: bool = False) -> Any:
+    """None for a model saved without one, which can still read records of token ids."""
+    folder = Path(flags["model"]).expanduser()
+    if not required and (folder / "config.json").exists() and not (folder / "tokenizer.json").exists():
+        return None
+    return jl.load_tokenizer(flags["model"], **chosen(flags, ("chat_template", "revision")))
+
+
+def source(paths: list[str]) -> Any:
+    return paths[0] if len(paths) == 1 else [Path(path) for path in paths]
+
+
+def data_options(flags: Flags) -> dict[str, Any]:
+    options = chosen(flags, DATA_FLAGS)
+    if "columns" in options:
+        if wrong := [text for text in options["columns"] if "=" not in text]:
+            raise InputError(f"--column is {wrong[0]!r}; write FIELD=NAME, such as --column question=Q.")
+        options["columns"] = dict(text.split("=", 1) for text in options["columns"])
+    return options
+
+
+def data(flags: Flags, reader: Any, name: str = "data") -> Any:
+    return jl.load_data(source(flags[name]), reader, **data_options(flags)) if name in flags else None
+
+
+def objective(flags: Flags) -> Any:
+    name = flags.get("objective", "sft")
+    default, settings = jl.objectives.resolve(name), chosen(flags, OBJECTIVE_FLAGS)
+    if foreign := sorted(settings.keys() - {field.name for field in dataclasses.fields(default)}):
+        owner = "reward" if foreign[0] == "center" else "dpo"
+        raise InputError(f"--{foreign[0]} belongs to --objective {owner}, and the objective is {name}.")
+    return dataclasses.replace(default, **settings)

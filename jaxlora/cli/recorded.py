@@ -1,0 +1,93 @@
+"""`--config`: taking back the settings.json of an earlier run, and recording what only the command knows."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jaxlora as jl
+from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags, chosen
+from jaxlora.errors import InputError, check_choice, suggest
+
+_PATHS = ("data", "eval_data", "adapter", "chat_template")
+_NOTED = (*_PATHS, "eval_fraction", *MODEL_FLAGS, *DATA_FLAGS)
+_LISTS = ("data", "eval_data", "columns")
+_TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding")
+# A flag on the command line also displaces these recorded ones.
+_RIVALS = {"steps": "epochs", "epochs": "steps", "eval_data": "eval_fraction", "eval_fraction": "eval_data"}
+
+
+def fields_of(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def notes(flags: Flags) -> dict[str, Any]:
+    """The flags that `train` does not record by itself. Paths are absolute, to be found from any folder."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return [os.path.abspath(os.path.expanduser(each)) for each in value]
+        return os.path.abspath(value) if os.path.exists(value) else value
+
+    return {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
+
+
+def with_recorded(flags: Flags) -> dict[str, Any]:
+    """The settings in the file that `--config` names, as flags, under those on the command line."""
+    from jaxlora.files import read_json
+
+    path = Path(flags["config"]).expanduser()
+    path = path / "settings.json" if path.is_dir() else path
+    settings = read_json(path)
+    try:
+        recorded = _as_flags(settings, flags)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    displaced = [rival for name, rival in _RIVALS.items() if name in flags]
+    return {name: value for name, value in recorded.items() if name not in displaced} | dict(flags)
+
+
+def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
+    sections = ("model", "objective", "lora", "train", "notes")
+    _check_known("The file", settings, (*sections, "format", "version", "versions", "fingerprints"))
+    check_choice("format", settings.get("format", "jaxlora run"), ["jaxlora run"])
+    if settings.get("version", 1) != 1:
+        raise InputError(f"Its version is {settings['version']!r}, and this jaxlora reads version 1. Upgrade jaxlora.")
+    objective, lora, train, noted = (_section(settings, name) for name in sections[1:])
+    _check_known("objective", objective, ("name", *OBJECTIVE_FLAGS))
+    _check_known("lora", lora, fields_of(jl.LoraConfig))
+    _check_known("train", train, fields_of(jl.TrainConfig))
+    if "format" not in settings:  # A script's notes are its own business; a file written by hand has no such excuse.
+        _check_known("notes", noted, _NOTED)
+
+    name = objective.pop("name", None) or "sft"
+    found = chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name}
+    if flags.get("objective", name) == name:
+        found |= objective
+    if "adapter" in flags or found.get("adapter"):  # The adapter brings its own.
+        lora = {} if "adapter" in flags else chosen(lora, ["lora_dropout"])
+    if lora.get("task_type") == "SEQ_CLS":  # The reward objective adds its head again.
+        del lora["task_type"]
+    found = {key: value for key, value in (found | lora).items() if value is not None} | train
+    for key, value in chosen(found, _TEXTS).items():
+        if not isinstance(value, str):
+            raise InputError(f"{key} is {value!r}; it must be text.")
+    for key, value in chosen(found, _LISTS).items():
+        found[key] = value if isinstance(value, list) else [value]
+        if not found[key] or not all(isinstance(each, str) for each in found[key]):
+            raise InputError(f"{key} is {value!r}; it must be text or a list of texts.")
+    return found
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    value = settings.get(name) or {}
+    if not isinstance(value, dict):
+        raise InputError(f"{name} is {value!r}; it must be a JSON object, as in a run's settings.json.")
+    return dict(value)
+
+
+def _check_known(where: str, values: dict[str, Any], known: Iterable[str]) -> None:
+    for name in values:
+        if name not in known:
+            raise InputError(f"{where} has the unknown field {name!r}.{suggest(name, known)}")

@@ -1,0 +1,174 @@
+"""`generate` and `stream`: from prompts as people write them to text."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlora.data import Tokenizer
+from jaxlora.errors import InputError, check_number
+from jaxlora.inference.decoding import Request, continuations
+from jaxlora.inference.sampling import sampling
+from jaxlora.lora.adapter import Adapter, as_base
+from jaxlora.lora.apply import check_fits
+from jaxlora.models.cache import Adapters
+from jaxlora.models.decoder import check_tokens
+from jaxlora.models.model import Model
+from jaxlora.models.serving import adapters_by_row
+
+StopTokens = Sequence[int | str] | None
+
+
+def generate(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    prompts: Any,
+    *,
+    adapter: Adapters = None,
+    max_new_tokens: int = 128,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: StopTokens = None,
+    seed: int = 0,
+    batch_size: int = 16,
+) -> Any:
+    """The new text for each prompt, in order. One prompt that is not in a list gives one answer.
+
+    Args:
+        tokenizer: With None, prompts and answers are lists of token ids.
+        prompts: Strings, which are continued as they stand; lists of messages, which go through the chat template;
+            or lists of token ids.
+        adapter: One adapter, or a list with an adapter or None for each prompt.
+        temperature: 0 is greedy. Above 0 tokens are drawn, from those that `top_k` and then `top_p` leave.
+        stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
+        seed: The same seed draws the same answers. Equal prompts in one call get different draws.
+        batch_size: How many prompts are continued at once.
+    """
+    check_number("batch_size", batch_size, whole=True, least=1)
+    listed, single = list_prompts(prompts)
+    request = _request(model, tokenizer, listed, adapter, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    ids: list[list[int]] = [[] for _ in listed]
+    for number, tokens in continuations(request, batch_size=batch_size):
+        ids[number] += tokens
+    if tokenizer is None:
+        return ids[0] if single else ids
+    texts = [_text(tokenizer, prompt, tokens) for prompt, tokens in zip(request.prompts, ids, strict=True)]
+    return texts[0] if single else texts
+
+
+def stream(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    prompt: Any,
+    *,
+    adapter: Adapter | None = None,
+    max_new_tokens: int = 128,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: StopTokens = None,
+    seed: int = 0,
+) -> Iterator[Any]:
+    """The answer to one prompt in pieces, as it is made. Joined, they are what `generate` gives for the same options.
+
+    Without a tokenizer the pieces are token ids.
+    """
+    listed, _ = list_prompts(prompt)
+    if len(listed) != 1:
+        raise InputError(f"stream takes one prompt, and this is a list of {len(listed)}. For several, use generate.")
+    request = _request(model, tokenizer, listed, adapter, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    tokens = (token for _, made in continuations(request, batch_size=1, stride=1) for token in made)
+    return tokens if tokenizer is None else _pieces(tokenizer, request.prompts[0], tokens)
+
+
+def list_prompts(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts in a list, and whether what was given is a single prompt."""
+    if isinstance(prompts, str):
+        return [prompts], True
+    if isinstance(prompts, Mapping | bytes | set) or not isinstance(prompts, Iterable):
+        raise InputError(
+            f"prompts is a {type(prompts).__name__}; give a string, a list of messages or a list of those."
+        )
+    items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    single = bool(items) and isinstance(items[0], Mapping | numbers.Number)
+    return [items] if single else items, single
+
+
+def _request(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    prompts: list[Any],
+    adapter: Adapters,
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+    stop_tokens: StopTokens,
+    seed: int,
+) -> Request:
+    """Every check is made here, before anything is compiled."""
+    as_base(model)
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise InputError(f"tokenizer must come from jaxlora.load_tokenizer; this is a {type(tokenizer).__name__}.")
+    check_number("max_new_tokens", max_new_tokens, whole=True, least=1)
+    check_number("seed", seed, whole=True, least=0, below=2**32)
+    adapters = adapters_by_row(adapter, len(prompts))
+    for each in {id(each): each for each in adapters if each is not None}.values():
+        check_fits(model, each)
+    encoded = []
+    for number, prompt in enumerate(prompts):
+        try:
+            encoded.append(_encode(model, tokenizer, prompt))
+        except InputError as error:
+            raise InputError(f"Prompt {number}: {error}") from error
+    settings = sampling(temperature, top_k, top_p)
+    return Request(model, encoded, adapters, max_new_tokens, settings, _stops(model, tokenizer, stop_tokens), seed)
+
+
+def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any) -> tuple[int, ...]:
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(ids, str | list | tuple):
+        raise InputError(f"It is a {type(prompt).__name__}; give a string, a list of messages or a list of token ids.")
+    if isinstance(ids, str) or not all(isinstance(item, numbers.Number) for item in ids):
+        if tokenizer is None:
+            raise InputError("Text and messages need a tokenizer. Pass one from load_tokenizer.")
+        ids = tokenizer.encode_prompt(ids)
+    if not ids:
+        raise InputError("It is empty; the model needs at least one token to continue.")
+    check_tokens(model, np.asarray(ids))
+    return tuple(ids)
+
+
+def _stops(model: Model, tokenizer: Tokenizer | None, given: StopTokens) -> np.ndarray:
+    size = model.config.vocab_size
+    if given is None:
+        return np.isin(np.arange(size), tokenizer.stop_ids if tokenizer else ())
+    stops = np.zeros(size, bool)
+    for token in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
+        ids = tokenizer.encode(token, add_special_tokens=False) if tokenizer and isinstance(token, str) else [token]
+        if len(ids) != 1:
+            raise InputError(f"The stop token {token!r} is {len(ids)} tokens to this tokenizer; each must be one.")
+        check_number("A stop token", ids[0], whole=True, least=0, below=size)
+        stops[ids[0]] = True
+    return stops
+
+
+def _text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+    # SentencePiece drops a text's leading space, so the answer is read after the prompt's last token.
+    before, after = tokenizer.decode(prompt[-1:]), tokenizer.decode([*prompt[-1:], *tokens])
+    return after[len(before) :] if after.startswith(before) and "\ufffd" not in before else tokenizer.decode(tokens)
+
+
+def _pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
+    seen, text, shown = [], "", 0
+    for token in tokens:
+        seen.append(token)
+        text = _text(tokenizer, prompt, seen)
+        # A character can span tokens, and reads as U+FFFD until its last byte comes.
+        if len(text) > shown and not text.endswith("\ufffd"):
+            yield text[shown:]
+            shown = len(text)
+    if len(text) > shown:
+        yield text[shown:]

@@ -1,0 +1,104 @@
+"""A score or a vector for each text, computed on the packed rows that training uses."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from jaxlora.batch import Batch
+from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
+from jaxlora.errors import check_choice
+from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.apply import bind
+from jaxlora.models.decoder import Bound, packed_states
+from jaxlora.models.model import Model
+from jaxlora.objectives.checks import check_inputs
+from jaxlora.objectives.reward import check_scores, read_scores
+
+_PACKED_TOGETHER = 256
+
+# (bound adapter, final hidden states [R, T, hidden], batch) -> a value for each sequence [R, S, ...]
+Reader = Callable[[Bound, jax.Array, Batch], jax.Array]
+
+
+def score(
+    model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Adapter, progress: bool = False
+) -> np.ndarray:
+    """Float32 scores [inputs] from a reward adapter, in order, each read at its input's last token.
+
+    `inputs` is a list of texts, conversations or records, any source that `load_data` reads, or the result of
+    `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
+    """
+    check_scores(adapter)
+    return _read_each(model, tokenizer, inputs, adapter, read_scores, (), progress)
+
+
+def embed(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    inputs: Any,
+    *,
+    adapter: Adapter | None = None,
+    pooling: str = "mean",
+    progress: bool = False,
+) -> np.ndarray:
+    """Float32 vectors [inputs, hidden]: the "mean" of each input's final hidden states, or the "last" one.
+
+    `inputs` is as for `score`.
+    """
+    check_choice("pooling", pooling, _POOLS)
+    return _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], None, progress)
+
+
+def _mean(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
+    # A sequence's tokens are the slots that its last one sees.
+    last = batch.last_slot[..., None]
+    member = ((jnp.arange(states.shape[1]) <= last) & (last < batch.end[:, None])).astype(jnp.float32)
+    return jnp.matmul(member, states.astype(jnp.float32), precision="highest") / member.sum(-1, keepdims=True)
+
+
+def _last(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
+    return jnp.take_along_axis(states, batch.last_slot[..., None], axis=1)
+
+
+_POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _read(model: Model, bound: Bound, batch: Batch, reader: Reader) -> jax.Array:
+    return reader(bound, packed_states(model, bound, batch.tokens, batch.positions, batch.end), batch)
+
+
+def _read_each(
+    model: Model,
+    tokenizer: Tokenizer | None,
+    inputs: Any,
+    adapter: Adapter | None,
+    reader: Reader,
+    shape: tuple[int, ...] | None,
+    progress: bool,
+) -> np.ndarray:
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
+        inputs = [inputs]
+    data = inputs if isinstance(inputs, Dataset) else load_inputs(inputs, tokenizer, progress=progress)
+    check_inputs("inputs", model, adapter, data)
+    results = np.zeros((len(data), *((model.config.hidden_size,) if shape is None else shape)), np.float32)
+    if not len(data):
+        return results
+    bound, loader = bind(model, adapter), Loader(data, batch_size=_PACKED_TOGETHER, shuffle=False)
+    with (
+        tqdm(total=len(data), unit=" inputs", disable=not progress, leave=False) as bar,
+        contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates,
+    ):
+        for update in updates:
+            started = [_read(model, bound, batch, reader) for batch in update.batches]
+            for batch, values in zip(update.batches, started, strict=True):
+                real = batch.sequence_id >= 0
+                results[batch.sequence_id[real]] = np.asarray(values)[real]
+                bar.update(int(real.sum()))
+    return results

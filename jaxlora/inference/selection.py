@@ -1,0 +1,91 @@
+"""Drawing several answers and keeping the one that a reward model or a value function likes best."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxlora.data import Tokenizer
+from jaxlora.errors import InputError, check_number
+from jaxlora.inference.generation import StopTokens, generate, list_prompts
+from jaxlora.inference.scoring import embed, score
+from jaxlora.lora.adapter import Adapter, as_base
+from jaxlora.lora.apply import check_fits
+from jaxlora.models.model import Model
+from jaxlora.objectives.reward import check_scores
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    """The best answer to one prompt, and every answer that was drawn with its score."""
+
+    text: str
+    score: float
+    answers: list[str]
+    scores: list[float]
+
+
+def best_of_n(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: Any,
+    *,
+    reward: Any,
+    n: int = 4,
+    adapter: Adapter | None = None,
+    max_new_tokens: int = 128,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_tokens: StopTokens = None,
+    seed: int = 0,
+    batch_size: int = 16,
+) -> Any:
+    """A `Best` for each prompt, out of `n` answers drawn with `adapter`. The other options are those of `generate`.
+
+    `reward` is a reward adapter for the same base, or a value function: anything with `score_many(vectors)`. A value
+    function is given `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on those.
+    """
+    check_number("n", n, whole=True, least=1)
+    _check_reward(model, reward)
+    if n > 1 and temperature == 0:
+        raise InputError("At temperature 0 all n answers are the same. Set a temperature such as 1.")
+    if tokenizer is None:
+        raise InputError("best_of_n scores text, so it needs a tokenizer. Pass one from load_tokenizer.")
+    listed, single = list_prompts(prompts)
+    repeated = [prompt for prompt in listed for _ in range(n)]
+    texts = generate(
+        model,
+        tokenizer,
+        repeated,
+        adapter=adapter,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        stop_tokens=stop_tokens,
+        seed=seed,
+        batch_size=batch_size,
+    )
+    records = [{"prompt": prompt, "completion": text} for prompt, text in zip(repeated, texts, strict=True)]
+    if isinstance(reward, Adapter):
+        scores = score(model, tokenizer, records, adapter=reward)
+    else:
+        scores = np.asarray(reward.score_many(embed(model, tokenizer, records)))
+    results = []
+    for start in range(0, len(texts), n):
+        answers, marks = texts[start : start + n], scores[start : start + n]
+        results.append(Best(answers[marks.argmax()], float(marks.max()), answers, marks.tolist()))
+    return results[0] if single else results
+
+
+def _check_reward(model: Model, reward: Any) -> None:
+    as_base(model)
+    if not hasattr(reward, "score_many"):
+        check_scores(reward)
+        check_fits(model, reward)
+        return
+    # Refused now, not after all the answers have been drawn.
+    if not getattr(reward, "is_ready", True):
+        raise InputError("The value function has too little feedback to rank answers. Train it on a few more first.")
+    reward.score_many(np.zeros((1, model.config.hidden_size), np.float32))

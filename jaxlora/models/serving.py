@@ -1,0 +1,90 @@
+"""A model's and its adapters' arrays, arranged for decoding."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.apply import Module, bind
+from jaxlora.lora.quantize import dense
+from jaxlora.models.config import LAYER
+from jaxlora.models.decoder import Bound, check_predicts_tokens, stacked_layers
+from jaxlora.models.model import Model
+
+
+@struct.dataclass
+class Weights:
+    """What a decoding step reads. With `layers`, one entry a layer, `model` and `bound` hold only the other sites."""
+
+    model: Model
+    bound: Bound
+    layers: tuple[Mapping[str, Module], ...] = ()
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def adapters_by_row(adapter: Any, rows: int) -> list[Adapter | None]:
+    """An adapter or None for each row, from one for all or a list of them."""
+    adapters = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * rows
+    if len(adapters) != rows:
+        raise InputError(f"There are {len(adapters)} adapters for {rows} prompts; give one, or one for each prompt.")
+    for each in adapters:
+        check_predicts_tokens(each)
+    return adapters
+
+
+def bind_rows(model: Model, adapter: Any, rows: int) -> Bound:
+    """Like `bind`. Where the rows' adapters differ, each array gains an axis of rows, after that of layers."""
+    adapters = adapters_by_row(adapter, rows)
+    bounds = {key: bind(model, each) for key, each in {id(each): each for each in adapters}.items()}
+    if len(bounds) == 1:
+        return bounds[id(adapters[0])]
+    by_row = [bounds[id(each)] for each in adapters]
+    return {
+        site: {
+            part: _stack_rows(model, site, part, [bound.get(site, {}).get(part) for bound in by_row])
+            for part in {part for bound in by_row for part in bound.get(site, {})}
+        }
+        for site in {site for bound in by_row for site in bound}
+    }
+
+
+def _stack_rows(model: Model, site: str, part: str, arrays: Sequence[jax.Array | None]) -> jax.Array:
+    """A row without this part gets what leaves the base as it is, and a lower rank is padded with zeros."""
+    given = [array for array in arrays if array is not None]
+    if part in ("A", "B"):
+        neutral = jnp.zeros_like(max(given, key=lambda array: array.size))
+    else:
+        neutral = jnp.ones_like(given[0]) if part == "gain" else dense(model.module(site)[part], jnp.float32)
+
+    def fit(array: jax.Array) -> jax.Array:
+        return jnp.pad(array, [(0, full - own) for full, own in zip(neutral.shape, array.shape, strict=True)])
+
+    return jnp.stack([neutral if array is None else fit(array) for array in arrays], axis=int(LAYER in site))
+
+
+def lay_out(model: Model, bound: Bound) -> Weights:
+    """Give each layer arrays of its own where that is faster. They are views, and take no memory.
+
+    On a CPU, XLA copies a layer out of its stack before each product, which doubles the cost of a token. An accelerator
+    can read the slice in place, and quantised weights are expanded anyway, so those stay stacked and compile sooner.
+    """
+    if jax.default_backend() != "cpu" or model.quantization or is_traced((model, bound)):
+        return Weights(model, bound)
+    with jax.ensure_compile_time_eval():
+        stacks = jax.tree.map(np.asarray, stacked_layers(model, bound))
+        views = [jax.tree.map(lambda x, n=n: x[n], stacks) for n in range(model.config.num_hidden_layers)]
+        layers = jax.device_put(tuple(views), may_alias=True)
+
+    def others(sites: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: module for name, module in sites.items() if LAYER not in name}
+
+    return Weights(dataclasses.replace(model, weights=others(model.weights)), others(bound), layers)
