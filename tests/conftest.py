@@ -1,9 +1,27 @@
 import os
 import tempfile
 
-# Both are read once, at start-up. Child processes inherit the cache but choose their own device count.
-os.environ.setdefault("JAXLORA_CACHE", os.path.join(tempfile.gettempdir(), "jaxlora-test-cache"))
+import pytest
 
-import jax
+# These are read once, at start-up. Child processes inherit them, but choose their own device count.
+_CACHE = os.environ.setdefault("JAXLORA_CACHE", os.path.join(tempfile.gettempdir(), "jaxlora-test-cache"))
+# Most of the suite's time is compiling, and many tests and processes compile the same programs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE, "programs"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 
-jax.config.update("jax_num_cpu_devices", 8)
+
+def pytest_configure(config):
+    # The tolerances and virtual devices of all other tests are for a CPU.
+    if config.getoption("markexpr") != "gpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Child processes need the GPU too.
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    import jax
+
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("run `pytest -m gpu` on a machine with a GPU")

@@ -1,0 +1,74 @@
+"""Whole updates against PEFT and torch's AdamW, on a tiny model and on a real one."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("peft")
+
+import torch
+
+import jaxlora as jl
+from jaxlora.objectives import SFT
+from tests.objectives.packed import assert_close, measure, tokens
+from tests.parity import reference
+from tests.tiny import trained_adapter
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def as_records(sequences, firsts):
+    return [{"input_ids": ids, "labels": [-100] * n + ids[n:]} for ids, n in zip(sequences, firsts, strict=True)]
+
+
+def mean_loss(peer, sequences, firsts):
+    return reference.summed_loss(peer, sequences, firsts) / (sum(map(len, sequences)) - sum(firsts))
+
+
+def test_twenty_adamw_updates(tmp_path):
+    reference.write_reference(tmp_path / "base")
+    model = jl.load_model(tmp_path / "base")
+    adapter = jl.init_adapter(model, jl.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear"))
+    jl.save_adapter(adapter, tmp_path / "start")
+    random = np.random.default_rng(0)
+    sequences = [[5, 6, 7, *tokens(random, 4, 25)] for _ in range(20)]
+    firsts = random.integers(1, 6, 20).tolist()
+
+    settings = {"learning_rate": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "schedule": "cosine", "warmup": 3}
+    config = jl.TrainConfig(steps=20, batch_size=4, shuffle=False, devices=1, row_length=64, progress=False, **settings)
+    run = jl.train(model, adapter, jl.load_data(as_records(sequences, firsts), None), config)
+
+    peer = reference.load_reference(tmp_path / "base", tmp_path / "start")
+    tensors = reference.trainable(peer)
+    optimizer = torch.optim.AdamW(tensors.values(), lr=3e-3, weight_decay=0.1)
+    schedule = reference.transformers.get_cosine_schedule_with_warmup(optimizer, 3, 20)
+    losses = []
+    for step in range(20):
+        part = slice(step % 5 * 4, step % 5 * 4 + 4)
+        loss = mean_loss(peer, sequences[part], firsts[part])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(tensors.values(), 0.5)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < losses[4] - 0.2
+    np.testing.assert_allclose([record["loss"] for record in run.history], losses, atol=1e-3)
+    assert_close(run.adapter.tensors(), {name: tensor.detach().numpy() for name, tensor in tensors.items()}, 1e-3)
+
+
+@pytest.mark.hub
+def test_smollm2_logits_and_gradients(tmp_path):
+    model, tokenizer = jl.load_model(SMOL), jl.load_tokenizer(SMOL)
+    adapter = trained_adapter(model, lora_alpha=1)
+    jl.save_adapter(adapter, tmp_path)
+    peer = reference.load_reference(SMOL, tmp_path)
+    prompt = tokenizer.encode_prompt([{"role": "user", "content": "Name a colour."}])
+    sequences = [prompt + tokenizer.encode(answer) for answer in ("Blue, like the sea.", "I would say green.")]
+    firsts = [len(prompt)] * 2
+
+    logits = jl.forward(model, sequences[:1], adapter=adapter)
+    np.testing.assert_allclose(logits, reference.logits(peer, sequences[:1]), atol=1e-3)
+    loss, gradient, _ = measure(SFT(), model, adapter, as_records(sequences, firsts))
+    expected = mean_loss(peer, sequences, firsts)
+    assert loss == pytest.approx(expected.item(), abs=1e-4)
+    assert_close(gradient, reference.gradients(peer, expected), 1e-3)

@@ -1,0 +1,145 @@
+"""The accelerator path: what a CPU can check of it, and with `pytest -m gpu` the rest."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlora as jl
+from jaxlora.batch import Layout
+from jaxlora.lora.adapter import Adapter
+from jaxlora.models import attention
+from jaxlora.models.config import read_config
+from jaxlora.objectives import DPO, SFT, Reward
+from tests.objectives.packed import assert_close, measure, micro_batches, pairs, tokens
+from tests.tiny import tiny_model, trained_adapter, write_model
+
+WIDER = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 256}  # cuDNN refuses very narrow heads.
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+TEXTS = [{"input_ids": [5, 6, 7, *tokens(np.random.default_rng(seed), 5, 50)]} for seed in range(8)]
+gpu = pytest.mark.gpu
+
+
+def gradient_of(objective):
+    return jax.jit(jax.grad(lambda adapter, model, batch: objective(model, adapter, batch, jax.random.key(0)).total))
+
+
+def assert_bfloat16_is_near_float32(folder, attention_kernel=None):
+    exact, half = (jl.load_model(folder, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    half = half.replace(attention=attention_kernel or half.attention)
+    adapter = trained_adapter(exact)
+    (loss, gradient, _), (expected, expected_gradient, _) = (measure(SFT(), m, adapter, TEXTS) for m in (half, exact))
+    assert loss != expected
+    assert loss == pytest.approx(expected, rel=5e-3)
+    assert_close(gradient, expected_gradient, 0.05)
+
+
+def test_bfloat16_loss_and_gradient_are_near_float32(tmp_path):
+    assert_bfloat16_is_near_float32(write_model(tmp_path), "strips")
+
+
+@pytest.mark.parametrize("objective", [SFT(), DPO(), Reward()], ids=["sft", "dpo", "reward"])
+def test_the_step_lowers_for_cuda_with_bfloat16_products(tmp_path, objective):
+    model = jl.load_model(write_model(tmp_path), dtype="bfloat16").replace(attention="strips")
+    adapter = trained_adapter(model, lora_dropout=0.1, task_type="SEQ_CLS" if objective == Reward() else None)
+    batch = micro_batches(TEXTS if objective == SFT() else pairs())[0]
+    state = jl.init_state(model, adapter, objective=objective)
+
+    def step(weights, batch):
+        return jl.train_step(model.replace(weights=weights), state, batch)[0].adapter.weights
+
+    exported = jax.export.export(jax.jit(lambda w, b: step(w, type(batch)(**b))), platforms=["cuda"])
+    lowered = exported(model.weights, vars(batch))
+    products = [line.partition("->")[0] for line in lowered.mlir_module().splitlines() if "dot_general" in line]
+    assert sum("bf16>" in line for line in products) >= 40
+    assert sum("f32>" in line for line in products) <= 3, "only a reward's head is float32"
+    assert {output.dtype.name for output in lowered.out_avals} == {"float32"}
+
+
+def test_an_8b_model_compiles_from_shapes_and_its_scratch_is_linear_in_length():
+    config = read_config(LLAMA_8B, "config")
+
+    def shaped(site, shape, dtype):
+        return jax.ShapeDtypeStruct(shape if site.layers is None else (site.layers, *shape), dtype)
+
+    # In float32, because XLA widens bfloat16 weights for a CPU and would count those copies.
+    weights = {site.name: {"weight": shaped(site, site.shape, jnp.float32)} for site in config.stored_sites}
+    model = jl.Model(weights, config, remat="full", attention="strips")
+    factors = {
+        site.name: {
+            "A": shaped(site, (16, site.shape[1]), "float32"),
+            "B": shaped(site, (site.shape[0], 16), "float32"),
+        }
+        for site in config.sites
+        if site.kind == "linear"
+    }
+    adapter = Adapter(factors, jl.LoraConfig(r=16, target_modules="all-linear"), config.sites)
+    assert 8.0e9 < model.parameter_count() < 8.1e9
+
+    def scratch(length):
+        (batch,) = micro_batches([{"input_ids": [1] * length}], Layout(row_length=length))
+        return gradient_of(SFT()).lower(adapter, model, batch).compile().memory_analysis().temp_size_in_bytes
+
+    short, long = scratch(4096), scratch(8192)
+    assert long < 2.1 * short
+    assert long < 16e9
+
+
+@gpu
+def test_gpu_default_is_bfloat16_with_fused_attention_and_is_near_float32(tmp_path):
+    model = jl.load_model(write_model(tmp_path, **WIDER))
+    assert attention.find_fault(attention.attend_with_cudnn, 4, 2, 64) is None
+    assert (model.dtype, model.attention) == (jnp.bfloat16, "cudnn")
+    assert_bfloat16_is_near_float32(tmp_path)
+
+
+@gpu
+@pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
+def test_gpu_float32_matches_the_cpu(tmp_path, quantize):
+    model = jl.load_model(write_model(tmp_path), dtype="float32", quantize=quantize)
+    adapter = trained_adapter(model)
+    loss, gradient, _ = measure(SFT(), model, adapter, TEXTS)
+    on_cpu = jax.device_put((model.replace(attention="blocks"), adapter), jax.devices("cpu")[0])
+    expected, expected_gradient, _ = measure(SFT(), *on_cpu, TEXTS)
+    assert loss == pytest.approx(expected, rel=1e-4)
+    assert_close(gradient, expected_gradient, 1e-3)
+
+
+@gpu
+def test_gpu_cache_matches_the_full_pass():
+    model, ids = tiny_model(), np.arange(3, 13)
+    logits, cache = jl.prefill(model, ids[:6])
+    for token in ids[6:]:
+        logits, cache = jl.decode_step(cache, token)
+    np.testing.assert_allclose(logits, jl.forward(model, ids)[-1], atol=0.1)
+
+
+@gpu
+def test_gpu_value_function_trains_there_from_host_samples():
+    value = jl.OnlineValueFunction(64)
+    for reward, sample in enumerate(np.random.default_rng(0).normal(size=(3, 64))):
+        value.train_on(sample, reward)
+    assert value.last_train_device == "gpu"
+
+
+@gpu
+@pytest.mark.parametrize("objective", ["sft", "dpo", "reward"])
+def test_gpu_resume_gives_the_unbroken_runs_bytes(tmp_path, objective):
+    data = tmp_path / "data.jsonl"
+    data.write_text("\n".join(map(json.dumps, TEXTS if objective == "sft" else pairs(count=8))))
+    # In processes of their own, because XLA's deterministic mode is chosen at start-up.
+    script = (
+        "import sys, jaxlora as jl; jl.parallel.use_deterministic_gpu(); _, base, data, objective, out, steps = sys.argv;"
+        "m = jl.load_model(base); a = jl.init_adapter(m, jl.LoraConfig(lora_dropout=0.1));"
+        "c = jl.TrainConfig(steps=int(steps), batch_size=4, learning_rate=1e-2, out=out, reproducible=True);"
+        "jl.train(m, a, jl.load_data(data, None), c, objective=objective)"
+    )
+    base = write_model(tmp_path / "base", **WIDER)
+    for out, steps in (("whole", "6"), ("broken", "3"), ("broken", "6")):
+        subprocess.run([sys.executable, "-c", script, base, data, objective, tmp_path / out, steps], check=True)
+    whole, broken = (tmp_path / out / "adapter" / "adapter_model.safetensors" for out in ("whole", "broken"))
+    assert whole.read_bytes() == broken.read_bytes()
