@@ -56,7 +56,8 @@ def test_the_step_lowers_for_cuda_with_bfloat16_products(tmp_path, objective):
     lowered = exported(model.weights, vars(batch))
     products = [line.partition("->")[0] for line in lowered.mlir_module().splitlines() if "dot_general" in line]
     assert sum("bf16>" in line for line in products) >= 40
-    assert sum("f32>" in line for line in products) <= 3, "only a reward's head is float32"
+    # Two take the gradient of the float32 attention scores, and a reward's head has three.
+    assert sum("f32>" in line for line in products) == 2 + 3 * (objective == Reward())
     assert {output.dtype.name for output in lowered.out_avals} == {"float32"}
 
 
@@ -133,7 +134,8 @@ def test_gpu_resume_gives_the_unbroken_runs_bytes(tmp_path, objective):
     data.write_text("\n".join(map(json.dumps, TEXTS if objective == "sft" else pairs(count=8))))
     # In processes of their own, because XLA's deterministic mode is chosen at start-up.
     script = (
-        "import sys, jaxlora as jl; jl.parallel.use_deterministic_gpu(); _, base, data, objective, out, steps = sys.argv;"
+        "import sys, jaxlora as jl; jl.parallel.use_deterministic_gpu();"
+        "_, base, data, objective, out, steps = sys.argv;"
         "m = jl.load_model(base); a = jl.init_adapter(m, jl.LoraConfig(lora_dropout=0.1));"
         "c = jl.TrainConfig(steps=int(steps), batch_size=4, learning_rate=1e-2, out=out, reproducible=True);"
         "jl.train(m, a, jl.load_data(data, None), c, objective=objective)"

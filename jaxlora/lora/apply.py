@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jaxlora.errors import InputError
-from jaxlora.lora.adapter import Adapter, as_base
+from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.quantize import Quantized, dense
 from jaxlora.lora.sites import Base, Target
 
@@ -24,8 +24,7 @@ KEEP = "keep"  # Marks the values that are dear to recompute in the backward pas
 
 def check_fits(base: Base, adapter: Adapter) -> None:
     """Refuse an adapter that was made for a model of another shape."""
-    if not isinstance(adapter, Adapter):
-        raise InputError(f"Expected an adapter from init_adapter or load_adapter, not a {type(adapter).__name__}.")
+    check_adapter(adapter)
     have = {site.name: (site.layers, site.shape) for site in base.sites}
     wrong = [
         f"{site.name} has (layers, shape) {(site.layers, site.shape)}, the model {have.get(site.name, 'none')}"
@@ -58,6 +57,10 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
         return np.reshape(values, (-1,) + (1,) * (like.ndim - 1))
 
     frozen = jax.lax.stop_gradient(base.module(site.name))
+    if site.padding is not None:  # As in torch, the pad token's embedding gets no gradient.
+        is_pad = np.arange(site.shape[0]) == site.padding
+        masks = {"weight": is_pad[:, None], "A": is_pad}
+        own = {part: jnp.where(masks.get(part, False), jax.lax.stop_gradient(x), x) for part, x in own.items()}
     bound = {}
     for part in site.parts:
         if all(target.replaced):

@@ -5,12 +5,13 @@ import types
 import numpy as np
 import pytest
 
-trl = pytest.importorskip("trl")
+pytest.importorskip("trl")
 
 import datasets
 import tokenizers
 import torch
 import transformers
+import trl
 
 import jaxlora as jl
 from jaxlora.objectives import DPO, Reward
