@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from jaxlora.data.dataset import EVENTS, Builder, Dataset, Origin
 from jaxlora.data.encode import Encoder, Rendered
 from jaxlora.data.records import Pair, Parser, Record, Tokens
-from jaxlora.data.template import TemplateFault
+from jaxlora.data.template import SetupFault
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.errors import InputError
 
@@ -78,7 +78,7 @@ class _Pass:
         for where, value in records:
             try:
                 chunk.append(self.prepare(where, value))
-            except TemplateFault as error:
+            except SetupFault as error:
                 raise InputError(f"{where}: {error}") from error
             except InputError as error:
                 if not self.settings.skip_bad:
@@ -101,10 +101,10 @@ class _Pass:
             raise InputError(f"This is {kind} data, but the records before it are {self.kind} data. Keep them apart.")
         sides = [self.encoder.render(side) for side in record.sides]
         self.kind = kind
-        for side in sides:
-            if isinstance(side, Rendered) and side.control:
-                self.count("control_tokens", f"{side.control} in {where}")
-                break
+        texts = [side for side in sides if isinstance(side, Rendered)]
+        if controls := [side.control for side in texts if side.control]:
+            self.count("control_tokens", f"{controls[0]} in {where}")
+        self.count("left_out", where, any([side.left_out for side in texts]))
         return _Pending(where, record, sides)
 
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:

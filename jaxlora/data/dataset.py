@@ -22,15 +22,16 @@ _FACTS = ("sequences", "pairs", "tokens", "labels", "slots", "longest", "max_tok
 _IN_MEMORY = 32 << 20  # Bytes of one column. A larger one moves to a temporary file.
 
 EVENTS = {
-    "bad_records": "bad records skipped",
-    "truncated": "examples cut to max_length",
-    "too_long": "examples dropped as longer than max_length",
-    "no_labels": "examples dropped with no label within max_length",
-    "no_pairs": "examples dropped with no pair left",
-    "identical_pairs": "pairs dropped as identical",
-    "cut_pairs": "pairs dropped as max_length left no difference or no label",
-    "ties": "tied pairs left out",
-    "control_tokens": "records hold control tokens, which are read as the real thing",
+    "bad_records": "Bad records skipped",
+    "truncated": "Examples cut to max_length",
+    "too_long": "Examples dropped as longer than max_length",
+    "no_labels": "Examples dropped with no label, or none within max_length",
+    "no_pairs": "Examples dropped with no pair left",
+    "identical_pairs": "Pairs dropped as identical",
+    "cut_pairs": "Pairs dropped as max_length left no difference or no label",
+    "ties": "Tied pairs left out",
+    "control_tokens": "Records whose text holds control tokens, which are read as the real thing",
+    "left_out": "Records whose system prompt or tools the chat template leaves out",
 }
 
 
@@ -45,7 +46,7 @@ class Origin:
 
     def remarks(self) -> list[str]:
         return [
-            f"{count:,} {EVENTS[event]} (first: {self.first[event]})" for event, count in self.counts.items() if count
+            f"{EVENTS[event]}: {count:,} (first: {self.first[event]})" for event, count in self.counts.items() if count
         ]
 
 

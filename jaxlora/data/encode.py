@@ -4,9 +4,10 @@ from bisect import bisect_left, bisect_right
 from operator import itemgetter
 from typing import NamedTuple
 
+from jaxlora.data.messages import tool_name
 from jaxlora.data.records import Chat, Plain, Side, Tokens
 from jaxlora.data.spans import Span, Spans
-from jaxlora.data.template import Template, TemplateFault
+from jaxlora.data.template import Template, SetupFault
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.data.values import as_text
 from jaxlora.errors import InputError
@@ -19,6 +20,7 @@ class Rendered(NamedTuple):
     spans: list[Span]  # The characters that are labels.
     plain: bool  # No template has written its BOS and EOS.
     control: str | None  # A control token that the record's own text holds.
+    left_out: bool = False  # The template did not write the system prompt or the tools.
 
 
 class Encoder:
@@ -38,14 +40,14 @@ class Encoder:
                 )
             return side
         if tokenizer is None:
-            raise TemplateFault("This record holds text, which needs a tokenizer. Pass one from load_tokenizer.")
+            raise SetupFault("This record holds text, which needs a tokenizer. Pass one from load_tokenizer.")
         if isinstance(side, Chat):
             return self._render_chat(side, tokenizer)
         return self._render_plain(side, tokenizer)
 
     def _render_plain(self, side: Plain, tokenizer: Tokenizer) -> Rendered:
         if tokenizer.eos_id is None:
-            raise TemplateFault(f"{tokenizer.name} names no EOS token. Set eos_token in its tokenizer_config.json.")
+            raise SetupFault(f"{tokenizer.name} names no EOS token. Set eos_token in its tokenizer_config.json.")
         # A BOS or EOS written out at either end is in its proper place.
         found = tokenizer.control_tokens.finditer(side.text)
         inner = next((match[0] for match in found if match.start() > 0 and match.end() < len(side.text)), None)
@@ -73,7 +75,9 @@ class Encoder:
             if template not in self._spans:
                 self._spans[template] = Spans(template, tokenizer.control_tokens)
             spans = self._spans[template].find(messages, side.tools, turns, text)
-        return Rendered(text, spans, False, control[0] if control else None)
+        wanted = [each["content"].strip() for each in messages[:1] if each["role"] == "system"]
+        wanted += [tool_name(tool) for tool in side.tools or ()]
+        return Rendered(text, spans, False, control[0] if control else None, not all(map(text.__contains__, wanted)))
 
     def encode(self, sides: list[Rendered | Tokens]) -> list[Tokens]:
         """Tokenise whole texts, never their parts, so that the ids are those that transformers gives."""

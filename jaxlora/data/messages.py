@@ -25,6 +25,13 @@ def read_messages(value: Any, field: str) -> list[Message]:
     return [_message(item, f"{field}[{index}]") for index, item in enumerate(items)]
 
 
+def tool_name(tool: Any) -> str:
+    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InputError(f"Each of the tools must be an object with a function's name, not {describe(tool)}.")
+    return function["name"]
+
+
 def _message(item: Any, field: str) -> Message:
     if not isinstance(item, dict):
         raise InputError(f"The field {field!r} must be an object with a role and content, not {describe(item)}.")

@@ -28,8 +28,8 @@ OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Unicode noncharacters, set aside for marks l
 _TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's own default. The real date would change the tokens overnight.
 
 
-class TemplateFault(InputError):
-    """The template itself is at fault, so skipping the record would not help."""
+class SetupFault(InputError):
+    """The template or the tokenizer is at fault, so skipping the record would not help."""
 
 
 class _Meter(threading.local):
@@ -151,7 +151,7 @@ class Template:
             self._compiled = sandbox.from_string(tree.set_environment(sandbox))
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}," if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise TemplateFault(f"The chat template from {origin}{line} is not valid Jinja: {error}") from error
+            raise SetupFault(f"The chat template from {origin}{line} is not valid Jinja: {error}") from error
         self._variables = {**sandbox.globals, **variables, "documents": None}
 
     def render(
@@ -169,7 +169,7 @@ class Template:
                 size += len(part)
                 _check_size(size)
         except (jinja2.sandbox.SecurityError, RecursionError, OverflowError, MemoryError) as error:
-            raise TemplateFault(
+            raise SetupFault(
                 f"The chat template from {self.origin} was stopped: {error}. Pass another chat_template."
             ) from error
         except Exception as error:  # A template can raise whatever Python can.

@@ -13,7 +13,7 @@ import tokenizers
 
 from jaxlora import files
 from jaxlora.data.messages import read_messages
-from jaxlora.data.template import PLAIN, Template, TemplateFault
+from jaxlora.data.template import PLAIN, Template, SetupFault
 from jaxlora.data.values import as_text, plain_value
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError
@@ -35,7 +35,7 @@ class Tokenizer(Summarised):
         backend.no_padding()
         backend.no_truncation()
         # What the post-processor puts in front is added here instead, so that it is never added twice.
-        marked = backend.post_process(tokenizers.Encoding.merge([backend.encode("a", add_special_tokens=False)]))
+        marked = backend.post_process(backend.encode("a", add_special_tokens=False))
         lead = marked.special_tokens_mask.index(0) if 0 in marked.special_tokens_mask else 1
         self._start = marked.ids[:lead]
         backend.post_processor = None  # It would also trim the offsets that labels are placed by.
@@ -81,7 +81,7 @@ class Tokenizer(Summarised):
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._templates:
             if name not in self._sources:
-                raise TemplateFault(
+                raise SetupFault(
                     f"{self.name} has no chat template, and conversations need one. Use the model's instruct "
                     "version, or pass chat_template='plain' (--chat-template plain) or a .jinja file, both to "
                     "train and to generate. Records of text, or of prompt and completion strings, need none."
@@ -134,6 +134,8 @@ def load_tokenizer(
     texts = {key: value.get("content") if isinstance(value := named.get(key), dict) else value for key in _SPECIAL}
     special = {key: text for key, text in texts.items() if text and isinstance(text, str)}
     _add_tokens(backend, config, special, folder)
+    if _optional(folder / "config.json").get("model_type", "llama") == "llama":
+        _update_sentencepiece(backend, config)
 
     stop_ids = []
     for name in ("generation_config.json", "config.json"):
@@ -157,6 +159,16 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], special: 
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder / 'tokenizer_config.json'} has a broken added_tokens_decoder: {error}.") from error
     backend.add_special_tokens([text for text in special.values() if text not in known])
+
+
+def _update_sentencepiece(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """For Llama 2 and its kin, transformers takes the rule for leading spaces from the config, not tokenizer.json."""
+    if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and getattr(
+        backend.model, "byte_fallback", False
+    ):
+        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = tokenizers.normalizers.Sequence([])
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _optional(path: Path) -> dict[str, Any]:

@@ -1,0 +1,213 @@
+import csv
+import gzip
+import io
+import json
+import random
+
+import pytest
+
+from jaxlora.data import load_data, load_inputs
+from jaxlora.data.limits import RECORD_CHARACTERS
+from jaxlora.errors import InputError
+from tests.data.toy import chat, read, shown, toy_tokenizer, turns
+
+ROWS = [("Café, or “tea”?", "007"), ('Say "no"; twice\nplease', "NA"), ("Price", "1.50"), ("Tab\there", " null")]
+RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS]
+EXPECTED = [chat(*row) for row in ROWS]
+
+
+def table(rows, delimiter=",", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def write(folder, name, content):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+LAYOUTS = {
+    "a.jsonl": lines(RECORDS),
+    "blank.jsonl": "\n" + lines(RECORDS).replace("}\n", "}\n \n").rstrip(),
+    "lines.json": lines(RECORDS),
+    "a.json": json.dumps(RECORDS, ensure_ascii=False),
+    "array.jsonl": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "no-suffix": lines(RECORDS),
+    "a.csv": table(ROWS),
+    "A.TSV": table(ROWS, "\t"),
+    "sheet.txt": table(ROWS, "\t"),
+    "semicolons.csv": "sep=;\n" + table(ROWS, ";"),
+    "title.csv": "Text\nExported on Monday, by hand\n,\n" + table(ROWS, header=(" Question", "ANSWER ")) + ",\n\n",
+    "extra.csv": table(
+        [(n, a, "x", q, "") for n, (q, a) in enumerate(ROWS)], header=("", "answer", "note", "question", "")
+    ),
+    "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
+}
+SAVINGS = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_files_as_saved_give_the_clean_examples(tmp_path, name):
+    for saving, encode in SAVINGS.items():
+        assert read(write(tmp_path, name + ".gz" * (saving == "gzip"), encode(LAYOUTS[name]))) == EXPECTED, saving
+
+
+def test_random_text_survives_every_format(tmp_path):
+    rng = random.Random(0)
+    alphabet = [*"ab01 ,;|\t\n\"'\\{}[]é😀\u2028\x85\x0c", '""', "NA"]
+    for _ in range(25):
+        rows = [tuple("".join(rng.choices(alphabet, k=rng.randrange(8))) + "x" for _ in "qa") for _ in range(4)]
+        records = [{"question": question, "answer": answer} for question, answer in rows]
+        contents = {"a.csv": table(rows, rng.choice(",;")), "a.jsonl": lines(records), "a.json": json.dumps(records)}
+        for name, content in contents.items():
+            assert read(write(tmp_path, name, content)) == [chat(*row) for row in rows], content
+
+
+def test_damaged_files_give_examples_or_an_input_error(tmp_path):
+    rng = random.Random(0)
+    for name, text in [*LAYOUTS.items()] * 15:
+        content = bytearray(rng.choice([*SAVINGS.values()])(text))
+        start = rng.randrange(len(content))
+        content[start : start + rng.choice([1, 3, 999])] = rng.choice([b"", b'"', b"\n", b"[", rng.randbytes(1)])
+        path = write(tmp_path, name, bytes(content))
+        try:
+            assert read(path)
+        except InputError as error:
+            assert str(path) in str(error)
+
+
+def test_json_numbers_keep_their_spelling(tmp_path):
+    path = write(tmp_path, "a.jsonl", '{"question": "Q", "answer": 1.50}\n{"question": 7, "answer": 1e3}\n')
+    assert read(path) == [chat("Q", "1.50"), chat("7", "1e3")]
+
+
+def test_a_large_array_is_read_across_buffer_edges(tmp_path):
+    records = [{"input_ids": [n, n + 1], "note": "é" * (n % 50) * 20, "flag": True} for n in range(1500)]
+    path = write(tmp_path, "a.json", json.dumps(records, ensure_ascii=False))
+    assert load_data(path, None, cache=False).fingerprint == load_data(records, None).fingerprint
+
+
+def test_hand_typed_tables(tmp_path):
+    assert read(write(tmp_path, "a.csv", 'question, answer\nQ, A\nR, "B, C"\n')) == [chat("Q", "A"), chat("R", "B, C")]
+    unquoted = write(tmp_path, "a.tsv", 'question\tanswer\nQ\t"Hi\nR\t5 feet 2"\n')
+    assert read(unquoted) == [chat("Q", '"Hi'), chat("R", '5 feet 2"')]
+    assert read(write(tmp_path, "b.csv", "In;Out\nQ;A\n"), columns={"question": "in", "answer": "out"}) == [
+        chat("Q", "A")
+    ]
+
+
+def test_plain_text_is_a_record_a_line(tmp_path):
+    path = write(tmp_path, "a.txt", "one, two\r\n\r\n007\n")
+    assert read(path) == ["<s>«one, two</s>»", "<s>«007</s>»"]
+    assert shown(load_inputs(path, toy_tokenizer())) == ["<s>one, two</s>", "<s>007</s>"]
+
+
+def test_line_aligned_files(tmp_path):
+    source, target = write(tmp_path, "x.src", "Q\n\nR\n"), write(tmp_path, "x.tgt", "A\n\nB\n\n")
+    for given in (source, target, [source, target], tmp_path / "x", tmp_path):
+        assert read(given) == [chat("Q", "A"), chat("R", "B")]
+    target.write_text("A\nB\n")
+    with pytest.raises(InputError, match="must line up"):
+        read(source)
+    target.unlink()
+    with pytest.raises(InputError, match=r"x\.tgt is missing"):
+        read(source)
+
+
+def test_several_files_a_pattern_or_a_folder(tmp_path):
+    paths = [write(tmp_path, "train-1.csv", table(ROWS[:2])), write(tmp_path, "train-2.jsonl", lines(RECORDS[2:]))]
+    for name in ("README.txt", ".hidden.json", "notes.pdf"):
+        write(tmp_path, name, "not data")
+    assert read(tmp_path) == read([str(path) for path in paths]) == EXPECTED
+    write(tmp_path, "test.jsonl", lines(RECORDS))
+    assert read(tmp_path / "train*") == EXPECTED
+    with pytest.raises(InputError, match=r"test\.jsonl looks held out"):
+        read(tmp_path)
+    with pytest.raises(InputError, match=r"Did you mean 'train-1\.csv'"):
+        read(tmp_path / "trian-1.csv")
+
+
+def test_columnar_sources_match_a_list(tmp_path):
+    pandas, pyarrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    calls = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {key: 1}}]} for key in "xy"]
+    chats = [{"messages": turns("Q", "A")}, *({"messages": [*turns("Q"), call]} for call in calls)]
+    alpaca = [{"instruction": "Q", "input": "I", "output": 1}, {"instruction": "Q", "input": None, "output": 2}]
+    for records in (RECORDS, chats, alpaca):
+        pandas.DataFrame(records).assign(image=b"\xff").to_parquet(tmp_path / "a.parquet")
+        sources = [tmp_path / "a.parquet", pandas.DataFrame(records), pyarrow.Table.from_pylist(records), iter(records)]
+        assert [read(source) for source in sources] == [read(records)] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b}\n', "line 3: .*not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "text": "c"}\n', "line 2: .*'text' is given twice"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "x": ' + "[" * 70 + "]" * 70 + "}", "line 2: .*nested"),
+        ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: .*nested"),
+        ("a.json", '[{"text": "a"},\n {"txt": "b"}]', "line 2, record 2: .*Did you mean 'text'"),
+        ("a.csv", 'question,answer\n"two\nlines",A\nQ,\n', "line 4: .*'answer' is empty"),
+        ("a.csv", "question,answer\nQ,A\nQ,1,000\n", "line 3: .*3 cells for 2 columns"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_record_is_placed_and_can_be_skipped(tmp_path, name, content, message):
+    path = write(tmp_path, name, content)
+    with pytest.raises(InputError, match=f"{name}, {message}"):
+        read(path)
+    data = load_data(path, toy_tokenizer(), skip_bad=True)
+    assert (len(data), data.counts["bad_records"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "holds no records"),
+        ("a.csv", "question,answer\n", "holds no records"),
+        ("a.csv", "Q,A\nR,B\n", "no known shape"),
+        ("a.csv", 'question,answer\nQ,"A\nR,B\n', "line 2: .*not closed"),
+        ("a.csv", "question,answer,Answer\nQ,A,B\n", "Two columns"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before"),
+        ("a.json", '[{"text": "a"},\n{"text": b}]', "line 2: .*not valid JSON"),
+        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .*mixes"),
+        ("a.txt", "привет".encode("cp1251"), "name its encoding"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0", "not a text file"),
+        ("a.jsonl.gz", gzip.compress(lines(RECORDS).encode())[:-9], "damaged gzip"),
+        ("a.parquet", b"PAR1", "Parquet|pyarrow"),
+        ("a.yaml", "text: a", "format .* is not clear"),
+    ],
+    ids=range(13),
+)
+def test_unreadable_files_are_refused_even_when_skipping(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(write(tmp_path, name, content), skip_bad=True)
+
+
+def test_another_encoding_can_be_named(tmp_path):
+    assert read(write(tmp_path, "a.txt", "привет".encode("cp1251")), encoding="cp1251") == ["<s>«привет</s>»"]
+
+
+def test_records_past_the_limits_are_refused(tmp_path):
+    huge, loop = "a" * (RECORD_CHARACTERS + 200_000), []
+    loop.append(loop)
+    for name, text in {"a.jsonl": '{"text": "', "a.json": '[{"text": "', "a.txt": ""}.items():
+        with pytest.raises(InputError, match=r"line 1: .*limit"):
+            read(write(tmp_path, name, text + huge), cache=False)
+    for record in ({"text": huge}, {"messages": loop}):
+        with pytest.raises(InputError, match="limit"):
+            read([record])
