@@ -16,11 +16,26 @@ Params = dict[str, Any]
 EXACT = jax.lax.Precision.HIGHEST  # Embeddings differ little beside their common offset, which TF32 would round away.
 
 
-def _dense(inputs: int, outputs: int) -> nn.Dense:
-    def uniform(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
-        return jax.random.uniform(key, shape, dtype, -(inputs**-0.5), inputs**-0.5)
+def _uniform(inputs: int, key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, -(inputs**-0.5), inputs**-0.5)
 
+
+def _dense(inputs: int, outputs: int) -> nn.Dense:
+    uniform = functools.partial(_uniform, inputs)
     return nn.Dense(outputs, kernel_init=uniform, bias_init=uniform, precision=EXACT)
+
+
+class WideLayer(nn.Module):
+    """A dense layer whose `weight` is [outputs, inputs], so the members' weights stack into one matrix as they lie."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> jax.Array:
+        inputs = features.shape[-1]
+        weight = self.param("weight", lambda key: _uniform(inputs, key, (inputs, self.outputs)).T)
+        bias = self.param("bias", functools.partial(_uniform, inputs), (self.outputs,))
+        return jnp.moveaxis(jnp.inner(weight, features, precision=EXACT), 0, -1) + bias
 
 
 class Member(nn.Module):
@@ -30,15 +45,12 @@ class Member(nn.Module):
 
     def setup(self) -> None:
         width = max(1, min(256, self.hidden_dim // 4))
-        self.first = _dense(self.hidden_dim, width)
+        self.first = WideLayer(width)
         self.second = _dense(width, 64)
         self.last = _dense(64, 1)
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        return self.finish(self.start(features))
-
-    def start(self, features: jax.Array) -> jax.Array:
-        return self.first(features)
+        return self.finish(self.first(features))
 
     def finish(self, hidden: jax.Array) -> jax.Array:
         """Scores [...] from the first layer's output [..., width], before its activation."""
@@ -47,7 +59,7 @@ class Member(nn.Module):
 
 @struct.dataclass(repr=False)
 class ValueState(Summarised):
-    """Every leaf of `params` has the members as its first axis. The span method keeps no `moments`."""
+    """Every leaf of `params` has the members as its first axis."""
 
     params: Params
     moments: optax.OptState
@@ -71,21 +83,23 @@ def init_state(config: ValueConfig, key: jax.Array) -> ValueState:
     """An untrained ensemble whose members start from different weights."""
     blank = jnp.zeros(config.hidden_dim, jnp.float32)
     params = jax.vmap(Member(config.hidden_dim).init, (0, None))(jax.random.split(key, config.members), blank)["params"]
-    moments = optax.adam(config.learning_rate).init(params) if config.method == "dense" else ()
+    moments = optax.adam(config.learning_rate).init(params if config.method == "dense" else later_layers(params))
     return ValueState(params, moments, config)
 
 
-def apply(config: ValueConfig, params: Params, inputs: jax.Array, method: str = "__call__") -> jax.Array:
-    """Run a method of `Member` with each member's weights on that member's own inputs [members, ...]."""
-    return jax.vmap(functools.partial(Member(config.hidden_dim).apply, method=method))({"params": params}, inputs)
+def later_layers(params: Params) -> Params:
+    return {name: layer for name, layer in params.items() if name != "first"}
 
 
-def for_each_member(config: ValueConfig, array: jax.Array) -> jax.Array:
-    """`array` repeated along a new first axis. Given one shared input, XLA would transpose the weights instead."""
-    return jnp.broadcast_to(array, (config.members, *array.shape))
+def apply(
+    config: ValueConfig, params: Params, inputs: jax.Array, method: str = "__call__", *, shared: bool = False
+) -> jax.Array:
+    """Run a method of `Member` with each member's weights, on `shared` inputs or on its own [members, ...]."""
+    one = functools.partial(Member(config.hidden_dim).apply, method=method)
+    return jax.vmap(one, (0, None if shared else 0))({"params": params}, inputs)
 
 
 @jax.jit
 def score_features(state: ValueState, features: jax.Array) -> jax.Array:
     """Scores [members, ...] of pooled features [..., hidden_dim]."""
-    return apply(state.config, state.params, for_each_member(state.config, features))
+    return apply(state.config, state.params, features, shared=True)

@@ -143,7 +143,7 @@ class OnlineValueFunction(Summarised):
     def ascend(
         self, sample: Any, *, mask: Any = None, steps: int = 10, max_displacement: float | None = None
     ) -> np.ndarray:
-        """`sample` moved uphill by a Euclidean distance of at most `max_displacement` (default: a tenth of its norm)."""
+        """`sample` moved uphill by at most `max_displacement` (Euclidean; default: a tenth of its norm)."""
         check_number("steps", steps, whole=True, least=0)
         start, weights, cap = self._neighbourhood(sample, mask, max_displacement)
         return np.array(steering.ascend(self._state, start, mask=weights, steps=steps, max_displacement=cap))

@@ -1,11 +1,13 @@
 """One update of the ensemble on ranked pairs, by dense Adam or in the span of the buffer.
 
 The gradient of the first layer's weights W lies in the span of the buffered samples X. So the span method writes
-W = W0 + basis^T C, with the centred buffer as the basis, computes X W0 and X basis^T once, runs Adam with fresh moments
-on the small C and the later layers, and folds C back into W. It is LoRA with the buffer as one factor.
+W = W0 + C^T basis, with the centred buffer as the basis, computes X W0^T and X basis^T once, runs Adam on the small C
+and the later layers, and folds C back into W. It is LoRA with the buffer as one factor. The basis changes with every
+rating, so C's moments start afresh, while those of the later layers carry on.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,10 @@ import optax
 from jaxlora.errors import InputError
 from jaxlora.objectives.ranking import bradley_terry
 from jaxlora.value.config import ValueConfig
-from jaxlora.value.network import EXACT, Params, ValueState, apply, for_each_member, score_features
+from jaxlora.value.network import EXACT, Params, ValueState, apply, later_layers, score_features
 
-_SPAN_GAIN = 0.3  # How far a unit of C moves the first layer's output for its own sample.
+_SPAN_GAIN = 0.2  # How far a unit of C moves the first layer's output for its own sample.
+_STANDARD_SPREAD = 0.15  # The first layer starts as if the features were centred and had this standard deviation.
 
 
 @jax.jit
@@ -44,13 +47,13 @@ def update(state: ValueState, features: jax.Array, count: jax.Array, pairs: jax.
 
 def _run_adam(
     config: ValueConfig,
+    optimizer: optax.GradientTransformation,
     score_rows: Callable[[Params, jax.Array], jax.Array],
     params: Params,
     moments: optax.OptState,
     pairs: jax.Array,
 ) -> tuple[Params, optax.OptState, jax.Array]:
     """`score_rows` gives the scores [members, n] of the rows [members, n] that each member drew."""
-    optimizer = optax.adam(config.learning_rate)
 
     def loss_sum(params: Params, drawn: jax.Array) -> jax.Array:
         scores = score_rows(params, drawn.reshape(config.members, -1)).reshape(drawn.shape)
@@ -72,7 +75,8 @@ def _train_densely(
     def score_rows(params: Params, rows: jax.Array) -> jax.Array:
         return apply(state.config, params, features[rows])
 
-    params, moments, losses = _run_adam(state.config, score_rows, state.params, state.moments, pairs)
+    adam = optax.adam(state.config.learning_rate)
+    params, moments, losses = _run_adam(state.config, adam, score_rows, state.params, state.moments, pairs)
     return params, moments, score_features(ValueState(params, moments, state.config), features), losses
 
 
@@ -85,25 +89,51 @@ def _train_in_span(
     mean, centred = features[0] + shift, jnp.where(used[:, None], shifted - shift, 0)
     gram = jnp.matmul(centred, centred.T, precision=EXACT)
     # The floor keeps samples that differ only by rounding from asking for enormous weights.
-    gain = _SPAN_GAIN / (jnp.trace(gram) / used.sum() + 1e-8 * jnp.square(mean).sum() + 1e-30)
+    square = jnp.trace(gram) / used.sum() + 1e-8 * jnp.square(mean).sum() + 1e-30
+    gain = _SPAN_GAIN / square
     gram *= gain
-    start = apply(config, state.params, for_each_member(config, features), "start")  # [members, rows, width]
+    start = jnp.inner(first["weight"], features, precision=EXACT).mT  # [members, rows, width]
+    fresh = optax.tree.get(state.moments, "count") == 0
+    scale, offset = _standardise(start, used, square, mean)
+    scale, bias = jnp.where(fresh, scale, 1), first["bias"] + jnp.where(fresh, offset, 0)
+    start = scale * start + bias[:, None]
 
     def score_rows(small: Params, rows: jax.Array) -> jax.Array:
-        hidden = jax.vmap(lambda own, drawn: own[drawn])(start, rows) + small["shift"][:, None]
-        hidden += jnp.matmul(gram[rows], small["coefficients"], precision=EXACT)
+        hidden = jax.vmap(lambda own, drawn: own[drawn])(start, rows) + small["first"]["shift"][:, None]
+        hidden += jnp.matmul(gram[rows], small["first"]["coefficients"], precision=EXACT)
         return apply(config, small["later"], hidden, "finish")
 
-    small = {
-        "coefficients": jnp.zeros_like(start),
-        "shift": jnp.zeros_like(first["bias"]),
-        "later": {name: layer for name, layer in state.params.items() if name != "first"},
-    }
-    small, _, losses = _run_adam(config, score_rows, small, optax.adam(config.learning_rate).init(small), pairs)
-    coefficients = gain * small["coefficients"]
-    kernel = first["kernel"] + jnp.matmul(for_each_member(config, centred.T), coefficients, precision=EXACT)
+    adam = optax.adam(config.learning_rate)
+    blank = {"coefficients": jnp.zeros_like(start), "shift": jnp.zeros_like(first["bias"])}
+    small = {"first": blank, "later": later_layers(state.params)}
+    moments = {"first": adam.init(blank), "later": state.moments}
+    small, moments, losses = _run_adam(config, _apart(adam), score_rows, small, moments, pairs)
+    coefficients = gain * small["first"]["coefficients"].mT
+    weight = scale * first["weight"] + jnp.matmul(coefficients, centred, precision=EXACT)
     # The steps saw centred samples and the layer sees raw ones; the bias takes up the difference.
     along_mean = jnp.matmul(centred, mean, precision=EXACT)
-    bias = first["bias"] + small["shift"] - jnp.matmul(along_mean, coefficients, precision=EXACT)
-    scores = score_rows(small, for_each_member(config, jnp.arange(len(features))))
-    return {"first": {"kernel": kernel, "bias": bias}, **small["later"]}, (), scores, losses
+    bias += small["first"]["shift"] - jnp.matmul(coefficients, along_mean, precision=EXACT)
+    scores = score_rows(small, jnp.broadcast_to(jnp.arange(len(features)), start.shape[:2]))
+    return {"first": {"weight": weight, "bias": bias}, **small["later"]}, moments["later"], scores, losses
+
+
+def _standardise(start: jax.Array, used: jax.Array, square: jax.Array, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For the first update: a scale and an offset for W x that undo those of the features.
+
+    Dense Adam's steps grow with the features and soon outweigh the random start. The span's do not, so without this the
+    later layers would memorise the buffer from a large random start before the first had learnt anything.
+    """
+    # The first few samples may be far more alike than later ones, so the spread counts as at least 2% of their size.
+    spread = jnp.sqrt(jnp.maximum(square, 4e-4 * jnp.square(mean).sum()) / mean.size)
+    scale = jnp.where(spread > 1e-12, _STANDARD_SPREAD / spread, 1)
+    return scale, -scale * start.mean(1, where=used[:, None])
+
+
+def _apart(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`optimizer` with a state of its own, step count included, for each entry of a dict of parameters."""
+
+    def update(gradients: Any, states: Any, params: Any = None) -> tuple[Any, Any]:
+        changes, after = zip(*(optimizer.update(gradients[name], states[name]) for name in states), strict=True)
+        return dict(zip(states, changes, strict=True)), dict(zip(states, after, strict=True))
+
+    return optax.GradientTransformation(lambda params: {name: optimizer.init(params[name]) for name in params}, update)

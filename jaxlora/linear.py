@@ -1,0 +1,269 @@
+"""Fitting y = W x + alpha * A (B x) to vectors, with W [out, in] frozen, A [out, r] and B [r, in].
+
+W x never changes, so it is taken from the targets once and every step costs only the low-rank products.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxlora.arrays import check_finite, float32, numeric
+from jaxlora.display import Summarised
+from jaxlora.errors import InputError, TrainingError, check_number
+
+__all__ = ["LinearFit", "LinearState", "fit", "init_state", "train_batch"]
+
+# A function of the learning rate, such as `optax.adam`, or an optimiser that is already built and has its own rate.
+Optimizer = Callable[[Any], optax.GradientTransformation] | optax.GradientTransformation
+Factors = tuple[jax.Array, jax.Array]
+
+_matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)  # Or a GPU would round to TF32.
+
+
+class _Problem(NamedTuple):
+    base: Any
+    A: Any
+    B: Any
+    inputs: Any
+    targets: Any
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class LinearState(Summarised):
+    """The factors after `step` updates, and the data on the device, which all later states share."""
+
+    A: jax.Array
+    B: jax.Array
+    step: int
+    batch_size: int
+    _optimizer: Optimizer
+    _moments: optax.OptState
+    _inputs: jax.Array
+    _residuals: jax.Array
+
+    def _summary(self) -> dict[str, object]:
+        return {**_shapes(self.A, self.B), "samples": len(self._inputs), "step": self.step}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class LinearFit(Summarised):
+    """`losses` has each epoch's mean squared error. `samples_per_second` leaves out `compile_seconds`."""
+
+    A: np.ndarray
+    B: np.ndarray
+    losses: np.ndarray
+    samples_per_second: float
+    compile_seconds: float
+
+    def _summary(self) -> dict[str, object]:
+        progress = {"epochs": len(self.losses), "loss": f"{self.losses[0]:.4g} to {self.losses[-1]:.4g}"}
+        return {**_shapes(self.A, self.B), **progress, "samples/s": f"{self.samples_per_second:,.0f}"}
+
+
+def fit(
+    base: Any,
+    A: Any,
+    B: Any,
+    inputs: Any,
+    targets: Any,
+    *,
+    alpha: float,
+    learning_rate: float | None = None,
+    batch_size: int,
+    epochs: int,
+    shuffle: bool = False,
+    seed: int = 0,
+    optimizer: Optimizer = optax.sgd,
+) -> LinearFit:
+    """Train copies of `A` and `B` on `inputs` [N, in] and `targets` [N, out], all the epochs in one compiled program.
+
+    The objective is half the squared error, summed over outputs and averaged over the batch. `optimizer` is a function
+    of the learning rate, such as `optax.adam`, or a built one such as `optax.adam(1e-3)`, which needs no rate here.
+    """
+    started = time.perf_counter()
+    problem = _checked(base, A, B, inputs, targets, batch_size, optimizer)
+    scalars = _scalars(alpha, learning_rate, optimizer)
+    check_number("epochs", epochs, whole=True, least=1)
+    check_number("seed", seed, whole=True, least=0, below=2**32)
+    samples = len(problem.inputs)
+    compiling = time.perf_counter()
+    shapes = tuple(array.shape for array in problem)
+    program = _compile_epochs(shapes, min(batch_size, samples), epochs, bool(shuffle), optimizer)
+    compile_seconds = time.perf_counter() - compiling
+    new_A, new_B, losses = map(np.array, program(problem, scalars, np.uint32(seed)))
+    if not all(np.isfinite(result).all() for result in (new_A, new_B, losses)):
+        _check_all_finite(problem)  # Bad data stops the first epoch, so good data is spared a pass over W.
+        epoch = min(epochs, 1 + np.isfinite(losses).sum())
+        raise TrainingError(f"Training diverged in epoch {epoch}. Lower learning_rate or scale the data down.")
+    seconds = time.perf_counter() - started - compile_seconds
+    return LinearFit(new_A, new_B, losses, samples * epochs / seconds, compile_seconds)
+
+
+def init_state(
+    base: Any, A: Any, B: Any, inputs: Any, targets: Any, *, batch_size: int, optimizer: Optimizer = optax.sgd
+) -> LinearState:
+    """Copy the data to the device for `train_batch`, which will take up to `batch_size` indices. See `fit`."""
+    problem = _checked(base, A, B, inputs, targets, batch_size, optimizer)
+    _check_all_finite(problem)
+    residuals = _residuals(problem).block_until_ready()  # The caller may change its arrays once this returns.
+    new_A, new_B, own_inputs = jax.device_put((problem.A.copy(), problem.B.copy(), problem.inputs.copy()))
+    moments = jax.eval_shape(_built(optimizer, 1.0).init, (new_A, new_B))
+    blank = jax.device_put(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments))
+    return LinearState(new_A, new_B, 0, batch_size, optimizer, blank, own_inputs, residuals)
+
+
+def train_batch(
+    state: LinearState, indices: Any, *, alpha: float, learning_rate: float | None = None
+) -> tuple[LinearState, jax.Array]:
+    """One update on the samples at `indices`. Returns the new state and their mean squared error before it."""
+    rows, samples = numeric(indices, "indices"), len(state._inputs)
+    if rows.ndim != 1 or not 1 <= len(rows) <= state.batch_size or rows.dtype.kind not in "iu":
+        raise InputError(
+            f"indices is {rows.dtype}{list(rows.shape)}; give from 1 to {state.batch_size} (batch_size) whole numbers."
+        )
+    if (outside := rows[(rows < 0) | (rows >= samples)]).size:
+        raise InputError(f"indices holds {outside[0]}; there are {samples} samples, so give 0 to {samples - 1}.")
+    padded = np.full(state.batch_size, -1, np.int32)
+    padded[: len(rows)] = rows
+    scalars = _scalars(alpha, learning_rate, state._optimizer)
+    data = state._inputs, state._residuals
+    (A, B), moments, loss = _train_batch(
+        state._optimizer, (state.A, state.B), state._moments, state.step == 0, data, padded, scalars
+    )
+    return dataclasses.replace(state, A=A, B=B, step=state.step + 1, _moments=moments), loss
+
+
+def _checked(base: Any, A: Any, B: Any, inputs: Any, targets: Any, batch_size: int, optimizer: Any) -> _Problem:
+    problem = _Problem(*map(float32, (base, A, B, inputs, targets), _Problem._fields))
+    sizes: dict[str, tuple[int, str]] = {}
+    layouts = [("out", "in"), ("out", "r"), ("r", "in"), ("N", "in"), ("N", "out")]
+    for name, array, axes in zip(_Problem._fields, problem, layouts, strict=True):
+        if array.ndim != 2 or not array.size:
+            raise InputError(f"{name} has shape {list(array.shape)}; give a matrix [{', '.join(axes)}], not empty.")
+        for axis, size in zip(axes, array.shape, strict=True):
+            wanted, source = sizes.setdefault(axis, (size, name))
+            if size != wanted:
+                raise InputError(
+                    f"{name} has shape {list(array.shape)}; give [{', '.join(axes)}], where {source} makes "
+                    f"{axis} = {wanted}."
+                )
+    if not (problem.A.any() or problem.B.any()):
+        raise InputError("A and B are both zero, so neither would ever get a gradient. Start one of them at random.")
+    check_number("batch_size", batch_size, whole=True, least=1)
+    if not (callable(optimizer) or isinstance(optimizer, optax.GradientTransformation)):
+        raise InputError(f"optimizer is {optimizer!r}; give one from optax, such as optax.adam.")
+    return problem
+
+
+def _check_all_finite(problem: _Problem) -> None:
+    for name, array in problem._asdict().items():
+        check_finite(array, name)
+
+
+def _scalars(alpha: Any, learning_rate: Any, optimizer: Optimizer) -> np.ndarray:
+    """[alpha, learning rate] as an array, so that new values compile nothing."""
+    if not callable(optimizer):
+        if learning_rate is not None:
+            raise InputError(
+                "This optimizer is already built and has its own rate. Leave out learning_rate, "
+                "or give the function that builds it, such as optimizer=optax.adam."
+            )
+        learning_rate = 0.0
+    # An optax schedule returns an array with no axes.
+    alpha, rate = (value.item() if getattr(value, "ndim", None) == 0 else value for value in (alpha, learning_rate))
+    check_number("alpha", alpha)
+    check_number("learning_rate", rate, least=0)
+    return np.array([alpha, rate], np.float32)
+
+
+def _built(optimizer: Optimizer, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
+    return optax.with_extra_args_support(optimizer(learning_rate) if callable(optimizer) else optimizer)
+
+
+@jax.jit
+def _residuals(problem: _Problem) -> jax.Array:
+    return problem.targets - _matmul(problem.inputs, problem.base.T)
+
+
+def _update(
+    optimizer: optax.GradientTransformationExtraArgs,
+    factors: Factors,
+    moments: optax.OptState,
+    data: tuple[jax.Array, jax.Array],
+    rows: jax.Array,
+    alpha: jax.Array,
+) -> tuple[Factors, optax.OptState, jax.Array]:
+    """One step on `rows`, in which -1 is padding. Also returns the mean squared error."""
+    used = rows >= 0
+    inputs, residuals = (jnp.where(used[:, None], array[rows], 0) for array in data)
+
+    def objective(factors: Factors) -> jax.Array:
+        A, B = factors
+        return jnp.square(_matmul(alpha * _matmul(inputs, B.T), A.T) - residuals).sum() / (2 * used.sum())
+
+    value, gradient = jax.value_and_grad(objective)(factors)
+    # Line searches and Polyak steps need the further arguments; other optimisers ignore them.
+    change, moments = optimizer.update(gradient, moments, factors, value=value, grad=gradient, value_fn=objective)
+    return optax.apply_updates(factors, change), moments, 2 * value / residuals.shape[1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _train_batch(
+    optimizer: Optimizer,
+    factors: Factors,
+    moments: optax.OptState,
+    first: jax.Array,
+    data: tuple[jax.Array, jax.Array],
+    rows: jax.Array,
+    scalars: jax.Array,
+) -> tuple[Factors, optax.OptState, jax.Array]:
+    built = _built(optimizer, scalars[1])
+    # Some optimisers put the rate in their first state, and the rate was not known until now.
+    moments = jax.tree.map(functools.partial(jnp.where, first), built.init(factors), moments)
+    return _update(built, factors, moments, data, rows, scalars[0])
+
+
+@functools.lru_cache(maxsize=32)
+def _compile_epochs(
+    shapes: tuple[tuple[int, ...], ...], batch_size: int, epochs: int, shuffle: bool, optimizer: Optimizer
+) -> jax.stages.Compiled:
+    def run(problem: _Problem, scalars: jax.Array, seed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        built, samples = _built(optimizer, scalars[1]), len(problem.inputs)
+        data = problem.inputs, _residuals(problem)
+
+        def step(carry: Any, rows: jax.Array) -> tuple[Any, None]:
+            factors, moments, total = carry
+            factors, moments, loss = _update(built, factors, moments, data, rows, scalars[0])
+            return (factors, moments, total + loss * (rows >= 0).sum()), None
+
+        def epoch(carry: Any) -> Any:
+            index, factors, moments, losses = carry
+            order = jnp.arange(samples)
+            if shuffle:
+                order = jax.random.permutation(jax.random.fold_in(jax.random.key(seed), index), order)
+            batches = jnp.pad(order, (0, -samples % batch_size), constant_values=-1).reshape(-1, batch_size)
+            (factors, moments, total), _ = jax.lax.scan(step, (factors, moments, jnp.float32(0)), batches)
+            return index + 1, factors, moments, losses.at[index].set(total / samples)
+
+        def unfinished(carry: Any) -> jax.Array:
+            index, *_, losses = carry
+            return (index < epochs) & ((index == 0) | jnp.isfinite(losses[index - 1]))
+
+        factors = problem.A, problem.B
+        start = 0, factors, built.init(factors), jnp.full(epochs, jnp.nan, jnp.float32)
+        _, (A, B), _, losses = jax.lax.while_loop(unfinished, epoch, start)
+        return A, B, losses
+
+    problem = _Problem(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    return jax.jit(run).lower(problem, np.zeros(2, np.float32), np.uint32(0)).compile()
+
+
+def _shapes(A: Any, B: Any) -> dict[str, object]:
+    return {"in": B.shape[1], "out": len(A), "rank": len(B)}
