@@ -13,7 +13,7 @@ from flax import struct
 
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
-from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.config import LoraConfig, checked_config
 from jaxlora.lora.quantize import dense
 from jaxlora.lora.sites import (
     SCORE,
@@ -123,17 +123,25 @@ def from_tensors(
 
 
 def as_base(model: Any) -> Base:
-    if not isinstance(model, Base):
-        raise InputError(f"Expected a model from load_model, not a {type(model).__name__}.")
-    return model
+    if isinstance(model, Base):
+        return model
+    from jaxlora.lora.trees import TreeBase  # NNX is slow to import, and a language model has no use for it.
+
+    return TreeBase(model)
+
+
+def check_adapter(adapter: object) -> None:
+    if not isinstance(adapter, Adapter):
+        raise InputError(f"Expected an adapter from init_adapter or load_adapter, not a {type(adapter).__name__}.")
 
 
 def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0) -> Adapter:
-    """A new adapter for `model`. By default it changes nothing until it is trained."""
+    """A new adapter for a model from `load_model`, an NNX module or a pytree of parameters.
+
+    By default it changes nothing until it is trained.
+    """
     check_number("seed", seed, whole=True, least=0)
-    config = config or LoraConfig()
-    if not isinstance(config, LoraConfig):
-        raise InputError(f"config must be a jaxlora.LoraConfig, not a {type(config).__module__} one.")
+    config = checked_config(config)
     base = as_base(model)
     sites = adaptable_sites(base, config)
     check_every_name_matches(config, sites)

@@ -18,6 +18,7 @@ _IGNORED = {
     "peft_version",
     "qalora_group_size",
     "revision",
+    "runtime_config",
 }
 _REQUIRED = {"peft_type": "LORA", "bias": "none"}
 _INITS = (True, False, "gaussian")
@@ -64,12 +65,17 @@ class LoraConfig:
             raise InputError(f"modules_to_save must be a list; write [{self.modules_to_save!r}].")
         if isinstance(self.target_modules, str) and self.layers_to_transform is not None:
             raise InputError("layers_to_transform needs target_modules to be a list of names, not a string.")
+        if self.layers_pattern and self.layers_to_transform is None:
+            raise InputError("layers_pattern has no effect without layers_to_transform; set both or neither.")
         for field in ("target_modules", "exclude_modules"):
             if isinstance(getattr(self, field), str):
                 _check_regex(field, getattr(self, field))
-        # NumPy scalars pass the checks, but cannot be written as JSON.
-        for field in ("r", "lora_alpha", "lora_dropout"):
-            object.__setattr__(self, field, _plain(getattr(self, field)))
+        for pattern in [self.layers_pattern] if isinstance(self.layers_pattern, str) else self.layers_pattern or ():
+            _check_regex("layers_pattern", pattern)
+        # Equal settings must give equal JSON, which NumPy scalars cannot even be written as.
+        plain: dict[str, Any] = {"r": int, "lora_alpha": _plain, "lora_dropout": float}
+        for field, convert in (plain | {"use_rslora": bool, "use_dora": bool}).items():
+            object.__setattr__(self, field, convert(getattr(self, field)))
 
     def _freeze_list(self, field: str, kind: type) -> None:
         value = getattr(self, field)
@@ -104,14 +110,22 @@ class LoraConfig:
         return hash(self._json())
 
 
-def _plain(number: Any) -> Any:
-    return number.item() if hasattr(number, "item") else number
+def checked_config(config: object) -> LoraConfig:
+    """`config`, or the defaults for None."""
+    if config is not None and not isinstance(config, LoraConfig):
+        kind = type(config)
+        raise InputError(f"Expected a jaxlora.LoraConfig, not a {kind.__module__}.{kind.__name__}.")
+    return config or LoraConfig()
+
+
+def _plain(number: Any) -> int | float:
+    return int(number) if number == int(number) else float(number)
 
 
 def _check_regex(field: str, pattern: str) -> None:
     try:
         re.compile(pattern)
-    except (re.error, TypeError) as error:
+    except (re.error, TypeError, OverflowError) as error:
         raise InputError(f"{field} holds {pattern!r}, which is not a valid regular expression: {error}.") from error
 
 
@@ -128,14 +142,16 @@ def read_config(values: Mapping[str, Any], where: object) -> LoraConfig:
             f"{where} uses PEFT features that jaxlora does not implement: {', '.join(unsupported)}. "
             "Merge the adapter with PEFT and load the merged model instead."
         )
-    known = {name: value for name, value in values.items() if name in fields and value is not None}
+    # A null stands for the default, but a guessed rank or alpha would change the scale in silence.
+    given = {name for name, value in values.items() if value is not None or name in ("r", "lora_alpha")}
+    known = {name: values[name] for name in fields & given}
     init = known.get("init_lora_weights", True)
     if init in _HARMLESS_INITS:
         known["init_lora_weights"] = True
     elif init not in _INITS:
         raise InputError(
-            f"{where} has init_lora_weights={init!r}, so it belongs to base weights that PEFT altered. Save it again "
-            "with PEFT's path_initial_model_for_weight_conversion, or merge it with PEFT."
+            f"{where} has init_lora_weights={init!r}, which jaxlora does not implement: it may have altered the "
+            "base weights. Save it again with PEFT's path_initial_model_for_weight_conversion, or merge it with PEFT."
         )
     try:
         return LoraConfig(**known)

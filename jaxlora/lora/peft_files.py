@@ -3,31 +3,31 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlora import files
 from jaxlora.errors import InputError
-from jaxlora.lora.adapter import PREFIX, Adapter, as_base, base_array, entries, from_tensors
+from jaxlora.lora.adapter import PREFIX, Adapter, as_base, base_array, check_adapter, entries, from_tensors
 from jaxlora.lora.card import write_card
-from jaxlora.lora.config import LoraConfig, peft_config, read_config
-from jaxlora.lora.sites import ALL_LINEAR, SCORE, Base, adaptable_sites, find_targets
+from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
+from jaxlora.lora.sites import ALL_LINEAR, SCORE, Base, adaptable_sites, find_targets, path_regex
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
+_READABLE = ("F32", "BF16", "F16", "F64")
 
 logger = logging.getLogger("jaxlora")
 
 
 def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[str, Any] | None = None) -> None:
     """Write PEFT's two files, and a model card that lists `settings`. Other files in `folder` are left alone."""
-    if not isinstance(adapter, Adapter):
-        raise InputError(f"Expected an adapter from init_adapter or load_adapter, not a {type(adapter).__name__}.")
+    check_adapter(adapter)
     folder = Path(folder).expanduser()
     config = peft_config(_spelt_out(adapter), adapter.base_name)
     metadata = {"format": "pt"} | {name: json.dumps(config[name]) for name in ("r", "lora_alpha", "target_modules")}
@@ -44,11 +44,24 @@ def _spelt_out(adapter: Adapter) -> LoraConfig:
         listed = dataclasses.replace(config, target_modules=list(dict.fromkeys(names)))
         if find_targets(listed, adapter.sites) == adapter.targets:
             config = listed
+    elif isinstance(config.target_modules, str) and _matches_other_modules(config.target_modules, adapter):
+        paths = [p for t in adapter.targets for p, rank in zip(t.site.paths, t.ranks, strict=True) if rank]
+        config = dataclasses.replace(config, target_modules=path_regex(paths))
     if config.task_type is None and any(site.kind == "head" for site in adapter.sites):
         config = dataclasses.replace(config, task_type="CAUSAL_LM")
     if adapter.has_head and SCORE not in (config.modules_to_save or ()):
         config = dataclasses.replace(config, modules_to_save=[*(config.modules_to_save or ()), SCORE])
     return config
+
+
+def _matches_other_modules(pattern: str, adapter: Adapter) -> bool:
+    """Whether a regex such as `.*mlp.*` also matches modules with no weight of their own, which PEFT refuses."""
+    if not any(site.kind in ("head", "score") for site in adapter.sites):
+        return False
+    paths = [path for site in adapter.sites for path in site.paths]
+    holders = {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
+    others = holders | {f"{holder}.act_fn" for holder in holders if holder.endswith(".mlp")} | {"model.rotary_emb"}
+    return any(re.fullmatch(pattern, other) for other in others)
 
 
 def load_adapter(
@@ -62,25 +75,28 @@ def load_adapter(
     base = as_base(model)
     path = _weights_path(source, revision)
     with files.open_tensors(path) as reader:
-        tensors = {key: reader.get_tensor(key) for key in reader.keys()}  # noqa: SIM118
+        types = {key: reader.get_slice(key).get_dtype() for key in reader.keys()}  # noqa: SIM118
+        tensors = {key: reader.get_tensor(key) for key, kind in types.items() if kind in _READABLE}
         metadata = reader.metadata() or {}
     made_for = None
     if config is None:
         values, where = _saved_config(path, metadata)
         config, made_for = read_config(values, where), values.get("base_model_name_or_path")
+    config = checked_config(config)
 
     head = tensors.get(f"{PREFIX}{SCORE}.weight")
     sites = adaptable_sites(base, config, labels=len(head) if head is not None and head.ndim else 1)
     expected = {entry.key: entry.shape for entry in entries(config, sites)}
-    problems = _take_base_copies(tensors, base)
-    problems += [f"{key}: missing" for key in expected if key not in tensors]
+    problems = _take_base_copies(tensors, base, expected)
+    problems += [f"{key}: missing" for key in expected if key not in types]
+    problems += [f"{key}: type {types[key]}, not one of {_READABLE}" for key in types if types[key] not in _READABLE]
     for key, tensor in tensors.items():
         if key not in expected:
             problems.append(f"{key}: matches no module that the config adapts")
         elif tensor.shape != expected[key]:
             problems.append(f"{key}: shape {list(tensor.shape)} in the file, but shape {list(expected[key])} is needed")
-        elif not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
-            problems.append(f"{key}: holds values that are not finite floating-point numbers")
+        elif not np.isfinite(tensor).all():
+            problems.append(f"{key}: holds values that are not finite")
     if not expected:
         problems.append(f"target_modules {config.target_modules!r} match no module")
     if problems:
@@ -126,12 +142,12 @@ def _saved_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, An
         ) from None
 
 
-def _take_base_copies(tensors: dict[str, np.ndarray], base: Base) -> list[str]:
-    """Remove the copies of an adapted embedding or head that PEFT saves; list those that differ from the base's."""
+def _take_base_copies(tensors: dict[str, np.ndarray], base: Base, trained: Container[str]) -> list[str]:
+    """Remove the copies of the embedding and head that PEFT may save; list those that differ from the base's."""
     problems = []
-    for site in base.sites:
-        key = f"{PREFIX}{site.name}.base_layer.weight"
-        if (saved := tensors.pop(key, None)) is None:
+    sites = [site for site in base.sites if site.kind in ("embedding", "head")]
+    for key, site in {f"{PREFIX}{s.name}.{end}": s for s in sites for end in ("weight", "base_layer.weight")}.items():
+        if key in trained or (saved := tensors.pop(key, None)) is None:
             continue
         if saved.shape != site.shape:
             problems.append(f"{key}: shape {list(saved.shape)} in the file, but the model has shape {list(site.shape)}")

@@ -30,7 +30,7 @@ NF4_LEVELS = _normal_levels()
 class Quantized:
     """Stands for an array [..., out, in]."""
 
-    # int8 [..., out, in], or uint8 [..., out, in / 2] with a block's first half in the low bits, its second in the high.
+    # int8 [..., out, in], or uint8 [..., out, in / 2] with a block's two halves in the low and the high bits.
     codes: jax.Array | np.ndarray
     scales: jax.Array | np.ndarray  # float32 [..., out, blocks]
     dtype: np.dtype = struct.field(pytree_node=False)  # Of the array it stands for.

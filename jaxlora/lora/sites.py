@@ -20,17 +20,19 @@ class Site:
     """A module, or with `*` in its name the same module of every layer, its arrays stacked along a first axis."""
 
     name: str
-    kind: Literal["linear", "head", "embedding", "norm", "score"]
+    # Only a user's own model has a "matrix", which all-linear leaves out, or an "array", which is never a target.
+    kind: Literal["linear", "head", "embedding", "norm", "score", "matrix", "array"]
     shape: tuple[int, ...]  # One layer's weight: [out, in], [vocabulary, hidden] or [width].
     layers: int | None = None
     bias: bool = False
+    padding: int | None = None  # The row of an embedding that gets no gradient, as with torch's padding_idx.
 
     @property
     def paths(self) -> list[str]:
         """Hugging Face module paths, one a layer."""
         if self.layers is None:
             return [self.name]
-        return [self.name.replace("*", str(layer)) for layer in range(self.layers)]
+        return [self.name.replace("*", str(layer), 1) for layer in range(self.layers)]
 
     @property
     def features(self) -> tuple[int, ...]:
@@ -78,6 +80,11 @@ def _matches(path: str, pattern: str | Sequence[str]) -> bool:
     return bool(re.fullmatch(pattern, path)) if isinstance(pattern, str) else _has_suffix(path, pattern)
 
 
+def path_regex(paths: Iterable[str]) -> str:
+    """A `target_modules` that matches these paths and no others."""
+    return "|".join(map(re.escape, paths))
+
+
 def _within(path: str, module: str) -> bool:
     return f".{module}." in f".{path}."
 
@@ -105,7 +112,7 @@ def _in_chosen_layer(path: str, config: LoraConfig) -> bool:
 
 def _is_target(path: str, site: Site, config: LoraConfig) -> bool:
     targets = _DEFAULT_TARGETS if config.target_modules is None else config.target_modules
-    if config.exclude_modules and _matches(path, config.exclude_modules):
+    if site.kind == "array" or (config.exclude_modules and _matches(path, config.exclude_modules)):
         return False
     if isinstance(targets, str):
         return site.kind == "linear" if targets.lower() == ALL_LINEAR else _matches(path, targets)
@@ -145,8 +152,10 @@ def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1) -> tuple[Si
 
 def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> None:
     """Refuse a name or pattern that selects nothing, since it is most likely misspelt."""
-    paths = [path for site in sites for path in site.paths]
-    known = sorted({path.rpartition(".")[2] for path in paths})
+    paths = [path for site in sites if site.kind != "array" for path in site.paths]
+    known = sorted({re.sub(r".*\.(?!\d+$)", "", path) for path in paths})  # A bare index is no name.
+    if config.task_type == "SEQ_CLS" and not any(site.kind == "score" for site in sites):
+        raise InputError("task_type SEQ_CLS needs a model from load_model. Train your own head with modules_to_save.")
 
     def refuse(field: str, name: str) -> None:
         raise InputError(
@@ -164,7 +173,8 @@ def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> Non
             if not any(_has_suffix(path, [name]) for path in paths):
                 refuse(field, name)
     for name in config.modules_to_save or ():
-        if not any(_within(path, name) for path in paths):
+        added_by_peft = config.task_type == "SEQ_CLS" and name in ("classifier", "pre_classifier")
+        if not added_by_peft and not any(_within(path, name) for site in sites for path in site.paths):
             refuse("modules_to_save", name)
     for field in ("rank_pattern", "alpha_pattern"):
         for key in getattr(config, field):

@@ -26,7 +26,8 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_UNSUPPORTED = ("attention_dropout", "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
+_SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ class ModelConfig:
     windows: tuple[int | None, ...]  # For each layer, how many positions a query sees, its own included.
     rope: Rope = dataclasses.field(repr=False)
     windowed_rope: Rope = dataclasses.field(repr=False)
+    pad_token_id: int | None = None
 
     @property
     def family(self) -> Family:
@@ -75,7 +77,7 @@ class ModelConfig:
             norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
         depth = self.num_hidden_layers
         return (
-            Site(EMBEDDING, "embedding", (self.vocab_size, width)),
+            Site(EMBEDDING, "embedding", (self.vocab_size, width), padding=self.pad_token_id),
             *(Site(LAYER + name, "linear", shape, depth, name.endswith(self.biased)) for name, shape in linear.items()),
             *(Site(LAYER + name, "norm", (size,), depth) for name, size in norms.items()),
             Site(FINAL_NORM, "norm", (width,)),
@@ -100,41 +102,26 @@ def _read(given: Mapping[str, Any]) -> ModelConfig:
     check_choice("model_type", given.get("model_type"), FAMILIES)
     family = FAMILIES[given["model_type"]]
     values = {**family.defaults, **given}
-    if values.get("quantization_config"):
-        raise InputError(
-            f"the checkpoint is already quantised (quantization_config: {values['quantization_config']}), in a format "
-            "jaxlora cannot read. Load the unquantised model with quantize='nf4' or 'int8'."
-        )
-    for field in _UNSUPPORTED:
-        if values.get(field):
-            raise InputError(f"{field} is {values[field]!r}, and jaxlora implements only models without it.")
+    _refuse_unsupported(values)
     for field in (*_SIZES, "max_position_embeddings"):
         check_number(field, values[field], whole=True, least=1)
-    heads, depth = values["num_attention_heads"], values["num_hidden_layers"]
+    heads = values["num_attention_heads"]
     key_heads = values.get("num_key_value_heads") or heads
     head_dim = values.get("head_dim") or values["hidden_size"] // heads
     check_number("num_key_value_heads", key_heads, whole=True, least=1)
     check_number("head_dim", head_dim, whole=True, least=2)
     check_number("rms_norm_eps", values["rms_norm_eps"], least=0)
     check_choice(family.activation_key, values[family.activation_key], ACTIVATIONS)
-    check_choice("tie_word_embeddings", values["tie_word_embeddings"], (False, True))
+    for field in _SWITCHES:
+        check_choice(field, values.get(field, False), (False, True))
     if heads % key_heads or head_dim % 2:
         raise InputError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim must be even.")
-    if values.get("layer_types"):
-        if len(values["layer_types"]) != depth:
-            raise InputError(f"layer_types has {len(values['layer_types'])} entries for {depth} layers.")
-        for kind in values["layer_types"]:
-            check_choice("an entry of layer_types", kind, ("full_attention", "sliding_attention"))
-        if values["model_type"] == "mistral":
-            raise InputError("a mistral config with layer_types is a Ministral model, which is not supported.")
-    windows = tuple(values["sliding_window"] if family.windowed(values, layer) else None for layer in range(depth))
-    for window in windows:
-        if window is not None:
-            check_number("sliding_window", window, whole=True, least=1)
     rope, windowed_rope = (
         read_rope(each, head_dim, values["max_position_embeddings"]) for each in _ropes(values, family)
     )
     scalar = values["query_pre_attn_scalar"] if "query_pre_attn_scalar" in family.defaults else head_dim
+    check_number("query_pre_attn_scalar", scalar, above=0)
+    pad, vocabulary = values.get("pad_token_id"), values["vocab_size"]
     return ModelConfig(
         model_type=values["model_type"],
         **{field: values[field] for field in _SIZES},
@@ -146,10 +133,43 @@ def _read(given: Mapping[str, Any]) -> ModelConfig:
         activation=values[family.activation_key],
         attention_scale=scalar**-0.5,
         biased=family.biased(values),
-        windows=windows,
+        windows=_windows(values, family),
         rope=rope,
         windowed_rope=windowed_rope,
+        pad_token_id=pad % vocabulary if isinstance(pad, int) and -vocabulary <= pad < vocabulary else None,
     )
+
+
+def _refuse_unsupported(values: Mapping[str, Any]) -> None:
+    if quantised := values.get("quantization_config") or values.get("quantization"):  # The second is MLX's.
+        method = quantised.get("quant_method", quantised) if isinstance(quantised, dict) else quantised
+        raise InputError(
+            f"the checkpoint is already quantised (quantization_config: {method}), in a format jaxlora cannot read. "
+            "Load the unquantised model with quantize='nf4' or 'int8'."
+        )
+    for field in _UNSUPPORTED:
+        if values.get(field):
+            raise InputError(f"{field} is {values[field]!r}, and jaxlora implements only models without it.")
+    if not values.get("is_causal", True):
+        raise InputError("is_causal is false, and jaxlora implements only causal attention.")
+    if values.get("attention_dropout"):
+        raise InputError("attention_dropout is not implemented. It acts in training only; set it to 0 to go without.")
+
+
+def _windows(values: Mapping[str, Any], family: Family) -> tuple[int | None, ...]:
+    depth = values["num_hidden_layers"]
+    if kinds := values.get("layer_types"):
+        if not isinstance(kinds, list) or len(kinds) != depth:
+            raise InputError(f"layer_types is {kinds!r}; it must list one type for each of the {depth} layers.")
+        for kind in kinds:
+            check_choice("an entry of layer_types", kind, ("full_attention", "sliding_attention"))
+        if values["model_type"] == "mistral":
+            raise InputError("a mistral config with layer_types is a Ministral model, which is not supported.")
+    windows = tuple(values["sliding_window"] if family.windowed(values, layer) else None for layer in range(depth))
+    for window in windows:
+        if window is not None:
+            check_number("sliding_window", window, whole=True, least=1)
+    return windows
 
 
 def _ropes(values: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -159,6 +179,8 @@ def _ropes(values: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], d
         raise InputError("rope_scaling and rope_parameters must be JSON objects or null.")
     outside = {name: values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     if family.local_rope:
+        if not all(isinstance(value, dict | None) for value in new.values()):
+            raise InputError("rope_parameters must hold an object each for full_attention and sliding_attention.")
         local = outside | {"rope_theta": values["rope_local_base_freq"]} | (new.get("sliding_attention") or {})
         return outside | (new.get("full_attention") or {}) | old, local
     if any(isinstance(value, dict) for value in new.values()):

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxlora.errors import check_number
+
 Values = Mapping[str, Any]
 
 
@@ -28,16 +30,20 @@ def _llama_biases(values: Values) -> tuple[str, ...]:
     return _attention_biases(values) + (("gate_proj", "up_proj", "down_proj") if values.get("mlp_bias") else ())
 
 
-def _listed(values: Values, layer: int, otherwise: bool) -> bool:
-    return values["layer_types"][layer] == "sliding_attention" if values.get("layer_types") else otherwise
-
-
 def _qwen_windowed(values: Values, layer: int) -> bool:
-    return bool(values.get("use_sliding_window")) and _listed(values, layer, layer >= values["max_window_layers"])
+    if not values.get("use_sliding_window"):
+        return False
+    if values.get("layer_types"):
+        return values["layer_types"][layer] == "sliding_attention"
+    check_number("max_window_layers", values["max_window_layers"], whole=True)
+    return layer >= values["max_window_layers"]
 
 
 def _gemma_windowed(values: Values, layer: int) -> bool:
-    return _listed(values, layer, (layer + 1) % values["sliding_window_pattern"] != 0)
+    if values.get("layer_types"):
+        return values["layer_types"][layer] == "sliding_attention"
+    check_number("sliding_window_pattern", values["sliding_window_pattern"], whole=True, least=1)
+    return (layer + 1) % values["sliding_window_pattern"] != 0
 
 
 _LLAMA = {
@@ -79,6 +85,7 @@ _GEMMA = _LLAMA | {
     "rope_theta": 1e6,
     "rope_local_base_freq": 10000.0,
     "tie_word_embeddings": True,
+    "pad_token_id": 0,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
     "sliding_window_pattern": 6,

@@ -1,5 +1,6 @@
 """Reading and writing models in the Hugging Face layout."""
 
+import collections
 import json
 import math
 import shutil
@@ -160,6 +161,8 @@ def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None 
     shards = _plan_shards(model.config, dtype)
     _check_destination(folder, model.origin, sharded=len(shards) > 1)
 
+    if len(shards) > 1:  # A tensor that overflows must be found before the first shard is written.
+        collections.deque(_host_tensors(model, dtype), maxlen=0)
     tensors = _host_tensors(model, dtype)
     for file, names in shards.items():
         files.write_tensors(folder / file, dict(next(tensors) for _ in names), {"format": "pt"})

@@ -17,6 +17,15 @@ _NEEDS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
 }
+_OPTIONAL = (
+    "factor",
+    "original_max_position_embeddings",
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +52,10 @@ def read_rope(values: Mapping[str, Any], head_dim: int, max_positions: int) -> R
     check_choice("rope_type", kind, _NEEDS)
     if values.get("partial_rotary_factor") not in (None, 1):
         raise InputError("partial_rotary_factor is not supported: every feature of a head must be rotated.")
-    for field in ("rope_theta", *_NEEDS[kind]):
+    check_number("rope_theta", values.get("rope_theta"), above=1)
+    for field in (*_NEEDS[kind], *filter(values.get, _OPTIONAL)):
         check_number(field, values.get(field), above=0)
+    check_choice("truncate", values.get("truncate", True), (False, True))
     # Rounded as transformers rounds them, because late positions magnify the last bit.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     plain = 1 / (values["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
@@ -55,8 +66,8 @@ def read_rope(values: Mapping[str, Any], head_dim: int, max_positions: int) -> R
     gain = 1.0
     if kind == "llama3":
         low, high = values["low_freq_factor"], values["high_freq_factor"]
-        turns = trained * plain / (2 * math.pi)
-        slowed = 1 - np.clip((turns - low) / (high - low), 0, 1)
+        check_number("high_freq_factor", high, least=low)
+        slowed = np.interp(trained * plain / (2 * math.pi), [low, high], [1, 0])
     elif kind == "yarn":
         slowed, gain = _yarn_ramp(values, head_dim, trained), _yarn_gain(values, factor)
     return Rope(tuple((plain / factor * slowed + plain * (1 - slowed)).tolist()), gain)

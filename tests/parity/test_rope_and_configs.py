@@ -26,7 +26,8 @@ KINDS = {
     "yarn without a factor": {"rope_type": "yarn", "factor": None} | TRAINED,
     "yarn with a gain": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.8} | TRAINED,
     "yarn with mscale": {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.7} | TRAINED,
-    "yarn with betas": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8, "beta_slow": 2, "truncate": False} | TRAINED,
+    "yarn with betas": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8, "beta_slow": 2, "truncate": False}
+    | TRAINED,
 }
 SPELLINGS = {
     "new": lambda rope: {"rope_parameters": rope | {"rope_theta": 5e4}},

@@ -1,0 +1,26 @@
+"""Running a user's own model with an adapter, inside their own loss."""
+
+from typing import Any
+
+import jax
+
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import Adapter, as_base
+from jaxlora.lora.apply import bind, merge
+from jaxlora.lora.sites import Base
+
+
+def with_adapter(model: Any, adapter: Adapter, *, key: jax.Array | None = None) -> Any:
+    """A copy of your NNX module or parameter pytree that computes with `adapter`. Call it inside your loss.
+
+    It is pure, and works under jit and grad. `key` turns on `lora_dropout`, and reseeds the module's own random
+    streams, which would otherwise repeat at every step.
+    """
+    from jaxlora.lora.nnx_layers import swap_layers  # NNX is slow to import.
+
+    if isinstance(model, Base):
+        raise InputError("with_adapter is for your own models. With one from load_model, pass adapter= to forward.")
+    model = jax.lax.stop_gradient(model)
+    merged, base = merge(model, adapter), as_base(model)
+    factored = {name: base.module(name) | bound for name, bound in bind(base, adapter).items() if "A" in bound}
+    return swap_layers(merged, factored, adapter.config.lora_dropout, key)

@@ -1,0 +1,74 @@
+"""Weighted sums of adapters."""
+
+import logging
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxlora.errors import InputError, check_number
+from jaxlora.lora.adapter import Adapter, check_adapter, entries, from_tensors
+from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.sites import Site, path_regex
+
+logger = logging.getLogger("jaxlora")
+
+
+def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | None = None) -> Adapter:
+    """One adapter whose change to the base is the weighted sum of the changes of `adapters`. Weights default to 1.
+
+    The factors are set side by side, so the sum is exact and each module's rank is the sum of their ranks.
+    """
+    weights = _checked(adapters, weights)
+    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
+    axes: dict[str, int] = {}
+    ranks: dict[str, int] = defaultdict(int)
+    for adapter, weight in zip(adapters, weights, strict=True):
+        tensors = adapter.tensors()
+        scales = {target.site: target.scales for target in adapter.targets}
+        for entry in entries(adapter.config, adapter.sites):
+            if entry.part == "A":
+                pieces[entry.key].append(tensors[entry.key])
+                ranks[entry.site.paths[entry.layer or 0]] += entry.shape[0]
+            else:
+                pieces[entry.key].append(tensors[entry.key] * (weight * scales[entry.site][entry.layer or 0]))
+            axes[entry.key] = 0 if entry.part == "A" else 1
+    first = adapters[0]
+    joined = {key: np.concatenate(parts, axes[key]) for key, parts in pieces.items()}
+    return from_tensors(joined, _unscaled_config(ranks, first.sites), first.sites, first.base_name)
+
+
+def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> list[float]:
+    if not isinstance(adapters, list | tuple) or not adapters:
+        raise InputError("combine_adapters needs a list of one or more adapters.")
+    if weights is None:
+        weights = [1.0] * len(adapters)
+    if np.shape(np.asarray(weights, object)) != (len(adapters),):
+        raise InputError(f"weights is {weights!r}; give one number for each of the {len(adapters)} adapters.")
+    for index, (adapter, weight) in enumerate(zip(adapters, weights, strict=True)):
+        check_adapter(adapter)
+        check_number(f"weights[{index}]", weight)
+        whole = [target.site.name for target in adapter.targets if any(target.replaced)]
+        if adapter.config.use_dora or whole:
+            cause = f"trains {', '.join(whole)} whole (modules_to_save)" if whole else "has use_dora"
+            raise InputError(
+                f"adapters[{index}] {cause}, so its change is not of low rank and cannot be combined exactly. "
+                "Merge it into the base instead."
+            )
+        if differing := sorted({site.name for site in set(adapter.sites) ^ set(adapters[0].sites)}):
+            raise InputError(f"adapters[{index}] and adapters[0] fit bases that differ in {', '.join(differing)}.")
+    if len(names := {adapter.base_name for adapter in adapters}) > 1:
+        logger.warning("Combining adapters made for different bases: %s.", ", ".join(sorted(map(str, names))))
+    return [float(weight) for weight in weights]
+
+
+def _unscaled_config(ranks: Mapping[str, int], sites: tuple[Site, ...]) -> LoraConfig:
+    """The config that gives exactly these module paths these ranks, each with a scale of 1."""
+    usual = statistics.mode(ranks.values())
+    pattern = {f"^{re.escape(path)}": rank for path, rank in ranks.items() if rank != usual}
+    names = list(dict.fromkeys(path.rpartition(".")[2] for path in ranks))
+    named = {path for site in sites for path in site.paths if path.rpartition(".")[2] in names}
+    targets = names if named == set(ranks) else path_regex(ranks)
+    return LoraConfig(r=usual, lora_alpha=usual, target_modules=targets, rank_pattern=pattern, alpha_pattern=pattern)

@@ -1,0 +1,57 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlora as jl
+from jaxlora.models.config import read_config
+from jaxlora.models.rope import rotate
+from tests.tiny import CONFIG
+
+GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'; choose one of 'llama'"),
+        ({"model_type": None}, "model_type"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "factor is '4'"),
+        ({"rope_scaling": "linear"}, "rope_scaling"),
+        ({"rope_parameters": {"full_attention": {}}}, "by layer type"),
+        ({"rope_theta": None}, "rope_theta"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "already quantised .*gptq.*quantize='nf4'"),
+        ({"quantization": {"bits": 4}}, "already quantised"),
+        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"attention_dropout": 0.1}, "attention_dropout .* set it to 0"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"hidden_size": "32"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "Ministral"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
+        (QWEN | {"use_sliding_window": "false"}, "use_sliding_window"),
+        (QWEN | {"use_sliding_window": True, "max_window_layers": None}, "max_window_layers"),
+        (QWEN | {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        (GEMMA | {"layer_types": 2}, "layer_types"),
+        (GEMMA | {"sliding_window_pattern": 0}, "sliding_window_pattern"),
+        (GEMMA | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (GEMMA | {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        (GEMMA | {"rope_parameters": {"rope_theta": 1e4}}, "full_attention and sliding_attention"),
+    ],
+)
+def test_what_is_not_implemented_or_makes_no_sense_is_refused_by_name(changes, message):
+    with pytest.raises(jl.InputError, match=f"^the/config.json: .*{message}"):
+        read_config(CONFIG | changes, "the/config.json")
+
+
+def test_late_positions_stay_distinct_in_bfloat16():
+    rope = read_config(CONFIG, "config").rope
+    turned = rotate(jnp.ones((1, 2, 1, 8), jnp.bfloat16), rope.tables(np.array([[8190, 8191]])))
+    angles = np.outer([8190, 8191], 10000.0 ** -(np.arange(4) / 4))
+    expected = np.concatenate([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)], -1)
+    assert turned.dtype == jnp.bfloat16 and np.abs(expected[0] - expected[1]).max() > 0.5
+    np.testing.assert_allclose(np.asarray(turned, np.float64)[0, :, 0], expected, atol=0.01)
