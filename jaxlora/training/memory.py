@@ -21,7 +21,7 @@ from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
 from jaxlora.training.arrays import ArrayData
 from jaxlora.training.config import TrainConfig
-from jaxlora.training.engine import gradients
+from jaxlora.training.engine import Engine
 from jaxlora.training.task import Plan, Task, choose_plan, make_loader, planned
 
 _CPU_SLOTS, _ACCELERATOR_SLOTS = 512, 8192  # In one call. More gains little, and on a CPU it leaves the cache.
@@ -69,7 +69,7 @@ def fit_plan(
         need = held + scratch.most(plan, enough=limit - held)
         if need <= limit:
             of = f" of {_size(limit / _USABLE)}" if np.isfinite(limit) else ""
-            logger.info("A step needs %s%s on each device, with %s.", _size(need), of, _spelt(plan, task))
+            logger.info("A step needs up to %s%s on each device, with %s.", _size(need), of, _spelt(plan, task))
             return plan
     advice = _smaller_steps(plan, task, config) + _smaller_weights(task, group)
     raise _too_large(f"With {_spelt(plan, task)}, a step needs", need, limit, advice)
@@ -108,7 +108,7 @@ class _Scratch:
     """
 
     def __init__(self, task: Task, config: TrainConfig, group: Group, step: int) -> None:
-        self._task, self._group, self._step = task, group, step
+        self._task, self._group, self._step, self._reproducible = task, group, step, config.reproducible
         self._loader = functools.cache(lambda plan: make_loader(task.data, config, plan, group.size))
         self._measured: dict[str | None, tuple[int, int]] = {}  # For each remat, the latest (slots, bytes).
 
@@ -138,11 +138,10 @@ class _Scratch:
 
     def _compile(self, plan: Plan, batch: Any) -> int:
         task, group = self._task, self._group
-        # Placed as the engine places them, so that the run finds this very program in JAX's cache.
-        model, seed = group.share((planned(task.model, plan), np.uint32(0)))
-        adapter, done = group.replicate((task.adapter, np.int32(0)))
-        arguments = (task.objective, model, adapter, seed, done, group.split(batch))
-        analysis = group.lower(gradients, *arguments, static=(0,), shared=(1, 3)).compile().memory_analysis()
+        # Through the engine, so that the run finds this very program in JAX's cache.
+        engine = Engine(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
+        lowered = engine.lower_gradients(group.replicate(task.adapter), group.split(batch))
+        analysis = lowered.compile().memory_analysis()
         return analysis.temp_size_in_bytes if analysis else 0
 
 

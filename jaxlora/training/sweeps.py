@@ -130,7 +130,7 @@ def _fitted(task: Task, count: int, config: TrainConfig, group: Group) -> tuple[
         slots = max(memory.update_slots(task, config, group), loader.row_lengths[-1])
         together = int(memory.useful_slots(group) // slots)
     together = max(n for n in range(1, count + 1) if n <= max(together, 1) and count % n == 0)
-    if together > 1:
+    if together > 1 and not config.reproducible:  # Its bits must not depend on the devices.
         wide = dataclasses.replace(task, objective=dataclasses.replace(task.objective, together=together))
         with contextlib.suppress(InputError):  # Any other fault is met again below.
             return wide, memory.fit_plan(wide, config, group, adjust=False)
@@ -171,7 +171,7 @@ def sweep(
     if group.leads:
         report.announce(single, group)
 
-    engine = Engine(group, planned(model, plan), task.objective, starts[0])
+    engine = Engine(group, planned(model, plan), task.objective, starts[0], config.reproducible)
     references = [no_reference(each) if single.needs_reference else None for each in (task.data, task.eval_data)]
     rates = np.array([own["learning_rate"] for own in settings], np.float32)
     loader = make_loader(task.data, config, plan, group.size)
@@ -184,7 +184,9 @@ def sweep(
     ):
         for update in updates:
             sums, _ = engine.sum_gradients(learner, engine.place(update.batches, references[0]), config)
-            learner, stats = group.run(_apply, optimizer, rates, learner, sums, shared=(0, 1), donate=(2,))
+            learner, stats = group.run(
+                _apply, optimizer, rates, learner, sums, shared=(0, 1), donate=(2,), apart=config.reproducible
+            )
             stats = group.fetch(stats)
             losses.append(stats.loss)
             in_a_row = np.where(stats.skipped, in_a_row + 1, 0)

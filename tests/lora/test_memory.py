@@ -55,7 +55,7 @@ def test_a_run_that_fits_says_what_it_needs_and_compiles_its_step_once(caplog):
     task = text_task([4] * 16 + [300])
     with caplog.at_level(logging.INFO, "jaxlora"):
         jl.train(task.model, task.adapter, task.data, CONFIG)
-    assert re.search(r"A step needs [\d.]+ MiB of [\d.]+ GiB on each device, with remat=", caplog.text)
+    assert re.search(r"A step needs up to [\d.]+ MiB of [\d.]+ GiB on each device, with remat=", caplog.text)
 
     events = []
     jax.monitoring.register_event_duration_secs_listener(note := lambda event, *_, **__: events.append(event))

@@ -179,6 +179,16 @@ def test_training_on_two_devices_learns_resumes_exactly_and_exports(net, tmp_pat
     )
 
 
+def test_a_loop_of_ones_own_learns_and_goes_on_from_a_saved_state(net, tmp_path):
+    batch = {"x": X, "y": (X[:, 0] > 0).astype(np.int32)}
+    adapter = jl.init_adapter(net, jl.LoraConfig(r=2, target_modules=["head"]))
+    start = jl.init_state(net, adapter, jl.TrainConfig(learning_rate=1e-2), objective=cross_entropy)
+    state, first = jl.train_step(net, start, batch)
+    jl.save_state(state, tmp_path / "state")
+    _, second = jl.train_step(net, jl.load_state(tmp_path / "state", start), batch)
+    assert second.loss == jl.train_step(net, state, batch)[1].loss < first.loss
+
+
 @pytest.mark.parametrize(
     ("model", "config", "message"),
     [
