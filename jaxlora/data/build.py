@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from jaxlora.data.dataset import EVENTS, Builder, Dataset, Origin
 from jaxlora.data.encode import Encoder, Rendered
-from jaxlora.data.records import Pair, Parser, Record, Tokens
+from jaxlora.data.records import Pair, Parser, Plain, Record, Tokens
 from jaxlora.data.template import SetupFault
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.errors import InputError
@@ -105,6 +105,8 @@ class _Pass:
         if controls := [side.control for side in texts if side.control]:
             self.count("control_tokens", f"{controls[0]} in {where}")
         self.count("left_out", where, any([side.left_out for side in texts]))
+        first = record.sides[0]
+        self.count("no_prompt", where, kind == "preference" and isinstance(first, Plain) and not first.answer)
         return _Pending(where, record, sides)
 
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:

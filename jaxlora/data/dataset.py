@@ -31,6 +31,7 @@ EVENTS = {
     "cut_pairs": "Pairs dropped as max_length left no difference or no label",
     "ties": "Tied pairs left out",
     "control_tokens": "Records whose text holds control tokens, which are read as the real thing",
+    "no_prompt": "Preference records with no prompt field and no shared start",
     "left_out": "Records whose system prompt or tools the chat template leaves out",
 }
 
@@ -111,7 +112,7 @@ class Dataset(Summarised):
         """Depends on the tokens, labels and pairs and on their order, not on the file they came from."""
         digest = hashlib.sha256(" ".join([self.kind, *(self.store.digests[name] for name in COLUMNS)]).encode())
         if self._rows is not None:
-            digest.update(self._rows.astype("<i8"))
+            digest.update(self._rows.astype("<i8").tobytes())
         return digest.hexdigest()
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxlora.data.messages import tool_name
 from jaxlora.data.records import Chat, Plain, Side, Tokens
 from jaxlora.data.spans import Span, Spans
-from jaxlora.data.template import Template, SetupFault
+from jaxlora.data.template import SetupFault, Template
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.data.values import as_text
 from jaxlora.errors import InputError

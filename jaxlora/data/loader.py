@@ -90,7 +90,7 @@ class Loader:
         for length, rows in rounds:
             batch = self.empty_batch(length)
             for index, members in enumerate(rows):
-                batch.row[index] = next(numbers)  # type: ignore[index]
+                batch.row[index] = next(numbers)
                 row = {name: values[index] for name, values in vars(batch).items()}
                 used += fill_row(row, members, share=self.layout.share_prefixes, reference=self._reference)
             batches.append(batch)

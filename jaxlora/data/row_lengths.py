@@ -53,10 +53,10 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
 
 def _menus(top: int, grain: int, most: int) -> list[tuple[int, ...]]:
     """Sets of lengths to try. Lengths close together add up to any total; spread ones suit updates of a row or two."""
-    menus = {}
-    for step, counts in itertools.product({grain, _round_up(top / 12, grain)}, _STEPS_DOWN):
-        lengths = tuple(top - step * count for count in counts[:most] if top > step * count)
-        menus[lengths] = None
+    menus = {
+        tuple(top - step * count for count in counts[:most] if top > step * count)
+        for step, counts in itertools.product([grain, _round_up(top / 12, grain)], _STEPS_DOWN)
+    }
     return sorted(menus, key=lambda lengths: (len(lengths), lengths))
 
 

@@ -10,7 +10,7 @@ from jaxlora.errors import InputError, suggest
 _NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "source", "src", "input", "inputs"),
     "answer": ("completion", "output", "answer", "response", "solution", "target", "tgt", "outputs", "targets"),
-    "context": ("input", "context"),
+    "context": ("input", "inputs", "context"),
     "messages": ("messages", "conversations", "conversation"),
     "text": ("text",),
     "input_ids": ("input_ids",),
@@ -78,8 +78,8 @@ def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: boo
     keys = list(keys)
     present = _known_fields(keys, columns)
     roles: dict[str, str] = {}
-    for role, names in _NAMES.items():
-        found = [name for name in names if name in present and name not in roles.values()]
+    for role, aliases in _NAMES.items():
+        found = [name for name in aliases if name in present and name not in roles.values()]
         found = [name for name in found if name in columns and name != "input"] or found
         if role == "answer" and len(found) > 1:
             if (partner := _PARTNERS.get(roles.get("prompt", ""))) in found:
@@ -141,5 +141,6 @@ def _no_shape(keys: list[str], roles: dict[str, str]) -> str:
     else:
         hint = next(filter(None, (suggest(field_name(key), KNOWN_FIELDS) for key in keys[:12])), "")
         return f"The record's fields ({listed}) match no known shape.{hint} {_HELP}"
-    hint = next(filter(None, (suggest(field_name(key), names) for key in keys[:12])), "")
+    unknown = [name for name in map(field_name, keys[:12]) if name not in KNOWN_FIELDS]
+    hint = next(filter(None, (suggest(name, names) for name in unknown)), "")
     return f"The field {missing!r} is missing or null; the record has {listed}.{hint} {_HELP}"

@@ -9,7 +9,7 @@ import functools
 import re
 from typing import Any
 
-from jaxlora.data.template import CLOSE, OPEN, Message, Template
+from jaxlora.data.template import CLOSE, OPEN, Message, SetupFault, Template
 from jaxlora.data.values import common_start
 from jaxlora.errors import InputError
 
@@ -23,16 +23,22 @@ class Spans:
 
     def __init__(self, template: Template, control_tokens: re.Pattern[str]) -> None:
         self._template, self._control = template, control_tokens
+        try:
+            written = template.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "86420"}])
+        except InputError:
+            return
+        if "86420" not in written:
+            raise SetupFault(f"The chat template from {template.origin} does not write an answer's text. Pass another.")
 
     def find(self, messages: list[Message], tools: Any, turns: list[int], text: str) -> list[Span]:
         """The character ranges in `text`, the rendered `messages`, of the assistant's messages numbered `turns`."""
         if not turns:
             return []
-        if turns == [len(messages) - 1] and (last := self._by_prefixes(messages, tools, turns, text)):
-            return last
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         spans = self._by_marks(messages, tools, text)
         if len(spans) != len(answers):
+            if turns == [len(messages) - 1] and (last := self._by_prefixes(messages, tools, turns, text)):
+                return last
             spans = self._by_holes(messages, tools, answers, text)
         if spans:
             by_turn = dict(zip(answers, spans, strict=True))
@@ -76,7 +82,9 @@ class Spans:
             )
         except (InputError, ValueError):
             return []
-        if len(gaps) != len(answers) + 1:
+        # Some templates write a tool's result inside the turn that called it, so it goes when that turn does.
+        results = [message["content"].strip() for message in messages if message["role"] == "tool"]
+        if len(gaps) != len(answers) + 1 or any(each in text and each not in "".join(gaps) for each in results):
             return []
         for index, gap in enumerate(gaps):
             gap = gap.removeprefix(tail) if index else gap

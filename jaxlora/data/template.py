@@ -102,7 +102,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             _check_size(len(left) * right if isinstance(left, Sized) else left * len(right))
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _spend(5)
         _check_arguments((*args, *kwargs.values()))
         if isinstance(function, LoopContext):
@@ -148,7 +148,8 @@ class Template:
                     assignment.node, "_bounded", [], [], None, None, lineno=assignment.lineno
                 )
             self.marks_answers = any(name.name == "_open" for name in tree.find_all(nodes.Name))
-            self._compiled = sandbox.from_string(tree.set_environment(sandbox))
+            tree.set_environment(sandbox)
+            self._compiled = sandbox.from_string(tree)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}," if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise SetupFault(f"The chat template from {origin}{line} is not valid Jinja: {error}") from error

@@ -13,7 +13,7 @@ import tokenizers
 
 from jaxlora import files
 from jaxlora.data.messages import read_messages
-from jaxlora.data.template import PLAIN, Template, SetupFault
+from jaxlora.data.template import PLAIN, SetupFault, Template
 from jaxlora.data.values import as_text, plain_value
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError

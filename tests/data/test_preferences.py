@@ -41,6 +41,11 @@ def test_strings_with_an_explicit_or_implicit_prompt(record):
     assert data[0].margins.tolist() == [0.5]
 
 
+def test_answers_with_no_prompt_at_all_are_reported(caplog):
+    assert read([{"promt": "Q", "chosen": "x", "rejected": "y"}]) == ["<s>«x</s>»", "<s>«y</s>»"]
+    assert "no prompt field" in caplog.text
+
+
 def test_only_the_turn_that_differs_is_trained():
     chosen, _ = read([{"chosen": turns("1", "2", "3", "4"), "rejected": turns("1", "2", "3", "5")}])
     assert chosen.count("«") == 1

@@ -73,6 +73,24 @@ def test_answers_are_found_in_awkward_templates(template, expected):
     assert shown(load_data([{"messages": turns("1", "2", "3", "4")}], toy_tokenizer(template))) == [expected]
 
 
+def test_a_tool_result_inside_the_calling_turn_is_never_a_label():
+    tokenizer = toy_tokenizer(
+        "{% for m in messages if m.role != 'tool' %}{{ m.content }}"
+        "{% if m.tool_calls %}add={{ messages[2].content if messages[2] }}{% endif %}</s>{% endfor %}"
+    )
+    messages = [*turns("Q"), {"role": "assistant", "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "R"}]
+    with pytest.raises(InputError, match="cannot be told"):
+        load_data([{"messages": messages}], tokenizer)
+
+
+def test_a_template_that_drops_the_text_is_refused():
+    tokenizer = toy_tokenizer(
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}.{% endfor %}"
+    )
+    with pytest.raises(InputError, match="does not write an answer"):
+        load_data([{"messages": turns("Q", "A")}], tokenizer)
+
+
 def test_answers_that_cannot_be_found_are_an_error():
     tokenizer = toy_tokenizer("{% for m in messages | reverse %}{{ m.content | upper }}{% endfor %}")
     with pytest.raises(InputError, match="cannot be told"):

@@ -94,6 +94,7 @@ def test_qwen3_reasoning_and_tools(tmp_path):
     assert data[0].tokens[0].tolist() == their_ids(theirs, messages, tools=TOOLS)
     assert re.findall("«(.*?)»", shown(data, ours)[0], re.DOTALL) == [
         "Hello.<|im_end|>\n",
-        '<think>\nkept\n</think>\n\n<tool_call>\n{"name": "add", "arguments": {"x": 1.5, "a": "é"}}\n</tool_call><|im_end|>\n',
+        "<think>\nkept\n</think>\n\n"
+        '<tool_call>\n{"name": "add", "arguments": {"x": 1.5, "a": "é"}}\n</tool_call><|im_end|>\n',
         "<think>\n\n</think>\n\nTwo.<|im_end|>\n",
     ]
