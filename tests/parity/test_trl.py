@@ -98,7 +98,7 @@ def test_reference_free_losses(folder, tmp_path, loss):
         theirs = -chosen - ORPOTrainer.odds_ratio_loss(settings, chosen, rejected)[0]
     torch.testing.assert_close(theirs.double(), formula, rtol=1e-6, atol=1e-6)
     # Most rows of this layout are padding, where ORPO's odds have no finite value.
-    layout = jl.batch.Layout(row_length=64, rows_per_device=8)
+    layout = jl.Layout(row_length=64, rows_per_device=8)
     ours = measure(DPO(loss=loss, beta=0.7, gamma=0.3), model, adapter, PAIRS, layout=layout)
     assert_same(ours, peer, formula.mean())
 
