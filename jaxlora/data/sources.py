@@ -135,7 +135,7 @@ def _read_parquet(path: Path, fields: Collection[str]) -> Records:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise InputError(f"Reading {path} needs pyarrow: pip install 'jaxlora[parquet]'.") from error
+        raise InputError(f"Reading {path} needs pyarrow: pip install pyarrow.") from error
     try:
         with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             names = file.schema_arrow.names

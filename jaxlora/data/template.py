@@ -153,6 +153,7 @@ class Template:
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}," if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise SetupFault(f"The chat template from {origin}{line} is not valid Jinja: {error}") from error
+        self._compiled.globals = {}  # They are among the variables, and Jinja would list them again at each render.
         self._variables = {**sandbox.globals, **variables, "documents": None}
 
     def render(
