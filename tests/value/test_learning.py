@@ -71,10 +71,12 @@ def test_a_rated_set_larger_than_the_buffer_teaches_the_taste(method, scale):
 
 def test_direct_preferences_are_learnt_and_say_nothing_of_rewards():
     function, pairs = fresh(), samples(5, 2)
-    for better, worse in pairs:
+    for better, worse in [*pairs, *pairs]:
+        lead = function.score(better) - function.score(worse)
         function.train_on_pair(better, worse)
+        assert function.score(better) - function.score(worse) > lead
     assert (function.score_many(pairs[:, 0]) > function.score_many(pairs[:, 1])).all()
-    assert (function.n_trained, function.buffer_r, function.is_ready()) == (5, [], True)
+    assert (function.n_trained, function.buffer_r, function.is_ready()) == (10, [], True)
 
 
 def test_pairs_are_uniform_over_unequal_ratings_and_preferences():
