@@ -20,6 +20,7 @@ from jaxlora.lora.sites import Base, Target
 # would otherwise transpose the wide output gradient to find B's, which took a quarter of a step on a CPU.
 Module = Mapping[str, Any]
 KEEP = "keep"  # Marks the values that are dear to recompute in the backward pass.
+_FEW_ROWS = 16
 
 
 def check_fits(base: Base, adapter: Adapter) -> None:
@@ -99,6 +100,22 @@ def times(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -
     return y.reshape(*x.shape[:-1], -1)
 
 
+def _through(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """x [..., in] through a weight [out, in], or through one for each row [R, out, in]."""
+    rows = x.reshape(-1, x.shape[-1])
+    if weight.ndim == 3 or len(rows) > _FEW_ROWS or jax.default_backend() != "cpu":
+        return times(x, weight.mT, out_dtype)
+    # Decoding on a CPU, where reading the weight is the whole cost. XLA repacks a product's second operand, so the
+    # weight goes first; the barrier stops it from swapping them back.
+    product = functools.partial(jnp.einsum, "ai,bi->ab", precision="highest", preferred_element_type=out_dtype)
+    weight = weight.astype(x.dtype)
+    if len(rows) == 1 or len(weight) <= _FEW_ROWS:
+        y = product(rows, weight)
+    else:
+        y = jax.lax.optimization_barrier(product(weight, rows)).T
+    return y.reshape(*x.shape[:-1], -1)
+
+
 def spread(vector: jax.Array, x: jax.Array) -> jax.Array:
     """A vector [width], or one for each row [R, width], shaped to multiply or add to x [..., width]."""
     if vector.ndim == 1:
@@ -115,17 +132,17 @@ def project(
     out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R."""
-    weight = dense(module["weight"], x.dtype).mT
-    y = times(x, weight, out_dtype)
+    weight = dense(module["weight"], x.dtype)
+    y = _through(x, weight, out_dtype)
     if "A" in module:
         dropped = x
         if dropout and key is not None:
             dropped = jnp.where(jax.random.bernoulli(key, 1 - dropout, x.shape), x / (1 - dropout), 0)
-        delta = times(checkpoint_name(times(dropped, module["A"].mT), KEEP), module["B"], out_dtype)
+        delta = times(checkpoint_name(_through(dropped, module["A"]), KEEP), module["B"], out_dtype)
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
             gain = spread(module["gain"], y)
-            rescaled = y if dropped is x else times(dropped, weight, out_dtype)
+            rescaled = y if dropped is x else _through(dropped, weight, out_dtype)
             delta = ((gain - 1) * checkpoint_name(rescaled, KEEP) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:

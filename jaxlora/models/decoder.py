@@ -170,7 +170,7 @@ def check_tokens(model: Model, token_ids: Any) -> jax.Array:
             f"Token id {outside[0]} is outside the vocabulary of {model.config.vocab_size}. "
             "Use the tokenizer that belongs to this model."
         )
-    return jnp.asarray(ids, jnp.int32)
+    return jnp.asarray(ids.astype(np.int32))  # Converting in JAX would compile for each new shape.
 
 
 def check_predicts_tokens(adapter: Adapter | None) -> None:
