@@ -13,6 +13,7 @@ from .errors import InputError as InputError
 from .errors import JaxloraError as JaxloraError
 from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
+from .inference import Best as Best
 from .inference import best_of_n as best_of_n
 from .inference import embed as embed
 from .inference import generate as generate
@@ -26,6 +27,7 @@ from .lora import load_adapter as load_adapter
 from .lora import merge as merge
 from .lora import save_adapter as save_adapter
 from .lora import with_adapter as with_adapter
+from .models import Cache as Cache
 from .models import Model as Model
 from .models import decode_step as decode_step
 from .models import forward as forward
@@ -33,8 +35,10 @@ from .models import load_model as load_model
 from .models import prefill as prefill
 from .models import save_model as save_model
 from .training import Run as Run
+from .training import Sweep as Sweep
 from .training import TrainConfig as TrainConfig
 from .training import TrainState as TrainState
+from .training import Trial as Trial
 from .training import evaluate as evaluate
 from .training import init_state as init_state
 from .training import load_state as load_state

@@ -41,9 +41,16 @@ def locate(source: PathLike, patterns: Sequence[str], *, revision: str | None = 
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise InputError(f"The folder {path} does not exist. Give a folder or a Hub id such as 'owner/name'.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Delayed(tqdm):
+        """Shows no bar for files that are already there."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 1})
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns), revision=revision))
+        return Path(snapshot_download(source, allow_patterns=list(patterns), revision=revision, tqdm_class=Delayed))
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
         reason = str(error).strip().partition("\n")[0]
         raise HubError(
