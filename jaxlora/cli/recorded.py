@@ -69,7 +69,7 @@ def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
         lora = {} if "adapter" in flags else chosen(lora, ["lora_dropout"])
     if lora.get("task_type") == "SEQ_CLS":  # The reward objective adds its head again.
         del lora["task_type"]
-    found = {key: value for key, value in (found | lora).items() if value is not None} | train
+    found = {key: value for key, value in found.items() if value is not None} | lora | train
     for key, value in chosen(found, _TEXTS).items():
         if not isinstance(value, str):
             raise InputError(f"{key} is {value!r}; it must be text.")

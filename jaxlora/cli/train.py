@@ -95,6 +95,8 @@ def train(
     flags = f.given(context)
     if target_modules is not None:
         flags["target_modules"] = _targets(target_modules)
+    if lora_alpha is not None and lora_alpha.is_integer():
+        flags["lora_alpha"] = int(lora_alpha)  # PEFT's field is an int, and some readers insist.
     if config is not None:
         flags = recorded.with_recorded(flags)
     if missing := [f"--{name}" for name in ("model", "data", "out") if not flags.get(name)]:

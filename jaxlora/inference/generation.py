@@ -13,7 +13,6 @@ from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.lora.apply import check_fits
 from jaxlora.models.cache import Adapters
-from jaxlora.models.decoder import check_tokens
 from jaxlora.models.model import Model
 from jaxlora.models.serving import adapters_by_row
 
@@ -96,6 +95,11 @@ def list_prompts(prompts: Any) -> tuple[list[Any], bool]:
     return [items] if single else items, single
 
 
+def is_token_ids(prompt: Any) -> bool:
+    listed = isinstance(prompt, Iterable) and not isinstance(prompt, str)
+    return listed and all(isinstance(item, numbers.Number) for item in prompt)
+
+
 def _request(
     model: Model,
     tokenizer: Tokenizer | None,
@@ -131,13 +135,15 @@ def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any) -> tuple[int
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(ids, str | list | tuple):
         raise InputError(f"It is a {type(prompt).__name__}; give a string, a list of messages or a list of token ids.")
-    if isinstance(ids, str) or not all(isinstance(item, numbers.Number) for item in ids):
+    if not is_token_ids(ids):
         if tokenizer is None:
             raise InputError("Text and messages need a tokenizer. Pass one from load_tokenizer.")
         ids = tokenizer.encode_prompt(ids)
     if not ids:
         raise InputError("It is empty; the model needs at least one token to continue.")
-    check_tokens(model, np.asarray(ids))
+    size = model.config.vocab_size
+    if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not 0 <= each < size]:
+        raise InputError(f"Token id {wrong[0]} is outside the vocabulary of {size}. Use this model's own tokenizer.")
     return tuple(ids)
 
 

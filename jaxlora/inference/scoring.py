@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from jaxlora.batch import Batch
 from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
-from jaxlora.errors import check_choice
+from jaxlora.errors import InputError, check_choice
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import bind
 from jaxlora.models.decoder import Bound, packed_states
@@ -35,7 +35,7 @@ def score(
     `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
     """
     check_scores(adapter)
-    return _read_each(model, tokenizer, inputs, adapter, read_scores, (), progress)
+    return _read_each(model, tokenizer, inputs, adapter, read_scores, progress)
 
 
 def embed(
@@ -52,7 +52,7 @@ def embed(
     `inputs` is as for `score`.
     """
     check_choice("pooling", pooling, _POOLS)
-    return _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], None, progress)
+    return _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], progress)
 
 
 def _mean(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
@@ -80,14 +80,15 @@ def _read_each(
     inputs: Any,
     adapter: Adapter | None,
     reader: Reader,
-    shape: tuple[int, ...] | None,
     progress: bool,
 ) -> np.ndarray:
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
     data = inputs if isinstance(inputs, Dataset) else load_inputs(inputs, tokenizer, progress=progress)
-    check_inputs("inputs", model, adapter, data)
-    results = np.zeros((len(data), *((model.config.hidden_size,) if shape is None else shape)), np.float32)
+    if len(data) and data.kind != "inputs":
+        raise InputError("This data was prepared for training. Pass its source, or read that with load_inputs.")
+    check_inputs(data.kind, model, adapter, data)
+    results = np.zeros(len(data) if reader is read_scores else (len(data), model.config.hidden_size), np.float32)
     if not len(data):
         return results
     bound, loader = bind(model, adapter), Loader(data, batch_size=_PACKED_TOGETHER, shuffle=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlora.data import Tokenizer
 from jaxlora.errors import InputError, check_number
-from jaxlora.inference.generation import StopTokens, generate, list_prompts
+from jaxlora.inference.generation import StopTokens, generate, is_token_ids, list_prompts
 from jaxlora.inference.scoring import embed, score
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.lora.apply import check_fits
@@ -50,9 +50,9 @@ def best_of_n(
     _check_reward(model, reward)
     if n > 1 and temperature == 0:
         raise InputError("At temperature 0 all n answers are the same. Set a temperature such as 1.")
-    if tokenizer is None:
-        raise InputError("best_of_n scores text, so it needs a tokenizer. Pass one from load_tokenizer.")
     listed, single = list_prompts(prompts)
+    if tokenizer is None or any(map(is_token_ids, listed)):
+        raise InputError("best_of_n scores text, so it needs a tokenizer, and strings or messages, not token ids.")
     repeated = [prompt for prompt in listed for _ in range(n)]
     texts = generate(
         model,
@@ -86,6 +86,6 @@ def _check_reward(model: Model, reward: Any) -> None:
         check_fits(model, reward)
         return
     # Refused now, not after all the answers have been drawn.
-    if not getattr(reward, "is_ready", True):
+    if hasattr(reward, "is_ready") and not reward.is_ready():
         raise InputError("The value function has too little feedback to rank answers. Train it on a few more first.")
     reward.score_many(np.zeros((1, model.config.hidden_size), np.float32))

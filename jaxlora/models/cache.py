@@ -39,7 +39,7 @@ class Memory:
 
 @struct.dataclass(repr=False)
 class Cache(Summarised):
-    """A pytree of the keys and values so far. It refers to the model and adapter that made them, and serves no other."""
+    """A pytree of the keys and values so far, which also refers to the model and adapter that made them."""
 
     _weights: Weights
     _memory: Memory

@@ -66,6 +66,8 @@ def _stack_rows(model: Model, site: str, part: str, arrays: Sequence[jax.Array |
         neutral = jnp.ones_like(given[0]) if part == "gain" else dense(model.module(site)[part], jnp.float32)
 
     def fit(array: jax.Array) -> jax.Array:
+        if array.shape == neutral.shape:
+            return array
         return jnp.pad(array, [(0, full - own) for full, own in zip(neutral.shape, array.shape, strict=True)])
 
     return jnp.stack([neutral if array is None else fit(array) for array in arrays], axis=int(LAYER in site))

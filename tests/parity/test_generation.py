@@ -1,0 +1,78 @@
+"""Cached decoding, generation and embedding against transformers and PEFT."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("peft")
+
+import torch
+import transformers
+
+import jaxlora as jl
+from jaxlora.inference.sampling import filtered, sampling
+from tests.inference.talker import chat, talker
+from tests.parity import reference
+from tests.tiny import trained_adapter
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
+def test_cached_logits_match_before_across_and_beyond_the_window(tmp_path, family):
+    base = reference.write_reference(tmp_path / "base", family, **reference.FAMILIES[family])
+    theirs = reference.write_peft_adapter(base, tmp_path / "adapter", r=4, target_modules=["k_proj", "down_proj"])
+    model = jl.load_model(tmp_path / "base")
+    tokens = np.random.default_rng(0).integers(0, 96, (2, 4 * reference.WINDOW))
+    expected, lengths = reference.logits(theirs, tokens), np.array([2, reference.WINDOW + 3])
+
+    prompts = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
+    logits, cache = jl.prefill(model, prompts, adapter=jl.load_adapter(tmp_path / "adapter", model), capacity=32)
+    for step in range(2 * reference.WINDOW):
+        np.testing.assert_allclose(logits, expected[[0, 1], lengths + step - 1], atol=1e-4)
+        logits, cache = jl.decode_step(cache, tokens[[0, 1], lengths + step])
+
+
+def greedy_text(model, tokenizer, prompt, count):
+    if isinstance(prompt, str):
+        inputs = tokenizer(prompt, return_tensors="pt")
+    else:
+        inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+    made = model.generate(**inputs, do_sample=False, max_new_tokens=count, pad_token_id=tokenizer.eos_token_id)
+    return tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def assert_same_greedy_text(source, model, adapter, folder, prompts, count):
+    jl.save_adapter(adapter, folder)
+    theirs, tokenizer = reference.load_reference(source, folder), transformers.AutoTokenizer.from_pretrained(source)
+    expected = [greedy_text(theirs, tokenizer, prompt, count) for prompt in prompts]
+    assert all(expected) and len(set(expected)) == len(prompts)
+    assert jl.generate(model, jl.load_tokenizer(source), prompts, adapter=adapter, max_new_tokens=count) == expected
+
+
+def test_greedy_text_matches(tmp_path):
+    t = talker()
+    prompts = ["a", "a longer prompt", chat("hi"), chat("one", "two", "three")]
+    assert_same_greedy_text(t.folder, t.model, t.adapter, tmp_path, prompts, 40)
+
+
+@pytest.mark.hub
+def test_greedy_text_matches_on_smollm2(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = jl.load_model(name)
+    adapter = trained_adapter(model, target_modules=["q_proj", "v_proj"])
+    assert_same_greedy_text(name, model, adapter, tmp_path, ["The capital of France is", chat("Name a fruit.")], 12)
+
+
+def test_sampling_keeps_the_tokens_that_transformers_keeps():
+    logits = np.random.default_rng(0).normal(0, 3, (50, 200)).astype(np.float32)
+    warpers = transformers.TemperatureLogitsWarper(1.7), transformers.TopKLogitsWarper(20)
+    expected = transformers.LogitsProcessorList([*warpers, transformers.TopPLogitsWarper(0.8)])(
+        None, torch.tensor(logits)
+    )
+    ours = torch.tensor(np.asarray(filtered(logits, sampling(1.7, 20, 0.8))))
+    np.testing.assert_allclose(ours.softmax(-1), expected.softmax(-1), rtol=1e-4)
+
+
+def test_embeddings_are_the_mean_of_the_last_hidden_states():
+    t = talker()
+    theirs, rows = reference.load_reference(t.folder).model, [[5, 6, 7, 8], [5, 6, 9], [200]]
+    expected = [theirs(torch.tensor([row])).last_hidden_state[0].mean(0).detach() for row in rows]
+    np.testing.assert_allclose(jl.embed(t.model, None, rows), np.stack(expected), atol=1e-5)
