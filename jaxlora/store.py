@@ -5,14 +5,13 @@ under a checksum of its own, and names the Orbax folder beside it that holds the
 flipped bytes in silence. Replacing that one file is what commits a later save, so a good copy exists at every moment.
 """
 
-import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -75,11 +74,9 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
     arrays = {}
     try:
         any_stored = any(0 not in entry["shape"] for entry in entries.values())
-        if any_stored:
-            with _alone() as orbax:
-                stored = orbax.load(folder / manifest["folder"])
+        stored = _load_arrays(folder / manifest["folder"]) if any_stored else {}
         for index, (name, entry) in enumerate(entries.items()):
-            flat = np.empty(0, entry["dtype"]) if 0 in entry["shape"] else np.asarray(stored[f"a{index}"])
+            flat = np.empty(0, entry["dtype"]) if 0 in entry["shape"] else stored[f"a{index}"].view(entry["dtype"])
             arrays[name] = flat.reshape(entry["shape"])
     except Exception as error:  # Orbax reports truncation as a bare Exception.
         raise _damaged(folder, f"its arrays cannot be read: {_reason(error)}") from error
@@ -127,16 +124,42 @@ def _orbax() -> Any:
     return ocp
 
 
-@contextlib.contextmanager
-def _alone() -> Iterator[Any]:
-    """Orbax, set to wait for no other process. In a job of several, each one saves to folders of its own."""
+def _alone() -> dict[str, Any]:
+    """Orbax's options for waiting on no other process. In a job of several, each saves to folders of its own."""
+    own = jax.process_index()
+    return {"primary_host": own, "active_processes": {own}, "barrier_sync_key_prefix": f"jaxlora-{own}"}
+
+
+def _save_arrays(target: Path, arrays: Arrays) -> None:
+    if jax.process_count() == 1:
+        _orbax().save(target, arrays)
+        return
+    # The v1 API would run a collective, behind the back of the training loop. And Orbax writes host arrays from the
+    # first process only, so they go as bytes in a global array of which each process writes its own replica.
+    import orbax.checkpoint as ocp
+
+    options = ocp.options.MultiprocessingOptions(**_alone())
+    replica = ocp.type_handlers.ArrayHandler(primary_host=None, replica_id=None, use_replica_parallel=False)
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, replica))
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options, type_handler_registry=registry)
+    hosts = {device.process_index: device for device in jax.devices("cpu")}
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(list(hosts.values())), "hosts"), jax.P())
+    flat = {name: array.reshape(-1).view(np.uint8) for name, array in arrays.items()}
+    placed = {name: jax.make_array_from_callback(x.shape, everywhere, x.__getitem__) for name, x in flat.items()}
+    with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
+        checkpointer.save(target, placed)
+
+
+def _load_arrays(source: Path) -> Arrays:
+    """Flat arrays by their stored names."""
     context = _orbax().Context()
     if jax.process_count() > 1:
-        own = jax.process_index()
-        context.multiprocessing.primary_host, context.multiprocessing.active_processes = own, {own}
-        context.multiprocessing.barrier_sync_key_prefix = f"jaxlora-{own}"
+        for name, value in _alone().items():
+            setattr(context.multiprocessing, name, value)
     with context:
-        yield _orbax()
+        stored = _orbax().metadata(source).metadata
+        arrays = _orbax().load(source, {name: np.empty(like.shape, like.dtype) for name, like in stored.items()})
+    return {name: np.asarray(array).reshape(-1) for name, array in arrays.items()}
 
 
 def _prepare(
@@ -201,8 +224,7 @@ def _commit(folder: Path, arrays: Arrays, manifest: dict[str, Any]) -> None:
     manifest = {**manifest, "arrays": {name: _describe(array) for name, array in arrays.items()}}
     try:
         if stored:
-            with _alone() as orbax:
-                orbax.save(target, stored)
+            _save_arrays(target, stored)
             for entry in [*target.rglob("*"), target, folder]:
                 _sync(entry)
         write_json(folder / MANIFEST, {**manifest, "sha256": _checksum(manifest)})

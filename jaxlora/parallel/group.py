@@ -80,12 +80,7 @@ class Group:
     def fetch(self, tree: Any, device: Any = None) -> Any:
         """A host copy of one device's part of stacked arrays. No other device is touched."""
         device = device or self.local[0]
-
-        def part(leaf: jax.Array) -> np.ndarray:
-            shard = next(shard for shard in leaf.addressable_shards if shard.device == device)
-            return np.asarray(shard.data)[0, ...].copy()
-
-        return jax.tree.map(part, tree)
+        return jax.tree.map(lambda leaf: np.asarray(_part(leaf, device))[0, ...].copy(), tree)
 
     def fetch_all(self, tree: Any) -> Any:
         """Every device's part of stacked arrays as host arrays [size, ...]. All processes must call it."""
@@ -119,10 +114,24 @@ class Group:
         shared: tuple[int, ...] = (),
         static: tuple[int, ...] = (),
         donate: tuple[int, ...] = (),
+        apart: bool = False,
     ) -> Any:
-        """Start `function` on every device. Arguments and results are stacked, except the `shared` and `static`."""
+        """Start `function` on every device. Arguments and results are stacked, except the `shared` and `static`.
+
+        XLA fuses a program for several devices differently from one for a single device, which changes the rounding.
+        `apart` gives each device the single-device program, with no collectives, at the price of compiling for each.
+        """
         health.raise_if_simulated(self.devices)
-        return _mapped(function, self.devices, len(args), shared, static, donate)(*args)
+        if not apart:
+            return _mapped(function, self.devices, len(args), shared, static, donate)(*_boxed(args))
+        program = _single(function, shared, static, donate)
+        results = [program(*own) for own in [_parts(args, static, device) for device in self.local]]
+
+        def stack(*parts: jax.Array) -> jax.Array:
+            shape = (len(parts), *parts[0].shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, self.stacked, list(parts))
+
+        return jax.tree.map(stack, *results)
 
     def lower(
         self,
@@ -131,9 +140,38 @@ class Group:
         shared: tuple[int, ...] = (),
         static: tuple[int, ...] = (),
         donate: tuple[int, ...] = (),
+        apart: bool = False,
     ) -> Any:
         """The program that `run` would start, for inspection."""
-        return _mapped(function, self.devices, len(args), shared, static, donate).lower(*args)  # type: ignore[attr-defined]
+        if apart:
+            return _single(function, shared, static, donate).lower(*_parts(args, static, self.local[0]))
+        return _mapped(function, self.devices, len(args), shared, static, donate).lower(*_boxed(args))
+
+
+def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:
+    """Given plain in_axes, pmap pairs them with leaves and not arguments whenever the two are equal in number."""
+    return [(arg,) for arg in args]
+
+
+def _part(leaf: Any, device: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    return next(shard.data for shard in leaf.addressable_shards if shard.device == device)
+
+
+def _parts(args: tuple[Any, ...], static: tuple[int, ...], device: Any) -> list[Any]:
+    return [arg if i in static else jax.tree.map(lambda leaf: _part(leaf, device), arg) for i, arg in enumerate(args)]
+
+
+@functools.lru_cache(maxsize=256)
+def _single(
+    function: Callable[..., Any], shared: tuple[int, ...], static: tuple[int, ...], donate: tuple[int, ...]
+) -> Any:
+    def on_one_device(*args: Any) -> Any:
+        own = [arg if i in shared + static else jax.tree.map(lambda x: x[0], arg) for i, arg in enumerate(args)]
+        return jax.tree.map(lambda x: x[None], function(*own))
+
+    return jax.jit(on_one_device, static_argnums=static, donate_argnums=donate, keep_unused=True)
 
 
 @functools.lru_cache(maxsize=256)
@@ -144,11 +182,14 @@ def _mapped(
     shared: tuple[int, ...],
     static: tuple[int, ...],
     donate: tuple[int, ...],
-) -> Callable[..., Any]:
+) -> Any:
+    def on_every_device(*boxes: tuple[Any]) -> Any:
+        return function(*(arg for (arg,) in boxes))
+
     return jax.pmap(
-        function,
+        on_every_device,
         axis.AXIS,
-        in_axes=tuple(None if i in shared + static else 0 for i in range(count)),
+        in_axes=tuple((None if i in shared + static else 0,) for i in range(count)),
         static_broadcasted_argnums=static,
         donate_argnums=donate,
         devices=devices,

@@ -5,15 +5,20 @@ from jaxlora.training.evaluation import evaluate
 from jaxlora.training.loop import train
 from jaxlora.training.run import Run
 from jaxlora.training.state import TrainState, init_state, load_state, save_state, train_step
+from jaxlora.training.sweep_trials import Sweep, Trial
+from jaxlora.training.sweeps import sweep
 
 __all__ = [
     "Run",
+    "Sweep",
     "TrainConfig",
     "TrainState",
+    "Trial",
     "evaluate",
     "init_state",
     "load_state",
     "save_state",
+    "sweep",
     "train",
     "train_step",
 ]

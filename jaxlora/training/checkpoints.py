@@ -40,6 +40,14 @@ class Progress:
     best_loss: float | None = None
     stale: int = 0  # Evaluations since the best one.
 
+    def ending(self, steps: int, patience: int | None) -> str | None:
+        """The status of a run that has nothing left to do."""
+        if self.unfinished is not None:
+            return None
+        if self.step >= steps:
+            return "finished"
+        return "stopped early" if patience and self.stale >= patience else None
+
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:

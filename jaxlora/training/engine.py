@@ -1,13 +1,15 @@
 """The compiled stages of an update, and the order in which a group of devices runs them.
 
-Differentiating is one program with no collectives in it, the same for any number of devices. Adding up, exchanging
-and applying are small programs of their own.
+Differentiating is one program with no collectives in it. Adding up, exchanging and applying are small programs of
+their own.
 """
 
+import contextlib
+import ctypes
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +59,11 @@ def _apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner,
     return *step.apply(optimizer, learner, sums), optimizer.rate(learner.step)
 
 
+def _trim_heap() -> None:
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Outcome(NamedTuple):
     """What an update measured, on the host."""
 
@@ -73,10 +80,14 @@ def no_reference(data: Any) -> np.ndarray:
 class Engine:
     """A model and an objective, placed once on a group of devices. Adapters and learners are stacked."""
 
-    def __init__(self, group: Group, model: Any, objective: Objective, reference_adapter: Any = None) -> None:
+    def __init__(
+        self, group: Group, model: Any, objective: Objective, reference_adapter: Any = None, reproducible: bool = False
+    ) -> None:
         self.group, self.objective = group, objective
+        self._apart = reproducible  # For all arithmetic but plain addition, which rounds alike in any program.
         self.model = group.share(model)
         self._reference_adapter = reference_adapter
+        self._programs: set[tuple[Any, ...]] = set()
 
     @functools.cached_property
     def _reference_policy(self) -> Any:
@@ -106,7 +117,26 @@ class Engine:
                 reference[ids[new]] = row[new]
 
     def _start(self, function: Callable[..., Any], *args: Any, shared: tuple[int, ...] = ()) -> Any:
-        return self.group.run(function, self.objective, self.model, *args, static=(0,), shared=(1, *shared))
+        arguments = (self.objective, self.model, *args)
+        with self._trimmed(function, args[-1]):
+            return self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart)
+
+    @contextlib.contextmanager
+    def _trimmed(self, function: Callable[..., Any], batch: Any = None) -> Iterator[None]:
+        """Around a call that may compile, give back the heap that XLA's compiler freed, before the step needs it."""
+        program = (function, *(leaf.shape for leaf in jax.tree.leaves(batch)))
+        if is_new := program not in self._programs:
+            self._programs.add(program)
+            _trim_heap()
+        yield
+        if is_new:
+            _trim_heap()
+
+    def lower_gradients(self, adapter: Any, batch: Any) -> Any:
+        """The program that `sum_gradients` runs on a placed micro-batch, for inspection."""
+        seed, done = self.group.share(np.uint32(0)), self.group.replicate(np.int32(0))
+        arguments = (self.objective, self.model, adapter, seed, done, batch)
+        return self.group.lower(gradients, *arguments, static=(0,), shared=(1, 3), apart=self._apart)
 
     def sum_gradients(self, learner: Learner, batches: Sequence[Any], config: TrainConfig) -> tuple[Sums, float]:
         """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
@@ -137,7 +167,10 @@ class Engine:
     ) -> tuple[Learner, Outcome]:
         """One update. `learner` is donated, but only after all the gradients have arrived safely."""
         sums, seconds = self.sum_gradients(learner, batches, config)
-        learner, *measured = self.group.run(_apply, optimizer, learner, sums, shared=(0,), donate=(1,))
+        with self._trimmed(_apply):
+            learner, *measured = self.group.run(
+                _apply, optimizer, learner, sums, shared=(0,), donate=(1,), apart=self._apart
+            )
         stats, rate = self.group.fetch(measured)
         return learner, Outcome(stats, rate, seconds)
 

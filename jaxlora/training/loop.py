@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxlora.errors import InputError, JaxloraError
@@ -17,11 +18,12 @@ from jaxlora.training.checkpoints import Progress, Snapshot
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.engine import no_reference
 from jaxlora.training.folder import Folder, describe, fingerprints
-from jaxlora.training.optimizer import make_optimizer
+from jaxlora.training.memory import fit_plan
+from jaxlora.training.optimizer import Optimizer, make_optimizer
 from jaxlora.training.run import Run
 from jaxlora.training.session import Session, Setup
 from jaxlora.training.signals import StopRequest
-from jaxlora.training.step import new_learner
+from jaxlora.training.step import Learner, new_learner
 from jaxlora.training.task import Plan, checked, checked_objective, choose_plan, prepared
 
 logger = logging.getLogger("jaxlora")
@@ -57,12 +59,14 @@ def train(
     folder = Folder(config, group, fingerprints(task, config, optimizer)) if config.out else None
     tables = {"data": task.data, "eval_data": task.eval_data} if task.needs_reference else {}
     references = {name: no_reference(table) for name, table in tables.items() if table is not None}
-    start = Snapshot(Progress(), jax.device_get(jax.jit(new_learner)(task.adapter, rule)))
+    start = Snapshot(Progress(), _first_learner(task.adapter, rule))
     setup = Setup(task, config, group, choose_plan(task, config, group), rule, settings, references, start, folder)
 
     with contextlib.ExitStack() as stack:
         history: list[dict[str, Any]] = []
-        if folder is not None:
+        if folder is None:
+            setup = _fitted(setup, resumed=False)
+        else:
             stack.enter_context(folder.locked())
             setup, history = _open(setup, folder)
         stop = stack.enter_context(StopRequest())
@@ -88,6 +92,16 @@ def train(
     return session.run
 
 
+def _first_learner(adapter: Any, optimizer: Optimizer) -> Learner:
+    """It stays on the host as the state to fall back on, so its zeros are held in no memory."""
+
+    def compact(leaf: jax.Array) -> np.ndarray:
+        host = np.asarray(leaf)
+        return host if host.reshape(-1).view(np.uint8).any() else np.broadcast_to(np.zeros((), host.dtype), host.shape)
+
+    return jax.tree.map(compact, jax.jit(new_learner)(adapter, optimizer))
+
+
 def _check_options(config: TrainConfig, eval_data: Any, callbacks: Any) -> None:
     for name in ("eval_every", "patience"):
         if getattr(config, name) and eval_data is None:
@@ -98,6 +112,14 @@ def _check_options(config: TrainConfig, eval_data: Any, callbacks: Any) -> None:
         report.tensorboard_writer()
     if config.reproducible:
         use_deterministic_gpu()
+
+
+def _fitted(setup: Setup, *, resumed: bool) -> Setup:
+    """`setup` with a plan that fits in memory. Finding it compiles the step, so a finished run is left as it is."""
+    if setup.start.progress.ending(setup.steps, setup.config.patience):
+        return setup
+    earlier, step = setup.plan if resumed else None, setup.start.progress.step
+    return dataclasses.replace(setup, plan=fit_plan(setup.task, setup.config, setup.group, earlier, step=step))
 
 
 def _open(setup: Setup, folder: Folder) -> tuple[Setup, list[dict[str, Any]]]:
@@ -112,6 +134,7 @@ def _open(setup: Setup, folder: Folder) -> tuple[Setup, list[dict[str, Any]]]:
         history = folder.read_history(progress.step - (progress.unfinished is not None))
     if not setup.group.agree(progress.step):
         raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
+    setup = _fitted(setup, resumed=found is not None)
     with setup.group.together():
         folder.begin(setup.settings, damaged)
         folder.write_history(history)

@@ -135,7 +135,7 @@ def tensorboard_writer() -> Any:
     try:
         return importlib.import_module("tensorboardX").SummaryWriter
     except ImportError as error:
-        raise InputError("TensorBoard logging needs tensorboardX: pip install 'jaxlora[tensorboard]'.") from error
+        raise InputError("TensorBoard logging needs tensorboardX: pip install tensorboardX.") from error
 
 
 @contextlib.contextmanager

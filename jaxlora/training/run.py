@@ -38,7 +38,7 @@ class Run(Summarised):
         try:
             from matplotlib import pyplot, ticker
         except ImportError as error:
-            raise InputError("Plotting needs matplotlib: pip install 'jaxlora[plot]'.") from error
+            raise InputError("Plotting needs matplotlib: pip install matplotlib.") from error
         curves = {"training": curve(self.history, metric), "validation": curve(self.history, f"eval_{metric}")}
         if not any(curves.values()):
             known = {name for record in self.history for name in record}

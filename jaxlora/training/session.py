@@ -116,17 +116,12 @@ class Session:
                 self._recover(error)
 
     def _ending(self) -> str | None:
-        progress, patience = self._progress, self.config.patience
-        if progress.unfinished is not None:
-            return None
-        if progress.step >= self.setup.steps:
-            return "finished"
-        return "stopped early" if patience and progress.stale >= patience else None
+        return self._progress.ending(self.setup.steps, self.config.patience)
 
     def _advance(self) -> str:
         """Go on from the safe state, on the devices of `group`."""
         task, config, plan, group = self.setup.task, self.config, self.setup.plan, self.group
-        engine = Engine(group, planned(task.model, plan), task.objective, task.adapter)
+        engine = Engine(group, planned(task.model, plan), task.objective, task.adapter, config.reproducible)
         self._learner = group.replicate(self._safe.learner)
         loader = make_loader(task.data, config, plan, group.size)
         self._warm = False

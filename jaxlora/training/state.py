@@ -35,9 +35,9 @@ class TrainState(Summarised):
     pending: optax.MultiStepsState  # The sums of the micro-batches since the last update.
     reference: Any  # The starting adapter, for an objective that compares with it.
     seed: Array
+    accumulate: Array
     optimizer: Optimizer
     objective: Any = struct.field(pytree_node=False)
-    accumulate: int = struct.field(pytree_node=False)
     remat: str | None = struct.field(pytree_node=False)
 
     @property
@@ -75,7 +75,8 @@ def init_state(
     rule = make_optimizer(config, config.steps or 1, adapter, optimizer)
     learner, pending = _start(adapter, rule)
     reference = adapter if getattr(objective, "needs_reference", False) else None
-    return TrainState(learner, pending, reference, np.uint32(config.seed), rule, objective, accumulate, config.remat)
+    seed, calls = np.array(config.seed, np.uint32), np.array(accumulate, np.int32)
+    return TrainState(learner, pending, reference, seed, calls, rule, objective, config.remat)
 
 
 @jax.jit
@@ -199,5 +200,5 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
 
 def _fingerprints(state: TrainState) -> dict[str, Any]:
     rule = state.optimizer
-    settings = {"seed": int(state.seed), "accumulate": state.accumulate} | rule.settings()
+    settings = {"seed": int(state.seed), "accumulate": int(state.accumulate)} | rule.settings()
     return checkpoints.recipe(state.adapter, state.objective, rule.custom) | {"config": settings}

@@ -1,0 +1,57 @@
+"""What the child processes of test_processes.py do: `python -m tests.training.worker ROLE FOLDER [PORT RANK]`."""
+
+import logging
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import jaxlora as jl
+from jaxlora import parallel
+from tests.training import toy
+
+JOB = {"data": toy.examples(38), "batch_size": 18, "eval_data": toy.HELD_OUT, "steps": 6, "reproducible": True}
+
+
+def new_state():
+    return jl.init_state(toy.MODEL, toy.ADAPTER, objective=toy.with_dropout, accumulate=2)
+
+
+def steps(state, seeds):
+    for seed in seeds:
+        state, _ = jl.train_step(toy.MODEL, state, toy.examples(2, seed))
+    return state
+
+
+def three_more(folder):
+    jl.save_state(steps(jl.load_state(folder, new_state()), range(5, 8)), folder)
+
+
+def die(folder, rank):
+    """Train in the default mode, then lose the second process in the middle of a reproducible run."""
+    total = parallel.all_reduce(parallel.shard(np.array([1.0, 2.0]) + 2 * rank), method="ring")
+    assert np.asarray(total).tolist() == [10, 10]
+    np.savez(folder / f"default-{rank}.npz", **toy.train(devices=None).adapter)
+    callbacks = toy.at(3, lambda _: signal.raise_signal(signal.SIGKILL)) if rank else []
+    toy.train(out=folder / "out", devices=None, save_every=1, callbacks=callbacks, **JOB)
+
+
+def restart(folder, rank):
+    """Resume; stop together when only the second process is told to; resume again and finish."""
+    try:
+        callbacks = toy.at(4, lambda _: signal.raise_signal(signal.SIGTERM)) if rank else []
+        toy.train(out=folder / "out", devices=None, callbacks=callbacks, **JOB)
+    except SystemExit:
+        print("terminated")
+    np.savez(folder / f"resumed-{rank}.npz", **toy.train(out=folder / "out", devices=None, **JOB).adapter)
+
+
+if __name__ == "__main__":
+    role, folder, *job = sys.argv[1:]
+    logging.basicConfig()
+    logging.getLogger("jaxlora").setLevel(logging.INFO)
+    if job:
+        parallel.use_cpu_devices(2)
+        parallel.start_distributed(coordinator=f"127.0.0.1:{job[0]}", processes=2, process_id=int(job[1]), timeout=20)
+    globals()[role](Path(folder), *map(int, job[1:]))
