@@ -70,7 +70,7 @@ def score(
     dtype: f.Dtype = None,
     quantize: f.Quantize = None,
 ) -> None:
-    """Score records with a reward adapter: a JSON line for each, in order."""
+    """Score records with a reward adapter. It writes a JSON line for each, in order."""
     from jaxlora.data import load_inputs
 
     flags = f.given(context)

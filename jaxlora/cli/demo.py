@@ -21,7 +21,7 @@ logger = logging.getLogger("jaxlora")
 
 
 def demo(tiny: Annotated[bool, option("Use the tiny built-in model, and download nothing.", "--tiny")] = False) -> None:
-    """Tune SmolLM2-135M-Instruct on a small generated task, and compare its answers before and after."""
+    """Tune a small model on a generated task. It shows held-out answers before and after."""
     from jaxlora.cli import demo_task
 
     if not tiny:

@@ -17,7 +17,7 @@ _VARIABLES = ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "JAX_COMPILA
 
 
 def doctor() -> None:
-    """Show versions and devices, and say what stands between JAX and a GPU."""
+    """Show versions and devices. It says so when JAX cannot use a GPU that is present."""
     print(f"jaxlora {__version__} on Python {platform.python_version()}, {platform.platform()}")
     for name in (*_PACKAGES, *filter(_version, _PLUGINS)):
         print(f"  {name} {_version(name) or 'is not installed'}")

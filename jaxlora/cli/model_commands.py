@@ -96,7 +96,7 @@ def merge(
     dtype: Annotated[str, option("float32 (default), bfloat16 or float16.")] = "float32",
     revision: f.Revision = None,
 ) -> None:
-    """Fold an adapter into its base, and write a folder that transformers loads."""
+    """Fold an adapter into its base. It writes a folder that transformers loads."""
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     if not out:
         raise InputError("--out is empty; give the path of a folder.")
