@@ -65,7 +65,7 @@ class Adapter(Summarised):
 
     def _summary(self) -> Mapping[str, object]:
         return {
-            "base": self.base_name,
+            **({"base": self.base_name} if self.base_name else {}),
             "kind": "DoRA" if self.config.use_dora else "LoRA",
             "rank": self.config.r,
             "alpha": self.config.lora_alpha,

@@ -6,15 +6,15 @@ The trials are padded to one shape and stacked, and to the engine they are one a
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
-from jaxlora.data import prefetch
+from jaxlora.data import Update, prefetch
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, init_adapter
 from jaxlora.lora.config import LoraConfig
@@ -28,6 +28,7 @@ from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.engine import Engine, no_reference
 from jaxlora.training.evaluation import measure
 from jaxlora.training.optimizer import Optimizer, make_optimizer
+from jaxlora.training.run import Run
 from jaxlora.training.step import Learner, Stats, Sums
 from jaxlora.training.sweep_trials import Sweep, Trial, read_trials
 from jaxlora.training.task import (
@@ -137,6 +138,22 @@ def _fitted(task: Task, count: int, config: TrainConfig, group: Group) -> tuple[
     return task, memory.fit_plan(task, config, group)
 
 
+@contextlib.contextmanager
+def _progress(steps: int, shown: bool) -> Iterator[Callable[[Update, np.ndarray], None]]:
+    """The display of a single run, following the lowest of the trials' losses."""
+    run, last = Run(steps, {}, lambda: None), time.perf_counter()
+    with report.progress(run) if shown else contextlib.nullcontext(lambda record: None) as watcher:
+
+        def show(update: Update, losses: np.ndarray) -> None:
+            nonlocal last
+            run.step, before, last = update.step + 1, last, time.perf_counter()
+            record = {"step": run.step, "loss": float(np.fmin.reduce(losses)), "seconds": last - before}
+            run.history.append(record | ({"tokens": update.tokens} if update.tokens else {"examples": update.examples}))
+            watcher(run.history[-1])
+
+        yield show
+
+
 def sweep(
     model: Any,
     lora: LoraConfig,
@@ -164,7 +181,8 @@ def sweep(
         starts.append(prepared(model, start, objective, config.seed))
     single = checked(model, starts[0], objective, data, eval_data)
     group = Group.of(config.devices)
-    optimizer = make_optimizer(config, total_steps(config, -(-len(single.data) // config.batch_size)), starts[0])
+    steps = total_steps(config, -(-len(single.data) // config.batch_size))
+    optimizer = make_optimizer(config, steps, starts[0])
     stack, factors = _stacked(starts)
     task = dataclasses.replace(single, adapter=stack, objective=_EachTrial(objective, factors))
     task, plan = _fitted(task, len(starts), config, group)
@@ -177,10 +195,9 @@ def sweep(
     loader = make_loader(task.data, config, plan, group.size)
     learner = group.replicate(jax.jit(jax.vmap(step.new_learner, (0, None), _BY_TRIAL))(stack, optimizer))
     losses, in_a_row, diverged = [], np.zeros(len(starts), int), np.zeros(len(starts), bool)
-    steps = int(optimizer.steps)
     with (
         contextlib.closing(prefetch(loader, range(steps))) as updates,
-        tqdm(total=steps, unit=" steps", disable=not (config.progress and group.leads), mininterval=1) as bar,
+        _progress(steps, config.progress and group.leads) as show,
     ):
         for update in updates:
             sums, _ = engine.sum_gradients(learner, engine.place(update.batches, references[0]), config)
@@ -191,8 +208,7 @@ def sweep(
             losses.append(stats.loss)
             in_a_row = np.where(stats.skipped, in_a_row + 1, 0)
             diverged |= in_a_row >= config.max_skipped
-            bar.set_postfix_str(f"lowest loss {np.fmin.reduce(stats.loss):.4f}", refresh=False)
-            bar.update()
+            show(update, stats.loss)
             if diverged.all():
                 break
 

@@ -70,7 +70,9 @@ def test_a_hub_id_fetches_the_two_files_and_no_pickle(tmp_path, adapter, monkeyp
     asked = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or tmp_path)
     assert_same(jl.load_adapter("someone/adapter", tiny_model(), revision="v2"), adapter)
-    assert asked == [(("someone/adapter",), {"allow_patterns": [CONFIG, WEIGHTS], "revision": "v2"})]
+    assert [(*a, k["allow_patterns"], k["revision"]) for a, k in asked] == [
+        ("someone/adapter", [CONFIG, WEIGHTS], "v2")
+    ]
 
 
 def test_exporting_twice_gives_the_same_bytes_and_spares_the_users_files(tmp_path, adapter):

@@ -93,8 +93,9 @@ def test_a_diverging_neighbour_changes_no_bit_and_the_table_is_ranked():
     assert first.split()[0] == "0.03" and "<td>0.03</td>" in calm._repr_html_()
 
 
-def test_when_every_trial_diverges_the_sweep_ends_early_and_has_no_best():
-    result = sweep_net([{"learning_rate": 1e30}] * 2)
+def test_when_every_trial_diverges_the_sweep_ends_early_and_has_no_best(capsys):
+    result = sweep_net([{"learning_rate": 1e30}] * 2, dataclasses.replace(CONFIG, progress=True))
+    assert "examples/s" in capsys.readouterr().err
     assert len(result.trials[0].losses) < CONFIG.steps
     with pytest.raises(jl.TrainingError, match="Every trial diverged"):
         result.best  # noqa: B018

@@ -1,9 +1,11 @@
 """Tiny transformers and PEFT models to compare against. Import this after `pytest.importorskip("peft")`."""
 
 import copy
+import functools
 import re
 import warnings
 
+import jax
 import numpy as np
 import peft
 import torch
@@ -14,6 +16,9 @@ from tests.tiny import CONFIG
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+# For a program that runs once, on which optimising would take far longer than it saves.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 WINDOW = 5
 # Each has what sets its family apart switched on.

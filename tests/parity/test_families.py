@@ -33,6 +33,12 @@ def written(tmp_path_factory):
     return write
 
 
+@reference.quick_jit
+@jax.value_and_grad
+def loss_and_gradients(adapter, model, batch):
+    return SFT()(model, adapter, batch, None).total
+
+
 def forest(sequences, first_labels, length=64):
     """One row that holds each distinct prefix of the sequences once, in depth-first order."""
     prefixes = sorted({tuple(tokens[: i + 1]) for tokens in sequences for i in range(len(tokens))})
@@ -72,8 +78,7 @@ def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_
     # The later branches lie further from their prefix in slots than in positions, and all outrun the window.
     sequences, first_labels = [one[:18], one[:7] + other[:9], one[:3] + other[10:18], other[2:16]], [7, 7, 1, 9]
     batch = forest(sequences, first_labels)
-    step = jax.jit(jax.value_and_grad(lambda adapter, model: SFT()(model, adapter, batch, None).total))
-    loss, gradients = step(case.adapter, case.model)
+    loss, gradients = loss_and_gradients(case.adapter, case.model, batch)
 
     expected = reference.summed_loss(case.tuned, sequences, first_labels)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
@@ -127,9 +132,9 @@ def test_qlora_trains_as_peft_does_on_the_expanded_weights(tmp_path, scheme):
     tuned = reference.write_peft_adapter(reference.load_reference(tmp_path / "expanded"), tmp_path / "a", **config)
     adapter = jl.load_adapter(tmp_path / "a", model)
     batch = forest(TOKENS.tolist(), [1, 1])
-    gradients = jax.jit(jax.grad(lambda adapter, model: SFT()(model, adapter, batch, None).total))(adapter, model)
+    gradients = loss_and_gradients(adapter, model, batch)[1]
     reference.assert_same_tensors(gradients.tensors(), reference.gradients(tuned, reference.summed_loss(tuned, TOKENS)))
 
-    jl.save_model(jl.merge(model, adapter), tmp_path / "merged")
+    jl.save_model(reference.quick_jit(jl.merge)(model, adapter), tmp_path / "merged")
     merged = reference.logits(reference.load_reference(tmp_path / "merged"), TOKENS)
     np.testing.assert_allclose(merged, reference.logits(tuned, TOKENS), atol=1e-4)

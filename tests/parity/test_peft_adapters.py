@@ -65,8 +65,7 @@ def draw_config(seed):
     return config
 
 
-# These run once, so optimising them would take far longer than it saves.
-@functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+@reference.quick_jit
 def our_results(model, adapter):
     def loss(adapter):
         logits = jl.forward(model, TOKENS, adapter=adapter)
