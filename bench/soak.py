@@ -27,6 +27,7 @@ def child(root: Path, name: str, steps: int, devices: int, pipe: Connection) -> 
     import jaxlora as jl
 
     jl.parallel.use_cpu_devices(devices)
+    jl.parallel.use_deterministic_kernels()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

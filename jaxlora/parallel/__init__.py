@@ -2,7 +2,7 @@
 
 from jaxlora.parallel.collectives import all_gather, all_reduce, broadcast, shard, sync_gradients
 from jaxlora.parallel.health import probe, simulate_failure
-from jaxlora.parallel.startup import start_distributed, use_cpu_devices, use_deterministic_gpu
+from jaxlora.parallel.startup import start_distributed, use_cpu_devices, use_deterministic_kernels
 
 __all__ = [
     "all_gather",
@@ -14,5 +14,5 @@ __all__ = [
     "start_distributed",
     "sync_gradients",
     "use_cpu_devices",
-    "use_deterministic_gpu",
+    "use_deterministic_kernels",
 ]

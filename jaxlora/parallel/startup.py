@@ -1,4 +1,4 @@
-"""Settings that only take effect before JAX starts its backend: virtual devices, several hosts, deterministic GPUs."""
+"""Settings that only take effect before JAX starts its backend: virtual devices, several hosts, determinism."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from jaxlora.errors import InputError, TrainingError, check_number
 logger = logging.getLogger("jaxlora")
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+_CPU_THREADS = 8
 
 
 def use_cpu_devices(count: int) -> None:
@@ -25,8 +26,31 @@ def use_cpu_devices(count: int) -> None:
         )
 
 
-def use_deterministic_gpu() -> None:
-    """Turn on XLA's deterministic GPU kernels, which `reproducible` needs there. Other devices need nothing."""
+def use_deterministic_kernels() -> None:
+    """Call it before any other use of JAX, for `reproducible` to give the same bits from one process to the next.
+
+    It turns on XLA's deterministic GPU kernels, and gives the CPU one number of threads for up to eight devices.
+    """
+    _fix_cpu_threads()
+    _use_deterministic_gpu()
+
+
+def _fix_cpu_threads() -> None:
+    """XLA divides a product's sums between its threads, and has one for each core or, if more, each virtual device."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = _variable("PJRT_NPROC", "NPROC") or cores
+    if not _started():
+        os.environ.setdefault("PJRT_NPROC", str(max(threads, _CPU_THREADS)))
+    elif jax.default_backend() == "cpu" and jax.local_device_count() > threads:
+        logger.warning(
+            "With more virtual devices than threads, a process with another number of them may round differently. "
+            "In each, set PJRT_NPROC to the largest number or, for up to %d, call "
+            "jaxlora.parallel.use_deterministic_kernels() before any other use of JAX.",
+            _CPU_THREADS,
+        )
+
+
+def _use_deterministic_gpu() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if re.findall(r"--xla_gpu_deterministic_ops\S*", flags)[-1:] in ([_DETERMINISTIC], ["--xla_gpu_deterministic_ops"]):
         return
@@ -35,8 +59,8 @@ def use_deterministic_gpu() -> None:
     elif jax.default_backend() == "gpu":
         raise InputError(
             "Reproducible training on a GPU needs XLA's deterministic mode, and JAX has already started without it. "
-            "Restart the process or kernel and call jaxlora.parallel.use_deterministic_gpu() before any other use of "
-            f"JAX, or set XLA_FLAGS={_DETERMINISTIC}."
+            "Restart the process or kernel and call jaxlora.parallel.use_deterministic_kernels() before any other "
+            f"use of JAX, or set XLA_FLAGS={_DETERMINISTIC}."
         )
 
 

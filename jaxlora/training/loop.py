@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxlora.errors import InputError, JaxloraError
-from jaxlora.parallel import use_deterministic_gpu
+from jaxlora.parallel import use_deterministic_kernels
 from jaxlora.parallel.group import Group
 from jaxlora.training import checkpoints, report
 from jaxlora.training.checkpoints import Progress, Snapshot
@@ -111,7 +111,7 @@ def _check_options(config: TrainConfig, eval_data: Any, callbacks: Any) -> None:
     if config.tensorboard:
         report.tensorboard_writer()
     if config.reproducible:
-        use_deterministic_gpu()
+        use_deterministic_kernels()
 
 
 def _fitted(setup: Setup, *, resumed: bool) -> Setup:

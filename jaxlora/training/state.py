@@ -90,8 +90,8 @@ def train_step(
     """Take in one micro-batch, and update the adapter if that is due. It is pure, compiled, and donates nothing.
 
     For a model from `load_model`, `batch` is a `Batch` or token ids [B, T] without padding, in which every token but
-    the first is a label. For another model it is whatever the objective reads. `update` says whether the optimiser steps
-    now, in place of counting to `accumulate`. Inside `jax.pmap`, give `axis_name`.
+    the first is a label. For another model it is whatever the objective reads. `update` says whether the optimiser
+    steps now, in place of counting to `accumulate`. Inside `jax.pmap`, give `axis_name`.
     """
     if not isinstance(state, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import threading
 
 import jax
@@ -67,7 +70,31 @@ def test_a_bad_job_is_refused(not_started, options, message):
 
 
 def test_deterministic_mode_is_added_once_to_the_users_flags(not_started, monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", "8")
     monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_as_text")
-    parallel.use_deterministic_gpu()
-    parallel.use_deterministic_gpu()
-    assert startup.os.environ["XLA_FLAGS"] == "--xla_dump_hlo_as_text --xla_gpu_deterministic_ops=true"
+    parallel.use_deterministic_kernels()
+    parallel.use_deterministic_kernels()
+    assert os.environ["XLA_FLAGS"] == "--xla_dump_hlo_as_text --xla_gpu_deterministic_ops=true"
+
+
+PRODUCT = """
+import hashlib, sys, jax, numpy as np
+from jaxlora import parallel
+parallel.use_cpu_devices(int(sys.argv[1]))
+parallel.use_deterministic_kernels()
+x = np.random.default_rng(0).standard_normal((1536, 528), np.float32)
+print(hashlib.sha256(np.asarray(jax.jit(lambda a, b: a.T @ b)(x[:, :512], x[:, 512:]))).hexdigest())
+"""
+
+
+def test_a_large_product_has_the_same_bits_with_one_virtual_device_or_eight():
+    """Tiny models cannot show this: their sums are too short to be divided between threads."""
+    one, eight = (subprocess.check_output([sys.executable, "-c", PRODUCT, count]) for count in "18")
+    assert one == eight
+
+
+def test_more_virtual_devices_than_threads_is_reported(monkeypatch, caplog):
+    monkeypatch.setenv("PJRT_NPROC", "2")
+    jax.devices()
+    parallel.use_deterministic_kernels()
+    assert "may round differently" in caplog.text

@@ -15,6 +15,8 @@ import pytest
 import jaxlora as jl
 from jaxlora import store
 from jaxlora.training import engine
+from jaxlora.training.fingerprint import of_code
+from tests import tiny
 from tests.training import toy
 
 STORED = Path(__file__).parents[1] / "stored" / "checkpoint-v1"
@@ -121,8 +123,6 @@ def test_a_changed_run_is_refused_and_nothing_is_overwritten(out, change, messag
 
 
 def test_code_is_told_apart_by_what_it_does_and_holds():
-    from jaxlora.training.fingerprint import of_code
-
     @dataclasses.dataclass(frozen=True)
     class Scaled:
         factor: float
@@ -130,8 +130,11 @@ def test_code_is_told_apart_by_what_it_does_and_holds():
         def __call__(self, x):
             return self.factor * x
 
+    def times(factor):
+        return lambda x: factor * x
+
     def variants():
-        scaled = [(lambda factor: lambda x: factor * x)(factor) for factor in (1, 2)]
+        scaled = [times(1), times(2)]
         partial = [functools.partial(toy.examples, seed=seed) for seed in (1, 2)]
         optimizers = [optax.adam(0.1), optax.adam(0.2), optax.adam(0.1, b1=0.8), optax.sgd(0.1)]
         optimizers += [optax.sgd(optax.linear_schedule(1, 0, steps)) for steps in (5, 6)]
@@ -229,8 +232,6 @@ def test_a_checkpoint_holds_no_base_weights(three_steps):
 
 def stored_run(out, steps):
     """The run that made tests/stored/checkpoint-v1, with steps=2."""
-    from tests import tiny
-
     model = tiny.tiny_model()
     adapter = jl.init_adapter(model, jl.LoraConfig(r=4, target_modules=tiny.ATTENTION))
     config = jl.TrainConfig(steps=steps, batch_size=4, learning_rate=0.01, row_length=16, devices=1, out=out)
