@@ -5,6 +5,7 @@ import json
 import os
 import re
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,10 @@ def locate(source: PathLike, patterns: Sequence[str], *, revision: str | None = 
         raise InputError(f"{path} is a file; give the folder that holds it.")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise InputError(f"The folder {path} does not exist. Give a folder or a Hub id such as 'owner/name'.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # A notebook without widgets gets a text bar.
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
 
     class Delayed(tqdm):
         """Shows no bar for files that are already there."""

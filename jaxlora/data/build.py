@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxlora.data.dataset import EVENTS, Builder, Dataset, Origin
 from jaxlora.data.encode import Encoder, Rendered
