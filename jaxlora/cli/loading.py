@@ -24,7 +24,7 @@ def start_devices(flags: Flags) -> None:
     if flags.get("devices") is not None:
         jl.parallel.use_cpu_devices(flags["devices"])
     if flags.get("reproducible"):
-        jl.parallel.use_deterministic_gpu()
+        jl.parallel.use_deterministic_kernels()
     job = chosen(flags, ("coordinator", "processes", "process_id", "timeout"))
     if job.keys() - {"timeout"} or flags.get("distributed"):
         jl.parallel.start_distributed(**job)

@@ -117,7 +117,7 @@ def _run(flags: Flags) -> Any:
     # Whatever can be refused without the weights is refused before they are fetched.
     settings = jl.TrainConfig(**chosen(flags, recorded.fields_of(jl.TrainConfig)))
     objective, lora = loading.objective(flags), chosen(flags, recorded.fields_of(jl.LoraConfig))
-    config = jl.LoraConfig(**{"r": _RANK, "target_modules": "all-linear"} | lora)
+    config = dataclasses.replace(jl.LoraConfig(r=_RANK, target_modules="all-linear"), **lora)
     if "eval_data" in flags and "eval_fraction" in flags:
         raise InputError("Both --eval-data and --eval-fraction are set; give one of them.")
     loading.start_devices(flags)

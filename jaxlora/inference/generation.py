@@ -142,7 +142,7 @@ def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any) -> tuple[int
     if not ids:
         raise InputError("It is empty; the model needs at least one token to continue.")
     size = model.config.vocab_size
-    if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not 0 <= each < size]:
+    if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not 0 <= int(each) < size]:
         raise InputError(f"Token id {wrong[0]} is outside the vocabulary of {size}. Use this model's own tokenizer.")
     return tuple(ids)
 

@@ -71,7 +71,8 @@ _POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
 
 @functools.partial(jax.jit, static_argnums=3)
 def _read(model: Model, bound: Bound, batch: Batch, reader: Reader) -> jax.Array:
-    return reader(bound, packed_states(model, bound, batch.tokens, batch.positions, batch.end), batch)
+    tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
+    return reader(bound, packed_states(model, bound, tokens, positions, end), batch)
 
 
 def _read_each(
