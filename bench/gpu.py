@@ -17,7 +17,7 @@ def prepare(job: Job) -> dict:
     import jax
 
     if jax.default_backend() != "gpu" and not job.quick:
-        raise Skip("JAX sees no GPU; install jaxlora[cuda] or jaxlora[cuda13]")
+        raise Skip("JAX sees no GPU; install the cuda or cuda13 extra")
     for size in MICRO_BATCH:
         model = "random-tiny" if job.quick else f"random-{size}"
         work = shared.create(job, size, model=model, batch_size=BATCH_SIZE, updates=job.updates or 6)

@@ -1,4 +1,7 @@
-"""One update on a single example of up to 8,192 tokens: peak memory, and how it grows with the length."""
+"""One update on a single example of up to 8,192 tokens: peak memory, and how it grows with the length.
+
+It sets remat="full". Left to itself, `train` keeps more for the backward pass whenever the machine has the room.
+"""
 
 import itertools
 import time
@@ -44,8 +47,8 @@ def growth(medians: dict[str, dict[str, float]]) -> list[str]:
 def contestants(length: int) -> list[Contestant]:
     case = str(length)
     return [
-        Contestant(f"jaxlora-{length}", with_jaxlora, {"name": case}, case=case),
-        Contestant(f"jaxlora-remat-{length}", with_jaxlora, {"name": case, "remat": "full"}, case=case, default=False),
+        Contestant(f"jaxlora-{length}", with_jaxlora, {"name": case, "remat": "full"}, case=case),
+        Contestant(f"jaxlora-automatic-{length}", with_jaxlora, {"name": case}, case=case, default=False),
         peers.contestant(f"trl-defaults-{length}", peers.trl, case=case, default=False, name=case),
     ]
 

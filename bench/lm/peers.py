@@ -188,12 +188,14 @@ def peft_loop(
 
 
 def trl(job: Job, *, name: str = "", **settings: Any) -> dict[str, Any]:
+    from accelerate.utils import send_to_device
+
     work = shared.load(job, name)
     trainer = trl_trainer(job, work, **settings)
 
     def warm_up() -> None:
         examples = trainer.train_dataset.take(min(2, trainer.args.per_device_train_batch_size))
-        batch = {key: value.to(trainer.args.device) for key, value in trainer.data_collator(list(examples)).items()}
+        batch = send_to_device(trainer.data_collator(list(examples)), trainer.args.device)
         with trainer.accelerator.autocast():
             loss = trainer.compute_loss(trainer.model.train(), batch)
         loss.backward()
