@@ -91,15 +91,12 @@ def later_layers(params: Params) -> Params:
     return {name: layer for name, layer in params.items() if name != "first"}
 
 
-def apply(
-    config: ValueConfig, params: Params, inputs: jax.Array, method: str = "__call__", *, shared: bool = False
-) -> jax.Array:
-    """Run a method of `Member` with each member's weights, on `shared` inputs or on its own [members, ...]."""
-    one = functools.partial(Member(config.hidden_dim).apply, method=method)
-    return jax.vmap(one, (0, None if shared else 0))({"params": params}, inputs)
+def apply(config: ValueConfig, params: Params, inputs: jax.Array, method: str = "__call__") -> Any:
+    """Run a method of `Member` with one member's weights."""
+    return Member(config.hidden_dim).apply({"params": params}, inputs, method=method)
 
 
 @jax.jit
 def score_features(state: ValueState, features: jax.Array) -> jax.Array:
     """Scores [members, ...] of pooled features [..., hidden_dim]."""
-    return apply(state.config, state.params, features, shared=True)
+    return jax.vmap(lambda params: apply(state.config, params, features))(state.params)

@@ -54,6 +54,7 @@ class OnlineValueFunction(Summarised):
         self.last_train_device: str | None = None
         self._seed = int(seed)
         self._logged = False
+        self._checked: list[np.ndarray] = []  # The read-only samples last put in `buffer_c`.
         self._state = _placed(init_state(config, jax.random.key(self._seed)))
 
     @property
@@ -219,7 +220,9 @@ class OnlineValueFunction(Summarised):
         loss = None
         if feedback.has_pairs():
             device = choose_device(given, jax.local_devices())
-            state = jax.device_put(self._state, device)
+            state = self._state
+            if state.params["last"]["bias"].devices() != {device}:
+                state = jax.device_put(state, device)
             rng = np.random.default_rng([self._seed, self.n_trained])
             for _ in range(rounds):
                 state, mean_loss = update(state, *draw_update(self.config, feedback, rng))
@@ -231,18 +234,25 @@ class OnlineValueFunction(Summarised):
                 logger.info("%s trains on %s: %d parameters", type(self).__name__, device, self.parameter_count())
                 self._logged = True
         kept = feedback.latest(self.config.buffer_size)
+        for sample in kept.samples:
+            sample.setflags(write=False)
+        self._checked = kept.samples
         # In place, because callers may hold these lists.
         self.buffer_c[:], self.buffer_r[:], self.preferences[:] = kept.samples, kept.rewards, kept.preferences
         return loss
 
     def _feedback(self) -> Feedback:
-        """The buffers, checked and pooled afresh: callers may have changed them."""
+        """The buffers, with whatever callers have put in them checked and pooled."""
         if len(self.buffer_c) != len(self.buffer_r):
             raise InputError(
                 f"buffer_c has {len(self.buffer_c)} samples and buffer_r {len(self.buffer_r)} rewards; append to both."
             )
+        known = {id(sample) for sample in self._checked if not sample.flags.writeable}
         return Feedback(
-            self._pool_each(self.buffer_c, None, "buffer_c"),
+            [
+                sample if id(sample) in known else host_features(self.config, sample, None, f"buffer_c[{row}]")
+                for row, sample in enumerate(self.buffer_c)
+            ],
             [host_reward(reward, f"buffer_r[{row}]") for row, reward in enumerate(self.buffer_r)],
             [
                 (host_features(self.config, better, None, "preferences"), host_features(self.config, worse))

@@ -6,6 +6,7 @@ and the later layers, and folds C back into W. It is LoRA with the buffer as one
 rating, so C's moments start afresh, while those of the later layers carry on.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,37 +47,46 @@ def update(state: ValueState, features: jax.Array, count: jax.Array, pairs: jax.
 
 
 def _run_adam(
-    config: ValueConfig,
     optimizer: optax.GradientTransformation,
-    score_rows: Callable[[Params, jax.Array], jax.Array],
+    score_rows: Callable[[Params, Any, jax.Array], jax.Array],
     params: Params,
     moments: optax.OptState,
+    fixed: Any,
     pairs: jax.Array,
 ) -> tuple[Params, optax.OptState, jax.Array]:
-    """`score_rows` gives the scores [members, n] of the rows [members, n] that each member drew."""
+    """`score_rows` takes one member's share of `params` and of `fixed`, and gives its scores of the rows it drew."""
 
-    def loss_sum(params: Params, drawn: jax.Array) -> jax.Array:
-        scores = score_rows(params, drawn.reshape(config.members, -1)).reshape(drawn.shape)
-        return bradley_terry(scores[..., 0] - scores[..., 1]).mean(1).sum()
+    def train_member(own: tuple[Params, optax.OptState, Any, jax.Array]) -> tuple[Any, jax.Array]:
+        params, moments, fixed, pairs = own
 
-    def step(carry: tuple[Params, optax.OptState], drawn: jax.Array) -> tuple[tuple[Params, optax.OptState], jax.Array]:
-        params, moments = carry
-        loss, gradient = jax.value_and_grad(loss_sum)(params, drawn)
-        change, moments = optimizer.update(gradient, moments)
-        return (optax.apply_updates(params, change), moments), loss / config.members
+        def mean_loss(params: Params, drawn: jax.Array) -> jax.Array:
+            scores = score_rows(params, fixed, drawn.ravel()).reshape(drawn.shape)
+            return bradley_terry(scores[:, 0] - scores[:, 1]).mean()
 
-    (params, moments), losses = jax.lax.scan(step, (params, moments), pairs)
-    return params, moments, losses
+        def step(carry: tuple[Params, optax.OptState], drawn: jax.Array) -> tuple[Any, jax.Array]:
+            params, moments = carry
+            loss, gradient = jax.value_and_grad(mean_loss)(params, drawn)
+            change, moments = optimizer.update(gradient, moments)
+            return (optax.apply_updates(params, change), moments), loss
+
+        return jax.lax.scan(step, (params, moments), pairs)
+
+    members = pairs.shape[1]
+    each = jax.tree.map(lambda leaf: leaf if leaf.ndim else jnp.full(members, leaf), moments)  # They share step counts.
+    # On a CPU a member takes all its steps before the next starts, which keeps its weights in the processor's cache.
+    together = None if jax.default_backend() == "cpu" else members
+    (params, each), losses = jax.lax.map(train_member, (params, each, fixed, pairs.swapaxes(0, 1)), batch_size=together)
+    return params, jax.tree.map(lambda before, after: after if before.ndim else after[0], moments, each), losses
 
 
 def _train_densely(
     state: ValueState, features: jax.Array, used: jax.Array, pairs: jax.Array
 ) -> tuple[Params, optax.OptState, jax.Array, jax.Array]:
-    def score_rows(params: Params, rows: jax.Array) -> jax.Array:
+    def score_rows(params: Params, _: None, rows: jax.Array) -> jax.Array:
         return apply(state.config, params, features[rows])
 
     adam = optax.adam(state.config.learning_rate)
-    params, moments, losses = _run_adam(state.config, adam, score_rows, state.params, state.moments, pairs)
+    params, moments, losses = _run_adam(adam, score_rows, state.params, state.moments, None, pairs)
     return params, moments, score_features(ValueState(params, moments, state.config), features), losses
 
 
@@ -98,8 +108,8 @@ def _train_in_span(
     scale, bias = jnp.where(fresh, scale, 1), first["bias"] + jnp.where(fresh, offset, 0)
     start = scale * start + bias[:, None]
 
-    def score_rows(small: Params, rows: jax.Array) -> jax.Array:
-        hidden = jax.vmap(lambda own, drawn: own[drawn])(start, rows) + small["first"]["shift"][:, None]
+    def score_rows(small: Params, start: jax.Array, rows: jax.Array) -> jax.Array:
+        hidden = start[rows] + small["first"]["shift"]
         hidden += jnp.matmul(gram[rows], small["first"]["coefficients"], precision=EXACT)
         return apply(config, small["later"], hidden, "finish")
 
@@ -107,14 +117,25 @@ def _train_in_span(
     blank = {"coefficients": jnp.zeros_like(start), "shift": jnp.zeros_like(first["bias"])}
     small = {"first": blank, "later": later_layers(state.params)}
     moments = {"first": adam.init(blank), "later": state.moments}
-    small, moments, losses = _run_adam(config, _apart(adam), score_rows, small, moments, pairs)
+    small, moments, losses = _run_adam(_apart(adam), score_rows, small, moments, start, pairs)
     coefficients = gain * small["first"]["coefficients"].mT
-    weight = scale * first["weight"] + jnp.matmul(coefficients, centred, precision=EXACT)
+    weight = _fold(first["weight"], scale, coefficients, centred)
     # The steps saw centred samples and the layer sees raw ones; the bias takes up the difference.
     along_mean = jnp.matmul(centred, mean, precision=EXACT)
     bias += small["first"]["shift"] - jnp.matmul(coefficients, along_mean, precision=EXACT)
-    scores = score_rows(small, jnp.broadcast_to(jnp.arange(len(features)), start.shape[:2]))
+    scores = jax.vmap(score_rows)(small, start, jnp.broadcast_to(jnp.arange(len(features)), start.shape[:2]))
     return {"first": {"weight": weight, "bias": bias}, **small["later"]}, moments["later"], scores, losses
+
+
+def _fold(weight: jax.Array, scale: jax.Array, coefficients: jax.Array, basis: jax.Array) -> jax.Array:
+    """`scale * weight + coefficients @ basis`.
+
+    In the branches the product and the sum have one shape, so XLA gives them one buffer. Otherwise it asks for scratch
+    memory as large as the weights, and the page faults cost more than the product.
+    """
+    change = functools.partial(jnp.matmul, jax.lax.collapse(coefficients, 0, 2), basis, precision=EXACT)
+    rows = jax.lax.collapse(weight, 0, 2)
+    return jax.lax.cond(scale == 1, lambda: rows + change(), lambda: scale * rows + change()).reshape(weight.shape)
 
 
 def _standardise(start: jax.Array, used: jax.Array, square: jax.Array, mean: jax.Array) -> tuple[jax.Array, jax.Array]:

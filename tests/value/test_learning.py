@@ -13,7 +13,7 @@ from bench.value_accuracy import SCALES, pairwise_accuracy
 from jaxlora.value.devices import choose_device
 from jaxlora.value.feedback import draw_pairs
 from tests.compiles import counting_compiles
-from tests.value.taste import BUFFER, TASTE, WIDTH, everything, fresh, samples, trained
+from tests.value.taste import BUFFER, TASTE, WIDTH, everything, float64_scores, fresh, samples, trained
 
 
 def test_the_default_network_and_method():
@@ -57,6 +57,30 @@ def test_what_callers_append_is_trained_on():
     by_hand.buffer_r.append(1)
     with pytest.raises(jl.InputError, match="append to both"):
         by_hand.train_on(data[0], 1)
+
+
+def test_nothing_enters_the_buffer_unchecked():
+    function, own = trained(3), samples(seed=5)
+    function.buffer_c[1] = own
+    function.train_on(own, 1)
+    own[0] = np.nan  # The caller's array is neither frozen nor kept.
+    function.train_on(samples(), 2)
+    with pytest.raises(ValueError, match="read-only"):
+        function.buffer_c[0][0] = np.nan
+    function.buffer_c[2] = own
+    with pytest.raises(jl.InputError, match=r"buffer_c\[2\]\[0\] is nan"):
+        function.train_on(samples(), 3)
+
+
+@pytest.mark.parametrize("method", ["span", "dense"])
+def test_members_trained_side_by_side_as_on_an_accelerator_learn_the_same(method, monkeypatch):
+    state, pairs = fresh(method=method).state, draw_pairs(list(range(9)), 0, (3, 3, 16), np.random.default_rng(0))
+    results = []
+    for backend in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+        after, _ = jax.jit(lambda *given: jl.value.update.__wrapped__(*given))(state, samples(BUFFER), 9, pairs)
+        results.append(float64_scores(jax.device_get(after.params), samples(5)))
+    np.testing.assert_allclose(*results, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["span", "dense"])
