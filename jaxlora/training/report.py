@@ -24,6 +24,7 @@ from jaxlora.training.task import Task
 
 Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history.
 
+_RECENT = 20  # Speeds are medians over this many steps, since any one of them may have compiled.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 250, 56, 628, 62, 226
 _COLOURS = {"loss": "#1f77b4", "eval_loss": "#ff7f0e"}
 
@@ -44,9 +45,10 @@ def _parameters(tree: Any) -> int:
     return tree.parameter_count() if isinstance(tree, Model | Adapter) else sum(map(np.size, jax.tree.leaves(tree)))
 
 
-def _status(record: dict[str, Any]) -> str:
+def _status(run: Run) -> str:
+    record = run.history[-1]
     unit = "tokens" if "tokens" in record else "examples"
-    rate = record[unit] / record["seconds"]
+    rate = np.median([each[unit] / each["seconds"] for each in run.history[-_RECENT:]])
     return f"loss {record['loss']:.4f}, {rate:,.0f} {unit}/s"
 
 
@@ -68,7 +70,7 @@ def _bar(run: Run) -> Iterator[Watcher]:
             nonlocal validation
             if "eval_loss" in record:
                 validation = f", validation {record['eval_loss']:.4f}"
-            bar.set_postfix_str(_status(record) + validation, refresh=False)
+            bar.set_postfix_str(_status(run) + validation, refresh=False)
             bar.update(record["step"] - bar.n)
 
         yield show
@@ -88,9 +90,9 @@ def _picture(run: Run) -> Iterator[Watcher]:
 
     def show(record: dict[str, Any]) -> None:
         nonlocal drawn, latest
-        latest = _status(record)
+        latest = _status(run)
         if time.monotonic() - drawn > 1:
-            left = float(np.median([each["seconds"] for each in run.history[-20:]])) * (run.steps - run.step)
+            left = float(np.median([each["seconds"] for each in run.history[-_RECENT:]])) * (run.steps - run.step)
             handle.update(bundle(f"{latest}, {tqdm.format_interval(left)} left"), raw=True)
             drawn = time.monotonic()
 
