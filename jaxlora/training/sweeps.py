@@ -20,7 +20,7 @@ from jaxlora.lora.adapter import Adapter, init_adapter
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.objectives.base import Loss
-from jaxlora.parallel import use_deterministic_gpu
+from jaxlora.parallel import use_deterministic_kernels
 from jaxlora.parallel.group import Group
 from jaxlora.training import memory, report, step
 from jaxlora.training.arrays import ArrayData
@@ -233,4 +233,4 @@ def _check_options(lora: LoraConfig, config: TrainConfig, objective: Any, eval_d
     if getattr(objective, "needs_reference", False) and not lora.init_lora_weights:
         raise InputError("The trials share one reference policy, so init_lora_weights cannot be False.")
     if config.reproducible:
-        use_deterministic_gpu()
+        use_deterministic_kernels()
