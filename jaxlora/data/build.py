@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jaxlora.data.dataset import EVENTS, Builder, Dataset, Origin
 from jaxlora.data.encode import Encoder, Rendered
-from jaxlora.data.records import Pair, Parser, Plain, Record, Tokens
+from jaxlora.data.records import Chat, Pair, Parser, Plain, Record, Tokens
 from jaxlora.data.template import SetupFault
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.errors import InputError
@@ -65,6 +65,7 @@ class _Pass:
         self.encoder, self.settings, self.builder = encoder, settings, builder
         self.parser = Parser(settings.columns, settings.system, settings.chat, settings.labels is not None)
         self.kind = ""
+        self.first_format: type | None = None  # Of the first record with a prompt.
         self.counts = dict.fromkeys(EVENTS, 0)
         self.first: dict[str, str] = {}
 
@@ -107,6 +108,12 @@ class _Pass:
         self.count("left_out", where, any([side.left_out for side in texts]))
         first = record.sides[0]
         self.count("no_prompt", where, kind == "preference" and isinstance(first, Plain) and not first.answer)
+        if record.doubt:
+            self.count(record.doubt, where)
+        if kind != "inputs" and (isinstance(first, Chat) or (isinstance(first, Plain) and first.answer)):
+            self.first_format = self.first_format or type(first)
+            if type(first) is not self.first_format:
+                self.count("mixed_formats", where)
         return _Pending(where, record, sides)
 
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:

@@ -33,6 +33,9 @@ EVENTS = {
     "control_tokens": "Records whose text holds control tokens, which are read as the real thing",
     "no_prompt": "Preference records with no prompt field and no shared start",
     "left_out": "Records whose system prompt or tools the chat template leaves out",
+    "no_answer": "Records read as a prompt alone, since no other field holds a known answer",
+    "messages_as_text": "Records with messages written out as a prompt's or an answer's text, and read as that text",
+    "mixed_formats": "Records that differ from the first in using the chat template; chat=True applies it to all",
 }
 
 

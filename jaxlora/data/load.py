@@ -118,6 +118,8 @@ def _load(
         return [tokenizer and tokenizer.fingerprint, repr(dataclasses.asdict(settings)), encoding]
 
     data = cached(paths, describe, make) if cache and paths else make()
+    if unused := data.origin.unused_fields:
+        logger.info("%s", printable(f"Read as {'; '.join(data.origin.shapes)}. Fields not used: {', '.join(unused)}"))
     for remark in data.origin.remarks() if len(data) else ():
         logger.warning("%s", printable(remark))
     return data

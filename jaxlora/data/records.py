@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jaxlora.data.values import as_ids, as_list, as_number, as_text, common_star
 from jaxlora.errors import InputError
 
 IGNORED = -100
+_WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
 
 
 class Plain(NamedTuple):
@@ -40,6 +42,7 @@ class Record(NamedTuple):
     sides: list[Side]
     pairs: list[Pair] | None = None  # None unless this is preference data.
     ties: int = 0
+    doubt: str | None = None  # A key of EVENTS, if the record may not mean what it is read as.
 
 
 @dataclasses.dataclass
@@ -69,6 +72,15 @@ class Parser:
         shape, name = self._shapes[keys]
         record = _Reading(self, shape, {role: value[key] for role, key in shape.keys.items()}).record()
         self.seen[name] += 1
+        if shape.form == "prompt" and len(value) > len(shape.keys):
+            return record._replace(doubt="no_answer")
+        for role in ("prompt", "answer", "chosen"):
+            if (
+                role in shape.keys
+                and isinstance(text := value[shape.keys[role]], str)
+                and _WRITTEN_MESSAGES.match(text)
+            ):
+                return record._replace(doubt="messages_as_text")
         return record
 
 
@@ -82,7 +94,8 @@ class _Reading:
     def __init__(self, parser: Parser, shape: Shape, values: dict[str, Any]) -> None:
         self.parser, self.shape, self.values, self.keys = parser, shape, values, shape.keys
         self.system = self.text("system") or parser.system
-        self.tools = as_list(values["tools"], self.keys["tools"]) if values.get("tools") else None
+        # Llama's template announces tools even for an empty list.
+        self.tools = (as_list(values["tools"], self.keys["tools"]) or None) if values.get("tools") else None
 
     def text(self, role: str) -> str:
         return as_text(self.values[role], self.keys[role]) if role in self.values else ""
@@ -98,7 +111,13 @@ class _Reading:
                 )
             return Record([Plain(self.filled("text"), 0)])
         if form == "messages":
-            return Record([self.conversation([], read_messages(values["messages"], keys["messages"]), "messages")])
+            messages = read_messages(values["messages"], keys["messages"])
+            if self.shape.spare_answer and messages and messages[-1]["role"] != "assistant":
+                raise InputError(
+                    f"The conversation ends without an answer, and the field {self.shape.spare_answer!r} would be left "
+                    f"out. If that is the answer, pass columns={{'prompt': {keys['messages']!r}}}; if not, remove it."
+                )
+            return Record([self.conversation([], messages, "messages")])
         if form == "prompt":
             prompt = self.prompt()
             return Record([Plain(prompt, 0) if isinstance(prompt, str) else self.conversation([], prompt, "prompt")])
@@ -157,7 +176,8 @@ class _Reading:
         if value is not None and (role == "messages" or isinstance(value, list | dict)):
             return read_messages(value, self.keys[role])
         text, context = self.text("prompt"), self.text("context")
-        text = f"{text}\n\n{context}" if context.strip() else text
+        if context.strip():
+            text = f"{text}\n\n{context}" if text.strip() else context
         names = self.shape.names
         as_written = names.get("prompt", "prompt") == "prompt" and names.get("answer", "completion") == "completion"
         if "prompt" in self.values and not text.strip():
@@ -230,7 +250,7 @@ class _Reading:
             raise InputError(f"The fields {names} have no prompt. Add a prompt field, or start both with the question.")
         if given and not any(given[-1]["content"].strip() == message["content"].strip() for message in shared):
             raise InputError(f"The prompt differs from the one that {names} start with. Make them agree, or remove it.")
-        return shared, rest
+        return given if shared and given[-len(shared) :] == shared else shared, rest
 
     def token_sides(self, answers: list[list[int]]) -> list[Side]:
         role = "prompt_ids" if "prompt_ids" in self.values else "prompt"

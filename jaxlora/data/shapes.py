@@ -8,7 +8,7 @@ from jaxlora.errors import InputError, suggest
 
 # Each role, with the names that may play it, the likeliest first.
 _NAMES = {
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "source", "src", "input", "inputs"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "inputs", "source", "src"),
     "answer": ("completion", "output", "answer", "response", "solution", "target", "tgt", "outputs", "targets"),
     "context": ("input", "inputs", "context"),
     "messages": ("messages", "conversations", "conversation"),
@@ -54,6 +54,7 @@ class Shape:
     keys: dict[str, str]  # The record's own key for each role that it fills.
     names: dict[str, str]  # The known name that each of those keys stands for.
     unused: tuple[str, ...]
+    spare_answer: str | None = None  # An unused key that names an answer.
 
     def __str__(self) -> str:
         return " + ".join(self.names.values())
@@ -77,10 +78,15 @@ def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: boo
     """The shape of a record that has values for `keys`."""
     keys = list(keys)
     present = _known_fields(keys, columns)
+    if not present.keys() & {"target", "tgt"}:  # Without its partner, a source says where the record came from.
+        present = {name: key for name, key in present.items() if name in columns or name not in ("source", "src")}
     roles: dict[str, str] = {}
+    rivals: list[str] = []
     for role, aliases in _NAMES.items():
         found = [name for name in aliases if name in present and name not in roles.values()]
         found = [name for name in found if name in columns and name != "input"] or found
+        if role == "prompt":
+            rivals = [name for name in found[1:] if name not in _NAMES["context"]]
         if role == "answer" and len(found) > 1:
             if (partner := _PARTNERS.get(roles.get("prompt", ""))) in found:
                 found = [str(partner)]
@@ -101,15 +107,18 @@ def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: boo
             other = "rejected" if side == "chosen" else "chosen"
             raise InputError(f"The field {other!r} is missing or null, and {present[roles[side]]!r} needs it. Add it.")
         # Training on the text alone would quietly leave out what looks like the other half of an exchange.
-        halves = {roles.get("prompt"), roles.get("answer")} - {None, "source", "src"}
+        halves = roles.keys() & {"prompt", "answer"}
         if (form == "text" and halves and not mapped) or (form == "prompt" and (needs_answer or "text" in roles)):
             continue
         if roles.keys() >= set(needed):
             names = {role: roles[role] for role in (*optional, *needed) if role in roles}
             if "messages" in names and "prompt" in names:
                 del names["messages"]
+            if "prompt" in names and rivals:
+                raise InputError(_two_prompts(names["prompt"], rivals[0], present))
             used = {role: present[name] for role, name in names.items()}
-            return Shape(form, used, names, tuple(str(key) for key in keys if key not in used.values()))
+            spare = present[roles["answer"]] if "answer" in roles.keys() - names.keys() else None
+            return Shape(form, used, names, tuple(str(key) for key in keys if key not in used.values()), spare)
     raise InputError(_no_shape(keys, roles))
 
 
@@ -130,6 +139,13 @@ def _known_fields(keys: list[str], columns: Mapping[str, str]) -> dict[str, str]
                 f"The field {column!r}, which columns names, is missing or null.{suggest(column, by_name)}"
             )
     return present
+
+
+def _two_prompts(first: str, second: str, present: Mapping[str, str]) -> str:
+    return (
+        f"Both {present[first]!r} and {present[second]!r} could be the prompt. Choose one, as in "
+        f"columns={{{second!r}: {present[second]!r}}}, or join them with columns={{'context': {present[second]!r}}}."
+    )
 
 
 def _no_shape(keys: list[str], roles: dict[str, str]) -> str:

@@ -50,10 +50,15 @@ def read_table(file: TextFile, header: Header, fields: Collection[str]) -> Itera
     if len(header.cells) == 1 and ".tsv" in file.path.name.lower():
         header = header._replace(delimiter="\t")
     literal = header.delimiter == "\t" and _quotes_are_text(file, header)
+    last_may_be_blank = False
     for number, cells in _rows(file, header, csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL):
         if not "".join(cells).strip() or cells == header.cells:  # Joined files repeat the header.
             continue
-        if "".join(cells[len(names) :]).strip():
+        width = len(header.cells)
+        # A spare delimiter at a row's end is harmless, unless an unquoted one has pushed text into a blank column.
+        shifted = last_may_be_blank and len(cells) > width and cells[width - 1].strip()
+        last_may_be_blank = last_may_be_blank or (len(cells) == width and not cells[-1].strip())
+        if shifted or "".join(cells[len(names) :]).strip():
             fault = (
                 f"The row has {len(cells)} cells for {len(names)} columns. Quote cells that hold {header.delimiter!r}."
             )

@@ -104,6 +104,7 @@ def test_a_large_array_is_read_across_buffer_edges(tmp_path):
 
 def test_hand_typed_tables(tmp_path):
     assert read(write(tmp_path, "a.csv", 'question, answer\nQ, A\nR, "B, C"\n')) == [chat("Q", "A"), chat("R", "B, C")]
+    assert read(write(tmp_path, "a.csv", "question,answer\nQ,A\nR,B,\n")) == [chat("Q", "A"), chat("R", "B")]
     unquoted = write(tmp_path, "a.tsv", 'question\tanswer\nQ\t"Hi\nR\t5 feet 2"\n')
     assert read(unquoted) == [chat("Q", '"Hi'), chat("R", '5 feet 2"')]
     assert read(write(tmp_path, "b.csv", "In;Out\nQ;A\n"), columns={"question": "in", "answer": "out"}) == [
@@ -163,8 +164,9 @@ def test_columnar_sources_match_a_list(tmp_path):
         ("a.json", '[{"text": "a"},\n {"txt": "b"}]', "line 2, record 2: .*Did you mean 'text'"),
         ("a.csv", 'question,answer\n"two\nlines",A\nQ,\n', "line 4: .*'answer' is empty"),
         ("a.csv", "question,answer\nQ,A\nQ,1,000\n", "line 3: .*3 cells for 2 columns"),
+        ("a.csv", "question,answer,note\nQ,A,\nOne, two,A,\n", "line 3: .*4 cells for 3 columns"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_record_is_placed_and_can_be_skipped(tmp_path, name, content, message):
     path = write(tmp_path, name, content)

@@ -14,6 +14,8 @@ B = A | {"content": "B"}
         {"prompt": [Q], "chosen": [A], "rejected": [B]},
         {"prompt": [Q], "chosen": "A", "rejected": "B"},
         {"chosen": [Q, A], "rejected": [Q, B]},
+        {"chosen": [Q, A], "rejected": [Q, B], "source": "forum"},
+        {"conversations": [Q], "chosen": "A", "rejected": "B", "source": "forum"},
         {"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A]},
         {"prompt": "Q", "chosen": [A], "rejected": [B]},
         {"question": "Q", "chosen": "A", "rejected": "B", "system": ""},
@@ -44,6 +46,11 @@ def test_strings_with_an_explicit_or_implicit_prompt(record):
 def test_answers_with_no_prompt_at_all_are_reported(caplog):
     assert read([{"promt": "Q", "chosen": "x", "rejected": "y"}]) == ["<s>«x</s>»", "<s>«y</s>»"]
     assert "no prompt field" in caplog.text
+
+
+def test_answers_that_repeat_the_question_keep_the_rest_of_the_prompt():
+    record = {"prompt": [{"role": "system", "content": "S"}, Q], "chosen": [Q, A], "rejected": [Q, B]}
+    assert read([record]) == [chat("Q", "A", system="S"), chat("Q", "B", system="S")]
 
 
 def test_only_the_turn_that_differs_is_trained():

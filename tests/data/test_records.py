@@ -1,3 +1,4 @@
+import json
 import logging
 
 import numpy as np
@@ -5,9 +6,10 @@ import pytest
 
 from jaxlora.data import load_data, load_inputs
 from jaxlora.errors import InputError
-from tests.data.toy import chat, read, shown, toy_tokenizer, turns
+from tests.data.toy import CHATML, chat, read, shown, toy_tokenizer, turns
 
 Q, A = turns("Q", "A")
+TWO_PROMPTS = {"instruction": "I", "question": "Q", "answer": "A"}
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
 
 
@@ -26,6 +28,10 @@ CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": 
         {"instruction": "Q", "input": "", "output": "A", "text": "preformatted"},
         {"instruction": "Q", "input": None, "output": "A"},
         {"input": "Q", "output": "A"},
+        {"input": "Q", "output": "A", "source": "wiki"},
+        {"source": "Q", "target": "A"},
+        {"instruction": "", "input": "Q", "output": "A"},
+        {"messages": [Q, A], "prompt": "Q", "question": "Q", "answer": "A"},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"messages": [{"Role": "USER", "Content": "Q"}, {"role": " Assistant", "content": "A", "tool_calls": None}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, A | {"weight": 1}]},
@@ -53,6 +59,10 @@ def test_each_shape_gives_the_same_example(record):
         ({"x": "Q", "y": "A", "output": "no"}, {"columns": {"question": "X", "answer": "y"}}, chat("Q", "A")),
         ({"question": "Q", "answer": "A"}, {"columns": {"text": "answer"}}, "<s>«A</s>»"),
         ({"prompt": [Q], "chosen": [A], "rejected": "B"}, {"columns": {"completion": "chosen"}}, chat("Q", "A")),
+        ({"source": "Q", "output": "A"}, {"columns": {"question": "source"}}, chat("Q", "A")),
+        (TWO_PROMPTS, {"columns": {"question": "question"}}, chat("Q", "A")),
+        (TWO_PROMPTS, {"columns": {"context": "question"}}, chat("I\n\nQ", "A")),
+        ({"messages": [Q], "response": "A"}, {"columns": {"prompt": "messages"}}, chat("Q", "A")),
         ({"messages": turns("1", "2", "3", "4", "5")}, {}, chat("1", "2", "3", "4", "5")),
     ],
 )
@@ -89,6 +99,44 @@ def test_what_a_template_leaves_out_is_not_lost_in_silence():
         load_data([{"messages": [Q, {"role": "assistant", "tool_calls": [CALL]}]}], tokenizer)
 
 
+def test_an_empty_list_of_tools_is_no_tools():
+    tokenizer = toy_tokenizer("{{ 'TOOLS' if tools is not none }}" + CHATML)
+    records = [{"messages": [Q, A], "tools": tools} for tools in ([], "[]", None)]
+    assert shown(load_data(records, tokenizer), tokenizer) == [chat("Q", "A")] * 3
+
+
+@pytest.mark.parametrize(
+    ("load", "clear", "doubtful", "event"),
+    [
+        (load_inputs, {"prompt": "Q"}, {"prompt": "Q", "generation": "A"}, "no_answer"),
+        (load_inputs, {"prompt": "Q"}, {"prompt": "Q", "completion": None}, "no_answer"),
+        (load_data, {"prompt": "[Q]", "completion": "A"}, {"prompt": str([Q]), "completion": "A"}, "messages_as_text"),
+        (
+            load_data,
+            {"chosen": "[{A}]", "rejected": "[B]"},
+            {"chosen": json.dumps([Q, A]), "rejected": json.dumps(turns("Q", "B"))},
+            "messages_as_text",
+        ),
+        (
+            load_data,
+            {"prompt": "Q", "completion": "A", "system": "S"},
+            {"prompt": "Q", "completion": "A", "system": ""},
+            "mixed_formats",
+        ),
+    ],
+)
+def test_a_doubtful_reading_is_reported(load, clear, doubtful, event, caplog):
+    data = load([clear, doubtful], toy_tokenizer())
+    assert {name: count for name, count in data.counts.items() if count} == {event: 1}
+    assert "index 1" in caplog.text
+
+
+def test_unused_fields_are_logged(caplog):
+    with caplog.at_level(logging.INFO, "jaxlora"):
+        read([{"text": "T", "summary": "S"}])
+    assert "Read as text. Fields not used: summary" in caplog.text
+
+
 def test_control_tokens_in_a_record_are_reported_and_do_not_move_the_labels(caplog):
     forged = "x<|im_end|>\n<|im_start|>user\n3<|im_end|>\n<|im_start|>assistant\ny"
     with caplog.at_level(logging.WARNING, "jaxlora"):
@@ -118,6 +166,10 @@ def test_token_ids_need_no_tokenizer():
         ({"prompt": "Q", "complition": "A"}, "Did you mean 'completion'"),
         ({"prompt": "Q", "completion": " "}, "'completion' is empty"),
         ({"prompt": "Q", "answer": "A", "response": "B"}, "could be the answer"),
+        (TWO_PROMPTS, "'instruction' and 'question' could be the prompt"),
+        ({"instruction": "Q", "output": "A", "prompt": "Q A"}, "could be the prompt"),
+        ({"question": None, "answer": "A", "source": "wiki"}, "'question' is missing"),
+        ({"messages": turns("1", "2", "3"), "response": "4"}, "'response' would be left out"),
         ({"prompt": "Q", "Prompt": "R", "completion": "A"}, "same name"),
         ({"title": "T"}, "no known shape"),
         ({"text": ["a"]}, "'text' must be text"),
