@@ -170,6 +170,8 @@ def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> Non
                 refuse(f"{field}, a regular expression for whole paths (pass a list for names),", value)
             continue
         for name in value or ():
+            if name == ALL_LINEAR:
+                raise InputError(f"{field} lists {ALL_LINEAR!r}, which must stand alone as a string, not in a list.")
             if not any(_has_suffix(path, [name]) for path in paths):
                 refuse(field, name)
     for name in config.modules_to_save or ():

@@ -86,6 +86,7 @@ def test_equal_settings_are_one_config_whatever_their_types():
         ({"target_modules": ["q_proj", "v_prj"]}, "'v_prj', which matches no module. Did you mean 'v_proj'"),
         ({"target_modules": "q_proj"}, "pass a list for names"),
         ({"target_modules": "all_linear"}, "Did you mean 'all-linear'"),
+        ({"target_modules": ["all-linear", "lm_head"]}, "must stand alone"),
         ({"target_modules": ".*"}, "a norm"),
         ({"target_modules": "(q_proj"}, "not a valid regular expression"),
         ({"target_modules": []}, "no module to adapt"),
