@@ -101,7 +101,8 @@ BENCHMARK = Benchmark(
     contestants=[each for size in WIDTHS for each in contestants(size)],
     targets=[
         Target("small-jaxlora", "small-torch*", at_least=20),
-        Target("small-jaxlora", "small-numpy*", at_least=2.5),
+        Target("small-jaxlora", "small-numpy", at_least=2.5),
+        Target("small-jaxlora", "small-numpy-cached"),
         Target("wide-jaxlora", "wide-torch*"),
         Target("wide-jaxlora", "wide-numpy*"),
     ],

@@ -23,8 +23,11 @@ __all__ = ["LinearFit", "LinearState", "fit", "init_state", "train_batch"]
 # A function of the learning rate, such as `optax.adam`, or an optimiser that is already built and has its own rate.
 Optimizer = Callable[[Any], optax.GradientTransformation] | optax.GradientTransformation
 Factors = tuple[jax.Array, jax.Array]
+Rows = tuple[jax.Array, jax.Array]  # Inputs, and their targets less W x.
 
 _matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)  # Or a GPU would round to TF32.
+_apart = jax.lax.optimization_barrier  # Keeps a transposition out of a product, where it would pick a slower kernel.
+_SMALL_BATCH = 2**17  # Up to this many numbers, waking a second thread costs more than an elementwise pass over them.
 
 
 class _Problem(NamedTuple):
@@ -93,11 +96,12 @@ def fit(
     check_number("epochs", epochs, whole=True, least=1)
     check_number("seed", seed, whole=True, least=0, below=2**32)
     samples = len(problem.inputs)
+    sent = _for_device(problem)
     compiling = time.perf_counter()
-    shapes = tuple(array.shape for array in problem)
+    shapes = tuple(None if array is None else array.shape for array in sent)
     program = _compile_epochs(shapes, min(batch_size, samples), epochs, bool(shuffle), optimizer)
     compile_seconds = time.perf_counter() - compiling
-    new_A, new_B, losses = map(np.array, program(problem, scalars, np.uint32(seed)))
+    new_A, new_B, losses = map(np.array, program(sent, scalars, np.uint32(seed)))
     if not all(np.isfinite(result).all() for result in (new_A, new_B, losses)):
         _check_all_finite(problem)  # Bad data stops the first epoch, so good data is spared a pass over W.
         epoch = min(epochs, 1 + np.isfinite(losses).sum())
@@ -112,7 +116,9 @@ def init_state(
     """Copy the data to the device for `train_batch`, which will take up to `batch_size` indices. See `fit`."""
     problem = _checked(base, A, B, inputs, targets, batch_size, optimizer)
     _check_all_finite(problem)
-    residuals = _residuals(problem).block_until_ready()  # The caller may change its arrays once this returns.
+    residuals = _residuals(
+        _for_device(problem)
+    ).block_until_ready()  # The caller may change its arrays once this returns.
     new_A, new_B, own_inputs = jax.device_put((problem.A.copy(), problem.B.copy(), problem.inputs.copy()))
     moments = jax.eval_shape(_built(optimizer, 1.0).init, (new_A, new_B))
     blank = jax.device_put(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments))
@@ -187,31 +193,59 @@ def _built(optimizer: Optimizer, learning_rate: Any) -> optax.GradientTransforma
     return optax.with_extra_args_support(optimizer(learning_rate) if callable(optimizer) else optimizer)
 
 
+def _for_device(problem: _Problem) -> _Problem:
+    """On a CPU, the problem with W x taken from the targets and no W: handing W to JAX costs more than the product."""
+    if jax.default_backend() != "cpu":
+        return problem
+    with np.errstate(all="ignore"):  # What is not finite is reported later, by name.
+        outputs = problem.inputs @ problem.base.T
+        return problem._replace(base=None, targets=np.subtract(problem.targets, outputs, out=outputs))
+
+
 @jax.jit
 def _residuals(problem: _Problem) -> jax.Array:
-    return problem.targets - _matmul(problem.inputs, problem.base.T)
+    return problem.targets if problem.base is None else problem.targets - _matmul(problem.inputs, problem.base.T)
+
+
+def _flipped(factors: Factors) -> Factors:
+    """(A, B) to (A^T, B) and back. With the rank first in both, no product of a step transposes anything wide."""
+    return factors[0].T, factors[1]
+
+
+def _take(data: Rows, rows: jax.Array) -> Rows:
+    """The data at `rows`, in which -1 is padding. It becomes zeros, which add nothing to the loss or its gradient."""
+    inputs, residuals = (jnp.where(rows[..., None] >= 0, array[rows], 0) for array in data)
+    return inputs, residuals
 
 
 def _update(
     optimizer: optax.GradientTransformationExtraArgs,
-    factors: Factors,
+    flipped: Factors,
     moments: optax.OptState,
-    data: tuple[jax.Array, jax.Array],
-    rows: jax.Array,
+    batch: Rows,
+    count: jax.Array,
     alpha: jax.Array,
 ) -> tuple[Factors, optax.OptState, jax.Array]:
-    """One step on `rows`, in which -1 is padding. Also returns the mean squared error."""
-    used = rows >= 0
-    inputs, residuals = (jnp.where(used[:, None], array[rows], 0) for array in data)
+    """One step on a batch of `count` samples and padding. Also returns the squared errors [batch, out] before it."""
+    inputs, residuals = batch
+
+    def forward(up: jax.Array, down: jax.Array) -> tuple[jax.Array, jax.Array]:
+        hidden = _matmul(inputs, down.T)
+        return hidden, _matmul(alpha * hidden, up) - residuals
 
     def objective(factors: Factors) -> jax.Array:
-        A, B = factors
-        return jnp.square(_matmul(alpha * _matmul(inputs, B.T), A.T) - residuals).sum() / (2 * used.sum())
+        return jnp.square(forward(*_flipped(factors))[1]).sum() / (2 * count)
 
-    value, gradient = jax.value_and_grad(objective)(factors)
+    hidden, error = forward(*flipped)
+    back = _apart(_matmul(error, flipped[0].T))
+    products = _matmul(_apart(hidden.T), error), _matmul(_apart(back.T), inputs)
+    # The optimiser sees A as the caller does; for SGD the two transpositions cancel.
+    gradient = _flipped(optax.tree.scale(alpha / count, _apart(products)))
+    squares = jnp.square(error)
     # Line searches and Polyak steps need the further arguments; other optimisers ignore them.
-    change, moments = optimizer.update(gradient, moments, factors, value=value, grad=gradient, value_fn=objective)
-    return optax.apply_updates(factors, change), moments, 2 * value / residuals.shape[1]
+    further = {"value": squares.sum() / (2 * count), "grad": gradient, "value_fn": objective}
+    change, moments = optimizer.update(gradient, moments, _flipped(flipped), **further)
+    return optax.apply_updates(flipped, _flipped(change)), moments, squares
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -220,49 +254,59 @@ def _train_batch(
     factors: Factors,
     moments: optax.OptState,
     first: jax.Array,
-    data: tuple[jax.Array, jax.Array],
+    data: Rows,
     rows: jax.Array,
     scalars: jax.Array,
 ) -> tuple[Factors, optax.OptState, jax.Array]:
     built = _built(optimizer, scalars[1])
     # Some optimisers put the rate in their first state, and the rate was not known until now.
     moments = jax.tree.map(functools.partial(jnp.where, first), built.init(factors), moments)
-    return _update(built, factors, moments, data, rows, scalars[0])
+    count = (rows >= 0).sum(dtype=jnp.float32)
+    flipped, moments, squares = _update(built, _flipped(factors), moments, _take(data, rows), count, scalars[0])
+    return _flipped(flipped), moments, squares.mean(1).sum() / count
 
 
 @functools.lru_cache(maxsize=32)
 def _compile_epochs(
-    shapes: tuple[tuple[int, ...], ...], batch_size: int, epochs: int, shuffle: bool, optimizer: Optimizer
+    shapes: tuple[tuple[int, ...] | None, ...], batch_size: int, epochs: int, shuffle: bool, optimizer: Optimizer
 ) -> jax.stages.Compiled:
     def run(problem: _Problem, scalars: jax.Array, seed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         built, samples = _built(optimizer, scalars[1]), len(problem.inputs)
         data = problem.inputs, _residuals(problem)
 
-        def step(carry: Any, rows: jax.Array) -> tuple[Any, None]:
-            factors, moments, total = carry
-            factors, moments, loss = _update(built, factors, moments, data, rows, scalars[0])
-            return (factors, moments, total + loss * (rows >= 0).sum()), None
+        def cut(order: jax.Array) -> tuple[Rows, jax.Array]:
+            rows = jnp.pad(order, (0, -samples % batch_size), constant_values=-1).reshape(-1, batch_size)
+            return _take(data, rows), (rows >= 0).sum(1, jnp.float32)
+
+        in_order = cut(jnp.arange(samples))
+
+        def step(carry: Any, counted: tuple[Rows, jax.Array]) -> tuple[Any, None]:
+            (flipped, moments, total), (batch, count) = carry, counted
+            flipped, moments, squares = _update(built, flipped, moments, batch, count, scalars[0])
+            return (flipped, moments, total + squares), None
 
         def epoch(carry: Any) -> Any:
-            index, factors, moments, losses = carry
-            order = jnp.arange(samples)
+            index, flipped, moments, losses = carry
+            batches = in_order
             if shuffle:
-                order = jax.random.permutation(jax.random.fold_in(jax.random.key(seed), index), order)
-            batches = jnp.pad(order, (0, -samples % batch_size), constant_values=-1).reshape(-1, batch_size)
-            (factors, moments, total), _ = jax.lax.scan(step, (factors, moments, jnp.float32(0)), batches)
-            return index + 1, factors, moments, losses.at[index].set(total / samples)
+                batches = cut(jax.random.permutation(jax.random.fold_in(jax.random.key(seed), index), samples))
+            total = jnp.zeros((batch_size, len(problem.A)), jnp.float32)  # One sum an epoch is cheaper than one a step.
+            (flipped, moments, total), _ = jax.lax.scan(step, (flipped, moments, total), batches)
+            return index + 1, flipped, moments, losses.at[index].set(total.mean(1).sum() / samples)
 
         def unfinished(carry: Any) -> jax.Array:
             index, *_, losses = carry
             return (index < epochs) & ((index == 0) | jnp.isfinite(losses[index - 1]))
 
         factors = problem.A, problem.B
-        start = 0, factors, built.init(factors), jnp.full(epochs, jnp.nan, jnp.float32)
-        _, (A, B), _, losses = jax.lax.while_loop(unfinished, epoch, start)
-        return A, B, losses
+        start = 0, _flipped(factors), built.init(factors), jnp.full(epochs, jnp.nan, jnp.float32)
+        _, flipped, _, losses = jax.lax.while_loop(unfinished, epoch, start)
+        return *_flipped(flipped), losses
 
-    problem = _Problem(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
-    return jax.jit(run).lower(problem, np.zeros(2, np.float32), np.uint32(0)).compile()
+    problem = _Problem(*(shape and jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    small = batch_size * max(len(problem.A), problem.B.shape[1]) <= _SMALL_BATCH
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if small else None
+    return jax.jit(run, compiler_options=options).lower(problem, np.zeros(2, np.float32), np.uint32(0)).compile()
 
 
 def _shapes(A: Any, B: Any) -> dict[str, object]:

@@ -36,7 +36,9 @@ def assert_close(found, expected):
         np.testing.assert_allclose(left, right, rtol=1e-5, atol=1e-6)
 
 
-def test_fit_matches_float64_with_a_short_last_batch(problem):
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_fit_matches_float64_with_a_short_last_batch(problem, backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)  # It decides whether NumPy or JAX computes W x.
     before = {name: array.copy() for name, array in problem.items()}
     result = linear.fit(**problem, **SETTINGS)
     A, B, losses = reference(problem, [(rows, 0.5, 0.02) for rows in IN_ORDER * 3])

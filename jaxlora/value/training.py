@@ -16,7 +16,6 @@ import optax
 
 from jaxlora.errors import InputError
 from jaxlora.objectives.ranking import bradley_terry
-from jaxlora.value.config import ValueConfig
 from jaxlora.value.network import EXACT, Params, ValueState, apply, later_layers, score_features
 
 _SPAN_GAIN = 0.2  # How far a unit of C moves the first layer's output for its own sample.
