@@ -12,7 +12,8 @@ def prepare(job: Job) -> dict:
 FASTEST = {"micro_batch": 1, "activation_checkpointing": False, "keep_memory": True, "compile": "layers"}
 LEANEST = {"micro_batch": 1, "keep_memory": False}
 DETERMINISTIC = {"PJRT_NPROC": "8", "XLA_FLAGS": "--xla_gpu_deterministic_ops=true"}  # As --reproducible sets them.
-PADDING_FREE = {f"padding-free{size}": {"micro_batch": size, "padding_free": True} for size in (2, 4, 8)}
+UNPADDED = {"micro_batch": 2, "padding_free": True}
+PADDING_FREE = {f"padding-free{size}": {"micro_batch": size, "padding_free": True} for size in (4, 8)}
 
 BENCHMARK = Benchmark(
     metric="tokens/s",
@@ -23,6 +24,8 @@ BENCHMARK = Benchmark(
         Contestant("jaxlora-reproducible", ours.train, {"reproducible": True}, env=DETERMINISTIC),
         Contestant("jaxlora-leanest", ours.train, {"remat": "full"}, env=peers.RETURN_MEMORY, repeats=1),
         peers.contestant("trl-fastest", peers.trl, **FASTEST),
+        # These two are close, and the targets take the better.
+        peers.contestant("trl-fastest-unpadded", peers.trl, **FASTEST | UNPADDED),
         peers.contestant("trl-defaults", peers.trl, repeats=1),
         peers.contestant("trl-leanest", peers.trl, repeats=1, **LEANEST),
         *ours.candidates(),
@@ -31,6 +34,7 @@ BENCHMARK = Benchmark(
     targets=[
         Target("jaxlora", "trl-*", at_least=1.4),
         Target("jaxlora", "trl-defaults", at_least=2.5),
+        Target("jaxlora", "trl-fastest", metric="host GB"),
         Target("jaxlora", "trl-*", metric="host GB", at_most=0.65),
         Target("jaxlora-leanest", "trl-*", metric="host GB", at_most=0.65),
         Target("jaxlora", "jaxlora-reproducible", at_most=1.1),

@@ -25,6 +25,8 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
         check_fits(model, adapter)
     if not hasattr(data, "max_token_id"):
         raise InputError(f"Expected data from load_data, not a {type(data).__name__}. Call load_data(it, tokenizer).")
+    if data.kind == "inputs" != kind:
+        raise InputError("This data was read for scoring. Read it with load_data.")
     if data.kind != kind:
         raise InputError(_WRONG_KIND[kind])
     if data.max_token_id >= model.config.vocab_size:

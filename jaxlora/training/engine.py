@@ -18,9 +18,11 @@ import numpy as np
 import optax
 
 from jaxlora.batch import Batch
+from jaxlora.objectives import DPO, SFT, Reward
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group
+from jaxlora.parallel.lanes import Lanes
 from jaxlora.training import step
 from jaxlora.training.arrays import Blocks
 from jaxlora.training.config import TrainConfig
@@ -88,6 +90,10 @@ class Engine:
         self.model = group.share(model)
         self._reference_adapter = reference_adapter
         self._programs: set[tuple[Any, ...]] = set()
+        # Each lane takes its own working memory, which remat="full" asks to spare. A user's objective stays on the
+        # caller's thread, where the JAX settings that it may rely on are.
+        alone = group.size == 1 and group.devices[0].platform == "cpu"
+        self.lanes = Lanes(2 if alone and isinstance(objective, SFT | DPO | Reward) and model.remat != "full" else 1)
 
     @functools.cached_property
     def _reference_policy(self) -> Any:
@@ -119,7 +125,9 @@ class Engine:
     def _start(self, function: Callable[..., Any], *args: Any, shared: tuple[int, ...] = ()) -> Any:
         arguments = (self.objective, self.model, *args)
         with self._trimmed(function, args[-1]):
-            return self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart)
+            return self.lanes.start(
+                lambda: self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart)
+            )
 
     @contextlib.contextmanager
     def _trimmed(self, function: Callable[..., Any], batch: Any = None) -> Iterator[None]:

@@ -109,6 +109,7 @@ class _Scratch:
 
     def __init__(self, task: Task, config: TrainConfig, group: Group, step: int) -> None:
         self._task, self._group, self._step, self._reproducible = task, group, step, config.reproducible
+        self._examples = min(config.batch_size, len(task.data))
         self._loader = functools.cache(lambda plan: make_loader(task.data, config, plan, group.size))
         self._measured: dict[str | None, tuple[int, int]] = {}  # For each remat, the latest (slots, bytes).
 
@@ -142,7 +143,7 @@ class _Scratch:
         engine = Engine(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
         lowered = engine.lower_gradients(group.replicate(task.adapter), group.split(batch))
         analysis = lowered.compile().memory_analysis()
-        return analysis.temp_size_in_bytes if analysis else 0
+        return analysis.temp_size_in_bytes * min(engine.lanes.count, self._examples) if analysis else 0
 
 
 def _slots(batch: Any) -> int:
