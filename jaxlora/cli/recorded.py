@@ -44,6 +44,8 @@ def with_recorded(flags: Flags) -> dict[str, Any]:
         recorded = _as_flags(settings, flags)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+    if path.name == "settings.json" and path.with_name("metrics.jsonl").exists():
+        recorded["out"] = str(path.parent)  # The recorded path may be relative, and a run can be moved or copied.
     displaced = [rival for name, rival in _RIVALS.items() if name in flags]
     return {name: value for name, value in recorded.items() if name not in displaced} | dict(flags)
 
@@ -60,6 +62,8 @@ def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
     _check_known("train", train, fields_of(jl.TrainConfig))
     if "format" not in settings:  # A script's notes are its own business; a file written by hand has no such excuse.
         _check_known("notes", noted, _NOTED)
+    if _section(settings, "fingerprints").get("optimizer"):
+        raise InputError("That run had its own optimizer, and the command has only AdamW. Run it from Python.")
 
     name = objective.pop("name", None) or "sft"
     found = chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name}

@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import shutil
 import types
+from pathlib import Path
 
 import pytest
 
@@ -115,7 +117,19 @@ def test_settings_that_have_no_flag_are_taken_back_too(cli, at, tmp_path, calls)
     assert calls[1].objective == DPO()
 
 
+def test_the_stored_settings_still_open_and_name_the_folder_they_are_in(cli, at, tmp_path, calls):
+    moved = shutil.copytree(Path(__file__).parents[1] / "stored" / "settings-v1", tmp_path / "moved")
+    cli("train", config=moved, model=at.model, data=at.pairs)
+    (moved / "metrics.jsonl").touch()
+    cli("train", config=moved, model=at.model, data=at.pairs)
+    assert [call.config.out for call in calls] == ["runs/a", str(moved)]
+    assert calls[0].config == jl.TrainConfig(steps=1, learning_rate=0.01, devices=1, out="runs/a")
+    assert calls[0].adapter.config == jl.LoraConfig(r=2, lora_alpha=4, target_modules=["o_proj"])
+    assert calls[0].objective == DPO(loss="simpo", beta=0.3) and (len(calls[0].data), len(calls[0].eval_data)) == (6, 2)
+
+
 BAD_SETTINGS = {
+    "its own optimizer": '{"fingerprints": {"optimizer": {"name": null}}}',
     "not valid JSON": "{",
     "Did you mean 'learning_rate'": '{"train": {"learning_rat": 1}}',
     "unknown field 'epochs'": '{"epochs": 1}',
