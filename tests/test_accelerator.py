@@ -134,7 +134,7 @@ def test_gpu_resume_gives_the_unbroken_runs_bytes(tmp_path, objective):
     data.write_text("\n".join(map(json.dumps, TEXTS if objective == "sft" else pairs(count=8))))
     # In processes of their own, because XLA's deterministic mode is chosen at start-up.
     script = (
-        "import sys, jaxlora as jl; jl.parallel.use_deterministic_gpu();"
+        "import sys, jaxlora as jl; jl.parallel.use_deterministic_kernels();"
         "_, base, data, objective, out, steps = sys.argv;"
         "m = jl.load_model(base); a = jl.init_adapter(m, jl.LoraConfig(lora_dropout=0.1));"
         "c = jl.TrainConfig(steps=int(steps), batch_size=4, learning_rate=1e-2, out=out, reproducible=True);"

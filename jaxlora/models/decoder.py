@@ -142,7 +142,7 @@ def packed_states(
     """Final hidden states [R, T, hidden] of packed rows, laid out as in `Batch`."""
 
     def attend(_: None, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[jax.Array, None]:
-        return KERNELS[model.attention](q, k, v, Mask(jnp.asarray(end), jnp.asarray(positions), window)), None
+        return KERNELS[model.attention](q, k, v, Mask(end, positions, window)), None
 
     return run_decoder(model, bound, tokens, positions, attend, dropout=dropout, key=key)[0]
 

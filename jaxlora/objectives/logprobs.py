@@ -22,7 +22,8 @@ def batch_states(model: Model, adapter: Adapter | None, batch: Batch, key: jax.A
     """The bound adapter, and the final hidden states [R, T, hidden]."""
     bound = bind(model, adapter)
     dropout = adapter.config.lora_dropout if adapter else 0.0
-    return bound, packed_states(model, bound, batch.tokens, batch.positions, batch.end, dropout=dropout, key=key)
+    rows = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
+    return bound, packed_states(model, bound, *rows, dropout=dropout, key=key)
 
 
 def label_logprobs(model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> jax.Array:
