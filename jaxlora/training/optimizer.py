@@ -38,7 +38,7 @@ class Optimizer:
         else:
             decay = 1 - done if self.schedule == "linear" else jnp.ones_like(done)
         factor = jnp.where(step < self.warmup, step / jnp.maximum(self.warmup, 1), decay)
-        return self.learning_rate * factor.astype(jnp.float32)
+        return factor.astype(jnp.float32) * self.learning_rate
 
     def at(self, step: Array) -> optax.GradientTransformation:
         """The transformation for the update that follows `step`. Its state has one shape at every step."""
