@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxlora.errors import InputError, TrainingError, check_number
 __all__ = ["LinearFit", "LinearState", "fit", "init_state", "train_batch"]
 
 # A function of the learning rate, such as `optax.adam`, or an optimiser that is already built and has its own rate.
-Optimizer = Callable[[Any], optax.GradientTransformation] | optax.GradientTransformation
+Optimizer: TypeAlias = Callable[[Any], optax.GradientTransformation] | optax.GradientTransformation
 Factors = tuple[jax.Array, jax.Array]
 Rows = tuple[jax.Array, jax.Array]  # Inputs, and their targets less W x.
 
