@@ -72,12 +72,15 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
     _check_format(folder, manifest, kind, version)
     entries = manifest["arrays"]
     arrays = {}
+    _orbax()  # A broken installation is not damage, and nor is a lack of memory.
     try:
         any_stored = any(0 not in entry["shape"] for entry in entries.values())
         stored = _load_arrays(folder / manifest["folder"]) if any_stored else {}
         for index, (name, entry) in enumerate(entries.items()):
             flat = np.empty(0, entry["dtype"]) if 0 in entry["shape"] else stored[f"a{index}"].view(entry["dtype"])
             arrays[name] = flat.reshape(entry["shape"])
+    except MemoryError:
+        raise
     except Exception as error:  # Orbax reports truncation as a bare Exception.
         raise _damaged(folder, f"its arrays cannot be read: {_reason(error)}") from error
     changed = [name for name, array in arrays.items() if _describe(array) != entries[name]]

@@ -23,6 +23,7 @@ from jaxlora.training.step import Learner
 
 FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 1}
 _NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
+_SET_ASIDE = re.compile(r"damaged-[0-9a-f]{8}-" + _NAME.pattern)
 _LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")
 
 logger = logging.getLogger("jaxlora")
@@ -116,6 +117,10 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted({int(match[1]) for match, _ in self._entries()})
 
+    def ever_saved(self) -> bool:
+        """Whether there is a checkpoint, whole or damaged."""
+        return bool(self._entries() or self._entries(_SET_ASIDE))
+
     def newest(self) -> tuple[tuple[store.Arrays, dict[str, Any]] | None, dict[int, StorageError]]:
         """The newest checkpoint that is whole, and what is wrong with each one after it. Nothing is changed."""
         damaged = {}
@@ -129,6 +134,11 @@ class Checkpoints:
             if "progress" not in metadata:
                 raise InputError(f"{self.path(step)} was written by save_state, not by train. Choose another out.")
             return (arrays, metadata), damaged
+        if len(damaged) > 1:  # More likely a fault of the disk, the permissions or the installation.
+            raise StorageError(
+                f"None of the {len(damaged)} checkpoints in {self.folder} can be read, and nothing has been changed. "
+                f"To start over, choose another out. The newest: {damaged[max(damaged)]}"
+            )
         return None, damaged
 
     def tidy(self, damaged: Mapping[int, StorageError]) -> None:

@@ -1,36 +1,72 @@
 """Hashes that tell whether a run is being resumed with what it started with."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import json
+import logging
+import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from importlib import metadata
 from typing import Any
 
 import jax
 import numpy as np
 
-# Their code changes from one release to the next, which must not strand a checkpoint.
+from jaxlora import __version__
+
+# Only the values that their functions hold are of interest, and not their code.
 _LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")
 _PLAIN = bool | int | float | str | None
+_ARRAYS = np.ndarray | np.generic | jax.Array
+
+logger = logging.getLogger("jaxlora")
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def key_bits(leaf: Any) -> Any:
+    """A random key as a plain array, and any other leaf as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def of_arrays(tree: Any) -> str:
     """A hash of every leaf's path, shape, type and bytes."""
     digest = hashlib.sha256()
     for path, leaf in jax.tree.leaves_with_path(tree):
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        array = np.asarray(key_bits(leaf))
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         digest.update(repr((name, array.shape, array.dtype.name)).encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
-def of_code(thing: Any) -> str:
-    """A hash of an objective or optimiser: the user's own bytecode, and the values it was made with."""
-    return hashlib.sha256(json.dumps(_outline(thing, ())).encode()).hexdigest()
+def of_code(thing: Any) -> dict[str, Any] | None:
+    """A built-in objective's settings. For other objectives and optimisers, a hash of their bytecode and values.
+
+    The hash changes with Python and the libraries, so it comes with the versions under which it can be compared.
+    """
+    if thing is None:
+        return None
+    if type(thing).__module__.startswith("jaxlora.objectives."):
+        return described(thing)
+    return {
+        "name": getattr(thing, "__name__", None),
+        "code": hashlib.sha256(json.dumps(_outline(thing, ())).encode()).hexdigest(),
+        "versions": {"python": "{}.{}".format(*sys.version_info)} | versions(),
+    }
+
+
+def versions() -> dict[str, str]:
+    return {"jaxlora": __version__} | {name: metadata.version(name) for name in ("jax", "jaxlib", "optax", "flax")}
+
+
+def described(objective: Any) -> dict[str, Any]:
+    return {"name": getattr(objective, "__name__", type(objective).__name__.lower())} | _settings_of(objective)
 
 
 def _outline(thing: Any, parents: tuple[int, ...]) -> Any:
@@ -38,7 +74,7 @@ def _outline(thing: Any, parents: tuple[int, ...]) -> Any:
         return thing
     if id(thing) in parents:
         return "itself"
-    if isinstance(thing, np.ndarray | np.generic | jax.Array):
+    if isinstance(thing, _ARRAYS):
         return of_arrays(thing)
     return [_outline(part, (*parents, id(thing))) for part in _parts(thing)]
 
@@ -58,17 +94,31 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, types.FunctionType):
         parts = [thing.__name__, thing.__defaults__, thing.__kwdefaults__, *map(_held, thing.__closure__ or ())]
         if _is_users(thing):
-            used = (thing.__globals__.get(name) for name in thing.__code__.co_names)
-            parts += [thing.__code__, *(value for value in used if isinstance(value, _PLAIN | types.FunctionType))]
+            used = (thing.__globals__.get(name) for name in dict.fromkeys(_globals_read(thing.__code__)))
+            parts += [thing.__code__, *filter(_is_constant, used)]
         return parts
     if not callable(thing) or isinstance(thing, type):
         return []
     if hasattr(thing, "__wrapped__"):  # A jitted function, for one.
         return [thing.__wrapped__]
-    return [type(thing).__name__, settings_of(thing), type(thing).__call__ if _is_users(type(thing)) else None]
+    return [type(thing).__name__, _settings_of(thing), type(thing).__call__ if _is_users(type(thing)) else None]
 
 
-def settings_of(objective: Any) -> dict[str, Any]:
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    """`co_names` would add attributes, so that `x.mean()` depended on a notebook's variable `mean`."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, types.CodeType):
+            yield from _globals_read(instruction.argval)
+
+
+def _is_constant(value: Any) -> bool:
+    kinds = _PLAIN | _ARRAYS | tuple | types.FunctionType | functools.partial
+    return isinstance(value, kinds) or (callable(value) and hasattr(value, "__wrapped__"))
+
+
+def _settings_of(objective: Any) -> dict[str, Any]:
     """The attributes of a callable object that are plain values."""
     if dataclasses.is_dataclass(objective):
         values = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
@@ -93,9 +143,16 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]
     """One phrase for each difference. A setting that the saved run did not know is no difference."""
     found = []
     for name, old in saved.items():
-        new = given.get(name)
-        if isinstance(old, dict) and isinstance(new, dict):
+        new: Any = given.get(name)
+        if old == new:
+            continue
+        alike = isinstance(old, dict) and isinstance(new, dict) and old.get("name") == new.get("name")
+        if alike and "code" not in old | new:
             found += [f"{key} was {old[key]!r} and is now {new.get(key)!r}" for key in old if old[key] != new.get(key)]
-        elif old != new:
+        elif alike and "code" in old and "code" in new and old["versions"] != new["versions"]:
+            if old["code"] != new["code"]:
+                upgrades = "; ".join(differences({"versions": old["versions"]}, new))
+                logger.warning("Your %s is taken to be the same, which cannot be checked: %s.", name, upgrades)
+        else:
             found.append(f"the {name.replace('_', ' ')} differs")
     return found

@@ -7,13 +7,12 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from jaxlora import __version__, files, store
+from jaxlora import files, store
 from jaxlora.errors import InputError, StorageError
 from jaxlora.lora import Adapter, save_adapter
 from jaxlora.models.model import Model
@@ -32,15 +31,13 @@ logger = logging.getLogger("jaxlora")
 
 def describe(task: Task, config: TrainConfig, notes: Mapping[str, Any] | None) -> dict[str, Any]:
     """The settings of a run, as JSON values."""
-    objective = task.objective
-    name = getattr(objective, "__name__", type(objective).__name__.lower())
     settings = {
         "model": task.model.name if isinstance(task.model, Model) else None,
-        "objective": {"name": name} | fingerprint.settings_of(objective),
+        "objective": fingerprint.described(task.objective),
         "lora": task.adapter.config.to_dict() if isinstance(task.adapter, Adapter) else None,
         "train": config.to_dict(),
         "notes": notes or {},
-        "versions": {"jaxlora": __version__} | {name: metadata.version(name) for name in ("jax", "jaxlib", "optax")},
+        "versions": fingerprint.versions(),
     }
     try:
         return json.loads(json.dumps(settings, default=os.fspath))
@@ -107,6 +104,11 @@ class Folder:
         if settings is not None and settings.get("format") == _FORMAT:
             if exported or self.checkpoints.steps():
                 self.check_same(settings.get("fingerprints", {}))
+            if exported and not self.checkpoints.ever_saved():
+                raise InputError(
+                    f"{self.path} has no checkpoints left to resume from, and starting over would overwrite its "
+                    f"adapter. Choose another out; to train further, start from {adapter}."
+                )
         elif settings is not None or exported or self._metrics.exists():
             raise InputError(
                 f"{self.path} holds an adapter, settings.json or metrics.jsonl that a run would overwrite, "

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -87,7 +88,7 @@ def train(
     if session.run.status == "interrupted":
         advice = f"Run it again to resume from {folder.path}." if folder else "The adapter so far is run.adapter."
         logger.warning("Interrupted at step %d of %d. %s", session.run.step, steps, advice)
-    if session.terminated:
+    if session.terminated or stop.signal == signal.SIGTERM:  # It may have come during the last save.
         stop.terminate()
     return session.run
 

@@ -11,6 +11,7 @@ from flax import struct
 from jaxlora.batch import Array
 from jaxlora.errors import InputError
 from jaxlora.training.config import TrainConfig, warmup_steps
+from jaxlora.training.fingerprint import is_key, key_bits
 
 _ADAMW_FIELDS = ("learning_rate", "schedule", "warmup", "weight_decay", "betas", "epsilon", "lr_ratio")
 
@@ -44,7 +45,7 @@ class Optimizer:
         """The transformation for the update that follows `step`. Its state has one shape at every step."""
         clip = optax.identity() if self.max_grad_norm is None else optax.clip_by_global_norm(self.max_grad_norm)
         if self.custom is not None:
-            return optax.chain(clip, self.custom)
+            return optax.chain(clip, _with_plain_state(self.custom))
         adamw = optax.adamw(self.rate(step), *self.betas, eps=self.epsilon, weight_decay=self.weight_decay)
         return optax.chain(clip, adamw, optax.stateless(self._speed_up_b))
 
@@ -79,6 +80,20 @@ def make_optimizer(config: TrainConfig, steps: int, adapter: Any, custom: Any = 
         max_grad_norm=config.max_grad_norm,
         custom=custom,
     )
+
+
+def _with_plain_state(rule: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`rule`, with the random keys in its state held as their bits, which can go to the host and into a checkpoint."""
+    rule = optax.with_extra_args_support(rule)
+
+    def typed(like: Any, leaf: Any) -> Any:
+        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if is_key(like) else leaf
+
+    def update(gradients: Any, state: Any, params: Any, **extra: Any) -> Any:
+        updates, state = rule.update(gradients, jax.tree.map(typed, rule.init(params), state), params, **extra)
+        return updates, jax.tree.map(key_bits, state)
+
+    return optax.GradientTransformationExtraArgs(lambda params: jax.tree.map(key_bits, rule.init(params)), update)
 
 
 def _is_b(path: Any) -> bool:

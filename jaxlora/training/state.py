@@ -187,13 +187,15 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
         raise InputError(f"Expected a state from init_state, not a {type(like).__name__}.")
     arrays, metadata = checkpoints.read(folder)
     wanted = {"learner": like.learner, "pending": like.pending, "start": like.reference}
+    saved = metadata["fingerprints"]
     if "progress" in metadata:
+        saved = {"lora_config": saved["lora_config"]}  # With another alpha, the same arrays are another adapter.
         found = {"learner": checkpoints.section(arrays, "learner", like.learner), "start": like.reference}
         found["pending"] = jax.tree.map(np.zeros_like, like.pending)
     else:
         found = store.restore(wanted, arrays)
-        if changed := fingerprint.differences(metadata["fingerprints"], _fingerprints(like)):
-            raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
+    if changed := fingerprint.differences(saved, _fingerprints(like)):
+        raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
     found = jax.device_put(found)
     return dataclasses.replace(like, learner=found["learner"], pending=found["pending"], reference=found["start"])
 

@@ -15,6 +15,7 @@ from jaxlora.training.optimizer import Optimizer
 
 # Sums are divided by their weight in `apply`, and the caller says when that is, so this never emits by itself.
 _ACCUMULATOR = optax.MultiSteps(optax.identity(), np.iinfo(np.int32).max, use_grad_mean=False)
+_REPORTED = ("loss", "examples", "labels")  # Results that a metric of the same name must not replace.
 
 
 @struct.dataclass
@@ -61,7 +62,8 @@ def measure(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax
     loss = objective(model, adapter, batch, key)
     if not isinstance(loss, Loss) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(loss)):
         raise InputError("The objective must return jaxlora.objectives.Loss(total, weight), with scalar sums in it.")
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), loss)
+    metrics = {f"{name}_metric" if name in _REPORTED else name: value for name, value in loss.metrics.items()}
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), Loss(loss.total, loss.weight, metrics))
 
 
 def differentiate(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array) -> Sums:
@@ -92,7 +94,7 @@ def apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, 
     loss = mean(sums.loss.total, weight)
     gradients = optax.tree.cast_like(jax.tree.map(lambda x: mean(x, weight), sums.gradients), learner.adapter)
     norm = optax.tree.norm(gradients).astype(jnp.float32)
-    updates, moments = optimizer.at(learner.step).update(gradients, learner.moments, learner.adapter)
+    updates, moments = optimizer.at(learner.step).update(gradients, learner.moments, learner.adapter, value=loss)
     adapter = optax.apply_updates(learner.adapter, updates)
     good = (weight > 0) & jnp.isfinite(jnp.stack([loss, weight, norm, optax.tree.norm(adapter)])).all()
     adapter, moments = jax.tree.map(

@@ -2,20 +2,18 @@
 
 import dataclasses
 import errno
-import functools
 import os
 import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
-import optax
 import pytest
 
 import jaxlora as jl
 from jaxlora import store
 from jaxlora.training import engine
-from jaxlora.training.fingerprint import of_code
+from jaxlora.training.folder import Folder
 from tests import tiny
 from tests.training import toy
 
@@ -122,39 +120,14 @@ def test_a_changed_run_is_refused_and_nothing_is_overwritten(out, change, messag
     assert toy.contents(out) == before
 
 
-def test_code_is_told_apart_by_what_it_does_and_holds():
-    @dataclasses.dataclass(frozen=True)
-    class Scaled:
-        factor: float
-
-        def __call__(self, x):
-            return self.factor * x
-
-    def times(factor):
-        return lambda x: factor * x
-
-    def variants():
-        scaled = [times(1), times(2)]
-        partial = [functools.partial(toy.examples, seed=seed) for seed in (1, 2)]
-        optimizers = [optax.adam(0.1), optax.adam(0.2), optax.adam(0.1, b1=0.8), optax.sgd(0.1)]
-        optimizers += [optax.sgd(optax.linear_schedule(1, 0, steps)) for steps in (5, 6)]
-        others = [
-            lambda x: x + 1,
-            lambda x: x - 1,
-            Scaled(1),
-            Scaled(2),
-            jl.objectives.DPO(),
-            jl.objectives.DPO(beta=1),
-        ]
-        return [of_code(each) for each in scaled + partial + optimizers + others]
-
-    assert variants() == variants() and len(set(variants())) == len(variants())
-
-
 def test_results_without_a_checkpoint_are_not_overwritten(out):
     shutil.rmtree(out / "checkpoints")
     with pytest.raises(jl.InputError, match="seed was 0"):
         toy.train(out=out, seed=1)
+    before = toy.contents(out)
+    with pytest.raises(jl.InputError, match="starting over would overwrite its adapter"):
+        toy.train(out=out)
+    assert toy.contents(out) == before
     (out / "settings.json").write_text('{"mine": true}')
     before = toy.contents(out)
     with pytest.raises(jl.InputError, match="would overwrite"):
@@ -189,6 +162,33 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(out, caplog, damag
     assert "step-00000003 is damaged" in caplog.text and aside.name in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "error", "raised"),
+    [("_orbax", ImportError, ImportError), ("_load_arrays", MemoryError, MemoryError), ("_load_arrays", OSError, None)],
+)
+def test_a_fault_of_the_machine_costs_no_checkpoint(out, monkeypatch, name, error, raised):
+    def fail(*_):
+        raise error("the cause")
+
+    before = toy.contents(out)
+    monkeypatch.setattr(store, name, fail)
+    with pytest.raises(raised or jl.StorageError, match="the cause"):
+        toy.train(out=out)
+    assert toy.contents(out) == before
+
+
+def fail_without_saving(_):
+    raise jl.StorageError("The disk is full.")
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_starts_over(tmp_path):
+    toy.train(out=tmp_path, steps=1)
+    os.remove(tmp_path / "checkpoints" / "step-00000001" / "jaxlora.json")
+    with pytest.raises(jl.StorageError):  # It ends before its first save, as a kill might.
+        toy.train(out=tmp_path, callbacks=toy.at(1, fail_without_saving))
+    assert_same(toy.train(out=tmp_path), toy.train(), tmp_path)
+
+
 def test_a_full_disk_is_reported_and_the_last_checkpoint_stays(out, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -218,6 +218,12 @@ def test_sigterm_saves_and_exits(tmp_path):
     assert_same(toy.train(out=tmp_path), toy.train(), tmp_path)
 
 
+def test_a_sigterm_after_the_last_update_is_passed_on(out, monkeypatch):
+    monkeypatch.setattr(Folder, "export", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        toy.train(out=out, steps=3)
+
+
 def test_an_error_in_a_callback_loses_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         toy.train(out=tmp_path, callbacks=toy.at(2, lambda _: 1 / 0))
@@ -236,6 +242,16 @@ def stored_run(out, steps):
     adapter = jl.init_adapter(model, jl.LoraConfig(r=4, target_modules=tiny.ATTENTION))
     config = jl.TrainConfig(steps=steps, batch_size=4, learning_rate=0.01, row_length=16, devices=1, out=out)
     return jl.train(model, adapter, toy.text([1, 9, 3, 5, 2]), dataclasses.replace(config, progress=False))
+
+
+def test_a_checkpoint_does_not_load_as_a_state_with_another_alpha():
+    def like(alpha):
+        config = jl.LoraConfig(r=4, lora_alpha=alpha, target_modules=tiny.ATTENTION)
+        return jl.init_state(tiny.tiny_model(), jl.init_adapter(tiny.tiny_model(), config))
+
+    assert jl.load_state(STORED / "checkpoints" / "step-00000002", like(8)).step == 2
+    with pytest.raises(jl.InputError, match="lora_alpha was 8 and is now 16"):
+        jl.load_state(STORED / "checkpoints" / "step-00000002", like(16))
 
 
 def test_the_stored_checkpoint_still_resumes(tmp_path):

@@ -1,5 +1,7 @@
 """The low-level state and step."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,6 +134,14 @@ def test_a_save_at_any_call_goes_on_with_the_same_bits(tmp_path):
         assert toy.bits(resumed) == toy.bits(unbroken)
     with pytest.raises(jl.InputError, match=r"learning_rate was 0\.0002 and is now 0\.1"):
         jl.load_state(tmp_path / "state", toy_state(learning_rate=0.1))
+
+
+def test_the_stored_state_still_goes_on(model, adapter):
+    """It was saved after the first three of these calls, in mid-accumulation."""
+    start, batches = jl.init_state(model, adapter, CONFIG, accumulate=2), [*TOKENS, *TOKENS]
+    resumed, (stats,) = run(model, jl.load_state(Path(__file__).parents[1] / "stored" / "state-v1", start), batches[3:])
+    assert stats.stepped and resumed.step == 2
+    toy.assert_close(resumed.adapter, run(model, start, batches)[0].adapter, atol=1e-4)
 
 
 def test_a_state_of_another_rank_is_refused(model, adapter, tmp_path):

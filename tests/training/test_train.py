@@ -90,6 +90,15 @@ def test_validation_is_at_each_epochs_edge_and_at_the_end():
     assert (run.history[-1]["eval_loss"], run.history[-1]["eval_absolute"]) == (found["loss"], found["absolute"])
 
 
+def test_a_metric_named_loss_does_not_replace_the_loss():
+    def objective(*arguments):
+        loss = toy.squared_error(*arguments)
+        return loss.replace(metrics={"loss": loss.total / 2})
+
+    (record,) = toy.train(objective=objective, steps=1, eval_data=toy.HELD_OUT).history
+    assert (record["loss"], record["eval_loss"]) == (2 * record["loss_metric"], 2 * record["eval_loss_metric"])
+
+
 def test_early_stopping_returns_the_best_adapter():
     run = toy.train(steps=50, eval_data=toy.HELD_OUT, eval_every=1, patience=2)
     losses = toy.column(run, "eval_loss")
