@@ -34,6 +34,11 @@ class TrainingError(JaxloraError):
         self.recoverable = recoverable
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """' Did you mean ...?' for the known name nearest to `name`, or '' when none is near."""
     near = difflib.get_close_matches(name, list(known), n=1)

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxlora.errors import HubError, InputError, StorageError
+from jaxlora.errors import HubError, InputError, StorageError, first_line
 
 PathLike = str | os.PathLike[str]
 
@@ -55,9 +55,8 @@ def locate(source: PathLike, patterns: Sequence[str], *, revision: str | None = 
     try:
         return Path(snapshot_download(source, allow_patterns=list(patterns), revision=revision, tqdm_class=Delayed))
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
-        reason = str(error).strip().partition("\n")[0]
         raise HubError(
-            f"{source!r} is not a local folder, and the Hugging Face Hub did not supply it ({reason}). "
+            f"{source!r} is not a local folder, and the Hugging Face Hub did not supply it ({first_line(error)}). "
             "Check the name and the connection; for a gated model, run `hf auth login`."
         ) from error
 
@@ -122,7 +121,7 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     """Write a safetensors file whose bytes depend on its contents alone."""
     # safetensors copies an array's memory as it lies, which scrambles a transposed or strided one.
-    arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     with replacing(path) as scratch:
         safetensors.numpy.save_file(arrays, scratch, metadata=dict(metadata))
         # It also lists metadata in hash order, which changes from one call to the next.

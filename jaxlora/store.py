@@ -20,7 +20,7 @@ import filelock
 import jax
 import numpy as np
 
-from jaxlora.errors import InputError, StorageError
+from jaxlora.errors import InputError, StorageError, first_line
 from jaxlora.files import PathLike, write_json
 
 MANIFEST = "jaxlora.json"
@@ -82,7 +82,7 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
     except MemoryError:
         raise
     except Exception as error:  # Orbax reports truncation as a bare Exception.
-        raise _damaged(folder, f"its arrays cannot be read: {_reason(error)}") from error
+        raise _damaged(folder, f"its arrays cannot be read: {first_line(error)}") from error
     changed = [name for name, array in arrays.items() if _describe(array) != entries[name]]
     if changed:
         raise _damaged(folder, f"the checksum fails for {', '.join(changed)}")
@@ -214,7 +214,7 @@ def _write(folder: Path, arrays: Arrays, manifest: dict[str, Any]) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
     except Exception as error:  # Orbax and TensorStore raise many types.
         raise StorageError(
-            f"Cannot save to {folder} ({_reason(error)}). Any earlier save is kept. "
+            f"Cannot save to {folder} ({first_line(error)}). Any earlier save is kept. "
             "Free some space or choose another place."
         ) from error
 
@@ -254,7 +254,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise _damaged(folder, f"{MANIFEST} cannot be read: {_reason(error)}") from error
+        raise _damaged(folder, f"{MANIFEST} cannot be read: {first_line(error)}") from error
     if not isinstance(manifest, dict) or manifest.pop("sha256", None) != _checksum(manifest):
         raise _damaged(folder, f"the checksum fails for {MANIFEST}")
     return manifest
@@ -283,10 +283,6 @@ def _describe(array: np.ndarray) -> dict[str, Any]:
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def _damaged(folder: Path, reason: str) -> StorageError:

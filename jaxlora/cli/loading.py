@@ -65,7 +65,9 @@ def data(flags: Flags, reader: Any, name: str = "data") -> Any:
 
 def objective(flags: Flags) -> Any:
     name = flags.get("objective", "sft")
-    default, settings = jl.objectives.resolve(name), chosen(flags, OBJECTIVE_FLAGS)
+    from jaxlora.objectives.named import resolve  # It imports JAX.
+
+    default, settings = resolve(name), chosen(flags, OBJECTIVE_FLAGS)
     if foreign := sorted(settings.keys() - {field.name for field in dataclasses.fields(default)}):
         owner = "reward" if foreign[0] == "center" else "dpo"
         raise InputError(f"--{foreign[0]} belongs to --objective {owner}, and the objective is {name}.")

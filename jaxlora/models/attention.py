@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxlora.errors import first_line
 from jaxlora.lora.apply import KEEP
 from jaxlora.models.block_attention import attend_in_blocks
 from jaxlora.models.config import ModelConfig
@@ -99,7 +100,7 @@ def find_fault(kernel: Kernel, heads: int, key_heads: int, width: int) -> str | 
     try:
         fused = results(kernel)
     except Exception as error:  # Each cuDNN version and GPU refuses in its own way.
-        return f"kernel failed: {str(error).strip().partition(chr(10))[0]}"
+        return f"kernel failed: {first_line(error)}"
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(fused, results(attend_in_strips), strict=True)]
     worst = np.max(errors)
     return None if worst <= _PROBE_TOLERANCE else f"results differ from the portable kernel's by {worst:.0%}"

@@ -2,7 +2,6 @@
 
 from jaxlora.objectives.base import Loss
 from jaxlora.objectives.dpo import DPO
-from jaxlora.objectives.named import resolve as resolve
 from jaxlora.objectives.reward import Reward
 from jaxlora.objectives.sft import SFT
 

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlora.errors import first_line
+
 _simulated: list[Any] = []
 
 
@@ -78,4 +80,4 @@ def _problem(device: Any) -> str | None:
         placed = jax.device_put(matrix, device)
         return None if np.array_equal(placed @ placed, matrix @ matrix) else "it gave a wrong answer"
     except Exception as error:  # Whatever goes wrong is the finding.
-        return str(error).strip().partition("\n")[0] or type(error).__name__
+        return first_line(error)

@@ -25,7 +25,7 @@ from jaxlora.training.task import Task
 Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history.
 
 _RECENT = 20  # Speeds are medians over this many steps, since any one of them may have compiled.
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 250, 56, 628, 62, 226
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 250, 72, 628, 62, 226
 _COLOURS = {"loss": "#1f77b4", "eval_loss": "#ff7f0e"}
 
 logger = logging.getLogger("jaxlora")

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxlora.data import prefetch
-from jaxlora.errors import StorageError, TrainingError
+from jaxlora.errors import StorageError, TrainingError, first_line
 from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
 from jaxlora.training.checkpoints import Snapshot
@@ -263,7 +263,7 @@ class Session:
             logger.warning("Going on from step %d on %d device(s), without %s.", self.run.step, len(working), failed)
             self.group = Group(working)
             return
-        cause = f"failed: {failed}" if failed else str(error).strip().partition("\n")[0]
+        cause = f"failed: {failed}" if failed else first_line(error)
         advice = f"Run it again to resume from {self.folder.path}." if self.folder else "Set out to keep checkpoints."
         if "RESOURCE_EXHAUSTED" in str(error):
             advice = f'Lower row_length or rows_per_device, set remat="full", or quantise the model. {advice}'

@@ -12,7 +12,7 @@ from jaxlora.batch import Layout
 from jaxlora.data import Dataset, Loader
 from jaxlora.errors import InputError
 from jaxlora.models.model import Model
-from jaxlora.objectives import resolve
+from jaxlora.objectives.named import resolve
 from jaxlora.parallel.group import Group
 from jaxlora.training.arrays import ArrayData, ArrayLoader
 from jaxlora.training.config import TrainConfig
