@@ -135,7 +135,7 @@ def load_tokenizer(
     special = {key: text for key, text in texts.items() if text and isinstance(text, str)}
     _add_tokens(backend, config, special, folder)
     if _optional(folder / "config.json").get("model_type", "llama") == "llama":
-        _update_sentencepiece(backend, config)
+        _update_splitting(backend, config)
 
     stop_ids = []
     for name in ("generation_config.json", "config.json"):
@@ -161,11 +161,13 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], special: 
     backend.add_special_tokens([text for text in special.values() if text not in known])
 
 
-def _update_sentencepiece(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """For Llama 2 and its kin, transformers takes the rule for leading spaces from the config, not tokenizer.json."""
-    if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and getattr(
-        backend.model, "byte_fallback", False
-    ):
+def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """For some classes, transformers takes the rule for splitting text from the config, not from tokenizer.json."""
+    kind = str(config.get("tokenizer_class"))
+    if kind.startswith("GPT2Tokenizer"):  # SmolLM2's file splits at digits, which changes the spaces before them.
+        prefix = bool(config.get("add_prefix_space"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    elif kind.startswith("LlamaTokenizer") and getattr(backend.model, "byte_fallback", False):  # Llama 2 and its kin.
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
         backend.normalizer = tokenizers.normalizers.Sequence([])
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

@@ -10,6 +10,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,6 @@ from jaxlora.objectives import DPO, SFT, Reward
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group
-from jaxlora.parallel.lanes import Lanes
 from jaxlora.training import step
 from jaxlora.training.arrays import Blocks
 from jaxlora.training.config import TrainConfig
@@ -90,10 +90,12 @@ class Engine:
         self.model = group.share(model)
         self._reference_adapter = reference_adapter
         self._programs: set[tuple[Any, ...]] = set()
-        # Each lane takes its own working memory, which remat="full" asks to spare. A user's objective stays on the
-        # caller's thread, where the JAX settings that it may rely on are.
+        # On a CPU, a second micro-batch keeps the cores busy while the first is in operations too small to share out.
+        # It takes working memory of its own, which remat="full" asks to spare. A user's objective stays on the caller's
+        # thread, where the JAX settings that it may rely on are.
         alone = group.size == 1 and group.devices[0].platform == "cpu"
-        self.lanes = Lanes(2 if alone and isinstance(objective, SFT | DPO | Reward) and model.remat != "full" else 1)
+        self.lanes = 2 if alone and isinstance(objective, SFT | DPO | Reward) and model.remat != "full" else 1
+        self._threads = ThreadPoolExecutor(self.lanes, "jaxlora-lane")
 
     @functools.cached_property
     def _reference_policy(self) -> Any:
@@ -114,7 +116,8 @@ class Engine:
             return (ids >= 0) & np.isnan(reference[ids])
 
         wanted = [batch for batch in batches if unknown(batch.sequence_id).any()]
-        started = [self._start(_reference, self._reference_policy, self.group.split(b), shared=(2,)) for b in wanted]
+        placed = [self.group.split(batch) for batch in wanted]
+        started = list(self._each(_reference, [self._reference_policy], placed, shared=(2,)))
         for batch, result in zip(wanted, started, strict=True):
             # Row by row, so that a sequence held in two rows gets the first one's value on any number of devices.
             values = self.group.fetch_all(result).reshape(batch.sequence_id.shape)
@@ -122,12 +125,20 @@ class Engine:
                 new = unknown(ids)
                 reference[ids[new]] = row[new]
 
-    def _start(self, function: Callable[..., Any], *args: Any, shared: tuple[int, ...] = ()) -> Any:
-        arguments = (self.objective, self.model, *args)
-        with self._trimmed(function, args[-1]):
-            return self.lanes.start(
-                lambda: self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart)
-            )
+    def _each(
+        self, function: Callable[..., Any], args: Sequence[Any], batches: Sequence[Any], shared: tuple[int, ...] = ()
+    ) -> Iterator[Any]:
+        """`function(objective, model, *args, batch)` for each placed micro-batch, in order."""
+
+        def start(batch: Any) -> Any:
+            arguments = (self.objective, self.model, *args, batch)
+            with self._trimmed(function, batch):
+                return self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart)
+
+        if self.lanes == 1:
+            return map(start, batches)
+        # JAX runs the programs of different threads side by side. Each waits for its own before it takes the next.
+        return self._threads.map(lambda batch: jax.block_until_ready(start(batch)), batches)
 
     @contextlib.contextmanager
     def _trimmed(self, function: Callable[..., Any], batch: Any = None) -> Iterator[None]:
@@ -150,8 +161,7 @@ class Engine:
         """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
         group, pending, seconds = self.group, None, 0.0
         seed = group.share(np.uint32(config.seed))
-        for batch in batches:
-            sums = self._start(gradients, learner.adapter, seed, learner.step, batch, shared=(3,))
+        for sums in self._each(gradients, [learner.adapter, seed, learner.step], batches, shared=(3,)):
             pending = group.run(step.no_sums, sums) if pending is None else pending
             if config.reproducible and group.size > 1:
                 pending, taken = self._exchange(_accumulate_in_order, pending, sums, donate=(0,))
@@ -184,7 +194,7 @@ class Engine:
 
     def measure(self, adapter: Any, batches: Sequence[Any]) -> list[Loss]:
         """Each micro-batch's sums, as host arrays with an entry for each device."""
-        started = [self._start(losses, adapter, batch) for batch in batches]
+        started = list(self._each(losses, [adapter], batches))
         return [self.group.fetch_all(loss) for loss in started]
 
 

@@ -143,7 +143,7 @@ class _Scratch:
         engine = Engine(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
         lowered = engine.lower_gradients(group.replicate(task.adapter), group.split(batch))
         analysis = lowered.compile().memory_analysis()
-        return analysis.temp_size_in_bytes * min(engine.lanes.count, self._examples) if analysis else 0
+        return analysis.temp_size_in_bytes * min(engine.lanes, self._examples) if analysis else 0
 
 
 def _slots(batch: Any) -> int:

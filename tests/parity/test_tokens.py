@@ -10,7 +10,7 @@ from tests.data.toy import CHATML, read, turns, write_tokenizer
 
 transformers = pytest.importorskip("transformers")
 
-TEXTS = ["a b", " b  a\n", "é😀 12", "a</s>b </s> a", "<extra>b"]
+TEXTS = ["a b", " b  a\n", "é😀 12", "a</s>b </s> a", "<extra>b", "a:\n\n1. b \n2  3"]
 
 
 def agree(source):
