@@ -114,6 +114,9 @@ def start_distributed(
         ) from error
     except jax.errors.JaxRuntimeError as error:
         raise TrainingError(f"Cannot join the job at {coordinator}: {error}", recoverable=True) from error
+    if jax.default_backend() == "cpu" and jax.process_count() > 1:
+        # With jax 0.12, collectives between CPU processes hang when the job starts on a warm cache.
+        jax.config.update("jax_enable_compilation_cache", False)
     logger.info("Process %d of %d joined the job.", jax.process_index(), jax.process_count())
 
 

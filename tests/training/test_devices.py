@@ -102,7 +102,7 @@ def test_every_objective_resumes_on_another_count_with_the_same_bits(objective, 
     unbroken = toy.train(**options)
     toy.train(out=tmp_path, steps=1, devices=2, **options)
     toy.train(out=tmp_path, steps=2, **options)  # DPO meets new examples here, after the policy has moved.
-    monkeypatch.delattr(engine, "_reference")  # By now it has met them all.
+    monkeypatch.setattr(engine, "_reference", lambda *_: pytest.fail("every example has its reference by now"))
     resumed = toy.train(out=tmp_path, devices=2, **options)
     assert outcome(resumed) == outcome(unbroken)
     assert toy.bits(jl.load_adapter(tmp_path / "adapter", model)) == toy.bits(unbroken.adapter)
