@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxlora as jl
@@ -54,4 +55,5 @@ if __name__ == "__main__":
     if job:
         parallel.use_cpu_devices(2)
         parallel.start_distributed(coordinator=f"127.0.0.1:{job[0]}", processes=2, process_id=int(job[1]), timeout=20)
+        assert not jax.config.jax_enable_compilation_cache  # With it, the restart hangs on jax 0.12.
     globals()[role](Path(folder), *map(int, job[1:]))
