@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
-from jaxlora.lora.quantize import Quantized, dense
+from jaxlora.lora.products import through, times
+from jaxlora.lora.quantize import Weight, dense
 from jaxlora.lora.sites import Base, Target
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
@@ -20,7 +21,6 @@ from jaxlora.lora.sites import Base, Target
 # would otherwise transpose the wide output gradient to find B's, which took a quarter of a step on a CPU.
 Module = Mapping[str, Any]
 KEEP = "keep"  # Marks the values that are dear to recompute in the backward pass.
-_FEW_ROWS = 16
 
 
 def check_fits(base: Base, adapter: Adapter) -> None:
@@ -80,7 +80,7 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _row_norms(weight: jax.Array | Quantized, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
+def _row_norms(weight: Weight, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
     if a.ndim == 3:
         return jax.lax.map(lambda layer: _row_norms(*layer, transposed), (weight, a, b))
     matrix = dense(weight, jnp.float32)
@@ -89,31 +89,6 @@ def _row_norms(weight: jax.Array | Quantized, a: jax.Array, b: jax.Array, transp
 
 def _delta(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(b.mT, a, precision="highest")
-
-
-def times(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """x [..., in] times a matrix [in, out], or times one for each row [R, in, out]."""
-    rows = x.reshape(*matrix.shape[:-2], -1, x.shape[-1])
-    # A GPU would otherwise round float32 inputs to 10 bits.
-    precision = "highest" if x.dtype == jnp.float32 else None
-    y = jnp.matmul(rows, matrix.astype(x.dtype), precision=precision, preferred_element_type=out_dtype)
-    return y.reshape(*x.shape[:-1], -1)
-
-
-def _through(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """x [..., in] through a weight [out, in], or through one for each row [R, out, in]."""
-    rows = x.reshape(-1, x.shape[-1])
-    if weight.ndim == 3 or len(rows) > _FEW_ROWS or jax.default_backend() != "cpu":
-        return times(x, weight.mT, out_dtype)
-    # Decoding on a CPU, where reading the weight is the whole cost. XLA repacks a product's second operand, so the
-    # weight goes first; the barrier stops it from swapping them back.
-    product = functools.partial(jnp.einsum, "ai,bi->ab", precision="highest", preferred_element_type=out_dtype)
-    weight = weight.astype(x.dtype)
-    if len(rows) == 1 or len(weight) <= _FEW_ROWS:
-        y = product(rows, weight)
-    else:
-        y = jax.lax.optimization_barrier(product(weight, rows)).T
-    return y.reshape(*x.shape[:-1], -1)
 
 
 def spread(vector: jax.Array, x: jax.Array) -> jax.Array:
@@ -132,17 +107,17 @@ def project(
     out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R."""
-    weight = dense(module["weight"], x.dtype)
-    y = _through(x, weight, out_dtype)
+    weight = module["weight"]
+    y = through(x, weight, out_dtype)
     if "A" in module:
         dropped = x
         if dropout and key is not None:
             dropped = jnp.where(jax.random.bernoulli(key, 1 - dropout, x.shape), x / (1 - dropout), 0)
-        delta = times(checkpoint_name(_through(dropped, module["A"]), KEEP), module["B"], out_dtype)
+        delta = times(checkpoint_name(through(dropped, module["A"]), KEEP), module["B"], out_dtype)
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
             gain = spread(module["gain"], y)
-            rescaled = y if dropped is x else _through(dropped, weight, out_dtype)
+            rescaled = y if dropped is x else through(dropped, weight, out_dtype)
             delta = ((gain - 1) * checkpoint_name(rescaled, KEEP) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:
@@ -153,10 +128,11 @@ def project(
 def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The adapted embedding of tokens [R, T]. An id outside the table gives NaN, never another token's vector."""
 
-    def rows(table: jax.Array, ids: jax.Array) -> jax.Array:
-        if table.ndim == 3:
+    def rows(table: Weight, ids: jax.Array) -> jax.Array:
+        if len(table.shape) == 3:
             return jax.vmap(rows)(table, ids)
-        return table.at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        found = dense(jax.tree.map(lambda array: jnp.take(array, ids, axis=0, mode="clip"), table), table.dtype)
+        return jnp.where(((ids >= 0) & (ids < table.shape[0]))[..., None], found, np.nan)
 
     x = rows(module["weight"], tokens)
     if "A" in module:

@@ -1,4 +1,4 @@
-"""Frozen weights in 8 or 4 bits, in blocks that share a scale."""
+"""Frozen weights in fewer bits: 16 with nothing lost, or 8 or 4 in blocks that share a scale."""
 
 import math
 from statistics import NormalDist
@@ -24,6 +24,36 @@ def _normal_levels() -> np.ndarray:
 
 
 NF4_LEVELS = _normal_levels()
+
+
+@struct.dataclass
+class Halved:
+    """Stands for a float32 array whose values all fit bfloat16, as those of most published models do.
+
+    The bits are held as integers, because XLA on a CPU is some ten times slower to slice and widen a bfloat16 array.
+    """
+
+    bits: jax.Array | np.ndarray  # uint16: the upper half of each value
+    layer: jax.Array | None = None  # If set, it stands for this one of a stack, which is read where it lies.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bits.shape if self.layer is None else self.bits.shape[1:]
+
+    def block(self, start: tuple[jax.Array | int, ...], shape: tuple[int, ...]) -> jax.Array:
+        """The float32 values in a block of `shape` whose first index is `start`."""
+        if self.layer is None:
+            bits = jax.lax.dynamic_slice(self.bits, start, shape)
+        else:
+            bits = jax.lax.dynamic_slice(self.bits, (self.layer, *start), (1, *shape))[0]
+        return jax.lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.bits).view(jnp.bfloat16).astype(dtype or self.dtype)
 
 
 @struct.dataclass
@@ -61,8 +91,18 @@ def quantize(weight: np.ndarray, scheme: str, dtype: np.dtype) -> Quantized:
     return Quantized((low | high << 4).reshape(rows, -1), peak, dtype)
 
 
-def dense(weight: jax.Array | Quantized, dtype: DTypeLike) -> jax.Array:
+Weight = jax.Array | Halved | Quantized
+
+
+def some_rows(weight: Weight, start: jax.Array | int, count: int) -> jax.Array:
+    """Rows of a matrix, as an ordinary array."""
+    return dense(jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, count), weight), weight.dtype)
+
+
+def dense(weight: Weight, dtype: DTypeLike) -> jax.Array:
     """`weight` as an ordinary array of `dtype`."""
+    if isinstance(weight, Halved):
+        return weight.block((0,) * len(weight.shape), weight.shape).astype(dtype)
     if not isinstance(weight, Quantized):
         return weight.astype(dtype)
     codes = jnp.reshape(weight.codes, (*weight.scales.shape, -1))

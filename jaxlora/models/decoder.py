@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxlora.errors import InputError, check_choice
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import KEEP, Module, bind, look_up, project, spread
+from jaxlora.lora.quantize import Halved
 from jaxlora.models.attention import KERNELS
 from jaxlora.models.config import ACTIVATIONS, EMBEDDING, FINAL_NORM, HEAD, LAYER, ModelConfig
 from jaxlora.models.mask import Mask
@@ -98,9 +99,12 @@ def run_decoder(
         x = x * math.sqrt(config.hidden_size)
     rope, windowed_rope = (each.tables(jnp.ravel(positions)) for each in (config.rope, config.windowed_rope))
     windows = np.array([window or _NO_WINDOW for window in config.windows], np.int32) if any(config.windows) else None
+    stacks = stacked_layers(model, bound)
+    halved = {name: module["weight"].bits for name, module in stacks.items() if isinstance(module["weight"], Halved)}
 
     def step(state: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
         (x, carry), (index, modules, window) = state, layer
+        modules = modules | {name: modules[name] | {"weight": Halved(bits, index)} for name, bits in halved.items()}
         own_rope = rope if window is None else jnp.where(window < _NO_WINDOW, windowed_rope, rope)
         own_key = jax.random.fold_in(key, index) if dropout and key is not None else None
 
@@ -112,8 +116,7 @@ def run_decoder(
 
     if layers is None:
         indices = np.arange(config.num_hidden_layers, dtype=np.int32)
-        stack = (indices, stacked_layers(model, bound), windows)
-        (x, carry), _ = jax.lax.scan(_with_remat(model, step), (x, carry), stack)
+        (x, carry), _ = jax.lax.scan(_with_remat(model, step), (x, carry), (indices, stacks, windows))
     else:
         for index, modules in enumerate(layers):
             (x, carry), _ = step((x, carry), (index, modules, config.windows[index]))
@@ -122,8 +125,8 @@ def run_decoder(
 
 def _with_remat(model: Model, step: Callable[..., Any]) -> Callable[..., Any]:
     check_choice("remat", model.remat, REMATS)
-    # Keeping everything would keep every layer's expanded weights, and undo the quantisation.
-    if model.remat == "none" and not model.quantization:
+    # Keeping everything would keep every layer's expanded weights.
+    if model.remat == "none" and not model.is_compact:
         return step
     policy = None if model.remat == "full" else jax.checkpoint_policies.save_only_these_names(KEEP)
     return jax.checkpoint(step, policy=policy, prevent_cse=False)

@@ -6,7 +6,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,14 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 10**9
 _READABLE = ("F32", "BF16", "F16")
+
+
+class _Home(NamedTuple):
+    """Where a tensor is, and as what."""
+
+    path: Path
+    key: str
+    dtype: str
 
 
 def load_model(
@@ -53,10 +61,7 @@ def load_model(
 
     homes = _find_tensors(folder, config)
     weights = {
-        site.name: {
-            part: _read_stack(homes, site, part, dtype, quantize if (site.kind, part) == ("linear", "weight") else None)
-            for part in site.parts
-        }
+        site.name: {part: _read_stack(homes, site, part, dtype, quantize) for part in site.parts}
         for site in config.stored_sites
     }
     name = str(folder.resolve()) if Path(source).expanduser().is_dir() else str(source)
@@ -91,7 +96,7 @@ def _tensor_shapes(sites: tuple[Site, ...]) -> dict[str, tuple[int, ...]]:
     return {f"{path}.{part}": shape for site in sites for path in site.paths for part, shape in site.parts.items()}
 
 
-def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, tuple[Path, str]]:
+def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, _Home]:
     """For each tensor the model needs, its file and its name there. All that are wrong are named in one error."""
     needed, allowed = _tensor_shapes(config.stored_sites), _tensor_shapes(config.sites)
     homes, problems = {}, []
@@ -100,7 +105,7 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, tuple[Path, st
             for key in reader.keys():  # noqa: SIM118
                 name = f"model.{key}" if f"model.{key}" in allowed else key  # A model saved without its head.
                 header = reader.get_slice(key)
-                homes[name] = (path, key)
+                homes[name] = _Home(path, key, header.get_dtype())
                 if name.endswith("rotary_emb.inv_freq"):  # A table that old checkpoints carry; the config decides it.
                     continue
                 if name not in allowed:
@@ -120,9 +125,9 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, tuple[Path, st
     return homes
 
 
-def _read(home: tuple[Path, str]) -> np.ndarray:
-    with files.open_tensors(home[0]) as reader:
-        return reader.get_tensor(home[1])
+def _read(home: _Home) -> np.ndarray:
+    with files.open_tensors(home.path) as reader:
+        return reader.get_tensor(home.key)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -133,15 +138,23 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def _read_stack(homes: dict[str, tuple[Path, str]], site: Site, part: str, dtype: np.dtype, scheme: str | None) -> Any:
+def _read_stack(homes: dict[str, _Home], site: Site, part: str, dtype: np.dtype, scheme: str | None) -> Any:
     """One site's weight or bias on the device, read and converted a layer at a time."""
+    own = [homes[f"{path}.{part}"] for path in site.paths]
+    is_matrix = len(site.parts[part]) == 2
+    widens = dtype == np.float32 and all(home.dtype == "BF16" for home in own)
+
+    def convert(tensor: np.ndarray) -> Any:
+        if scheme and is_matrix and site.kind == "linear":
+            return quantizing.quantize(tensor, scheme, dtype)
+        if widens and is_matrix and jax.default_backend() == "cpu":
+            return quantizing.Halved(tensor.view(np.uint16))
+        return tensor.astype(dtype, copy=False)
+
     stack = None
-    for layer, path in enumerate(site.paths):
-        tensor = _read(homes[f"{path}.{part}"])
-        value = quantizing.quantize(tensor, scheme, dtype) if scheme else tensor
+    for layer, value in enumerate(convert(_read(home)) for home in own):
         if stack is None:
-            depth = len(site.paths)
-            stack = jax.tree.map(lambda x, n=depth: _aligned((n, *x.shape), x.dtype if scheme else dtype), value)
+            stack = jax.tree.map(lambda x: _aligned((len(own), *x.shape), x.dtype), value)
         for into, piece in zip(jax.tree.leaves(stack), jax.tree.leaves(value), strict=True):
             into[layer] = piece
     if site.layers is None:

@@ -13,9 +13,11 @@ import numpy as np
 from flax import struct
 
 from jaxlora.display import Summarised
-from jaxlora.lora.quantize import Quantized
+from jaxlora.lora.quantize import Halved, Quantized
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import EMBEDDING, HEAD, ModelConfig
+
+_HASHED_AT_ONCE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Model(Summarised):
         return next((weight.scheme for weight in weights if isinstance(weight, Quantized)), None)
 
     @property
+    def is_compact(self) -> bool:
+        """Whether some weights are held in fewer bits, and expanded for each product."""
+        return any(isinstance(module["weight"], Halved | Quantized) for module in self.weights.values())
+
+    @property
     def sites(self) -> tuple[Site, ...]:
         return self.config.sites
 
@@ -81,7 +88,12 @@ class Model(Summarised):
         ropes = [(rope.frequencies, rope.gain) for rope in (config.rope, config.windowed_rope)]
         settings = (config.model_type, config.head_dim, config.rms_norm_eps, config.activation, config.attention_scale)
         digest = hashlib.sha256(repr((shape, settings, config.windows, ropes, self.dtype.name)).encode())
-        for leaf in jax.tree.leaves(self.weights):
+        for leaf in jax.tree.leaves(self.weights, is_leaf=lambda node: isinstance(node, Halved)):
+            if isinstance(leaf, Halved):  # The hash is that of the values, however they are held.
+                bits = np.asarray(leaf.bits).reshape(-1)
+                for start in range(0, bits.size, _HASHED_AT_ONCE):
+                    digest.update(np.asarray(Halved(bits[start : start + _HASHED_AT_ONCE])).data)
+                continue
             # An array keeps the host copy it gives out, so from an accelerator take a passing copy's.
             on_host = isinstance(leaf, np.ndarray) or all(device.platform == "cpu" for device in leaf.devices())
             digest.update(np.ascontiguousarray(leaf if on_host else leaf.copy()).view(np.uint8).data)

@@ -79,7 +79,7 @@ def lay_out(model: Model, bound: Bound) -> Weights:
     On a CPU, XLA copies a layer out of its stack before each product, which doubles the cost of a token. An accelerator
     can read the slice in place, and quantised weights are expanded anyway, so those stay stacked and compile sooner.
     """
-    if jax.default_backend() != "cpu" or model.quantization or is_traced((model, bound)):
+    if jax.default_backend() != "cpu" or model.is_compact or is_traced((model, bound)):
         return Weights(model, bound)
     with jax.ensure_compile_time_eval():
         stacks = jax.tree.map(np.asarray, stacked_layers(model, bound))

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from jaxlora.batch import Batch
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import Module, bind, look_up, project, times
+from jaxlora.lora.apply import Module, bind, look_up, project
+from jaxlora.lora.products import times
+from jaxlora.lora.quantize import Weight, some_rows
 from jaxlora.models.config import HEAD
 from jaxlora.models.decoder import Bound, module_of, packed_states
 from jaxlora.models.mask import HIDDEN
@@ -68,22 +70,23 @@ def _trained_head(
 
 
 def _over_vocabulary(
-    block: int, weight: jax.Array, inputs: jax.Array, targets: jax.Array, needed: jax.Array, *, slopes: bool
+    block: int, weight: Weight, inputs: jax.Array, targets: jax.Array, needed: jax.Array, *, slopes: bool
 ) -> tuple[jax.Array, Any]:
     """Log-probabilities by a running softmax over blocks of the vocabulary, each block read once for all chunks.
 
     With `slopes`, also each label's gradient with respect to its input, taken while the logits are at hand.
     """
-    block = min(block, len(weight))
+    vocabulary = weight.shape[0]
+    block = min(block, vocabulary)
 
     def over_chunks(b: jax.Array, sums: Any) -> Any:
-        start = jnp.minimum(b * block, len(weight) - block)
-        rows = jax.lax.dynamic_slice_in_dim(weight, start, block)
+        start = jnp.minimum(b * block, vocabulary - block)
+        rows = some_rows(weight, start, block)
 
         def add(n: jax.Array, sums: Any) -> Any:
             peak, total, expected = sums
             logits = times(inputs[n], rows.T, jnp.float32)
-            if len(weight) % block:  # The last block reaches back into the one before.
+            if vocabulary % block:  # The last block reaches back into the one before.
                 logits = jnp.where(start + jnp.arange(block) >= b * block, logits, HIDDEN)
             top = jnp.maximum(peak[n], logits.max(-1, keepdims=True))
             fade, shares = jnp.exp(peak[n] - top), jnp.exp(logits - top)
@@ -95,14 +98,14 @@ def _over_vocabulary(
 
     ones = jnp.ones((*targets.shape, 1), jnp.float32)  # The first block fades this away; skipped chunks keep it.
     empty = (ones * HIDDEN, ones, jnp.zeros(inputs.shape, jnp.float32) if slopes else None)
-    peak, total, expected = jax.lax.fori_loop(0, -(-len(weight) // block), over_chunks, empty)
+    peak, total, expected = jax.lax.fori_loop(0, -(-vocabulary // block), over_chunks, empty)
     wanted = look_up({"weight": weight}, targets, jnp.float32)
     logprobs = (wanted * inputs).sum(-1) - peak[..., 0] - jnp.log(total[..., 0])
     return logprobs, (wanted - expected / total).astype(inputs.dtype) if slopes else None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _frozen_head(block: int, weight: jax.Array, inputs: jax.Array, targets: jax.Array, needed: jax.Array) -> jax.Array:
+def _frozen_head(block: int, weight: Weight, inputs: jax.Array, targets: jax.Array, needed: jax.Array) -> jax.Array:
     return _over_vocabulary(block, weight, inputs, targets, needed, slopes=False)[0]
 
 
