@@ -1,4 +1,4 @@
-"""Reading the arrays that callers hand in: NumPy, JAX, torch or nested lists."""
+"""Reading the arrays that callers hand in: NumPy, JAX, torch, nested lists or random keys."""
 
 from typing import Any
 
@@ -41,3 +41,12 @@ def check_finite(array: np.ndarray, name: str) -> None:
     if not finite.all():
         place = str(np.argwhere(~finite)[0].tolist()) if array.ndim else ""
         raise InputError(f"{name}{place} is {array[~finite][0]}; it must be finite.")
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def key_bits(leaf: Any) -> Any:
+    """A random key as a plain array, and any other leaf as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf

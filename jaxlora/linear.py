@@ -116,9 +116,8 @@ def init_state(
     """Copy the data to the device for `train_batch`, which will take up to `batch_size` indices. See `fit`."""
     problem = _checked(base, A, B, inputs, targets, batch_size, optimizer)
     _check_all_finite(problem)
-    residuals = _residuals(
-        _for_device(problem)
-    ).block_until_ready()  # The caller may change its arrays once this returns.
+    # The caller may change its arrays once this returns.
+    residuals = _residuals(_for_device(problem)).block_until_ready()
     new_A, new_B, own_inputs = jax.device_put((problem.A.copy(), problem.B.copy(), problem.inputs.copy()))
     moments = jax.eval_shape(_built(optimizer, 1.0).init, (new_A, new_B))
     blank = jax.device_put(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments))

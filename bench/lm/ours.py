@@ -94,4 +94,4 @@ def candidates() -> list[Contestant]:
     changes = {f"remat-{remat}": {"remat": remat} for remat in ("none", "matmuls", "full")}
     changes |= {f"row{length}": {"row_length": length} for length in (256, 512, 1024, 2048)}
     tries = [Contestant(f"jaxlora-try-{name}", train, change, default=False) for name, change in changes.items()]
-    return [*tries, Contestant("jaxlora-try-keep-memory", train, env=peers.KEEP_MEMORY, default=False)]
+    return [*tries, Contestant("jaxlora-try-huge-pages", train, env=peers.HUGE_PAGES, default=False)]

@@ -1,7 +1,7 @@
 """transformers, PEFT and TRL on the benchmarks' work.
 
-Three settings recur. `compile` is "layers" (torch.compile on each decoder layer) or "model". `keep_memory` tunes
-glibc's allocator through the environment. `onednn` chooses the library for float32 products.
+Four settings recur. `compile` is "layers" (torch.compile on each decoder layer) or "model". `keep_memory` and
+`huge_pages` tune glibc's allocator through the environment. `onednn` chooses the library for float32 products.
 """
 
 import time
@@ -17,12 +17,15 @@ PEFT = ("torch", "transformers", "peft")
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # The opposite: every large block goes back at once, which is slower and lowers the peak.
 RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+# glibc asks for huge pages, where Linux gives them only on request.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def contestant(
     name: str, run: Callable, /, *, case: str = "", default: bool = True, repeats: int | None = None, **settings: Any
 ) -> Contestant:
     env = {None: {}, True: KEEP_MEMORY, False: RETURN_MEMORY}[settings.pop("keep_memory", None)]
+    env = env | (HUGE_PAGES if settings.pop("huge_pages", False) else {})
     needs = (*PEFT, "trl") if name.startswith("trl") else PEFT
     return Contestant(name, run, settings, needs=needs, env=env, case=case, default=default, repeats=repeats)
 
@@ -36,6 +39,7 @@ def candidates(prefix: str, run: Callable, fastest: Mapping[str, Any], **changes
         "eager": {"attention": "eager"},
         "sdpa": {"attention": "sdpa"},
         "onednn": {"onednn": True},
+        "huge-pages": {"huge_pages": True},
         "stock-allocator": {"keep_memory": None},
     }
     base = {"compile": None, "attention": "sdpa", "onednn": False, "keep_memory": None, **fastest}

@@ -66,7 +66,7 @@ def _one_through_halved(x: jax.Array, weight: Halved) -> jax.Array:
         return sums @ jnp.ones(sums.shape[1], sums.dtype)
 
     # Always a loop, or XLA would compute x afresh for each output, and widen the whole head before the first token.
-    return _in_blocks(product, outputs, min(-(-outputs // 2), 2 * _CACHED // inputs))
+    return _in_blocks(product, outputs, min(-(-outputs // 2), -(-2 * _CACHED // inputs)))
 
 
 def _few_through_halved(rows: jax.Array, weight: Halved) -> jax.Array:
@@ -75,7 +75,7 @@ def _few_through_halved(rows: jax.Array, weight: Halved) -> jax.Array:
     def product(start: jax.Array | int, count: int) -> jax.Array:
         return _row_products(weight.block((start, 0), (count, inputs)), rows)
 
-    return _swapped(_in_blocks(product, outputs, max(1, _CACHED // inputs)))
+    return _swapped(_in_blocks(product, outputs, -(-_CACHED // inputs)))
 
 
 def _in_blocks(compute: Callable[[jax.Array | int, int], jax.Array], total: int, size: int) -> jax.Array:

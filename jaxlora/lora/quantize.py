@@ -46,10 +46,14 @@ class Halved:
 
     def block(self, start: tuple[jax.Array | int, ...], shape: tuple[int, ...]) -> jax.Array:
         """The float32 values in a block of `shape` whose first index is `start`."""
-        if self.layer is None:
-            bits = jax.lax.dynamic_slice(self.bits, start, shape)
-        else:
-            bits = jax.lax.dynamic_slice(self.bits, (self.layer, *start), (1, *shape))[0]
+        if self.bits.dtype != np.uint16:
+            raise InputError(
+                "This model's weights are packed in 16 bits, and cannot be cast or computed on leaf by leaf. "
+                "For another type, give load_model a dtype."
+            )
+        layer = () if self.layer is None else (self.layer,)
+        corner = [jnp.asarray(index, jnp.int32) for index in (*layer, *start)]
+        bits = jax.lax.dynamic_slice(self.bits, corner, (1,) * len(layer) + shape).reshape(shape)
         return jax.lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

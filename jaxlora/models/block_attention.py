@@ -13,14 +13,15 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxlora.lora.apply import KEEP
 from jaxlora.models.mask import HIDDEN, Mask
 
-BLOCK = 64
+# Small blocks skip the most in rows of short examples. In long rows, large ones keep more than one core busy.
+BLOCK, _LARGE_BLOCK, _LONG_ROW = 64, 256, 2048
 
 
 def attend_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
     """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
     rows, length, heads, width = q.shape
     key_heads = k.shape[2]
-    size = min(BLOCK, length)
+    size = min(BLOCK, length) if length < _LONG_ROW else _LARGE_BLOCK
     extra = -length % size
     per_row = (length + extra) // size
 

@@ -15,7 +15,7 @@ from flax import struct
 from jaxlora.display import Summarised
 from jaxlora.lora.quantize import Halved, Quantized
 from jaxlora.lora.sites import Site
-from jaxlora.models.config import EMBEDDING, HEAD, ModelConfig
+from jaxlora.models.config import EMBEDDING, HEAD, LAYER, ModelConfig
 
 _HASHED_AT_ONCE = 2**20
 
@@ -33,7 +33,8 @@ class Origin:
 class Model(Summarised):
     """A pytree of weights, by Hugging Face module path: `weights["model.layers.*.mlp.up_proj"]["weight"]`.
 
-    A `*` stands for every layer, stacked on the first axis. A tied head has no entry.
+    A `*` stands for every layer, stacked on the first axis. A tied head has no entry. A matrix that is held in fewer
+    bits is a `Halved` or a `Quantized`, and not an array.
     """
 
     weights: dict[str, dict[str, Any]]
@@ -58,8 +59,9 @@ class Model(Summarised):
 
     @property
     def is_compact(self) -> bool:
-        """Whether some weights are held in fewer bits, and expanded for each product."""
-        return any(isinstance(module["weight"], Halved | Quantized) for module in self.weights.values())
+        """Whether some of the layers' weights are held in fewer bits, and expanded for each product."""
+        layers = (module for name, module in self.weights.items() if LAYER in name)
+        return any(isinstance(module["weight"], Halved | Quantized) for module in layers)
 
     @property
     def sites(self) -> tuple[Site, ...]:

@@ -77,7 +77,7 @@ def lay_out(model: Model, bound: Bound) -> Weights:
     """Give each layer arrays of its own where that is faster. They are views, and take no memory.
 
     On a CPU, XLA copies a layer out of its stack before each product, which doubles the cost of a token. An accelerator
-    can read the slice in place, and quantised weights are expanded anyway, so those stay stacked and compile sooner.
+    can read the slice in place, and compact weights are expanded anyway, so those stay stacked and compile sooner.
     """
     if jax.default_backend() != "cpu" or model.is_compact or is_traced((model, bound)):
         return Weights(model, bound)

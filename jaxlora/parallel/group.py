@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxlora.errors import InputError, TrainingError, check_number
 from jaxlora.parallel import axis, health
@@ -70,6 +70,11 @@ class Group:
         """A stacked copy of each leaf that is safe to donate."""
         copies = jax.tree.map(lambda leaf: np.stack([np.asarray(leaf)] * len(self.local)), tree)
         return jax.device_put(copies, self.stacked)
+
+    def outline(self, tree: Any) -> Any:
+        """What stands in `lower` for stacked arrays with these shapes on each device."""
+        count = len(self.local)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=self.stacked), tree)
 
     def split(self, tree: Any) -> Any:
         """Cut host arrays [size * rows, ...] into one block of rows a device, and place this process's blocks."""
@@ -142,7 +147,7 @@ class Group:
         donate: tuple[int, ...] = (),
         apart: bool = False,
     ) -> Any:
-        """The program that `run` would start, for inspection."""
+        """The program that `run` would start, for inspection. A stacked argument may be a shape from `outline`."""
         if apart:
             return _single(function, shared, static, donate).lower(*_parts(args, static, self.local[0]))
         return _mapped(function, self.devices, len(args), shared, static, donate).lower(*_boxed(args))
@@ -154,6 +159,8 @@ def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:
 
 
 def _part(leaf: Any, device: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.update(shape=(1, *leaf.shape[1:]), sharding=SingleDeviceSharding(device))
     if not isinstance(leaf, jax.Array):
         return leaf
     return next(shard.data for shard in leaf.addressable_shards if shard.device == device)

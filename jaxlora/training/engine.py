@@ -5,7 +5,6 @@ their own.
 """
 
 import contextlib
-import ctypes
 import functools
 import math
 import time
@@ -23,17 +22,30 @@ from jaxlora.objectives import DPO, SFT, Reward
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group
-from jaxlora.training import step
+from jaxlora.training import step, workspace
 from jaxlora.training.arrays import Blocks
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.optimizer import Optimizer
 from jaxlora.training.step import Learner, Stats, Sums
+from jaxlora.training.workspace import Room, Shapes, Workspace, trim_heap
 
 
-def gradients(objective: Objective, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any) -> Sums:
-    """One device's share of one micro-batch, after `done` updates."""
+def gradients(
+    objective: Objective, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any, room: Room
+) -> tuple[Sums, Room]:
+    """One device's share of one micro-batch, after `done` updates, and what takes the place of a donated `room`."""
+    if room:  # pmap drops an argument that nothing reads, and its donation with it.
+        batch, _ = jax.lax.optimization_barrier((batch, room))
     key = step.dropout_key(seed, done, batch.row[0])
-    return _unless_idle(batch, step.differentiate(objective, model, adapter, _contents(batch), key))
+    sums, backward = step.differentiate(objective, model, adapter, _contents(batch), key)
+    return _unless_idle(batch, sums), workspace.activations(backward, model, adapter) if room else ()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _saved(objective: Objective, model: Any, adapter: Any, batch: Any) -> Room:
+    """Only its shapes are asked for, and jit remembers them."""
+    backward = jax.vjp(lambda own: step.measure(objective, model, own, batch, jax.random.key(0)).total, adapter)[1]
+    return workspace.activations(backward, model, adapter)
 
 
 def losses(objective: Objective, model: Any, adapter: Any, batch: Any) -> Loss:
@@ -59,11 +71,6 @@ def _accumulate_in_order(pending: optax.MultiStepsState, sums: Sums) -> optax.Mu
 
 def _apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, Stats, jax.Array]:
     return *step.apply(optimizer, learner, sums), optimizer.rate(learner.step)
-
-
-def _trim_heap() -> None:
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Outcome(NamedTuple):
@@ -93,9 +100,9 @@ class Engine:
         # On a CPU, a second micro-batch keeps the cores busy while the first is in operations too small to share out.
         # It takes working memory of its own, which remat="full" asks to spare. A user's objective stays on the caller's
         # thread, where the JAX settings that it may rely on are.
-        alone = group.size == 1 and group.devices[0].platform == "cpu"
-        self.lanes = 2 if alone and isinstance(objective, SFT | DPO | Reward) and model.remat != "full" else 1
-        self._threads = ThreadPoolExecutor(self.lanes, "jaxlora-lane")
+        self._built_in_on_cpu = group.devices[0].platform == "cpu" and isinstance(objective, SFT | DPO | Reward)
+        self.lanes = 2 if self._built_in_on_cpu and group.size == 1 and model.remat != "full" else 1
+        self._workspace = Workspace(group)
 
     @functools.cached_property
     def _reference_policy(self) -> Any:
@@ -117,7 +124,9 @@ class Engine:
 
         wanted = [batch for batch in batches if unknown(batch.sequence_id).any()]
         placed = [self.group.split(batch) for batch in wanted]
-        started = list(self._each(_reference, [self._reference_policy], placed, shared=(2,)))
+        started = list(
+            self._each(functools.partial(self._run, _reference, self._reference_policy, shared=(2,)), placed)
+        )
         for batch, result in zip(wanted, started, strict=True):
             # Row by row, so that a sequence held in two rows gets the first one's value on any number of devices.
             values = self.group.fetch_all(result).reshape(batch.sequence_id.shape)
@@ -125,43 +134,64 @@ class Engine:
                 new = unknown(ids)
                 reference[ids[new]] = row[new]
 
-    def _each(
-        self, function: Callable[..., Any], args: Sequence[Any], batches: Sequence[Any], shared: tuple[int, ...] = ()
-    ) -> Iterator[Any]:
-        """`function(objective, model, *args, batch)` for each placed micro-batch, in order."""
-
-        def start(batch: Any) -> Any:
-            arguments = (self.objective, self.model, *args, batch)
-            with self._trimmed(function, batch):
-                return self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart)
-
+    def _each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
+        """`start(batch)` for each placed micro-batch, in order."""
         if self.lanes == 1:
-            return map(start, batches)
+            yield from map(start, batches)
+            return
         # JAX runs the programs of different threads side by side. Each waits for its own before it takes the next.
-        return self._threads.map(lambda batch: jax.block_until_ready(start(batch)), batches)
+        with ThreadPoolExecutor(self.lanes, "jaxlora-lane") as threads:
+            yield from threads.map(lambda batch: jax.block_until_ready(start(batch)), batches)
+
+    def _run(self, function: Callable[..., Any], *args: Any, shared: tuple[int, ...] = (), **options: Any) -> Any:
+        """Start `function(objective, model, *args)`."""
+        with self._trimmed(function, args):
+            arguments = (self.objective, self.model, *args)
+            return self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart, **options)
 
     @contextlib.contextmanager
-    def _trimmed(self, function: Callable[..., Any], batch: Any = None) -> Iterator[None]:
+    def _trimmed(self, function: Callable[..., Any], args: Any = None) -> Iterator[None]:
         """Around a call that may compile, give back the heap that XLA's compiler freed, before the step needs it."""
-        program = (function, *(leaf.shape for leaf in jax.tree.leaves(batch)))
+        program = (function, *(np.shape(leaf) for leaf in jax.tree.leaves(args)))
         if is_new := program not in self._programs:
             self._programs.add(program)
-            _trim_heap()
+            trim_heap()
         yield
         if is_new:
-            _trim_heap()
+            trim_heap()
 
-    def lower_gradients(self, adapter: Any, batch: Any) -> Any:
-        """The program that `sum_gradients` runs on a placed micro-batch, for inspection."""
+    def _room_shapes(self, adapter: Any, batch: Any) -> Shapes:
+        """Those of the workspace for a placed micro-batch, if it is to have one."""
+        if not self._built_in_on_cpu or not workspace.is_worthwhile(self.model, math.prod(batch.tokens.shape[1:])):
+            return ()
+        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (adapter, batch))
+        return tuple(
+            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _saved.eval_shape(self.objective, self.model, *own)
+        )
+
+    def working_bytes(self, adapter: Any, batch: Any) -> int:
+        """The memory that one lane of `sum_gradients` works in on each device, for a placed micro-batch."""
         seed, done = self.group.share(np.uint32(0)), self.group.replicate(np.int32(0))
-        arguments = (self.objective, self.model, adapter, seed, done, batch)
-        return self.group.lower(gradients, *arguments, static=(0,), shared=(1, 3), apart=self._apart)
+        room = self.group.outline(self._room_shapes(adapter, batch))
+        arguments = (self.objective, self.model, adapter, seed, done, batch, room)
+        lowered = self.group.lower(gradients, *arguments, static=(0,), shared=(1, 3), donate=(6,), apart=self._apart)
+        analysis = lowered.compile().memory_analysis()
+        return analysis.temp_size_in_bytes + analysis.alias_size_in_bytes if analysis else 0
 
     def sum_gradients(self, learner: Learner, batches: Sequence[Any], config: TrainConfig) -> tuple[Sums, float]:
         """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
         group, pending, seconds = self.group, None, 0.0
         seed = group.share(np.uint32(config.seed))
-        for sums in self._each(gradients, [learner.adapter, seed, learner.step], batches, shared=(3,)):
+
+        def differentiate(batch: Any) -> Sums:
+            shapes = self._room_shapes(learner.adapter, batch)
+            arguments = (learner.adapter, seed, learner.step, batch, self._workspace.take(shapes))
+            sums, room = self._run(gradients, *arguments, shared=(3,), donate=(6,))
+            # Waiting keeps another lane from taking a room that is still in use.
+            self._workspace.give_back(shapes, jax.block_until_ready(room))
+            return sums
+
+        for sums in self._each(differentiate, batches):
             pending = group.run(step.no_sums, sums) if pending is None else pending
             if config.reproducible and group.size > 1:
                 pending, taken = self._exchange(_accumulate_in_order, pending, sums, donate=(0,))
@@ -194,7 +224,7 @@ class Engine:
 
     def measure(self, adapter: Any, batches: Sequence[Any]) -> list[Loss]:
         """Each micro-batch's sums, as host arrays with an entry for each device."""
-        started = list(self._each(losses, [adapter], batches))
+        started = list(self._each(functools.partial(self._run, losses, adapter), batches))
         return [self.group.fetch_all(loss) for loss in started]
 
 

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxlora import __version__
+from jaxlora.arrays import key_bits
 
 # Only the values that their functions hold are of interest, and not their code.
 _LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")
@@ -23,15 +24,6 @@ _PLAIN = bool | int | float | str | None
 _ARRAYS = np.ndarray | np.generic | jax.Array
 
 logger = logging.getLogger("jaxlora")
-
-
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def key_bits(leaf: Any) -> Any:
-    """A random key as a plain array, and any other leaf as it is."""
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def of_arrays(tree: Any) -> str:
@@ -146,13 +138,20 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]
         new: Any = given.get(name)
         if old == new:
             continue
-        alike = isinstance(old, dict) and isinstance(new, dict) and old.get("name") == new.get("name")
-        if alike and "code" not in old | new:
-            found += [f"{key} was {old[key]!r} and is now {new.get(key)!r}" for key in old if old[key] != new.get(key)]
-        elif alike and "code" in old and "code" in new and old["versions"] != new["versions"]:
-            if old["code"] != new["code"]:
-                upgrades = "; ".join(differences({"versions": old["versions"]}, new))
-                logger.warning("Your %s is taken to be the same, which cannot be checked: %s.", name, upgrades)
-        else:
+        if not (isinstance(old, dict) and isinstance(new, dict) and old.get("name") == new.get("name")):
             found.append(f"the {name.replace('_', ' ')} differs")
+        elif "code" in old | new:
+            found += _code_differences(name, old, new)
+        else:
+            found += [f"{key} was {old[key]!r} and is now {new.get(key)!r}" for key in old if old[key] != new.get(key)]
     return found
+
+
+def _code_differences(name: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Hashes of code can be compared only under the same versions."""
+    if "code" not in old or "code" not in new or old["versions"] == new["versions"]:
+        return [f"the {name.replace('_', ' ')} differs"]
+    if old["code"] != new["code"]:
+        upgrades = "; ".join(differences({"versions": old["versions"]}, new))
+        logger.warning("Your %s is taken to be the same, which cannot be checked: %s.", name, upgrades)
+    return []

@@ -141,9 +141,8 @@ class _Scratch:
         task, group = self._task, self._group
         # Through the engine, so that the run finds this very program in JAX's cache.
         engine = Engine(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
-        lowered = engine.lower_gradients(group.replicate(task.adapter), group.split(batch))
-        analysis = lowered.compile().memory_analysis()
-        return analysis.temp_size_in_bytes * min(engine.lanes, self._examples) if analysis else 0
+        size = engine.working_bytes(group.replicate(task.adapter), group.split(batch))
+        return size * min(engine.lanes, self._examples)
 
 
 def _slots(batch: Any) -> int:

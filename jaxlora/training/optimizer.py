@@ -8,10 +8,10 @@ import numpy as np
 import optax
 from flax import struct
 
+from jaxlora.arrays import is_key, key_bits
 from jaxlora.batch import Array
 from jaxlora.errors import InputError
 from jaxlora.training.config import TrainConfig, warmup_steps
-from jaxlora.training.fingerprint import is_key, key_bits
 
 _ADAMW_FIELDS = ("learning_rate", "schedule", "warmup", "weight_decay", "betas", "epsilon", "lr_ratio")
 

@@ -151,7 +151,7 @@ def _train_step(model: Any, state: TrainState, batch: Any, due: Any, axis_name: 
         batch = batch.replace(reference=state.objective.reference(model, state.reference, batch))
     if axis_name is not None:
         key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-    sums = step.differentiate(state.objective, model, state.adapter, batch, key)
+    sums, _ = step.differentiate(state.objective, model, state.adapter, batch, key)
     if axis_name is not None:
         sums = all_reduce(sums, axis_name=axis_name)
     # Which metrics there are is not known until now, so they cannot be part of a state that keeps its structure.

@@ -66,13 +66,15 @@ def measure(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), Loss(loss.total, loss.weight, metrics))
 
 
-def differentiate(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array) -> Sums:
+def differentiate(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array) -> tuple[Sums, Any]:
+    """The sums, and the function from `jax.vjp`, which holds what the forward pass saved."""
+
     def total(adapter: Any) -> tuple[jax.Array, Loss]:
         loss = measure(objective, model, adapter, batch, key)
         return loss.total, loss
 
-    gradients, loss = jax.grad(total, has_aux=True)(adapter)
-    return Sums(loss, gradients)
+    value, backward, loss = jax.vjp(total, adapter, has_aux=True)
+    return Sums(loss, *backward(jnp.ones_like(value))), backward
 
 
 def no_sums(like: Sums) -> optax.MultiStepsState:

@@ -66,7 +66,7 @@ class _EachTrial:
 
             if key is None:
                 return Sums(step.measure(objective, model, trial[0], batch), None)
-            return step.differentiate(objective, model, trial[0], batch, key)
+            return step.differentiate(objective, model, trial[0], batch, key)[0]
 
         trials = jax.lax.stop_gradient(stack), {name: jnp.array(values, jnp.float32) for name, values in self.factors}
         sums = jax.lax.map(run, trials, batch_size=self.together if self.together > 1 else None)

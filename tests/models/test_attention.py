@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlora.models import attention
+from jaxlora.models import attention, block_attention
 from jaxlora.models.mask import Mask
 from tests.tiny import tiny_model
 
@@ -60,6 +60,15 @@ def test_a_slot_attends_to_its_ancestors_alone(monkeypatch, kernel, window, seed
         expected = by_ancestors(*(array[row] for array in arrays), parents[row], window)
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
+
+
+def test_a_long_row_goes_in_large_blocks_to_the_same_result():
+    random, length = np.random.default_rng(0), block_attention._LONG_ROW + 50
+    arrays = [random.normal(size=(1, length, heads, 4)) for heads in (2, 1, 1, 2)]
+    slots = np.arange(length)[None]
+    mask = Mask(np.where(slots < 700, 700, length), slots, 1000)
+    for ours, theirs in zip(both_passes("blocks", *arrays, mask), both_passes("strips", *arrays, mask), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_the_start_up_comparison_passes_a_right_kernel_and_catches_wrong_ones():

@@ -1,0 +1,73 @@
+"""Memory for the activations that a step saves, handed on from one micro-batch to the next.
+
+On a CPU, XLA maps its working memory afresh at every call, and the page faults take up to a tenth of the step. But it
+builds a result in the place of a donated argument. So the step returns its saved activations, which nobody reads, and
+the next step of that shape is given them to overwrite.
+"""
+
+import contextlib
+import ctypes
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlora.models.model import Model
+from jaxlora.parallel.group import Group
+
+Shapes = tuple[jax.ShapeDtypeStruct, ...]
+Room = tuple[jax.Array, ...]
+
+LEAST_STATES = 2**20  # With fewer hidden-state values over all layers, the allocator keeps the memory by itself.
+
+
+def is_worthwhile(model: Model, slots: int) -> bool:
+    return slots * model.config.hidden_size * model.config.num_hidden_layers >= LEAST_STATES
+
+
+def activations(backward: Any, model: Model, adapter: Any) -> Room:
+    """Of what the function from `jax.vjp` holds, the arrays that the layers stacked up. Weights would be copied."""
+    weights = {shape for leaf in jax.tree.leaves((model, adapter)) for shape in _either_way(leaf.shape)}
+    stacks = (
+        leaf for leaf in jax.tree.leaves(backward) if jnp.ndim(leaf) > 2 and len(leaf) == model.config.num_hidden_layers
+    )
+    return tuple(leaf for leaf in stacks if leaf.shape not in weights)
+
+
+def _either_way(shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    return shape, (*shape[:-2], *shape[-2:][::-1])
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _zeros(shapes: Shapes, _: Any) -> Room:
+    return tuple(jnp.zeros(each.shape, each.dtype) for each in shapes)
+
+
+class Workspace:
+    """The rooms that no step is using. There are never more rooms than there are steps at one time."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._lock = group, threading.Lock()
+        self._spare: list[tuple[Shapes, Room]] = []
+
+    def take(self, shapes: Shapes) -> Room:
+        """Stacked arrays to donate. If no spare room has these shapes, one that has others makes way."""
+        with self._lock:
+            for index, own in enumerate(own for own, _ in self._spare):
+                if own == shapes:
+                    return self._spare.pop(index)[1]
+            del self._spare[:1]
+        if not shapes:
+            return ()
+        trim_heap()
+        return self._group.run(_zeros, shapes, self._group.replicate(0), static=(0,))
+
+    def give_back(self, shapes: Shapes, room: Room) -> None:
+        with self._lock:
+            self._spare.append((shapes, room))

@@ -1,0 +1,61 @@
+"""Steps that hand their activations' memory on, which tiny models do only when told to."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlora as jl
+from jaxlora.parallel.group import Group
+from jaxlora.training import workspace
+from tests import tiny
+from tests.training import toy
+
+pytestmark = pytest.mark.filterwarnings("error:Some donated buffers")
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    """Every room that a step was given."""
+    take, taken = workspace.Workspace.take, []
+
+    def spy(self, shapes):
+        taken.append(room := take(self, shapes))
+        return room
+
+    monkeypatch.setattr(workspace.Workspace, "take", spy)
+    return taken
+
+
+def train(**options):
+    model = tiny.tiny_model()
+    adapter = tiny.trained_adapter(model, target_modules=tiny.ATTENTION)
+    config = jl.TrainConfig(
+        **{"steps": 2, "batch_size": 3, "row_length": 16, "devices": 1, "progress": False} | options
+    )
+    return jl.train(model, adapter, toy.text([1, 9, 5, 3, 2]), config)
+
+
+def test_the_step_overwrites_its_room_and_learns_the_same(monkeypatch, rooms):
+    expected = train()
+    assert not any(rooms)
+    rooms.clear()
+    monkeypatch.setattr(workspace, "LEAST_STATES", 0)
+    run = train()
+    assert all(rooms) and all(array.is_deleted() for room in rooms for array in room)
+    toy.assert_close((run.adapter, toy.column(run)), (expected.adapter, toy.column(expected)))
+
+
+def test_reproducible_bits_do_not_depend_on_the_devices(monkeypatch, rooms):
+    monkeypatch.setattr(workspace, "LEAST_STATES", 0)
+    assert toy.bits(train(reproducible=True).adapter) == toy.bits(train(reproducible=True, devices=2).adapter)
+    assert all(rooms)
+
+
+def test_a_room_is_used_again_or_makes_way():
+    spare = workspace.Workspace(Group.of(1))
+    short, long = ((jax.ShapeDtypeStruct((n,), np.float32),) for n in (3, 5))
+    spare.give_back(short, room := spare.take(short))
+    assert spare.take(short) is room
+    spare.give_back(short, room)
+    assert spare.take(long)[0].shape == (1, 5)
+    assert spare.take(short) is not room
