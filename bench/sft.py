@@ -21,7 +21,8 @@ BENCHMARK = Benchmark(
     agree=shared.AGREE,
     contestants=[
         Contestant("jaxlora", ours.train),
-        Contestant("jaxlora-reproducible", ours.train, {"reproducible": True}, env=DETERMINISTIC),
+        Contestant("jaxlora-reproducible", ours.train, {"reproducible": True}),
+        Contestant("jaxlora-reproducible-8-threads", ours.train, {"reproducible": True}, env=DETERMINISTIC),
         Contestant("jaxlora-leanest", ours.train, {"remat": "full"}, env=peers.RETURN_MEMORY, repeats=1),
         peers.contestant("trl-fastest", peers.trl, **FASTEST),
         # These two are close, and the targets take the better.
@@ -38,5 +39,6 @@ BENCHMARK = Benchmark(
         Target("jaxlora", "trl-*", metric="host GB", at_most=0.65),
         Target("jaxlora-leanest", "trl-*", metric="host GB", at_most=0.65),
         Target("jaxlora", "jaxlora-reproducible", at_most=1.1),
+        Target("jaxlora", "jaxlora-reproducible-8-threads", at_most=1.1),
     ],
 )
