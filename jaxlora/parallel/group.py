@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlora.errors import InputError, TrainingError, check_number
 from jaxlora.parallel import axis, health
@@ -160,7 +160,7 @@ def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:
 
 def _part(leaf: Any, device: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf.update(shape=(1, *leaf.shape[1:]), sharding=SingleDeviceSharding(device))
+        return leaf.update(shape=(1, *leaf.shape[1:]), sharding=jax.device_put(np.int32(0), device).sharding)
     if not isinstance(leaf, jax.Array):
         return leaf
     return next(shard.data for shard in leaf.addressable_shards if shard.device == device)

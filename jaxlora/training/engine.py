@@ -97,12 +97,14 @@ class Engine:
         self.model = group.share(model)
         self._reference_adapter = reference_adapter
         self._programs: set[tuple[Any, ...]] = set()
+        built_in_on_cpu = group.devices[0].platform == "cpu" and isinstance(objective, SFT | DPO | Reward)
         # On a CPU, a second micro-batch keeps the cores busy while the first is in operations too small to share out.
         # It takes working memory of its own, which remat="full" asks to spare. A user's objective stays on the caller's
         # thread, where the JAX settings that it may rely on are.
-        self._built_in_on_cpu = group.devices[0].platform == "cpu" and isinstance(objective, SFT | DPO | Reward)
-        self.lanes = 2 if self._built_in_on_cpu and group.size == 1 and model.remat != "full" else 1
-        self._workspace = Workspace(group)
+        self.lanes = 2 if built_in_on_cpu and group.size == 1 and model.remat != "full" else 1
+        # Only for the single-device program: across processes, pmap cannot be lowered from shapes alone.
+        self._reuses_memory = built_in_on_cpu and (group.size == 1 or self._apart)
+        self._workspace = Workspace(group, apart=self._apart)
 
     @functools.cached_property
     def _reference_policy(self) -> Any:
@@ -124,9 +126,8 @@ class Engine:
 
         wanted = [batch for batch in batches if unknown(batch.sequence_id).any()]
         placed = [self.group.split(batch) for batch in wanted]
-        started = list(
-            self._each(functools.partial(self._run, _reference, self._reference_policy, shared=(2,)), placed)
-        )
+        start = functools.partial(self._run, _reference, self._reference_policy, shared=(2,))
+        started = list(self._each(start, placed))
         for batch, result in zip(wanted, started, strict=True):
             # Row by row, so that a sequence held in two rows gets the first one's value on any number of devices.
             values = self.group.fetch_all(result).reshape(batch.sequence_id.shape)
@@ -140,8 +141,11 @@ class Engine:
             yield from map(start, batches)
             return
         # JAX runs the programs of different threads side by side. Each waits for its own before it takes the next.
-        with ThreadPoolExecutor(self.lanes, "jaxlora-lane") as threads:
+        threads = ThreadPoolExecutor(self.lanes, "jaxlora-lane")
+        try:
             yield from threads.map(lambda batch: jax.block_until_ready(start(batch)), batches)
+        finally:
+            threads.shutdown(wait=False)  # Ctrl-C should not wait for the micro-batches under way.
 
     def _run(self, function: Callable[..., Any], *args: Any, shared: tuple[int, ...] = (), **options: Any) -> Any:
         """Start `function(objective, model, *args)`."""
@@ -162,12 +166,11 @@ class Engine:
 
     def _room_shapes(self, adapter: Any, batch: Any) -> Shapes:
         """Those of the workspace for a placed micro-batch, if it is to have one."""
-        if not self._built_in_on_cpu or not workspace.is_worthwhile(self.model, math.prod(batch.tokens.shape[1:])):
+        if not self._reuses_memory or not workspace.is_worthwhile(self.model, math.prod(batch.tokens.shape[1:])):
             return ()
         own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (adapter, batch))
-        return tuple(
-            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _saved.eval_shape(self.objective, self.model, *own)
-        )
+        saved = _saved.eval_shape(self.objective, self.model, *own)
+        return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in saved)
 
     def working_bytes(self, adapter: Any, batch: Any) -> int:
         """The memory that one lane of `sum_gradients` works in on each device, for a placed micro-batch."""

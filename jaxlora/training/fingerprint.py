@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxlora import __version__
 from jaxlora.arrays import key_bits
+from jaxlora.lora.quantize import Halved
 
 # Only the values that their functions hold are of interest, and not their code.
 _LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")
@@ -29,7 +30,7 @@ logger = logging.getLogger("jaxlora")
 def of_arrays(tree: Any) -> str:
     """A hash of every leaf's path, shape, type and bytes."""
     digest = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(tree):
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Halved)):
         array = np.asarray(key_bits(leaf))
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         digest.update(repr((name, array.shape, array.dtype.name)).encode())

@@ -52,22 +52,23 @@ def _zeros(shapes: Shapes, _: Any) -> Room:
 class Workspace:
     """The rooms that no step is using. There are never more rooms than there are steps at one time."""
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._lock = group, threading.Lock()
+    def __init__(self, group: Group, *, apart: bool = False) -> None:
+        self._group, self._apart, self._lock = group, apart, threading.Lock()
         self._spare: list[tuple[Shapes, Room]] = []
 
     def take(self, shapes: Shapes) -> Room:
         """Stacked arrays to donate. If no spare room has these shapes, one that has others makes way."""
+        if not shapes:
+            return ()
         with self._lock:
             for index, own in enumerate(own for own, _ in self._spare):
                 if own == shapes:
                     return self._spare.pop(index)[1]
             del self._spare[:1]
-        if not shapes:
-            return ()
         trim_heap()
-        return self._group.run(_zeros, shapes, self._group.replicate(0), static=(0,))
+        return self._group.run(_zeros, shapes, self._group.replicate(0), static=(0,), apart=self._apart)
 
     def give_back(self, shapes: Shapes, room: Room) -> None:
-        with self._lock:
-            self._spare.append((shapes, room))
+        if shapes:
+            with self._lock:
+                self._spare.append((shapes, room))

@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.data import Loader
+from jaxlora.objectives import SFT
 from jaxlora.parallel.group import Group
-from jaxlora.training import workspace
+from jaxlora.training import engine, workspace
 from tests import tiny
+from tests.compiles import counting_compiles
 from tests.training import toy
 
 pytestmark = pytest.mark.filterwarnings("error:Some donated buffers")
@@ -41,14 +44,40 @@ def test_the_step_overwrites_its_room_and_learns_the_same(monkeypatch, rooms):
     rooms.clear()
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
     run = train()
-    assert all(rooms) and all(array.is_deleted() for room in rooms for array in room)
+    assert rooms and all(rooms) and all(array.is_deleted() for room in rooms for array in room)
     toy.assert_close((run.adapter, toy.column(run)), (expected.adapter, toy.column(expected)))
 
 
 def test_reproducible_bits_do_not_depend_on_the_devices(monkeypatch, rooms):
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
     assert toy.bits(train(reproducible=True).adapter) == toy.bits(train(reproducible=True, devices=2).adapter)
-    assert all(rooms)
+    assert rooms and all(rooms)
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_fresh_room_a_used_one_and_the_memory_plan_share_one_program(monkeypatch, rooms, reproducible):
+    monkeypatch.setattr(workspace, "LEAST_STATES", 0)
+    train(reproducible=reproducible)
+    real = engine.gradients
+    monkeypatch.setattr(engine, "gradients", lambda *args: real(*args))  # The only program not yet compiled.
+    with counting_compiles() as programs:
+        train(reproducible=reproducible)
+    assert len(programs) == 1 and len(rooms) > 2
+
+
+def test_the_memory_plan_counts_the_room(monkeypatch):
+    model, group = tiny.tiny_model(num_hidden_layers=12), Group.of(1)
+    adapter = group.replicate(tiny.trained_adapter(model, target_modules=["v_proj"]))
+    batch = group.split(Loader(toy.text([9] * 9), batch_size=9).update(0).batches[0])
+    without = engine.Engine(group, model, SFT()).working_bytes(adapter, batch)
+    monkeypatch.setattr(workspace, "LEAST_STATES", 0)
+    assert engine.Engine(group, model, SFT()).working_bytes(adapter, batch) == pytest.approx(without, rel=0.2)
+
+
+def test_a_program_for_several_devices_takes_no_room(monkeypatch, rooms):
+    monkeypatch.setattr(workspace, "LEAST_STATES", 0)
+    train(devices=2)
+    assert rooms and not any(rooms)
 
 
 def test_a_room_is_used_again_or_makes_way():
