@@ -194,6 +194,9 @@ class Engine:
             self._workspace.give_back(shapes, jax.block_until_ready(room))
             return sums
 
+        if self.lanes > 1 and not config.reproducible:
+            # Planning compiled the longest, so at the start one lane can work while the other compiles.
+            batches = sorted(batches, key=lambda batch: -batch.tokens.size)
         for sums in self._each(differentiate, batches):
             pending = group.run(step.no_sums, sums) if pending is None else pending
             if config.reproducible and group.size > 1:

@@ -29,9 +29,8 @@ def is_worthwhile(model: Model, slots: int) -> bool:
 def activations(backward: Any, model: Model, adapter: Any) -> Room:
     """Of what the function from `jax.vjp` holds, the arrays that the layers stacked up. Weights would be copied."""
     weights = {shape for leaf in jax.tree.leaves((model, adapter)) for shape in _either_way(leaf.shape)}
-    stacks = (
-        leaf for leaf in jax.tree.leaves(backward) if jnp.ndim(leaf) > 2 and len(leaf) == model.config.num_hidden_layers
-    )
+    layers = model.config.num_hidden_layers
+    stacks = (leaf for leaf in jax.tree.leaves(backward) if jnp.ndim(leaf) > 2 and len(leaf) == layers)
     return tuple(leaf for leaf in stacks if leaf.shape not in weights)
 
 
