@@ -60,9 +60,9 @@ class Workspace:
         if not shapes:
             return ()
         with self._lock:
-            for index, own in enumerate(own for own, _ in self._spare):
-                if own == shapes:
-                    return self._spare.pop(index)[1]
+            held = [own for own, _ in self._spare]
+            if shapes in held:
+                return self._spare.pop(held.index(shapes))[1]
             del self._spare[:1]
         trim_heap()
         return self._group.run(_zeros, shapes, self._group.replicate(0), static=(0,), apart=self._apart)

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-import jaxlora as jl
 from jaxlora.data import Loader
 from jaxlora.objectives import SFT
 from jaxlora.parallel.group import Group
@@ -32,10 +31,8 @@ def rooms(monkeypatch):
 def train(**options):
     model = tiny.tiny_model()
     adapter = tiny.trained_adapter(model, target_modules=tiny.ATTENTION)
-    config = jl.TrainConfig(
-        **{"steps": 2, "batch_size": 3, "row_length": 16, "devices": 1, "progress": False} | options
-    )
-    return jl.train(model, adapter, toy.text([1, 9, 5, 3, 2]), config)
+    options |= {"objective": "sft", "steps": 2, "batch_size": 3, "row_length": 16, "learning_rate": 2e-4}
+    return toy.train(model=model, adapter=adapter, data=toy.text([1, 9, 5, 3, 2]), **options)
 
 
 def test_the_step_overwrites_its_room_and_learns_the_same(monkeypatch, rooms):
