@@ -22,6 +22,7 @@ import numpy as np
 
 from jaxlora.errors import InputError, StorageError, first_line
 from jaxlora.files import PathLike, write_json
+from jaxlora.stored_names import named_leaves
 
 MANIFEST = "jaxlora.json"
 _LOCK = ".jaxlora.lock"
@@ -114,8 +115,8 @@ def restore(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    leaves = named_leaves(tree)
+    named = dict(leaves)
     if len(named) < len(leaves):
         raise InputError("Two leaves of the tree have the same path; rename the keys that contain '/'.")
     return named

@@ -24,11 +24,13 @@ from jaxlora.lora.sites import (
     check_every_name_matches,
     find_targets,
 )
+from jaxlora.stored_names import stored_as
 
 PREFIX = "base_model.model."
 _HEAD_DEVIATION = 0.02
 
 
+@stored_as(weights="weights")
 @struct.dataclass(repr=False)
 class Adapter(Summarised):
     """A pytree whose leaves are the trainable arrays and nothing else, in float32.

@@ -10,6 +10,7 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from jaxlora.errors import InputError
+from jaxlora.stored_names import stored_as
 
 SCHEMES = ("nf4", "int8")
 _BLOCK = 64
@@ -60,6 +61,7 @@ class Halved:
         return np.asarray(self.bits).view(jnp.bfloat16).astype(dtype or self.dtype)
 
 
+@stored_as(codes="codes", scales="scales")
 @struct.dataclass
 class Quantized:
     """Stands for an array [..., out, in]."""

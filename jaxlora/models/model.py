@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax import struct
 
@@ -16,6 +15,7 @@ from jaxlora.display import Summarised
 from jaxlora.lora.quantize import Halved, Quantized
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import EMBEDDING, HEAD, LAYER, ModelConfig
+from jaxlora.stored_names import stored_as
 
 _HASHED_AT_ONCE = 2**20
 
@@ -29,6 +29,7 @@ class Origin:
     config_json: str
 
 
+@stored_as(weights="weights")
 @struct.dataclass(repr=False)
 class Model(Summarised):
     """A pytree of weights, by Hugging Face module path: `weights["model.layers.*.mlp.up_proj"]["weight"]`.
@@ -84,13 +85,16 @@ class Model(Summarised):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the architecture and of every weight, whatever the model's name or folder."""
-        shape = [(site.name, site.layers, site.shape) for site in self.config.stored_sites]
         config = self.config
         # Spelt out, so that a field added to the config later does not change what stored checkpoints expect.
+        shape = [(site.name, site.layers, site.shape) for site in config.stored_sites]
         ropes = [(rope.frequencies, rope.gain) for rope in (config.rope, config.windowed_rope)]
         settings = (config.model_type, config.head_dim, config.rms_norm_eps, config.activation, config.attention_scale)
         digest = hashlib.sha256(repr((shape, settings, config.windows, ropes, self.dtype.name)).encode())
-        for leaf in jax.tree.leaves(self.weights, is_leaf=lambda node: isinstance(node, Halved)):
+        stored = [module[part] for _, module in sorted(self.weights.items()) for part in sorted(module)]
+        for leaf in (
+            x for each in stored for x in ([each.codes, each.scales] if isinstance(each, Quantized) else [each])
+        ):
             if isinstance(leaf, Halved):  # The hash is that of the values, however they are held.
                 bits = np.asarray(leaf.bits).reshape(-1)
                 for start in range(0, bits.size, _HASHED_AT_ONCE):

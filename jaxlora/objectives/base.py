@@ -5,7 +5,10 @@ from typing import Any, Protocol
 import jax
 from flax import struct
 
+from jaxlora.stored_names import stored_as
 
+
+@stored_as(total="total", weight="weight", metrics="metrics")
 @struct.dataclass
 class Loss:
     """Float32 sums over a batch. They are added over rows, micro-batches and devices, then divided by `weight` once."""

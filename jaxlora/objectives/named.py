@@ -8,6 +8,7 @@ from jaxlora.objectives.dpo import DPO
 from jaxlora.objectives.reward import Reward
 from jaxlora.objectives.sft import SFT
 
+# Checkpoints and settings.json know an objective by its name here.
 OBJECTIVES: dict[str, Callable[[], Any]] = {"sft": SFT, "dpo": DPO, "reward": Reward}
 
 
@@ -17,3 +18,8 @@ def resolve(objective: Any) -> Any:
         return objective
     check_choice("objective", objective, OBJECTIVES)
     return OBJECTIVES[objective]()
+
+
+def built_in_name(objective: Any) -> str | None:
+    """The name of a built-in objective. A user's subclass of one has none."""
+    return next((name for name, kind in OBJECTIVES.items() if type(objective) is kind), None)

@@ -18,6 +18,8 @@ import numpy as np
 from jaxlora import __version__
 from jaxlora.arrays import key_bits
 from jaxlora.lora.quantize import Halved
+from jaxlora.objectives.named import built_in_name
+from jaxlora.stored_names import named_leaves
 
 # Only the values that their functions hold are of interest, and not their code.
 _LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")
@@ -30,9 +32,8 @@ logger = logging.getLogger("jaxlora")
 def of_arrays(tree: Any) -> str:
     """A hash of every leaf's path, shape, type and bytes."""
     digest = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Halved)):
+    for name, leaf in named_leaves(tree, is_leaf=lambda node: isinstance(node, Halved)):
         array = np.asarray(key_bits(leaf))
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
         digest.update(repr((name, array.shape, array.dtype.name)).encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
@@ -45,7 +46,7 @@ def of_code(thing: Any) -> dict[str, Any] | None:
     """
     if thing is None:
         return None
-    if type(thing).__module__.startswith("jaxlora.objectives."):
+    if built_in_name(thing):
         return described(thing)
     return {
         "name": getattr(thing, "__name__", None),
@@ -59,7 +60,8 @@ def versions() -> dict[str, str]:
 
 
 def described(objective: Any) -> dict[str, Any]:
-    return {"name": getattr(objective, "__name__", type(objective).__name__.lower())} | _settings_of(objective)
+    name = built_in_name(objective) or getattr(objective, "__name__", type(objective).__name__.lower())
+    return {"name": name} | _settings_of(objective)
 
 
 def _outline(thing: Any, parents: tuple[int, ...]) -> Any:

@@ -11,6 +11,7 @@ from flax import struct
 from jaxlora.batch import Array
 from jaxlora.errors import InputError
 from jaxlora.objectives.base import Loss, Objective
+from jaxlora.stored_names import stored_as
 from jaxlora.training.optimizer import Optimizer
 
 # Sums are divided by their weight in `apply`, and the caller says when that is, so this never emits by itself.
@@ -18,6 +19,7 @@ _ACCUMULATOR = optax.MultiSteps(optax.identity(), np.iinfo(np.int32).max, use_gr
 _REPORTED = ("loss", "examples", "labels")  # Results that a metric of the same name must not replace.
 
 
+@stored_as(loss="loss", gradients="gradients")
 @struct.dataclass
 class Sums:
     """A loss and the gradient of its total, not yet divided by the weight."""
@@ -26,6 +28,7 @@ class Sums:
     gradients: Any
 
 
+@stored_as(adapter="adapter", moments="moments", step="step", skipped="skipped")
 @struct.dataclass
 class Learner:
     """What an update changes."""
