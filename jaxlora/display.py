@@ -1,20 +1,60 @@
 """Short text and HTML summaries in which users' text stays text."""
 
+import contextlib
 import html
-import re
+import logging
 from collections.abc import Mapping
+from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from jaxlora.errors import printable
+
+__all__ = ["ForgivingStream", "Summarised", "escaped", "printable"]
 
 
-def printable(text: object) -> str:
-    """`text` with the characters that a terminal would obey written as escapes. Newlines and tabs stay."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+def _escape_record(record: logging.LogRecord) -> bool:
+    """Warnings quote users' text too, and any handler may send them to a terminal."""
+    message = record.getMessage()
+    if (shown := printable(message)) != message:
+        record.msg, record.args = shown, ()
+    return True
+
+
+logging.getLogger("jaxlora").addFilter(_escape_record)
 
 
 def escaped(text: object) -> str:
     """`text` for use inside HTML."""
     return html.escape(printable(text))
+
+
+class ForgivingStream:
+    """A text stream for progress and logs that drops what it cannot write.
+
+    A run should not fail because the reader of its log has gone, as `tee` does at a Ctrl-C, or the log's disk is full.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if self._stream is not None:
+            with contextlib.suppress(OSError):
+                self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(OSError):
+                self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self._stream == other  # tqdm gives a bar on standard error the terminal's width.
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
 
 
 class Summarised:

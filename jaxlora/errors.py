@@ -4,14 +4,28 @@ import difflib
 import math
 import numbers
 import operator
+import re
+import sys
 from collections.abc import Iterable
 from typing import Any
+
+INT32_MAX = 2**31 - 1  # Steps, positions and other counters are 32-bit integers on the devices.
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """`text` with the characters that a terminal would obey written as escapes. Newlines and tabs stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 class JaxloraError(Exception):
     """Base of every error raised on purpose. The message names the cause and the fix."""
 
     run: Any = None  # When `train` raised it: the run as far as it got, with its adapter.
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # A message may quote the user's data, and ends up in a terminal.
 
 
 class InputError(JaxloraError, ValueError):
@@ -23,7 +37,15 @@ class HubError(InputError):
 
 
 class StorageError(JaxloraError):
-    """Saved data is damaged, or a save failed."""
+    """Saved data is damaged or cannot be read, or a save failed."""
+
+
+class DamageError(StorageError):
+    """Saved data is not what was written. An error in reading it is a plain StorageError, since that may pass."""
+
+
+class MissingFileError(DamageError):
+    """A file of a save is not there. It may be lost, or only have been moved."""
 
 
 class TrainingError(JaxloraError):
@@ -76,6 +98,7 @@ def check_number(
     if (
         isinstance(value, numbers.Integral if whole else numbers.Real)
         and not isinstance(value, bool)
+        and not (isinstance(value, int) and abs(value) > sys.float_info.max)  # math.isfinite would overflow.
         and math.isfinite(value)
         and all(holds(value, bound) for _, bound, holds in bounds)
     ):
