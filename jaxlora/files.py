@@ -89,6 +89,37 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report the operating system's errors in the block as a failure to read saved data in `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(error.filename or path, error.strerror or first_line(error)) from error
+
+
+def unreadable(path: PathLike, reason: str) -> StorageError:
+    return StorageError(
+        f"Cannot read {path} ({reason}). Nothing has been changed. Check its permissions and its disk, and try again."
+    )
+
+
+def is_present(path: Path) -> bool:
+    """Whether there is anything at `path`. Unlike `Path.exists`, it does not take an error or a dead link for a no."""
+    try:
+        path.lstat()
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove the scratch files that a kill left inside `replacing`. Nobody else may be writing in `folder`."""
+    for entry in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        with contextlib.suppress(OSError):
+            entry.unlink()
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path to write to. It becomes `path`, in one step, only if the block ends without an error."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -102,7 +133,8 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
-        raise StorageError(f"Cannot write {path}: {error}. Free some space or choose another place.") from error
+        reason = getattr(error, "strerror", None) or error
+        raise StorageError(f"Cannot write {path}: {reason}. Free some space or choose another place.") from error
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()

@@ -1,4 +1,4 @@
-"""Named host arrays and JSON metadata, saved atomically and checked on loading. The only place that names Orbax.
+"""Named host arrays and JSON metadata, saved atomically and checked on loading.
 
 A save is a folder. `jaxlora.json` holds the kind, the version, the metadata and each array's shape, dtype and SHA-256,
 under a checksum of its own, and names the Orbax folder beside it that holds the arrays. Orbax alone would restore
@@ -20,15 +20,17 @@ import filelock
 import jax
 import numpy as np
 
-from jaxlora.errors import InputError, StorageError, first_line
-from jaxlora.files import PathLike, write_json
+from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError, first_line
+from jaxlora.files import PathLike, is_present, reading, unreadable, write_json
+from jaxlora.store_arrays import Arrays, is_missing_file, is_read_error, read_through, root_cause
+from jaxlora.store_arrays import load_arrays as _load_arrays
+from jaxlora.store_arrays import orbax as _orbax
+from jaxlora.store_arrays import save_arrays as _save_arrays
 from jaxlora.stored_names import named_leaves
 
 MANIFEST = "jaxlora.json"
 _LOCK = ".jaxlora.lock"
 _LAYOUT = 1  # Of the folder itself. What the arrays mean is versioned by the caller.
-
-Arrays = dict[str, np.ndarray]
 
 
 class PendingSave:
@@ -63,17 +65,30 @@ def save_async(
 
 
 def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, Any]]:
-    """The arrays and metadata in `path`. Damage raises StorageError; another kind or a newer version, InputError."""
-    folder = Path(path).expanduser().resolve()
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the folder that the {kind} was saved to.")
-    if not any(entry.name == MANIFEST or _holds_arrays(entry, kind) for entry in folder.iterdir()):
-        raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that the {kind} was saved to.")
+    """The arrays and metadata in `path`.
+
+    Damage raises DamageError, a failure to read a plain StorageError, and another kind or a newer version InputError.
+    """
+    folder = _absolute(path)
+    with reading(folder):
+        if not is_present(folder) or folder.is_file():
+            raise InputError(f"{folder} is not a folder. Give the folder that the {kind} was saved to.")
+        if not any(entry.name == MANIFEST or _holds_arrays(entry, kind) for entry in folder.iterdir()):
+            raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that the {kind} was saved to.")
     manifest = _read_manifest(folder)
     _check_format(folder, manifest, kind, version)
-    entries = manifest["arrays"]
-    arrays = {}
-    _orbax()  # A broken installation is not damage, and nor is a lack of memory.
+    _orbax()  # A broken installation is not damage.
+    try:
+        return _read_arrays(folder, manifest), manifest["metadata"]
+    except DamageError:  # It is believed only if every file can be read, and a second try ends the same way.
+        with reading(folder):
+            if is_present(folder / manifest["folder"]):
+                read_through(folder / manifest["folder"])
+    return _read_arrays(folder, manifest), manifest["metadata"]
+
+
+def _read_arrays(folder: Path, manifest: Mapping[str, Any]) -> Arrays:
+    entries, arrays = manifest["arrays"], {}
     try:
         any_stored = any(0 not in entry["shape"] for entry in entries.values())
         stored = _load_arrays(folder / manifest["folder"]) if any_stored else {}
@@ -83,11 +98,12 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
     except MemoryError:
         raise
     except Exception as error:  # Orbax reports truncation as a bare Exception.
-        raise _damaged(folder, f"its arrays cannot be read: {first_line(error)}") from error
-    changed = [name for name, array in arrays.items() if _describe(array) != entries[name]]
-    if changed:
-        raise _damaged(folder, f"the checksum fails for {', '.join(changed)}")
-    return arrays, manifest["metadata"]
+        if is_read_error(error):
+            raise unreadable(folder, root_cause(error)) from error
+        raise damaged(folder, f"its arrays do not load: {first_line(error)}", missing=is_missing_file(error)) from error
+    if changed := [name for name, array in arrays.items() if _describe(array) != entries[name]]:
+        raise damaged(folder, f"the checksum fails for {', '.join(changed[:10])}")
+    return arrays
 
 
 def flatten(tree: Any) -> Arrays:
@@ -122,60 +138,21 @@ def _named_leaves(tree: Any) -> dict[str, Any]:
     return named
 
 
-def _orbax() -> Any:
-    import orbax.checkpoint.experimental.v1 as ocp  # Takes seconds, which only those who save or load should pay.
-
-    return ocp
-
-
-def _alone() -> dict[str, Any]:
-    """Orbax's options for waiting on no other process. In a job of several, each saves to folders of its own."""
-    own = jax.process_index()
-    return {"primary_host": own, "active_processes": {own}, "barrier_sync_key_prefix": f"jaxlora-{own}"}
-
-
-def _save_arrays(target: Path, arrays: Arrays) -> None:
-    if jax.process_count() == 1:
-        _orbax().save(target, arrays)
-        return
-    # The v1 API would run a collective, behind the back of the training loop. And Orbax writes host arrays from the
-    # first process only, so they go as bytes in a global array of which each process writes its own replica.
-    import orbax.checkpoint as ocp
-
-    options = ocp.options.MultiprocessingOptions(**_alone())
-    replica = ocp.type_handlers.ArrayHandler(primary_host=None, replica_id=None, use_replica_parallel=False)
-    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, replica))
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options, type_handler_registry=registry)
-    hosts = {device.process_index: device for device in jax.devices("cpu")}
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(list(hosts.values())), "hosts"), jax.P())
-    flat = {name: array.reshape(-1).view(np.uint8) for name, array in arrays.items()}
-    placed = {name: jax.make_array_from_callback(x.shape, everywhere, x.__getitem__) for name, x in flat.items()}
-    with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
-        checkpointer.save(target, placed)
-
-
-def _load_arrays(source: Path) -> Arrays:
-    """Flat arrays by their stored names."""
-    context = _orbax().Context()
-    if jax.process_count() > 1:
-        for name, value in _alone().items():
-            setattr(context.multiprocessing, name, value)
-    with context:
-        stored = _orbax().metadata(source).metadata
-        arrays = _orbax().load(source, {name: np.empty(like.shape, like.dtype) for name, like in stored.items()})
-    return {name: np.asarray(array).reshape(-1) for name, array in arrays.items()}
+def _absolute(path: PathLike) -> Path:
+    return Path(os.path.realpath(Path(path).expanduser()))  # Path.resolve raises RuntimeError for a loop of links.
 
 
 def _prepare(
     path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, Any], kind: str, version: int
 ) -> tuple[Path, Arrays, dict[str, Any]]:
     """The absolute folder, copies of the arrays, and the manifest less its checksums."""
-    folder = Path(path).expanduser().resolve()
+    folder = _absolute(path)
     try:
         metadata = json.loads(json.dumps(dict(metadata)))
     except (TypeError, ValueError) as error:
         raise InputError(f"The metadata for {folder} cannot be written as JSON: {error}.") from error
-    _check_replaceable(folder, kind, version)
+    with reading(folder):
+        _check_replaceable(folder, kind, version)
     name = f"{_prefix(kind)}{uuid.uuid4().hex[:12]}"
     manifest = {"layout": _LAYOUT, "kind": kind, "version": version, "folder": name, "metadata": metadata}
     return folder, {name: np.array(array, order="C") for name, array in arrays.items()}, manifest
@@ -191,10 +168,10 @@ def _check_replaceable(folder: Path, kind: str, version: int) -> None:
         litter = entry.name in (_LOCK, ".DS_Store") or entry.name.startswith(f".{MANIFEST}.")
         if not (litter or entry.name == MANIFEST or _holds_arrays(entry, kind)):
             raise InputError(f"{folder} holds {entry.name}, which is no part of a saved {kind}. Choose a new folder.")
-    if (folder / MANIFEST).exists():
+    if is_present(folder / MANIFEST):
         try:
             _check_format(folder, _read_manifest(folder), kind, version)
-        except StorageError:  # A damaged save may be replaced, provided the name of its arrays shows its kind.
+        except DamageError:  # A damaged save may be replaced, provided the name of its arrays shows its kind.
             if not any(_holds_arrays(entry, kind) for entry in folder.iterdir()):
                 raise InputError(f"{folder / MANIFEST} is not that of a saved {kind}. Choose a new folder.") from None
 
@@ -215,7 +192,7 @@ def _write(folder: Path, arrays: Arrays, manifest: dict[str, Any]) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
     except Exception as error:  # Orbax and TensorStore raise many types.
         raise StorageError(
-            f"Cannot save to {folder} ({first_line(error)}). Any earlier save is kept. "
+            f"Cannot save to {folder} ({root_cause(error)}). Any earlier save is kept. "
             "Free some space or choose another place."
         ) from error
 
@@ -251,13 +228,24 @@ def _sync(path: Path) -> None:
             os.close(descriptor)
 
 
+def check_present(folder: Path) -> None:
+    """Raise MissingFileError unless the save in `folder` has a manifest."""
+    with reading(folder):
+        if not is_present(folder / MANIFEST):
+            os.listdir(folder)  # The folder itself may be a link to a disk that is away.
+            raise damaged(folder, f"{MANIFEST} is missing", missing=True)
+
+
 def _read_manifest(folder: Path) -> dict[str, Any]:
+    check_present(folder)
+    with reading(folder):
+        data = (folder / MANIFEST).read_bytes()
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise _damaged(folder, f"{MANIFEST} cannot be read: {first_line(error)}") from error
+        manifest = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"{MANIFEST} is not valid JSON: {first_line(error)}") from error
     if not isinstance(manifest, dict) or manifest.pop("sha256", None) != _checksum(manifest):
-        raise _damaged(folder, f"the checksum fails for {MANIFEST}")
+        raise damaged(folder, f"the checksum fails for {MANIFEST}")
     return manifest
 
 
@@ -286,5 +274,6 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
-def _damaged(folder: Path, reason: str) -> StorageError:
-    return StorageError(f"{folder} is damaged ({reason}). Restore it from a backup or use an earlier save.")
+def damaged(folder: PathLike, reason: str, *, missing: bool = False) -> DamageError:
+    kind = MissingFileError if missing else DamageError
+    return kind(f"{folder} is damaged ({reason}). Restore it from a backup or use an earlier save.")
