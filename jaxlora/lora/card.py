@@ -1,6 +1,9 @@
 """The model card of an exported adapter."""
 
+import hashlib
 import json
+import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,19 +11,49 @@ from typing import Any
 from jaxlora import files
 from jaxlora.lora.adapter import Adapter
 
-_MARK = "<!-- Written by jaxlora at each export. Remove this line to keep your own edits. -->"
+CARD_FILE = "README.md"
+# The checksum is that of the card with this line left blank.
+_MARK = "<!-- Written by jaxlora, and rewritten at each export until you edit it. Checksum: {} -->"
+_MARKED = re.compile(_MARK.format("([0-9a-f]+)"))
+# Cards from before there was a checksum count as unedited while they have exactly this form.
+_OLD_FORM = re.compile(
+    r'---\nlibrary_name: peft\ntags: \[lora, jaxlora]\n(base_model: ".*"\n)?---\n'
+    r"<!-- Written by jaxlora at each export\. Remove this line to keep your own edits\. -->\n\n"
+    r"# (LoRA|Reward) adapter\n\n[\d,]+ trained parameters, in PEFT's format\. To load them with jaxlora:\n\n"
+    r"    adapter = jaxlora\.load_adapter\(.*\)\n(\n## (Adapter|Training)\n\n    \{\n(      .*\n)*    }\n)*"
+)
+
+logger = logging.getLogger("jaxlora")
 
 
 def write_card(adapter: Adapter, folder: Path, settings: Mapping[str, Any]) -> None:
-    """Write README.md, unless the folder has one of the user's own."""
-    path = folder / "README.md"
-    if path.exists() and _MARK.encode() not in path.read_bytes():
-        return
+    """Write README.md, unless the folder has one that the user wrote or edited."""
+    path, text = folder / CARD_FILE, _card(adapter, settings)
+    with files.reading(path):
+        found = path.read_text(encoding="utf-8", errors="replace") if files.is_present(path) else None
+    if found is None or _is_unedited(found):
+        files.write_text(path, text)
+    elif "<!-- Written by jaxlora" in found and _MARKED.findall(found) != _MARKED.findall(text):
+        logger.warning("%s has your edits, so it stays as it is. Remove it to get an up-to-date card.", path)
+
+
+def _is_unedited(card: str) -> bool:
+    if mark := _MARKED.search(card):
+        return mark[1] == _checksum(card.replace(mark[0], "", 1))
+    return bool(_OLD_FORM.fullmatch(card))
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _card(adapter: Adapter, settings: Mapping[str, Any]) -> str:
     lines = ["---", "library_name: peft", "tags: [lora, jaxlora]"]
     # The Hub refuses a card whose base_model is a local path.
     if adapter.base_name and not Path(adapter.base_name).is_absolute():
         lines.append(f"base_model: {json.dumps(adapter.base_name)}")
-    lines += ["---", _MARK, "", "# Reward adapter" if adapter.has_head else "# LoRA adapter", ""]
+    header = "\n".join([*lines, "---", ""])
+    lines = ["", "", "# Reward adapter" if adapter.has_head else "# LoRA adapter", ""]
     lines += [f"{adapter.parameter_count():,} trained parameters, in PEFT's format. To load them with jaxlora:", ""]
     model = f"jaxlora.load_model({json.dumps(adapter.base_name)})" if adapter.base_name else "model"
     lines += [f'    adapter = jaxlora.load_adapter("path/to/this/folder", {model})']
@@ -29,4 +62,5 @@ def write_card(adapter: Adapter, folder: Path, settings: Mapping[str, Any]) -> N
             # An indented block shows any text as it is.
             block = json.dumps(values, indent=2, default=str).splitlines()
             lines += ["", f"## {title}", "", *(f"    {line}" for line in block)]
-    files.write_text(path, "\n".join(lines) + "\n")
+    body = "\n".join(lines) + "\n"
+    return header + _MARK.format(_checksum(header + body)) + body

@@ -67,6 +67,12 @@ def is_device_error(error: Exception) -> bool:
     )
 
 
+def is_lost_peer(error: Exception) -> bool:
+    """Whether an error of XLA's says that the connection to another process broke."""
+    signs = r"(connection|socket) (closed|reset|refused)|broken pipe|remote process exited|heartbeat|gloo.*timed out"
+    return bool(re.search(signs, str(error), re.IGNORECASE))
+
+
 def raise_if_simulated(devices: Sequence[Any]) -> None:
     for device in _simulated:
         if device in devices:

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlora import store
-from jaxlora.errors import InputError, StorageError
+from jaxlora import files, store
+from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
 from jaxlora.files import PathLike
 from jaxlora.lora.adapter import Adapter
 from jaxlora.parallel.group import Group
@@ -23,10 +23,14 @@ from jaxlora.training.step import Learner
 
 FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 1}
 _NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
-_SET_ASIDE = re.compile(r"damaged-[0-9a-f]{8}-" + _NAME.pattern)
+_SET_ASIDE = re.compile(r"(?:damaged|incomplete)-[0-9a-f]{8}-" + _NAME.pattern)
 _LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")
 
 logger = logging.getLogger("jaxlora")
+
+
+class IncompleteError(MissingFileError):
+    """One process's part of a checkpoint is absent, as it is when a job is killed in the middle of a save."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +77,10 @@ def read(folder: PathLike) -> tuple[store.Arrays, dict[str, Any]]:
     arrays, metadata = store.load(folder, **FORMAT)
     for index in range(1, metadata.get("parts", 1)):
         part = _part(Path(folder).expanduser().resolve(), index)
-        more, its = _load(part)
+        _check_part(part)
+        more, its = store.load(part, **FORMAT)
         if (its["parts"], its["step"]) != (metadata["parts"], metadata["step"]):
-            raise StorageError(f"{folder} is damaged ({part.name} belongs to another save).")
+            raise store.damaged(folder, f"{part.name} belongs to another save")
         arrays |= more
     return arrays, metadata
 
@@ -85,14 +90,16 @@ def section(arrays: Mapping[str, np.ndarray], name: str, template: Any) -> Any:
     return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
 
 
-def _load(folder: Path) -> tuple[store.Arrays, dict[str, Any]]:
-    _check_present(folder)
-    return store.load(folder, **FORMAT)
+def _check_part(folder: Path) -> None:
+    with files.reading(folder):
+        if not files.is_present(folder):
+            raise IncompleteError(f"The checkpoint {folder.with_suffix('')} is incomplete ({folder.name} is missing).")
+    store.check_present(folder)
 
 
-def _check_present(folder: Path) -> None:
-    if not (folder / store.MANIFEST).exists():
-        raise StorageError(f"{folder} is damaged or was never finished ({store.MANIFEST} is missing).")
+def without_advice(error: DamageError) -> str:
+    """What is wrong with a checkpoint, for a message that gives advice of its own."""
+    return str(error).partition(" Restore it")[0]
 
 
 def _part(folder: Path, index: int) -> Path:
@@ -105,13 +112,15 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int, group: Group) -> None:
         self.folder, self._keep, self._group = folder, keep, group
         self._pending: store.PendingSave | None = None
-        self._best: int | None = None
+        self._saving: Progress | None = None  # Of the save that the processes have begun and not yet settled.
+        self._whole: int | None = None  # The newest step that is known to have a whole checkpoint.
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
     def _entries(self, pattern: re.Pattern[str] = _NAME) -> list[tuple[re.Match[str], Path]]:
-        found = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
+        with files.reading(self.folder):
+            found = sorted(self.folder.iterdir()) if files.is_present(self.folder) else []
         return [(match, entry) for entry in found if (match := pattern.fullmatch(entry.name))]
 
     def steps(self) -> list[int]:
@@ -121,18 +130,22 @@ class Checkpoints:
         """Whether there is a checkpoint, whole or damaged."""
         return bool(self._entries() or self._entries(_SET_ASIDE))
 
-    def newest(self) -> tuple[tuple[store.Arrays, dict[str, Any]] | None, dict[int, StorageError]]:
-        """The newest checkpoint that is whole, and what is wrong with each one after it. Nothing is changed."""
+    def newest(self) -> tuple[tuple[store.Arrays, dict[str, Any]] | None, dict[int, DamageError]]:
+        """The newest checkpoint that is whole, and what is wrong with each one after it. Nothing is changed.
+
+        A checkpoint that cannot be read may well be whole, so its StorageError is raised and it is not passed over.
+        """
         damaged = {}
         for step in reversed(self.steps()):
             try:
-                _check_present(self.path(step))
+                _check_part(self.path(step))
                 arrays, metadata = read(self.path(step))
-            except StorageError as error:
+            except DamageError as error:
                 damaged[step] = error
                 continue
             if "progress" not in metadata:
                 raise InputError(f"{self.path(step)} was written by save_state, not by train. Choose another out.")
+            self._whole = step
             return (arrays, metadata), damaged
         if len(damaged) > 1:  # More likely a fault of the disk, the permissions or the installation.
             raise StorageError(
@@ -141,15 +154,14 @@ class Checkpoints:
             )
         return None, damaged
 
-    def tidy(self, damaged: Mapping[int, StorageError]) -> None:
+    def tidy(self, damaged: Mapping[int, DamageError]) -> None:
         """Set damaged checkpoints aside, and remove what a kill left half written or half removed."""
         for step, error in damaged.items():
-            name = f"damaged-{uuid.uuid4().hex[:8]}"
-            for match, entry in self._entries():
-                if int(match[1]) == step:
-                    entry.rename(entry.with_name(f"{name}-{entry.name}"))
-            reason = str(error).partition(" Restore it")[0]
-            logger.warning("%s It has been set aside as %s-%s.", reason, name, self.path(step).name)
+            name = f"{'incomplete' if isinstance(error, IncompleteError) else 'damaged'}-{uuid.uuid4().hex[:8]}"
+            # The first part goes last, so that a kill in between leaves the same fault to be found again.
+            parts = [entry for match, entry in reversed(self._entries()) if int(match[1]) == step]
+            moved = [entry.rename(entry.with_name(f"{name}-{entry.name}")) for entry in parts]
+            logger.warning("%s It has been set aside as %s.", without_advice(error), moved[-1].name)
         for _, entry in self._entries(_LITTER):
             shutil.rmtree(entry, ignore_errors=True)
 
@@ -160,24 +172,29 @@ class Checkpoints:
     def start(self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
         """Begin a save in the background. Every process must call it."""
         self.settle()
-        parts = jax.process_count() if self._group.spans_processes else 1
-        self._pending = self._write(snapshot, references, metadata, jax.process_index() % parts, parts)
-        self._best = snapshot.progress.best_step
+        # Parts cannot all be replaced in one move, so a step that has a checkpoint is saved again by the first process
+        # alone. Every process holds the whole state.
+        if self._group.spans_processes and snapshot.progress.step != self._whole:
+            self._pending = self._write(snapshot, references, metadata, jax.process_index(), jax.process_count())
+        elif self._group.leads:
+            self._pending = self._write(snapshot, references, metadata, 0, 1)
+        self._saving = snapshot.progress
 
     def settle(self) -> None:
         """Wait for the save in progress, and only when it has succeeded everywhere remove older checkpoints."""
-        if self._pending is None:
+        if (saved := self._saving) is None:
             return
         with self._group.together():
-            self._pending.wait()
-        self._pending = None
+            if self._pending is not None:
+                self._pending.wait()
+        self._pending, self._saving, self._whole = None, None, saved.step
         if self._group.leads:
-            self._prune()
+            self._prune(saved)
 
     def rescue(self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-        """Save a run that is failing, without the other processes, which may be gone."""
+        """Save the whole of a run that is failing, without the other processes, which may be gone."""
         self.abandon()
-        if self._group.leads and not (self._group.spans_processes and snapshot.progress.step in self.steps()):
+        if self._group.leads:
             self._write(snapshot, references, metadata, 0, 1).wait()
 
     def abandon(self) -> None:
@@ -185,7 +202,7 @@ class Checkpoints:
         if self._pending is not None:
             with contextlib.suppress(StorageError):
                 self._pending.wait()
-            self._pending = None
+        self._pending, self._saving = None, None
 
     def _write(
         self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any], part: int, parts: int
@@ -196,10 +213,11 @@ class Checkpoints:
         own = dict(list(arrays.items())[part::parts])
         return store.save_async(_part(self.path(step), part), own, described, **FORMAT)
 
-    def _prune(self) -> None:
-        kept = {*self.steps()[-self._keep :], self._best}
+    def _prune(self, saved: Progress) -> None:
+        # Another process may already have written its part of the next checkpoint, which must not count as one.
+        older = [step for step in self.steps() if step <= saved.step][: -self._keep]
         for match, entry in self._entries():
-            if int(match[1]) not in kept:
+            if int(match[1]) in older and int(match[1]) != saved.best_step:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
                 doomed = entry.with_name(f".{entry.name}.{uuid.uuid4().hex[:8]}.removed")
                 with contextlib.suppress(OSError):

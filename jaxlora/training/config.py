@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlora.errors import InputError, check_choice, check_number
+from jaxlora.errors import INT32_MAX, InputError, check_choice, check_number
 from jaxlora.files import PathLike
 
 
@@ -77,6 +77,9 @@ class TrainConfig:
         for name in ("steps", "eval_every", "patience", "save_every", "row_length", "rows_per_device"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), whole=True, least=1)
+        for name in ("steps", "warmup", "row_length", "rows_per_device"):
+            if isinstance(value := getattr(self, name), numbers.Real) and value > INT32_MAX:
+                raise InputError(f"{name} is {value}; it must be at most {INT32_MAX:,}.")
         for name in ("learning_rate", "weight_decay", "min_delta"):
             check_number(name, getattr(self, name), least=0)
         for name in ("epsilon", "lr_ratio"):
@@ -112,7 +115,10 @@ def checked_config(config: object) -> TrainConfig:
 
 
 def total_steps(config: TrainConfig, steps_per_epoch: int) -> int:
-    return config.steps or _round_up((config.epochs or 1) * steps_per_epoch)
+    steps = config.steps or (config.epochs or 1) * steps_per_epoch
+    if steps > INT32_MAX:
+        raise InputError(f"epochs is {config.epochs}, which makes more than {INT32_MAX:,} steps. Ask for fewer.")
+    return config.steps or _round_up(steps)
 
 
 def warmup_steps(config: TrainConfig, steps: int) -> int:

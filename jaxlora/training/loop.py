@@ -11,10 +11,11 @@ import jax
 import numpy as np
 import optax
 
+from jaxlora import files
 from jaxlora.errors import InputError, JaxloraError
-from jaxlora.parallel import use_deterministic_kernels
+from jaxlora.parallel import health, use_deterministic_kernels
 from jaxlora.parallel.group import Group
-from jaxlora.training import checkpoints, report
+from jaxlora.training import checkpoints, failures, report
 from jaxlora.training.checkpoints import Progress, Snapshot
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.engine import no_reference
@@ -76,7 +77,7 @@ def train(
             report.announce(task, group)
             if config.progress:
                 session.watchers.append(stack.enter_context(report.progress(session.run)))
-            if config.tensorboard and folder is not None:
+            if config.tensorboard and folder is not None and not setup.ended:
                 session.watchers.append(
                     stack.enter_context(report.tensorboard(folder.path / "tensorboard", session.run))
                 )
@@ -85,6 +86,13 @@ def train(
         except JaxloraError as error:
             error.run = session.run  # A full disk should not cost a notebook its adapter.
             raise
+        except Exception as error:  # The last save waits for the other processes too.
+            if not health.is_device_error(error):
+                raise
+            out = folder.path if folder else None
+            failure = failures.device_failure(error, "", session.run.step, out, in_job=group.spans_processes)
+            failure.run = session.run
+            raise failure from error
     if session.run.status == "interrupted":
         advice = f"Run it again to resume from {folder.path}." if folder else "The adapter so far is run.adapter."
         logger.warning("Interrupted at step %d of %d. %s", session.run.step, steps, advice)
@@ -117,7 +125,7 @@ def _check_options(config: TrainConfig, eval_data: Any, callbacks: Any) -> None:
 
 def _fitted(setup: Setup, *, resumed: bool) -> Setup:
     """`setup` with a plan that fits in memory. Finding it compiles the step, so a finished run is left as it is."""
-    if setup.start.progress.ending(setup.steps, setup.config.patience):
+    if setup.ended:
         return setup
     earlier, step = setup.plan if resumed else None, setup.start.progress.step
     return dataclasses.replace(setup, plan=fit_plan(setup.task, setup.config, setup.group, earlier, step=step))
@@ -125,10 +133,10 @@ def _fitted(setup: Setup, *, resumed: bool) -> Setup:
 
 def _open(setup: Setup, folder: Folder) -> tuple[Setup, list[dict[str, Any]]]:
     """The setup and the history to go on from. Nothing in the folder changes until every check has passed."""
-    with setup.group.together():
+    with setup.group.together(), files.reading(folder.path):
         found, damaged = folder.checkpoints.newest()
         if found is None:
-            folder.check_free()
+            folder.check_free(damaged, setup.steps)
         else:
             setup = _resumed(setup, folder, *found)
         progress = setup.start.progress
@@ -137,8 +145,7 @@ def _open(setup: Setup, folder: Folder) -> tuple[Setup, list[dict[str, Any]]]:
         raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
     setup = _fitted(setup, resumed=found is not None)
     with setup.group.together():
-        folder.begin(setup.settings, damaged)
-        folder.write_history(history)
+        folder.begin(setup.settings, history, damaged, ended=setup.ended)
     if found is not None:
         logger.info("Resuming from step %d in %s.", progress.step, folder.path)
     elif damaged:

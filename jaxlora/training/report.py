@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxlora.display import escaped
+from jaxlora.display import ForgivingStream, escaped
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.model import Model
@@ -63,7 +63,8 @@ def progress(run: Run) -> Iterator[Watcher]:
 def _bar(run: Run) -> Iterator[Watcher]:
     interval = 0.1 if sys.stderr and sys.stderr.isatty() else 10  # A log file keeps every redrawing.
     layout = "{n}/{total} |{bar}| {elapsed}, {remaining} left{postfix}"
-    with tqdm(total=run.steps, initial=run.step, bar_format=layout, mininterval=interval, miniters=1) as bar:
+    options = {"bar_format": layout, "mininterval": interval, "miniters": 1, "file": ForgivingStream(sys.stderr)}
+    with tqdm(total=run.steps, initial=run.step, **options) as bar:
         validation = ""
 
         def show(record: dict[str, Any]) -> None:

@@ -59,7 +59,8 @@ class Run(Summarised):
         for name in ("loss", "eval_loss", "eval_accuracy"):
             if points := curve(self.history, name):
                 facts[name] = f"{points[0][1]:.4g} to {points[-1][1]:.4g}" if points[1:] else f"{points[0][1]:.4g}"
-        others = {"best step": self.best_step, "out": self.settings["train"]["out"]}
+        skipped = self.history[-1].get("skipped") if self.history else None
+        others = {"skipped": skipped or None, "best step": self.best_step, "out": self.settings["train"]["out"]}
         return facts | {name: value for name, value in others.items() if value is not None}
 
 

@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 from jaxlora.data import prefetch
-from jaxlora.errors import StorageError, TrainingError, first_line
+from jaxlora.errors import StorageError, TrainingError
 from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
+from jaxlora.training import failures
 from jaxlora.training.checkpoints import Snapshot
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.engine import Engine, Outcome
@@ -55,9 +56,10 @@ class Setup:
     def steps_per_epoch(self) -> int:
         return -(-len(self.task.data) // self.config.batch_size)
 
-
-class _Diverged(TrainingError):
-    """Nothing is saved for it, since the cure is a change of settings."""
+    @property
+    def ended(self) -> bool:
+        """Whether the run had nothing left to do when this process took it up."""
+        return self.start.progress.ending(self.steps, self.config.patience) is not None
 
 
 class Session:
@@ -80,6 +82,7 @@ class Session:
         self._saved_at = time.monotonic()
         self._learner: Learner | None = None  # On the devices.
         self._failed_at: float | None = None
+        self._diverged = False  # Nothing is saved then, since the cure is a change of settings.
         self.run = Run(setup.steps, setup.settings, lambda: self._deliver(self._fetch().learner.adapter))
         self.run.history, self.run.step, self.run.best_step = history, self._progress.step, self._progress.best_step
 
@@ -87,6 +90,8 @@ class Session:
         """Train to the end or to a stop, save, and leave `run` holding nothing but its results."""
         try:
             self.run.status = self._train()
+            if self._progress.skipped == self._progress.step:  # A checkpoint may hold such a run's last step.
+                self._check_divergence()
             self._save()
             if self.folder is not None:
                 self.folder.checkpoints.settle()
@@ -98,8 +103,11 @@ class Session:
             adapter, step = self._result()
             delivered = self._deliver(adapter)
             self.run._adapter, self._learner = lambda: delivered, None
+        ended = self._ending() is not None
+        if ended and self.group.leads:
+            failures.warn_if_little_was_learnt(self._progress, self.setup.task.adapter, adapter)
         if self.folder is not None:
-            self.folder.export(adapter, self.setup.settings, step)
+            self.folder.export(adapter, self.setup.settings, step, self._progress.step, ended)
 
     def _train(self) -> str:
         while True:
@@ -117,6 +125,11 @@ class Session:
 
     def _ending(self) -> str | None:
         return self._progress.ending(self.setup.steps, self.config.patience)
+
+    def _check_divergence(self) -> None:
+        if error := failures.divergence(self._progress, self.config.max_skipped, ending=self._ending() is not None):
+            self._diverged = True
+            raise error
 
     def _advance(self) -> str:
         """Go on from the safe state, on the devices of `group`."""
@@ -199,12 +212,7 @@ class Session:
     def _between_updates(self) -> str | None:
         """Save if that is due, and say why the run ends here if it does."""
         progress, config, number = self._progress, self.config, self._stop.signal
-        if progress.skipped_in_a_row >= config.max_skipped:
-            raise _Diverged(
-                f"{progress.skipped_in_a_row} updates in a row, up to step {progress.step}, were not finite or had "
-                "nothing to learn from. Lower the learning rate, add warm-up, use float32 or bf16 rather than "
-                "float16 weights, and look for broken examples."
-            )
+        self._check_divergence()
         overdue = time.monotonic() - self._saved_at > _SAVE_SECONDS
         due = progress.step % config.save_every == 0 if config.save_every else overdue
         # Clocks, signals and disks differ between processes, and all must act alike.
@@ -263,19 +271,15 @@ class Session:
             logger.warning("Going on from step %d on %d device(s), without %s.", self.run.step, len(working), failed)
             self.group = Group(working)
             return
-        cause = f"failed: {failed}" if failed else first_line(error)
-        advice = f"Run it again to resume from {self.folder.path}." if self.folder else "Set out to keep checkpoints."
-        if "RESOURCE_EXHAUSTED" in str(error):
-            advice = f'Lower row_length or rows_per_device, set remat="full", or quantise the model. {advice}'
-        message = f"Training stopped after step {self.run.step} ({cause}). {advice}"
-        raise TrainingError(message, recoverable=self.folder is not None) from error
+        out, in_job = self.folder.path if self.folder else None, self.group.spans_processes
+        raise failures.device_failure(error, failed, self.run.step, out, in_job=in_job) from error
 
     def _rescue(self, error: BaseException) -> None:
         """Keep the work done so far, without hiding `error`."""
         try:
             self._fall_back(self.group.local)
             worth_saving = self._progress.step or isinstance(error, TrainingError)
-            if self.folder is not None and worth_saving and not isinstance(error, StorageError | _Diverged):
+            if self.folder is not None and worth_saving and not (self._diverged or isinstance(error, StorageError)):
                 self.folder.flush()
                 self.folder.checkpoints.rescue(self._safe, self.setup.references, self._metadata(self.folder))
         except StorageError as failure:
