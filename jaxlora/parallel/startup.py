@@ -1,22 +1,28 @@
 """Settings that only take effect before JAX starts its backend: virtual devices, several hosts, determinism."""
 
+import errno
 import logging
 import os
 import re
+import socket
 
 import jax
 
 from jaxlora.errors import InputError, TrainingError, check_number
+from jaxlora.parallel import exits, launchers
+from jaxlora.parallel.launchers import variable
 
 logger = logging.getLogger("jaxlora")
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 _CPU_THREADS = 8
+_MOST_CPU_DEVICES = 1024  # Each has threads of its own, and XLA aborts when it cannot start them.
+_MOST_SECONDS = 10**7
 
 
 def use_cpu_devices(count: int) -> None:
     """Split the CPU into `count` virtual devices, which share its cores. With a GPU or TPU in use it has no effect."""
-    check_number("devices", count, whole=True, least=1)
+    check_number("devices", count, whole=True, least=1, most=_MOST_CPU_DEVICES)
     if not _started():
         jax.config.update("jax_num_cpu_devices", count)
     elif jax.default_backend() == "cpu" and jax.local_device_count() < count:
@@ -38,7 +44,7 @@ def use_deterministic_kernels() -> None:
 def _fix_cpu_threads() -> None:
     """XLA divides a product's sums between its threads, and has one for each core or, if more, each virtual device."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = _variable("PJRT_NPROC", "NPROC") or cores
+    threads = variable("PJRT_NPROC", "NPROC") or cores
     if not _started():
         os.environ.setdefault("PJRT_NPROC", str(max(threads, _CPU_THREADS)))
     elif jax.default_backend() == "cpu" and jax.local_device_count() > threads:
@@ -75,35 +81,39 @@ def start_distributed(
     """Join the other processes of one job. Call it in each of them, before any other use of JAX.
 
     `coordinator` is the "host:port" of process 0. What is left out comes from JAX_COORDINATOR_ADDRESS,
-    JAX_NUM_PROCESSES and JAX_PROCESS_ID; then from MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK; then from what JAX
-    detects (Slurm, Open MPI, Kubernetes, Cloud TPU). A process exits when a peer has been silent for `timeout` seconds.
+    JAX_NUM_PROCESSES and JAX_PROCESS_ID; then from MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK, as torchrun sets
+    them; then from what JAX detects (Slurm, Open MPI, Kubernetes, Cloud TPU). The processes that a launcher starts on
+    one host share its GPUs equally. When a peer has been silent for `timeout` seconds, a process exits with code 1.
     """
     if jax.distributed.is_initialized():
         return
     if _started():
         raise InputError("JAX has already started on its own. Call start_distributed before any other use of JAX.")
-    coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
-    if not coordinator and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        coordinator = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    if coordinator and not re.fullmatch(r"\S+:\d{1,5}", coordinator):
+    coordinator = coordinator or launchers.coordinator()
+    address = re.fullmatch(r"\S+:(\d{1,5})", coordinator or "")
+    if coordinator and not (address and 0 < int(address[1]) <= launchers.LAST_PORT):
         raise InputError(f"coordinator is {coordinator!r}; give the 'host:port' of process 0.")
-    processes = _variable("JAX_NUM_PROCESSES", "WORLD_SIZE") if processes is None else processes
-    process_id = _variable("JAX_PROCESS_ID", "RANK") if process_id is None else process_id
+    processes = variable("JAX_NUM_PROCESSES", "WORLD_SIZE") if processes is None else processes
+    process_id = variable("JAX_PROCESS_ID", "RANK") if process_id is None else process_id
     if processes is not None:
-        check_number("processes", processes, whole=True, least=1)
+        check_number("processes", processes, whole=True, least=1, below=2**20)
     if process_id is not None:
         check_number("process_id", process_id, whole=True, least=0, below=processes)
-    check_number("timeout", timeout, whole=True, least=1)
-    check_number("start_timeout", start_timeout, whole=True, least=1)
-    local_rank = _variable("LOCAL_RANK")  # A launcher that sets it starts one process for each GPU.
+    check_number("timeout", timeout, whole=True, least=1, most=_MOST_SECONDS)
+    check_number("start_timeout", start_timeout, whole=True, least=1, most=_MOST_SECONDS)
+    if address and process_id == 0:
+        _check_port_is_free(int(address[1]))
+    # Detection may query cloud metadata services, which is pointless when everything is known.
+    method = "deactivate" if None not in (coordinator, processes, process_id) else launchers.detection_method()
+    device_ids = launchers.local_device_ids()
+    exits.explain_aborts()
     try:
         jax.distributed.initialize(
             coordinator,
             processes,
             process_id,
-            local_device_ids=local_rank,
-            # Detection may query cloud metadata services, which is pointless when everything is known.
-            cluster_detection_method="deactivate" if None not in (coordinator, processes, process_id) else None,
+            local_device_ids=(device_ids or None) if method == "deactivate" else device_ids,
+            cluster_detection_method=method,
             initialization_timeout=start_timeout,
             heartbeat_timeout_seconds=timeout,
             shutdown_timeout_seconds=timeout,
@@ -114,10 +124,33 @@ def start_distributed(
         ) from error
     except jax.errors.JaxRuntimeError as error:
         raise TrainingError(f"Cannot join the job at {coordinator}: {error}", recoverable=True) from error
-    if jax.default_backend() == "cpu" and jax.process_count() > 1:
-        # With jax 0.12, collectives between CPU processes hang when the job starts on a warm cache.
+    if jax.process_count() > 1 and not _may_cache_programs():
         jax.config.update("jax_enable_compilation_cache", False)
     logger.info("Process %d of %d joined the job.", jax.process_index(), jax.process_count())
+
+
+def _check_port_is_free(port: int) -> None:
+    """JAX's coordinator dies of a segmentation fault when another program has its port."""
+    both = socket.has_dualstack_ipv6()
+    try:
+        socket.create_server(
+            ("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
+        ).close()
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            raise InputError(
+                f"Process 0 cannot listen on port {port} ({os.strerror(error.errno)}). Give every process another "
+                "port, in coordinator or, under a launcher, in JAX_COORDINATOR_PORT."
+            ) from None
+
+
+def _may_cache_programs() -> bool:
+    """Whether a job of several processes is safe from hanging when it starts on a warm compilation cache."""
+    if jax.default_backend() == "cpu":
+        return False  # With jax 0.12, the collectives between CPU processes hang.
+    # Only process 0 writes the cache. Where the others cannot see it, process 0 alone skips compiling, and they wait
+    # for its share of the GPU autotuning. A user whose hosts share the folder can ask for the cache by name.
+    return jax.default_backend() != "gpu" or "JAX_ENABLE_COMPILATION_CACHE" in os.environ
 
 
 def _started() -> bool:
@@ -129,12 +162,3 @@ def _started() -> bool:
         return True
     jax.config.update("jax_num_cpu_devices", current)
     return False
-
-
-def _variable(*names: str) -> int | None:
-    for name in names:
-        if value := os.environ.get(name):
-            if not value.isdecimal():
-                raise InputError(f"The environment variable {name} is {value!r}; it must be a whole number.")
-            return int(value)
-    return None
