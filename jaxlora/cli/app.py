@@ -1,20 +1,25 @@
-"""The table of commands, and what they all share: logging, the compilation cache and exit codes."""
+"""The table of commands, and what they all share: logging, JAX's settings and exit codes."""
 
 import contextlib
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from jaxlora import __version__
-from jaxlora.cli import data_commands, demo, doctor, model_commands, train
-from jaxlora.display import printable
-from jaxlora.errors import InputError, JaxloraError
+from jaxlora.cli import compile_cache, data_commands, demo, doctor, model_commands, train
+from jaxlora.device_memory import COMMAND_MEMORY_SHARE
+from jaxlora.display import ForgivingStream, printable
+from jaxlora.errors import InputError, JaxloraError, first_line
 
-_CACHE_BYTES = 2 * 10**9
+_MEMORY_SHARES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses to start with both.
+_LESS_MEMORY = (
+    "Lower --batch-size, --max-length or --max-new-tokens, add --quantize nf4, or take a smaller model; "
+    "and check that no other program holds the memory."
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -41,25 +46,33 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """LoRA fine-tuning for Hugging Face models in JAX."""
-    _cache_compiled_programs()
+    _configure_jax(context.invoked_subcommand)
+    context.with_resource(compile_cache.in_use())
+    context.with_resource(_delivering_results())
 
 
-def _cache_compiled_programs() -> None:
-    """JAX reads these when it is imported. A cache that the user has chosen is left as it is."""
-    if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
+@contextlib.contextmanager
+def _delivering_results() -> Iterator[None]:
+    """A command whose results cannot be written has failed, so they are flushed before it counts as done."""
+    yield
+    if sys.stdout is not None and sys.exc_info()[0] is None:
+        sys.stdout.flush()
+
+
+def _configure_jax(command: str | None) -> None:
+    """Settings for a process that is the command's own. What the user has set stays."""
+    if "jax" in sys.modules:
         return
-    from jaxlora.files import cache_folder
-
-    folder = cache_folder("compiled")
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if not any(map(os.environ.get, _MEMORY_SHARES)):
+        os.environ[_MEMORY_SHARES[0]] = str(COMMAND_MEMORY_SHARE)
+    if command == "doctor":  # It is often run beside a job that has the card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # In a job of several processes, this service would swallow a SIGTERM that comes before training has started.
+    os.environ.setdefault("JAX_ENABLE_PREEMPTION_SERVICE", "false")
 
 
 class _AboveTheBar(logging.Handler):
@@ -85,13 +98,57 @@ def _logging_to_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
+@contextlib.contextmanager
+def _surviving_closed_streams() -> Iterator[None]:
+    """A Ctrl-C also ends `tee`. The command must still save its work and exit with its own code."""
+    try:
+        with contextlib.redirect_stderr(ForgivingStream(sys.stderr)):
+            yield
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and then exit with 120.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _explain(error: Exception) -> str | None:
+    """The message for a failure of the input or the machine. Any other error is a bug, and keeps its traceback."""
+    if isinstance(error, JaxloraError):
+        return str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return f"Out of memory ({first_line(error)}). {_LESS_MEMORY}"
+    if isinstance(error, OSError):
+        return f"{first_line(error)}. Check the free space, the permissions and the disk, and run it again."
+    if "jax" in sys.modules:
+        from jaxlora.parallel import health
+
+        if health.is_device_error(error):
+            if health.is_lost_peer(error):
+                return "Another process of the job has ended or cannot be reached. Start the job again."
+            return f"XLA failed ({first_line(error)}). `jaxlora doctor` checks the devices."
+    return None
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    line = f"Error: {printable(message)}"
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        from jaxlora.parallel.exits import leave_job
+
+        leave_job(line, code)
+    print(line, file=sys.stderr)
+    sys.exit(code)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command, then exit: with 2 for bad input, and 1 when a run or a save failed."""
+    """Run one command, then exit: with 2 for bad input, and 1 when a run, a save or the machine failed."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the terminal cannot encode.
-    try:
-        with _logging_to_stderr():
-            app(arguments, prog_name="jaxlora")
-    except JaxloraError as error:
-        print(f"Error: {printable(error)}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    with _surviving_closed_streams():
+        try:
+            with _logging_to_stderr():
+                app(arguments, prog_name="jaxlora")
+        except Exception as error:
+            if (message := _explain(error)) is None:
+                raise
+            _fail(message, 2 if isinstance(error, InputError) else 1)

@@ -13,7 +13,14 @@ from jaxlora.display import printable
 
 _PACKAGES = ("jax", "jaxlib", "optax", "flax", "orbax-checkpoint", "numpy", "tokenizers", "huggingface_hub")
 _PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
-_VARIABLES = ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "HF_HUB_OFFLINE")
+_VARIABLES: tuple[str, ...] = (
+    "JAX_PLATFORMS",
+    "CUDA_VISIBLE_DEVICES",
+    "XLA_FLAGS",
+    "JAX_COMPILATION_CACHE_DIR",
+    "HF_HUB_OFFLINE",
+)
+_VARIABLES += ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def doctor() -> None:
