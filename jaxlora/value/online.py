@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxlora import store
 from jaxlora.display import Summarised
-from jaxlora.errors import InputError, TrainingError, check_number, suggest
+from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_number, suggest
 from jaxlora.files import PathLike
 from jaxlora.value import steering
 from jaxlora.value.config import ValueConfig
 from jaxlora.value.devices import choose_device
 from jaxlora.value.feedback import Feedback, draw_update
 from jaxlora.value.network import Params, ValueState, init_state, score_features
+from jaxlora.value.questions import most_informative_pair
 from jaxlora.value.samples import host_array, host_features, host_mask, host_reward, pool
 from jaxlora.value.training import update
 
@@ -130,12 +131,7 @@ class OnlineValueFunction(Summarised):
         scores = self._member_scores(self._pool_each(samples, masks)).astype(np.float64)
         if scores.shape[1] < 2:
             raise InputError(f"A pair needs at least 2 samples; there are {scores.shape[1]}.")
-        first, second = np.triu_indices(scores.shape[1], 1)
-        chances = (1 + np.tanh((scores[:, first] - scores[:, second]) / 2)) / 2
-        doubt = _entropy(chances.mean(0))
-        information = doubt - _entropy(chances).mean(0)
-        best = np.lexsort([doubt, information])[-1]  # A single member has no disagreement, only close calls.
-        return int(first[best]), int(second[best])
+        return most_informative_pair(scores)
 
     def gradient(self, sample: Any, *, mask: Any = None) -> np.ndarray:
         """The score's gradient, shaped like `sample`, damped by how well the members' gradients agree."""
@@ -145,7 +141,7 @@ class OnlineValueFunction(Summarised):
         self, sample: Any, *, mask: Any = None, steps: int = 10, max_displacement: float | None = None
     ) -> np.ndarray:
         """`sample` moved uphill by at most `max_displacement` (Euclidean; default: a tenth of its norm)."""
-        check_number("steps", steps, whole=True, least=0)
+        check_number("steps", steps, whole=True, least=0, most=INT32_MAX)
         start, weights, cap = self._neighbourhood(sample, mask, max_displacement)
         return np.array(steering.ascend(self._state, start, mask=weights, steps=steps, max_displacement=cap))
 
@@ -309,8 +305,3 @@ def _listed(items: Any, name: str) -> list[Any]:
     except TypeError as error:
         raise InputError(f"{name} must be a list or an array with one item for each sample ({error}).") from error
     return list(iterator)
-
-
-def _entropy(chance: np.ndarray) -> np.ndarray:
-    chance = np.clip(chance, 1e-12, 1 - 1e-12)
-    return -chance * np.log(chance) - (1 - chance) * np.log1p(-chance)
