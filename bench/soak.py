@@ -1,97 +1,233 @@
-"""Kill a training process at 50 random moments, restart it each time, and compare the adapter with an unbroken run's.
+"""Kill a run at 300 random moments, harm its checkpoints on the way, and compare it with an unbroken run.
 
-It trains a tiny language model with dropout, saves at every step, and restarts on 1 or 2 devices at random. Children
-are forked from a server that has done the imports, which is what makes so many restarts affordable.
+`jaxlora train` tunes a tiny language model with dropout and saves at every step. It restarts at random on one device,
+on two, or as two processes of which one is killed. Children are forked from a server that has done the imports but
+has not started JAX's backend, which is what makes so many restarts affordable.
 """
 
+import collections
+import contextlib
 import json
 import multiprocessing
+import os
 import random
 import signal
+import socket
+import threading
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
 
 from bench.harness import Benchmark, Contestant, Job
-from bench.lm import generated
 
-STEPS_A_KILL = 4
-PATIENCE = 300  # Seconds in which a child must report its next step.
+STEPS_A_KILL = 5  # More than a run advances between two kills, so that the last kill still finds it running.
+PATIENCE = 600  # Seconds in which a child must do what is expected of it.
+LAYOUTS = {"one device": (1, 1), "two devices": (1, 2), "two processes": (2, 1)}  # Processes, and devices of each.
+DAMAGES = ("flipped", "truncated", "removed")
+MODEL = {
+    "model_type": "llama",
+    "vocab_size": 64,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+FLAGS = "--rank 4 --dropout 0.1 --targets v_proj --batch-size 5 --lr 0.01 --schedule cosine --row-length 32 --keep 3"
+IMPORTS = [
+    "bench.soak",
+    "jaxlora.cli",
+    "jaxlora.models",
+    "jaxlora.training",
+    "orbax.checkpoint",
+    "orbax.checkpoint.experimental.v1",
+]
 
 
-def child(root: Path, name: str, steps: int, devices: int, pipe: Connection) -> None:
+def child(root: Path, log: Path, arguments: list[str]) -> None:
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    os.dup2(2, 1)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]  # gRPC would send even loopback traffic to a proxy.
+    # A job of two processes compiles at every start, and for a model this small unoptimised code is quick enough.
+    os.environ |= {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAXLORA_CACHE": str(root / "cache")}
     import jax
+    from tqdm import tqdm
 
-    import jaxlora as jl
+    from jaxlora.cli import main
 
-    jl.parallel.use_cpu_devices(devices)
-    jl.parallel.use_deterministic_kernels()
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_compilation_cache_dir", str(root / "compiled"))
+    jax.config.update("jax_compilation_cache_dir", str(root / "cache" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    model = jl.load_model(root / "model")
-    adapter = jl.init_adapter(model, jl.LoraConfig(r=4, lora_dropout=0.1, target_modules=["v_proj"]))
-    rows = np.random.default_rng(0).integers(3, 500, (23, 16)).tolist()
-    data = jl.load_data([{"input_ids": row[: 6 + index % 11]} for index, row in enumerate(rows)], progress=False)
-    options = {"batch_size": 5, "learning_rate": 1e-2, "schedule": "cosine", "row_length": 16, "progress": False}
-    config = jl.TrainConfig(steps=steps, out=root / name, save_every=1, keep=2, reproducible=True, **options)
-    pipe.send(0)
-    jl.train(model, adapter, data, config, callbacks=[lambda run: pipe.send(run.step)])
+    tqdm.set_lock(threading.RLock())  # A kill would leak the semaphore in its own lock.
+    main(arguments)
 
 
-def run(root: Path, name: str, steps: int, devices: int, kill: tuple[int, float] | None = None) -> list[float]:
-    """One process, and when it reported each step. `kill` is a step to wait for, and then a delay."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jaxlora.training", "orbax.checkpoint.experimental.v1"])
-    reader, writer = context.Pipe(duplex=False)
-    process, times = context.Process(target=child, args=(root, name, steps, devices, writer)), []
-    process.start()
-    writer.close()
-    try:
-        while reader.poll(PATIENCE):
-            step = reader.recv()
-            times.append(time.monotonic())
-            if kill and step >= kill[0]:
-                time.sleep(kill[1])
-                break
-    except EOFError:
-        process.join()
-    finally:
-        process.kill()
-        process.join()
-    if process.exitcode != (-signal.SIGKILL if kill else 0):
-        raise RuntimeError(f"A child that was {'' if kill else 'not '}to be killed exited with {process.exitcode}.")
-    return times
+class Trainee:
+    """One run's folder, and the processes that work in it."""
+
+    def __init__(self, root: Path, name: str, steps: int) -> None:
+        self.root, self.out, self.steps = root, root / name, steps
+        self.weights = self.out / "adapter" / "adapter_model.safetensors"
+
+    @contextlib.contextmanager
+    def started(self, layout: str = "one device", save_every: int = 1) -> Iterator[list[BaseProcess]]:
+        processes, devices = LAYOUTS[layout]
+        options = {"model": self.root / "model", "data": self.root / "data.jsonl", "out": self.out}
+        options |= {"steps": self.steps, "devices": devices, "save-every": save_every}
+        if processes > 1:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                options |= {"coordinator": f"127.0.0.1:{free.getsockname()[1]}", "processes": processes}
+        common = ["train", "--reproducible", "--no-progress", *FLAGS.split()]
+        common += [f"--{name}={value}" for name, value in options.items()]
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(IMPORTS)
+        children: list[BaseProcess] = []
+        try:
+            for rank in range(processes):
+                arguments = [*common, f"--process-id={rank}"] if processes > 1 else common
+                children.append(context.Process(target=child, args=(self.root, self.log(rank), arguments)))
+                children[-1].start()
+            yield children
+        finally:
+            for each in children:
+                each.kill()
+                each.join()
+
+    def log(self, rank: int) -> Path:
+        return self.root / f"log-{rank}.txt"
+
+    def expect(self, process: BaseProcess, rank: int, code: int, last_words: str = "") -> None:
+        process.join(PATIENCE)
+        said = self.log(rank).read_text().strip()
+        if process.exitcode != code or not said.rpartition("\n")[2].startswith(last_words):
+            raise RuntimeError(f"Process {rank} should have exited with {code}, not {process.exitcode}:\n{said}")
+
+    def logged(self) -> int:
+        """How many steps metrics.jsonl holds."""
+        path = self.out / "metrics.jsonl"
+        return path.read_bytes().count(b"\n") if path.exists() else 0
+
+    def wait_for(self, step: int, children: list[BaseProcess]) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while self.logged() < step:
+            for rank, each in enumerate(children):
+                if not each.is_alive() or time.monotonic() > deadline:
+                    raise RuntimeError(f"Process {rank} did not reach step {step}:\n{self.log(rank).read_text()}")
+            time.sleep(0.01)
+
+    def finish(self) -> tuple[bytes, list[tuple[int, float]]]:
+        """Run to the end, and give the adapter's bytes and each step's loss."""
+        with self.started(save_every=self.steps) as (process,):
+            self.expect(process, 0, 0)
+        lines = map(json.loads, (self.out / "metrics.jsonl").read_text().splitlines())
+        return self.weights.read_bytes(), [(line["step"], line["loss"]) for line in lines]
+
+    def contents(self, folder: Path | None = None) -> dict[Path, bytes]:
+        return {path: path.read_bytes() for path in (folder or self.out).rglob("*") if path.is_file()}
+
+    def whole_checkpoints(self) -> list[list[Path]]:
+        """The parts of each checkpoint that has them all, the oldest first."""
+        found = []
+        for first in sorted((self.out / "checkpoints").glob("step-" + "[0-9]" * 8)):
+            count = json.loads((first / "jaxlora.json").read_text())["metadata"]["parts"]
+            found.append([first, *(first.with_name(f"{first.name}.part-{index}") for index in range(1, count))])
+        return [parts for parts in found if all(part.exists() for part in parts)]
 
 
-def results(out: Path) -> tuple[bytes, list[tuple[int, float]]]:
-    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return (out / "adapter" / "adapter_model.safetensors").read_bytes(), [(x["step"], x["loss"]) for x in lines]
+def kill(run: Trainee, layout: str, chance: random.Random, *, early: bool, patient: bool) -> list[str]:
+    """Start the run and kill one of its processes. The result names what was special about the moment."""
+    step = run.logged() + chance.randint(1, 2)
+    saved = max((parts[0].name for parts in run.whole_checkpoints()), default="")
+    with run.started(layout) as children:
+        if not early:
+            run.wait_for(step, children)
+        time.sleep(chance.uniform(0, 2.0 if early else 0.15))
+        victim = chance.randrange(len(children))
+        children[victim].kill()
+        run.expect(children[victim], victim, -signal.SIGKILL)
+        # A patient soak lets the other process notice, save what it can and leave. Otherwise it is killed too.
+        if patient := patient and len(children) > 1 and not early:
+            run.expect(children[1 - victim], 1 - victim, 1, "Error: ")
+    if max((parts[0].name for parts in run.whole_checkpoints()), default="") < saved:
+        raise RuntimeError(f"A kill on {layout} lost the checkpoint {saved}.")
+    in_a_save = not early and any((run.out / "checkpoints").glob(".step-*"))
+    found = {"at start-up": early, "in a save": in_a_save, "survivors that left by themselves": patient}
+    return [name for name, true in found.items() if true]
 
 
-def soak(job: Job, *, kills: int = 50) -> dict:
-    seed, kills, root = random.randrange(2**32), 3 if job.quick else kills, job.scratch
-    chance, steps = random.Random(seed), STEPS_A_KILL * kills + 40
-    generated.write_model("random-tiny", root / "model")
-    step_seconds = float(np.median(np.diff(run(root, "unbroken", steps, 1))))
+def make_unreadable(run: Trainee, chance: random.Random) -> None:
+    """While a file of the newest checkpoint cannot be read, the run must fail and change nothing."""
+    path = pick_file(run.whole_checkpoints()[-1], chance)
+    away = path.rename(run.root / "away")
+    path.symlink_to(path.name)  # A link to itself fails to open for any user, even root.
+    before = run.contents()
+    with run.started() as (process,):
+        run.expect(process, 0, 1, "Error: Cannot read")
+    if run.contents() != before:
+        raise RuntimeError(f"The run changed its folder while {path} could not be read.")
+    away.replace(path)
 
-    in_a_save, starting = 0, 0
-    for number in range(1, kills + 1):
-        # One kill in five comes while the process is restoring or compiling.
-        early = chance.random() < 0.2
-        moment = (0, chance.uniform(0, 0.5)) if early else (STEPS_A_KILL * number, chance.uniform(0, 2 * step_seconds))
-        run(root, "killed", steps, 1 if job.quick else chance.choice([1, 2]), moment)
-        in_a_save += any((root / "killed" / "checkpoints").glob(".step-*")) and not early
-        starting += early
-    run(root, "killed", steps, 1)
 
-    if results(root / "killed") != results(root / "unbroken"):
+def damage(run: Trainee, how: str, chance: random.Random) -> None:
+    """Damage the newest checkpoint. The run must go on from the one before, and keep all that it replaces."""
+    path = pick_file(run.whole_checkpoints()[-1], chance)
+    data = path.read_bytes()
+    path.unlink()
+    if how != "removed":
+        path.write_bytes(bytes(byte ^ 1 for byte in data) if how == "flipped" else data[: len(data) // 20])
+    metrics, step = (run.out / "metrics.jsonl").read_bytes(), run.logged() + 1
+    with run.started() as (process,):
+        run.wait_for(step, [process])
+        process.terminate()
+        run.expect(process, 0, 128 + signal.SIGTERM)
+    if metrics not in run.contents(run.out / "replaced").values():
+        raise RuntimeError(f"The metrics from before {path} was {how} have not been kept.")
+
+
+def pick_file(parts: list[Path], chance: random.Random) -> Path:
+    """A part's manifest, or the largest file of its arrays."""
+    part = chance.choice(parts)
+    manifest = part / "jaxlora.json"
+    arrays = (part / json.loads(manifest.read_text())["folder"]).glob("**/ocdbt.process_*/d/*")
+    return chance.choice([manifest, max(arrays, key=lambda path: path.stat().st_size)])
+
+
+def write_inputs(root: Path) -> None:
+    from jaxlora.models.random_model import write_random_model
+
+    write_random_model(root / "model", MODEL)
+    rows = np.random.default_rng(0).integers(3, MODEL["vocab_size"], (23, 16)).tolist()
+    records = [{"input_ids": row[: 6 + index % 11]} for index, row in enumerate(rows)]
+    (root / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def soak(job: Job, *, kills: int = 300) -> dict:
+    seed, kills = random.randrange(2**32), 3 if job.quick else kills
+    print(f"The seed is {seed}.", flush=True)
+    chance, steps, counts = random.Random(seed), STEPS_A_KILL * kills + 40, collections.Counter[str]()
+    write_inputs(job.scratch)
+    unbroken, run = Trainee(job.scratch, "unbroken", steps).finish(), Trainee(job.scratch, "killed", steps)
+    for number in range(kills):
+        # The short form has one kill of each kind that matters most, and then each kind of harm.
+        layout = chance.choices(list(LAYOUTS), [7, 1, 2])[0]
+        if job.quick:
+            layout = "two processes" if number == 1 else "one device"
+        early, patient = not job.quick and chance.random() < 0.2, job.quick or chance.random() < 0.4
+        counts.update([layout, *kill(run, layout, chance, early=early, patient=patient)])
+        is_due = number == kills - 1 or number % 10 == 9
+        if is_due and len(run.whole_checkpoints()) > 1:
+            make_unreadable(run, chance)
+            damage(run, chance.choice(DAMAGES), chance)
+            counts.update(["unreadable", "damaged"])
+    if run.finish() != unbroken:
         raise RuntimeError(f"The adapter or the losses differ from those of the unbroken run (seed {seed}).")
-    if damaged := list((root / "killed" / "checkpoints").glob("damaged-*")):
-        raise RuntimeError(f"A kill left a damaged checkpoint: {damaged[0].name} (seed {seed}).")
-    return {"kills": kills, "in a save": in_a_save, "at start-up": starting, "steps": steps}
+    set_aside = len(list((run.out / "checkpoints").glob("damaged-*-step-" + "[0-9]" * 8)))
+    if set_aside != counts["damaged"]:
+        raise RuntimeError(f"{counts['damaged']} checkpoints were damaged, but {set_aside} set aside (seed {seed}).")
+    return {"kills": kills, **counts, "steps": steps}
 
 
 BENCHMARK = Benchmark(metric="kills", contestants=[Contestant("jaxlora", soak)], agree={}, repeats=1, default=False)

@@ -1,5 +1,7 @@
 """Host arrays in an Orbax folder, and what its failures mean. The only place that names Orbax."""
 
+import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +18,26 @@ Arrays = dict[str, np.ndarray]
 # TensorStore, which reads for Orbax, raises ValueError with one of these status codes in the text.
 _READ_FAILED = re.compile(r"\b(PERMISSION_DENIED|UNAVAILABLE|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED)\b")
 _NOT_FOUND = re.compile(r"\bNOT_FOUND\b")
+_OUR_FOLDER = re.compile(r"\w-[0-9a-f]{12}(/|\.orbax-checkpoint-tmp)")
+
+_under_way: list[Path] = []
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs a traceback for each array of a failed save or load, some only later. Our one error says it all."""
+    return not (record.levelno >= logging.ERROR and (_under_way or _OUR_FOLDER.search(record.getMessage())))
+
+
+@contextlib.contextmanager
+def _quietly(folder: Path) -> Iterator[None]:
+    orbax()  # It imports absl, which must be the one to make its logger.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_news)
+    _under_way.append(folder)
+    try:
+        yield
+    finally:
+        _under_way.remove(folder)
 
 
 def orbax() -> Any:
@@ -32,7 +54,8 @@ def _alone() -> dict[str, Any]:
 
 def save_arrays(target: Path, arrays: Arrays) -> None:
     if jax.process_count() == 1:
-        orbax().save(target, arrays)
+        with _quietly(target):
+            orbax().save(target, arrays)
         return
     # The v1 API would run a collective, behind the back of the training loop. And Orbax writes host arrays from the
     # first process only, so they go as bytes in a global array of which each process writes its own replica.
@@ -46,7 +69,7 @@ def save_arrays(target: Path, arrays: Arrays) -> None:
     everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(list(hosts.values())), "hosts"), jax.P())
     flat = {name: array.reshape(-1).view(np.uint8) for name, array in arrays.items()}
     placed = {name: jax.make_array_from_callback(x.shape, everywhere, x.__getitem__) for name, x in flat.items()}
-    with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
+    with _quietly(target), ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
         checkpointer.save(target, placed)
 
 
@@ -56,7 +79,7 @@ def load_arrays(source: Path) -> Arrays:
     if jax.process_count() > 1:
         for name, value in _alone().items():
             setattr(context.multiprocessing, name, value)
-    with context:
+    with _quietly(source), context:
         stored = orbax().metadata(source).metadata
         arrays = orbax().load(source, {name: np.empty(like.shape, like.dtype) for name, like in stored.items()})
     return {name: np.asarray(array).reshape(-1) for name, array in arrays.items()}

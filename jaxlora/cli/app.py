@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -73,6 +73,13 @@ def _configure_jax(command: str | None) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # In a job of several processes, this service would swallow a SIGTERM that comes before training has started.
     os.environ.setdefault("JAX_ENABLE_PREEMPTION_SERVICE", "false")
+    sys.unraisablehook = _unless_from_a_failed_read
+
+
+def _unless_from_a_failed_read(unraisable: Any) -> None:
+    """After one read of a checkpoint has failed, each of Orbax's other reads finds its event loop closed."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 class _AboveTheBar(logging.Handler):
