@@ -217,8 +217,9 @@ def soak(job: Job, *, kills: int = 300) -> dict:
             layout = "two processes" if number == 1 else "one device"
         early, patient = not job.quick and chance.random() < 0.2, job.quick or chance.random() < 0.4
         counts.update([layout, *kill(run, layout, chance, early=early, patient=patient)])
-        is_due = number == kills - 1 or number % 10 == 9
-        if is_due and len(run.whole_checkpoints()) > 1:
+        if number == kills - 1 or number % 10 == 9:
+            while len(run.whole_checkpoints()) < 2:  # The first kills may all have come before a save.
+                counts.update(["extra kills", *kill(run, "one device", chance, early=False, patient=False)])
             make_unreadable(run, chance)
             damage(run, chance.choice(DAMAGES), chance)
             counts.update(["unreadable", "damaged"])

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -15,6 +16,8 @@ def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Child processes need the GPU too.
+    # A shell's `&` starts pytest with Ctrl-C ignored, which jaxlora respects and child processes inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     import jax
 
     jax.config.update("jax_num_cpu_devices", 8)

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxlora import InputError, parallel
-from jaxlora.parallel import health, startup
+from jaxlora.parallel import exits, health, startup
 
 
 def test_a_probe_finds_exactly_the_failed_device():
@@ -41,6 +41,7 @@ def test_settings_that_come_too_late_are_refused():
 def not_started(monkeypatch):
     calls = []
     monkeypatch.setattr(startup, "_started", lambda: False)
+    monkeypatch.setattr(exits, "explain_aborts", lambda: None)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **options: calls.append(args))
     return calls
 

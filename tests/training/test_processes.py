@@ -14,6 +14,7 @@ import numpy as np
 
 import jaxlora as jl
 from jaxlora import store
+from jaxlora.training import session
 from tests.training import toy, worker
 
 
@@ -77,9 +78,23 @@ def test_two_processes_with_two_devices_each(tmp_path):
     assert steps == [5, 6]
 
 
+def test_a_checkpoint_from_mid_evaluation_survives_a_kill_in_its_second_save(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(session, "measure", interrupt)
+        assert toy.train(out=tmp_path / "out", **worker.JOB).step == 3  # It is saved before its evaluation.
+    statuses, outputs = run_job("die_saving_again", tmp_path)
+    assert (tmp_path / "saved-0").exists() and -signal.SIGKILL in statuses, outputs
+    steps = []
+    resumed = toy.train(out=tmp_path / "out", callbacks=[lambda run: steps.append(run.step)], **worker.JOB)
+    assert steps == [4, 5, 6] and toy.bits(resumed.adapter) == toy.bits(toy.train(**worker.JOB).adapter)
+
+
 def test_a_short_soak(tmp_path):
     command = [sys.executable, "-m", "bench", "soak", "--quick", "--out", str(tmp_path)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     (figures,) = json.loads((tmp_path / "soak.json").read_text())["contestants"]["jaxlora"]["runs"]
-    assert figures["kills"] == 3
+    assert [figures[name] for name in ("kills", "two processes", "unreadable", "damaged")] == [3, 1, 1, 1]

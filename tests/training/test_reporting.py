@@ -1,5 +1,7 @@
 """Progress, displays, plots, TensorBoard and recorded settings."""
 
+import errno
+import io
 import json
 import struct
 import sys
@@ -82,3 +84,24 @@ def test_a_missing_extra_is_named_before_anything_is_written(tmp_path, monkeypat
     with pytest.raises(jl.InputError, match="pip install tensorboardX"):
         toy.train(out=tmp_path, tensorboard=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_events_that_cannot_be_written_end_the_run_with_its_work_saved(tmp_path, monkeypatch):
+    writer = pytest.importorskip("tensorboardX.record_writer").RecordWriter
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fill = toy.at(2, lambda _: monkeypatch.setattr(writer, "write", full))
+    with pytest.raises(jl.TrainingError, match=r"TensorBoard's events.*No space left"):
+        toy.train(out=tmp_path, tensorboard=True, callbacks=fill)
+    assert (tmp_path / "checkpoints" / "step-00000003").exists()
+
+
+def test_a_bar_whose_reader_has_gone_does_not_end_the_run(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    assert toy.train(progress=True).status == "finished"

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 import jaxlora as jl
 from jaxlora import parallel
+from jaxlora.training.checkpoints import Checkpoints
 from tests.training import toy
 
 JOB = {"data": toy.examples(38), "batch_size": 18, "eval_data": toy.HELD_OUT, "steps": 6, "reproducible": True}
@@ -46,6 +48,23 @@ def restart(folder, rank):
     except SystemExit:
         print("terminated")
     np.savez(folder / f"resumed-{rank}.npz", **toy.train(out=folder / "out", devices=None, **JOB).adapter)
+
+
+def die_saving_again(folder, rank):
+    """The second process dies before its part of the next save, and the first once its own part is on disk."""
+    start = Checkpoints.start
+
+    def start_and_die(self, *args):
+        if rank == 0:
+            start(self, *args)
+            self.abandon()
+        (folder / f"saved-{rank}").touch()
+        while not (folder / "saved-0").exists():
+            time.sleep(0.05)
+        signal.raise_signal(signal.SIGKILL)
+
+    Checkpoints.start = start_and_die
+    toy.train(out=folder / "out", devices=None, save_every=1, **JOB)
 
 
 if __name__ == "__main__":
