@@ -29,7 +29,9 @@ Json = Annotated[bool, option("Write JSON.", "--json")]
 Data = Annotated[list[str], option(DATA_HELP)]
 EvalData = Annotated[list[str] | None, option("Validation data, read as --data is.")]
 MaxLength = Annotated[int | None, option("The most tokens in a sequence. Default: 2048.")]
-Overlong = Annotated[str | None, option("For a longer example: truncate (default), drop or error.")]
+Overlong = Annotated[
+    str | None, option("For a longer example: truncate (default), drop, error, or split into several.")
+]
 Labels = Annotated[str | None, option("Which tokens count: answers (default), last or all.")]
 Columns = Annotated[
     list[str] | None, option("Your name for a field, such as question=Q. Repeatable.", "--column", metavar="FIELD=NAME")
@@ -37,6 +39,16 @@ Columns = Annotated[
 System = Annotated[str | None, option("A system prompt for each conversation that has none.")]
 Chat = Annotated[bool | None, option("Put prompt strings through the chat template.", "--chat/--no-chat")]
 ChatTemplate = Annotated[str | None, option("A .jinja file, a model's folder or 'plain', in place of the model's own.")]
+ChatTemplateKwargs = Annotated[
+    str | None, option("""Variables for the chat template, such as '{"enable_thinking": false}'.""", metavar="JSON")
+]
+KeepReasoning = Annotated[
+    bool | None, option("Keep reasoning that the chat template leaves out.", "--keep-reasoning/--no-keep-reasoning")
+]
+TextAs = Annotated[
+    str | None,
+    option("Read .txt and .md files as lines, as documents (one a file) or as a table. Default: by content."),
+]
 SkipBad = Annotated[bool | None, option("Count and leave out bad records.", "--skip-bad/--no-skip-bad")]
 Encoding = Annotated[str | None, option("For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252.")]
 BatchSize = Annotated[int | None, option("Examples in one update, over all devices. Default: 8.")]

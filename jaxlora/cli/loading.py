@@ -11,7 +11,18 @@ from jaxlora.errors import InputError
 Flags = Mapping[str, Any]
 
 MODEL_FLAGS = ("dtype", "quantize", "revision")
-DATA_FLAGS = ("max_length", "overlong", "labels", "columns", "system", "chat", "skip_bad", "encoding")
+DATA_FLAGS = (
+    "max_length",
+    "overlong",
+    "labels",
+    "columns",
+    "system",
+    "chat",
+    "skip_bad",
+    "encoding",
+    "text_as",
+    "keep_reasoning",
+)
 OBJECTIVE_FLAGS = ("loss", "beta", "gamma", "center")
 
 
@@ -43,7 +54,7 @@ def tokenizer(flags: Flags, *, required: bool = False) -> Any:
     folder = Path(flags["model"]).expanduser()
     if not required and (folder / "config.json").exists() and not (folder / "tokenizer.json").exists():
         return None
-    return jl.load_tokenizer(flags["model"], **chosen(flags, ("chat_template", "revision")))
+    return jl.load_tokenizer(flags["model"], **chosen(flags, ("chat_template", "chat_template_kwargs", "revision")))
 
 
 def source(paths: list[str]) -> Any:

@@ -11,9 +11,9 @@ from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags,
 from jaxlora.errors import InputError, check_choice, suggest
 
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
-_NOTED = (*_PATHS, "eval_fraction", *MODEL_FLAGS, *DATA_FLAGS)
+_NOTED = (*_PATHS, "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
 _LISTS = ("data", "eval_data", "columns")
-_TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding")
+_TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding", "text_as")
 # A flag on the command line also displaces these recorded ones.
 _RIVALS = {"steps": "epochs", "epochs": "steps", "eval_data": "eval_fraction", "eval_fraction": "eval_data"}
 

@@ -62,8 +62,11 @@ def train(
     system: f.System = None,
     chat: f.Chat = None,
     chat_template: f.ChatTemplate = None,
+    chat_template_kwargs: f.ChatTemplateKwargs = None,
+    keep_reasoning: f.KeepReasoning = None,
     skip_bad: f.SkipBad = None,
     encoding: f.Encoding = None,
+    text_as: f.TextAs = None,
     # Validation and what is kept.
     eval_data: f.EvalData = None,
     eval_fraction: Annotated[float | None, option("Hold out this share of --data for validation.")] = None,

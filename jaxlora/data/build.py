@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from jaxlora.data.dataset import EVENTS, Builder, Dataset, Origin
-from jaxlora.data.encode import Encoder, Rendered
-from jaxlora.data.records import Chat, Pair, Parser, Plain, Record, Tokens
+from jaxlora.data.dataset import Builder, Dataset
+from jaxlora.data.encode import LONG, Encoder, start_together
+from jaxlora.data.events import Log
+from jaxlora.data.parser import Parser
+from jaxlora.data.sides import Chat, Pair, Plain, Record, Rendered, Tokens
 from jaxlora.data.template import SetupFault
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.errors import InputError
@@ -29,6 +31,9 @@ class Settings:
     system: str | None
     chat: bool
     skip_bad: bool
+    keep_reasoning: bool
+    encoding: str | None
+    text_as: str | None
 
 
 class _Pending(NamedTuple):
@@ -38,7 +43,7 @@ class _Pending(NamedTuple):
 
 
 def build(
-    records: Iterable[tuple[str, Any]], tokenizer: Tokenizer | None, settings: Settings, *, progress: bool
+    records: Iterable[tuple[str, Any]], tokenizer: Tokenizer | None, settings: Settings, log: Log, *, progress: bool
 ) -> Dataset:
     """`records` yields (where, value); a value that could not be read is an InputError."""
     with (
@@ -46,7 +51,7 @@ def build(
         ThreadPoolExecutor(1) as pool,
         tqdm(records, "Tokenising", unit=" records", delay=2, leave=False, disable=None if progress else True) as bar,
     ):
-        work = _Pass(Encoder(tokenizer, settings.labels), settings, builder)
+        work = _Pass(tokenizer, settings, builder, log)
         # The tokenizer releases the GIL, so one chunk is tokenised while the next is rendered.
         waiting = None
         for chunk in work.chunks(bar):
@@ -56,23 +61,21 @@ def build(
             waiting = started
         if waiting:
             work.keep(waiting[0], waiting[1].result())
-        origin = Origin(dict(work.parser.seen), sorted(work.parser.unused), work.counts, work.first)
+        work.parser.finish()
+        origin = log.origin(dict(work.parser.seen))
         return Dataset(builder.finish(work.kind or ("sft" if settings.labels else "inputs")), origin)
 
 
 class _Pass:
-    def __init__(self, encoder: Encoder, settings: Settings, builder: Builder) -> None:
-        self.encoder, self.settings, self.builder = encoder, settings, builder
-        self.parser = Parser(settings.columns, settings.system, settings.chat, settings.labels is not None)
+    def __init__(self, tokenizer: Tokenizer | None, settings: Settings, builder: Builder, log: Log) -> None:
+        self.tokenizer, self.settings, self.builder, self.log = tokenizer, settings, builder, log
+        needed = None if settings.overlong == "split" else settings.max_length
+        self.encoder = Encoder(tokenizer, settings.labels, needed, settings.keep_reasoning, log)
+        self.parser = Parser(settings.columns, settings.system, settings.chat, settings.labels is not None, log)
+        self.count = log.count
+        self.unknown_id = tokenizer and tokenizer.unknown_id
         self.kind = ""
         self.first_format: type | None = None  # Of the first record with a prompt.
-        self.counts = dict.fromkeys(EVENTS, 0)
-        self.first: dict[str, str] = {}
-
-    def count(self, event: str, where: str, times: int = 1) -> None:
-        if times:
-            self.counts[event] += times
-            self.first.setdefault(event, where)
 
     def chunks(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Pending]]:
         chunk, size = [], 0
@@ -96,20 +99,18 @@ class _Pass:
     def prepare(self, where: str, value: Any) -> _Pending:
         if isinstance(value, InputError):
             raise value
+        self.log.where = where
         record = self.parser.parse(value)
         kind = "inputs" if self.settings.labels is None else "sft" if record.pairs is None else "preference"
         if kind != (self.kind or kind):
             raise InputError(f"This is {kind} data, but the records before it are {self.kind} data. Keep them apart.")
-        sides = [self.encoder.render(side) for side in record.sides]
+        sides = [each for side in record.sides for each in self.encoder.render(side, alone=kind == "sft")]
         self.kind = kind
-        texts = [side for side in sides if isinstance(side, Rendered)]
-        if controls := [side.control for side in texts if side.control]:
+        if controls := [side.control for side in sides if isinstance(side, Rendered) and side.control]:
             self.count("control_tokens", f"{controls[0]} in {where}")
-        self.count("left_out", where, any([side.left_out for side in texts]))
         first = record.sides[0]
-        self.count("no_prompt", where, kind == "preference" and isinstance(first, Plain) and not first.answer)
-        if record.doubt:
-            self.count(record.doubt, where)
+        if kind == "preference" and isinstance(first, Plain) and not first.answer:
+            self.count("no_prompt", where)
         if kind != "inputs" and (isinstance(first, Chat) or (isinstance(first, Plain) and first.answer)):
             self.first_format = self.first_format or type(first)
             if type(first) is not self.first_format:
@@ -119,20 +120,33 @@ class _Pass:
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:
         start = 0
         for where, record, sides in chunk:
-            self.keep_one(where, record, encoded[start : (start := start + len(sides))])
+            whole = encoded[start : (start := start + len(sides))]
+            if record.pairs is None:
+                for side, sequence in zip(sides, whole, strict=True):
+                    self.keep_one(where, record, [side], [sequence])
+            else:
+                if self.settings.labels != "all":
+                    start_together(sides, whole)
+                self.keep_one(where, record, sides, whole)
         self.builder.flush()
 
-    def keep_one(self, where: str, record: Record, whole: list[Tokens]) -> None:
-        limit, sequences = self.settings.max_length, whole
+    def keep_one(self, where: str, record: Record, sides: list[Rendered | Tokens], whole: list[Tokens]) -> None:
+        if self.unknown_id is not None and isinstance(sides[0], Rendered):
+            self.count("unknown_tokens", where, any(self.unknown_id in ids for ids, _ in whole))
+        limit, overlong, sequences = self.settings.max_length, self.settings.overlong, whole
         longest = max([len(ids) for ids, _ in whole])
         if limit is not None and longest > limit:
-            if self.settings.overlong == "error":
+            if overlong == "drop":
+                return self.count("too_long", where)
+            if overlong == "split" and record.pairs is None:
+                return self.keep_pieces(where, whole[0], limit)
+            if overlong != "truncate":
+                partly_read = any(isinstance(side, Rendered) and len(side.text) > LONG for side in sides)
                 raise InputError(
-                    f"{where}: The example has {longest:,} tokens, and max_length is {limit:,}. "
+                    f"{where}: The example has {'at least ' * partly_read}{longest:,} tokens, and max_length is "
+                    f"{limit:,}. {'A pair is compared whole, so it cannot be split. ' * (overlong == 'split')}"
                     "Raise max_length, or set overlong to 'truncate' or 'drop'."
                 )
-            if self.settings.overlong == "drop":
-                return self.count("too_long", where)
             sequences = [Tokens(ids[:limit], trained[:limit]) for ids, trained in whole]
         cut = sequences is not whole
 
@@ -141,7 +155,7 @@ class _Pass:
             self.count("ties", where, record.ties)
             for pair in record.pairs:
                 a, b, _ = pair
-                if whole[a].ids == whole[b].ids:
+                if whole[a].ids == whole[b].ids and (not cut or sides[a][0] == sides[b][0]):
                     self.count("identical_pairs", where)
                 elif sequences[a].ids == sequences[b].ids or not all(1 in sequences[i].trained for i in (a, b)):
                     self.count("cut_pairs", where)
@@ -157,3 +171,26 @@ class _Pass:
         if cut:
             self.count("truncated", where)
         self.builder.add(self.kind, sequences, pairs)
+
+    def keep_pieces(self, where: str, whole: Tokens, limit: int) -> None:
+        """Keep a long sequence as examples of at most `limit` tokens, in exactly one of which each label is a label.
+
+        The first token of an example is never predicted, so each piece repeats the last token of the one before.
+        A BOS is repeated too, because many models are lost without it.
+        """
+        ids, trained = whole
+        if 1 not in trained:
+            return self.count("no_labels", where)
+        bos = self.tokenizer.missing_start([]) if self.tokenizer else []
+        if ids[: len(bos)] != bos or len(bos) + 2 > limit:
+            bos = []
+        pieces = [Tokens(ids[:limit], trained[:limit])]
+        step = limit - len(bos) - 1
+        for start in range(limit, len(ids), step):
+            labels = bytearray(len(bos) + 1) + trained[start : start + step]
+            pieces.append(Tokens(bos + ids[start - 1 : start + step], labels))
+        for piece in pieces:
+            if 1 in piece.trained:
+                self.builder.add(self.kind, [piece], [])
+        self.count("split", where)
+        self.count("split_answers", where, trained.find(0, 1) > 0 and trained.find(1, limit) > 0)

@@ -1,7 +1,8 @@
 """Tokenised files kept on disk, and memory-mapped from there.
 
 An entry is a folder of raw little-endian columns and a manifest, written last, that holds their checksums. It can
-always be rebuilt, so one that is damaged or of another version is treated as absent.
+always be rebuilt, so one that is damaged or of a later version is treated as absent. An entry of an earlier version
+opens, but the version is part of an entry's name, so a load never takes tokens or warnings from older rules.
 """
 
 import dataclasses
@@ -16,12 +17,13 @@ import tokenizers
 
 import jaxlora
 from jaxlora import files
-from jaxlora.data.dataset import COLUMNS, Dataset, Origin, Store
+from jaxlora.data.dataset import COLUMNS, Dataset, Store
+from jaxlora.data.events import Origin
 from jaxlora.errors import StorageError
 
 logger = logging.getLogger("jaxlora")
 
-VERSION = 1  # Raise it when the layout changes, or the tokens or labels that a record gives.
+VERSION = 2  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
 WORTH_KEEPING = 1 << 20  # Bytes of source. Less is tokenised in a second or two.
 _MANIFEST = "manifest.json"
 
@@ -74,7 +76,7 @@ def load(folder: Path) -> Dataset | None:
     try:
         manifest = files.read_json(folder / _MANIFEST)
         content, columns = manifest["content"], {}
-        if manifest["version"] != VERSION or manifest["sha256"] != _seal(content):
+        if manifest["version"] not in range(1, VERSION + 1) or manifest["sha256"] != _seal(content):
             return None
         for name, code in COLUMNS.items():
             path = folder / f"{name}.bin"

@@ -1,7 +1,6 @@
 """Tokenised examples in compact arrays."""
 
 import array
-import dataclasses
 import functools
 import hashlib
 import mmap
@@ -10,8 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jaxlora.data.events import EVENTS, Origin
 from jaxlora.data.forest import Example, forest_size
-from jaxlora.data.records import Pair, Tokens
+from jaxlora.data.sides import Pair, Tokens
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, StorageError, check_number
 
@@ -20,38 +20,6 @@ COLUMNS = {"tokens": "i", "trained": "B", "lengths": "i", "pairs": "i", "margins
 # "examples" holds these for each example. "slots" is its size in a row of its own, with prefixes shared.
 _FACTS = ("sequences", "pairs", "tokens", "labels", "slots", "longest", "max_token_id")
 _IN_MEMORY = 32 << 20  # Bytes of one column. A larger one moves to a temporary file.
-
-EVENTS = {
-    "bad_records": "Bad records skipped",
-    "truncated": "Examples cut to max_length",
-    "too_long": "Examples dropped as longer than max_length",
-    "no_labels": "Examples dropped with no label, or none within max_length",
-    "no_pairs": "Examples dropped with no pair left",
-    "identical_pairs": "Pairs dropped as identical",
-    "cut_pairs": "Pairs dropped as max_length left no difference or no label",
-    "ties": "Tied pairs left out",
-    "control_tokens": "Records whose text holds control tokens, which are read as the real thing",
-    "no_prompt": "Preference records with no prompt field and no shared start",
-    "left_out": "Records whose system prompt or tools the chat template leaves out",
-    "no_answer": "Records read as a prompt alone, since no other field holds a known answer",
-    "messages_as_text": "Records with messages written out as a prompt's or an answer's text, and read as that text",
-    "mixed_formats": "Records that differ from the first in using the chat template; chat=True applies it to all",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """What happened while the source was read."""
-
-    shapes: dict[str, int]  # Records of each shape.
-    unused_fields: list[str]
-    counts: dict[str, int]  # By the keys of EVENTS.
-    first: dict[str, str]  # Where each of those first happened.
-
-    def remarks(self) -> list[str]:
-        return [
-            f"{EVENTS[event]}: {count:,} (first: {self.first[event]})" for event, count in self.counts.items() if count
-        ]
 
 
 class Store:
@@ -77,7 +45,7 @@ class Dataset(Summarised):
     def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
         self.kind = store.kind
-        self.counts = dict(origin.counts)
+        self.counts = dict.fromkeys(EVENTS, 0) | origin.counts
         self.n_truncated = self.counts["truncated"]
         self.n_dropped = sum(self.counts[event] for event in ("bad_records", "too_long", "no_labels", "no_pairs"))
         self.n_sequences, self.n_pairs, self.n_tokens, self.n_labels = (

@@ -2,35 +2,34 @@
 
 from bisect import bisect_left, bisect_right
 from operator import itemgetter
-from typing import NamedTuple
 
-from jaxlora.data.messages import tool_name
-from jaxlora.data.records import Chat, Plain, Side, Tokens
-from jaxlora.data.spans import Span, Spans
-from jaxlora.data.template import SetupFault, Template
+from jaxlora.data.chats import ChatRenderer
+from jaxlora.data.events import Log
+from jaxlora.data.sides import Chat, Plain, Rendered, Side, Tokens
+from jaxlora.data.template import SetupFault
 from jaxlora.data.tokenizer import Tokenizer
-from jaxlora.data.values import as_text
+from jaxlora.data.values import common_start
+from jaxlora.data.windows import WINDOW, encode_windows
 from jaxlora.errors import InputError
 
 _START, _END = itemgetter(0), itemgetter(1)
-
-
-class Rendered(NamedTuple):
-    text: str
-    spans: list[Span]  # The characters that are labels.
-    plain: bool  # No template has written its BOS and EOS.
-    control: str | None  # A control token that the record's own text holds.
-    left_out: bool = False  # The template did not write the system prompt or the tools.
+LONG = 2 * WINDOW  # Characters. A longer text is tokenised in windows, and only as far as it is needed.
 
 
 class Encoder:
-    """`labels` is "answers", "last" or "all", or None where no labels are wanted."""
+    """`labels` is "answers", "last" or "all", or None where no labels are wanted.
 
-    def __init__(self, tokenizer: Tokenizer | None, labels: str | None) -> None:
-        self._tokenizer, self._labels = tokenizer, labels
-        self._spans: dict[Template, Spans] = {}
+    `needed` is the most tokens of a sequence that can be used. A longer one may come back with its end missing.
+    """
 
-    def render(self, side: Side) -> Rendered | Tokens:
+    def __init__(
+        self, tokenizer: Tokenizer | None, labels: str | None, needed: int | None, keep_reasoning: bool, log: Log
+    ) -> None:
+        self._tokenizer, self._labels, self._needed = tokenizer, labels, needed
+        self._chats = ChatRenderer(tokenizer, labels, keep_reasoning, log) if tokenizer else None
+
+    def render(self, side: Side, *, alone: bool) -> list[Rendered] | list[Tokens]:
+        """One sequence, or several for a conversation that is `alone` and has to be split to keep its reasoning."""
         tokenizer = self._tokenizer
         if isinstance(side, Tokens):
             if tokenizer is not None and max(side.ids) >= tokenizer.vocab_size:
@@ -38,12 +37,12 @@ class Encoder:
                     f"The token id {max(side.ids)} is outside the vocabulary of {tokenizer.vocab_size}. "
                     "Tokenise the data with this model's tokenizer."
                 )
-            return side
-        if tokenizer is None:
+            return [side]
+        if tokenizer is None or self._chats is None:
             raise SetupFault("This record holds text, which needs a tokenizer. Pass one from load_tokenizer.")
         if isinstance(side, Chat):
-            return self._render_chat(side, tokenizer)
-        return self._render_plain(side, tokenizer)
+            return self._chats.render(side, alone=alone)
+        return [self._render_plain(side, tokenizer)]
 
     def _render_plain(self, side: Plain, tokenizer: Tokenizer) -> Rendered:
         if tokenizer.eos_id is None:
@@ -53,35 +52,9 @@ class Encoder:
         inner = next((match[0] for match in found if match.start() > 0 and match.end() < len(side.text)), None)
         return Rendered(side.text, [(side.answer, len(side.text))], True, inner)
 
-    def _render_chat(self, side: Chat, tokenizer: Tokenizer) -> Rendered:
-        messages, template = side.messages, tokenizer.template(side.tools)
-        text = as_text(template.render(messages, side.tools), "messages")
-        if not text:
-            raise InputError("The chat template writes nothing for this conversation.")
-        control, answers = None, []
-        for index, message in enumerate(messages):
-            control = control or tokenizer.control_tokens.search(message["content"])
-            if message["role"] == "assistant" and index >= side.answer:
-                answers.append(index)
-            for call in message.get("tool_calls", ()):
-                if call["function"]["name"] not in text:
-                    raise InputError("The chat template leaves tool calls out. Pass a chat_template that writes them.")
-
-        spans = []
-        if self._labels in ("answers", "last"):
-            if not answers:
-                raise InputError("The conversation has no message from the assistant. Add one, or pass labels='all'.")
-            turns = [turn for turn in answers[-1 if self._labels == "last" else 0 :] if "weight" not in messages[turn]]
-            if template not in self._spans:
-                self._spans[template] = Spans(template, tokenizer.control_tokens)
-            spans = self._spans[template].find(messages, side.tools, turns, text)
-        wanted = [each["content"].strip() for each in messages[:1] if each["role"] == "system"]
-        wanted += [tool_name(tool) for tool in side.tools or ()]
-        return Rendered(text, spans, False, control[0] if control else None, not all(map(text.__contains__, wanted)))
-
     def encode(self, sides: list[Rendered | Tokens]) -> list[Tokens]:
-        """Tokenise whole texts, never their parts, so that the ids are those that transformers gives."""
-        texts = [side.text for side in sides if isinstance(side, Rendered)]
+        """Tokenise whole texts, never a prompt and its answer apart, so that the ids are those of transformers."""
+        texts = [side.text for side in sides if isinstance(side, Rendered) and len(side.text) <= LONG]
         encodings = iter(self._tokenizer.encode_many(texts) if self._tokenizer else ())
         results = []
         for side in sides:
@@ -91,13 +64,11 @@ class Encoder:
                     start = trained.rfind(0, 0, max(trained.rfind(1), 0)) + 1
                     trained[:start] = bytes(start)
             else:
-                encoding = next(encodings)
-                ids, offsets = encoding.ids, encoding.offsets
-                trained = bytearray(len(ids))
-                for start, end in side.spans:
-                    # A token that straddles the start of an answer is a label: it holds the answer's first letters.
-                    first, last = bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
-                    trained[first:last] = b"\1" * (last - first)
+                if len(side.text) <= LONG:
+                    encoding = next(encodings)
+                    ids, trained = encoding.ids, _labels(encoding.offsets, side.spans)
+                else:
+                    ids, trained = self._encode_long(side)
                 if side.plain:
                     ids, trained = self._enclose(ids, trained)
             if self._labels in (None, "all"):
@@ -106,8 +77,43 @@ class Encoder:
             results.append(Tokens(ids, trained))
         return results
 
+    def _encode_long(self, side: Rendered) -> Tokens:
+        assert self._tokenizer is not None
+        ids, trained = [], bytearray()
+        for run, offsets in encode_windows(self._tokenizer, side.text):
+            ids += run
+            trained += _labels(offsets, side.spans)
+            if self._needed is not None and len(ids) > self._needed:
+                break
+        return Tokens(ids, trained)
+
     def _enclose(self, ids: list[int], trained: bytearray) -> Tokens:
         assert self._tokenizer is not None and self._tokenizer.eos_id is not None
         start = self._tokenizer.missing_start(ids)
         end = [] if ids[-1:] == [self._tokenizer.eos_id] else [self._tokenizer.eos_id]
         return Tokens(start + ids + end, bytearray(len(start)) + trained + b"\1" * len(end))
+
+
+def _labels(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> bytearray:
+    trained = bytearray(len(offsets))
+    for start, end in spans:
+        # A token that straddles the start of an answer is a label: it holds the answer's first letters.
+        first, last = bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
+        trained[first:last] = b"\1" * (last - first)
+    return trained
+
+
+def start_together(sides: list[Rendered | Tokens], sequences: list[Tokens]) -> None:
+    """Make the labels of answers to one prompt start at the same token.
+
+    The end of a prompt can join the first token of one answer and not of another. Both are then scored from the last
+    token that they share, so that their probabilities are of the same text given the same text.
+    """
+    prompts = {side.text[: side.spans[0][0]] if isinstance(side, Rendered) and side.spans else None for side in sides}
+    firsts = [trained.find(1) for _, trained in sequences]
+    if len(prompts) > 1 or None in prompts or min(firsts) < 0:
+        return
+    heads = [ids[: min(firsts)] for ids, _ in sequences]
+    start = max(len(heads[0] if heads.count(heads[0]) == len(heads) else common_start(heads)), 1)
+    for (_, trained), first in zip(sequences, firsts, strict=True):
+        trained[start:first] = b"\1" * (first - start)

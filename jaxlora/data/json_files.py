@@ -3,27 +3,26 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from jaxlora.data.frames import unpack
 from jaxlora.data.limits import NESTING, RECORD_CHARACTERS
-from jaxlora.data.text_files import TextFile
+from jaxlora.data.text_files import Oversize, TextFile
 from jaxlora.data.values import JSON, TOO_DEEP, TOO_LARGE, plain_value
 from jaxlora.errors import InputError
 
 _SPACE = re.compile(r"\s*")
-_WRAPPERS = ("data", "records", "rows", "examples", "items", "train")
+_IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_OUTSIDE_STRING = re.compile(r'[^"{}\[\]]*+')
 
 
-def read_json(file: TextFile) -> Iterator[tuple[str, Any]]:
+def read_json(file: TextFile, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
     """The content decides the layout, since files of either kind go by either name."""
     records = _by_line(file) if _has_lines(file) else _Stream(file).records()
     head = list(itertools.islice(records, 2))
     if len(head) == 1 and isinstance(only := head[0][1], dict):
-        for key in _WRAPPERS:
-            if isinstance(only.get(key), list) and all(isinstance(each, dict) for each in only[key]):
-                head = [(f"{file.path}, {key}[{index}]", each) for index, each in enumerate(only[key])]
-                break
+        head = head if (inner := unpack(only, file, fields)) is None else inner
     return itertools.chain(head, records)
 
 
@@ -54,7 +53,9 @@ def _checked(value: Any, text: str) -> Any:
 
 def _by_line(file: TextFile) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(file.lines(), 1):
-        if text := line.strip().removesuffix(","):
+        if isinstance(line, Oversize):
+            yield file.where(number), InputError(TOO_LARGE)
+        elif text := line.strip().removesuffix(","):
             try:
                 value = _checked(JSON.decode(text), text)
             except (ValueError, RecursionError) as error:
@@ -109,6 +110,22 @@ class _Stream:
         self.at += found
         return found
 
+    def pass_over(self) -> None:
+        """Move to the end of a value that is too large to decode, holding little of it at a time."""
+        where, depth, quoted = self.file.where(self.line), 0, False
+        while True:
+            self.advance((_IN_STRING if quoted else _OUTSIDE_STRING).match(self.text, self.at).end())  # type: ignore[union-attr]
+            character = self.text[self.at : self.at + 1]
+            if character in ("", "\\"):
+                if not self.more():
+                    raise InputError(f"{where}: {TOO_LARGE}")
+                continue
+            self.at += 1
+            quoted ^= character == '"'
+            depth += (character in "{[") - (character in "}]")
+            if not (depth or quoted):
+                return
+
     def value(self) -> Any:
         while True:
             try:
@@ -118,7 +135,8 @@ class _Stream:
                 line = self.line + self.text.count("\n", self.at, error.pos)
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if cut_short and len(self.text) - self.at > RECORD_CHARACTERS:
-                    raise InputError(f"{self.file.where(self.line)}: {TOO_LARGE}") from error
+                    self.pass_over()
+                    return InputError(TOO_LARGE)
                 if not (cut_short and self.more()):
                     raise InputError(f"{self.file.where(line)}: {_fault(error, error.colno)}") from error
             except (ValueError, RecursionError) as error:

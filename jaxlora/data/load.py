@@ -9,8 +9,10 @@ from typing import Any
 from jaxlora.data.build import Settings, build
 from jaxlora.data.cache import cached
 from jaxlora.data.dataset import Dataset
+from jaxlora.data.events import Log
+from jaxlora.data.paths import find_files
 from jaxlora.data.shapes import check_columns
-from jaxlora.data.sources import find_files, read_files, read_objects
+from jaxlora.data.sources import read_files, read_objects
 from jaxlora.data.tokenizer import Tokenizer
 from jaxlora.display import printable
 from jaxlora.errors import InputError, check_choice, check_number
@@ -30,6 +32,8 @@ def load_data(
     chat: bool = False,
     skip_bad: bool = False,
     encoding: str | None = None,
+    text_as: str | None = None,
+    keep_reasoning: bool = False,
     cache: bool = True,
     progress: bool = True,
 ) -> Dataset:
@@ -40,16 +44,21 @@ def load_data(
         tokenizer: From `load_tokenizer`. Records that are already token ids need none.
         max_length: The most tokens in a sequence, or None for no limit.
         overlong: "truncate" cuts the end off a longer example, "drop" leaves it out and "error" refuses it.
+            "split" makes it several examples, in which every token is trained exactly once.
         labels: Train on all "answers", on the "last" one only, or on "all" tokens.
         columns: Your name for each field, such as `{"question": "Q", "answer": "A"}`.
         system: A system prompt for each conversation that has none. It implies `chat`.
         chat: Put a `prompt` string through the chat template, as a user's turn, instead of continuing it.
         skip_bad: Count and leave out bad records instead of stopping at the first.
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        text_as: Read each .txt or .md file as "lines", as one of the "documents", or as a "table". By default a
+            .txt file is a text a line, unless it starts with JSON or with the names of known columns.
+        keep_reasoning: Train on reasoning that the chat template leaves out. A conversation may then become
+            several examples.
         cache: Keep the tokens of large files on disk for the next run.
         progress: Show a progress bar on a terminal when reading takes a while.
     """
-    check_choice("overlong", overlong, ["truncate", "drop", "error"])
+    check_choice("overlong", overlong, ["truncate", "drop", "error", "split"])
     check_choice("labels", labels, ["answers", "last", "all"])
     settings = Settings(
         max_length=max_length,
@@ -59,10 +68,13 @@ def load_data(
         system=system,
         chat=chat,
         skip_bad=skip_bad,
+        keep_reasoning=keep_reasoning,
+        encoding=encoding,
+        text_as=text_as,
     )
-    data = _load(source, tokenizer, settings, encoding, cache, progress)
+    data = _load(source, tokenizer, settings, cache, progress)
     if not len(data):
-        remarks = "; ".join(data.origin.remarks())
+        remarks = "; ".join(remark.removesuffix(".") for remark in data.origin.warnings())
         advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
         raise InputError(f"{name} has no example left: {remarks}.{advice}" if remarks else f"{name} holds no records.")
@@ -78,6 +90,8 @@ def load_inputs(
     system: str | None = None,
     chat: bool = False,
     encoding: str | None = None,
+    text_as: str | None = None,
+    keep_reasoning: bool = False,
     progress: bool = True,
 ) -> Dataset:
     """Texts, conversations or records to score or embed: one sequence each, in order, with none left out.
@@ -95,31 +109,42 @@ def load_inputs(
         system=system,
         chat=chat,
         skip_bad=False,
+        keep_reasoning=keep_reasoning,
+        encoding=encoding,
+        text_as=text_as,
     )
-    return _load(source, tokenizer, settings, encoding, False, progress)
+    return _load(source, tokenizer, settings, False, progress)
 
 
-def _load(
-    source: Any, tokenizer: Tokenizer | None, settings: Settings, encoding: str | None, cache: bool, progress: bool
-) -> Dataset:
+def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, progress: bool) -> Dataset:
     if not isinstance(tokenizer, Tokenizer | None):
         raise InputError(f"tokenizer must come from jaxlora.load_tokenizer; this is a {type(tokenizer).__name__}.")
     if settings.max_length is not None:
         check_number("max_length", settings.max_length, whole=True, least=2 if settings.labels else 1)
     if not isinstance(settings.system, str | None):
         raise InputError(f"system must be text, not a {type(settings.system).__name__}.")
-    paths = find_files(source)
+    check_choice("text_as", settings.text_as, [None, "lines", "documents", "table"])
+    check_choice("keep_reasoning", settings.keep_reasoning, [False, True])
+    listing = Log()  # The cache knows only the files that are read, so what is said of the others is kept apart.
+    paths = find_files(source, settings.text_as, listing)
 
     def make() -> Dataset:
-        records = read_objects(source) if paths is None else read_files(paths, settings.columns, encoding)
-        return build(records, tokenizer, settings, progress=progress)
+        log = Log()
+        if paths is None:
+            return build(read_objects(source), tokenizer, settings, log, progress=progress)
+        records = read_files(paths, settings.columns, settings.encoding, settings.text_as, log)
+        return build(records, tokenizer, settings, log, progress=progress)
 
     def describe() -> object:
-        return [tokenizer and tokenizer.fingerprint, repr(dataclasses.asdict(settings)), encoding]
+        return [tokenizer and [tokenizer.fingerprint, tokenizer.template_origins], repr(dataclasses.asdict(settings))]
 
     data = cached(paths, describe, make) if cache and paths else make()
-    if unused := data.origin.unused_fields:
-        logger.info("%s", printable(f"Read as {'; '.join(data.origin.shapes)}. Fields not used: {', '.join(unused)}"))
-    for remark in data.origin.remarks() if len(data) else ():
+    origin, listed = data.origin, listing.origin({})
+    data.origin = dataclasses.replace(origin, notes=listed.notes + origin.notes, asides=listed.asides + origin.asides)
+    if unused := origin.unused_fields:
+        logger.info("%s", printable(f"Read as {'; '.join(origin.shapes)}. Fields not used: {', '.join(unused)}"))
+    for remark in data.origin.information():
+        logger.info("%s", printable(remark))
+    for remark in data.origin.warnings() if len(data) else ():
         logger.warning("%s", printable(remark))
     return data

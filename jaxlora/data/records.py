@@ -1,117 +1,60 @@
 """From a record of any shape to the sequences it stands for, and the pairs among them."""
 
-import dataclasses
 import itertools
-import re
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from jaxlora.data.events import Log
 from jaxlora.data.limits import ANSWERS
 from jaxlora.data.messages import read_messages
-from jaxlora.data.shapes import Shape, detect
-from jaxlora.data.template import Message
-from jaxlora.data.values import as_ids, as_list, as_number, as_text, common_start, describe, field_name
+from jaxlora.data.shapes import Shape
+from jaxlora.data.sides import Chat, Plain, Record, Side, Tokens
+from jaxlora.data.template import Message, read_variables
+from jaxlora.data.tool_calls import without_padding
+from jaxlora.data.unread import is_blank, repeats, report_field, report_keys
+from jaxlora.data.values import as_ids, as_list, as_number, as_text, common_start, field_name
 from jaxlora.errors import InputError
 
 IGNORED = -100
-_WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
-
-
-class Plain(NamedTuple):
-    text: str
-    answer: int  # The character at which labels start.
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    answer: int  # The assistant's messages from this one on are labels.
-    tools: Any
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    trained: bytearray  # 1 for each token that is a label.
-
-
-Side = Plain | Chat | Tokens
-Pair = tuple[int, int, float]  # The chosen side, the rejected side and the margin.
-
-
-class Record(NamedTuple):
-    sides: list[Side]
-    pairs: list[Pair] | None = None  # None unless this is preference data.
-    ties: int = 0
-    doubt: str | None = None  # A key of EVENTS, if the record may not mean what it is read as.
-
-
-@dataclasses.dataclass
-class Parser:
-    columns: Mapping[str, str]
-    system: str | None = None
-    chat: bool = False
-    for_training: bool = True
-    seen: Counter[str] = dataclasses.field(default_factory=Counter)
-    unused: set[str] = dataclasses.field(default_factory=set)
-    _shapes: dict[tuple[str, ...], tuple[Shape, str]] = dataclasses.field(default_factory=dict)
-
-    def parse(self, value: Any) -> Record:
-        if isinstance(value, str):
-            value = {"text": value}
-        elif isinstance(value, list):
-            value = {"input_ids" if value and isinstance(value[0], int) else "messages": value}
-        elif not isinstance(value, dict):
-            raise InputError(f"A record must be an object, a conversation or text, not {describe(value)}.")
-        keys = tuple([key for key, each in value.items() if each is not None])
-        if keys not in self._shapes:
-            shape = detect(keys, self.columns, needs_answer=self.for_training)
-            if len(self._shapes) > 1000:
-                self._shapes.clear()
-            self._shapes[keys] = shape, str(shape)
-            self.unused.update(shape.unused[: max(0, 50 - len(self.unused))])
-        shape, name = self._shapes[keys]
-        record = _Reading(self, shape, {role: value[key] for role, key in shape.keys.items()}).record()
-        self.seen[name] += 1
-        if shape.form == "prompt" and len(value) > len(shape.keys):
-            return record._replace(doubt="no_answer")
-        for role in ("prompt", "answer", "chosen"):
-            if (
-                role in shape.keys
-                and isinstance(text := value[shape.keys[role]], str)
-                and _WRITTEN_MESSAGES.match(text)
-            ):
-                return record._replace(doubt="messages_as_text")
-        return record
+_TEXT_ROLES = ("context", "system", "history", "tools", "variables")
 
 
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
-class _Reading:
-    """One record's values, by role."""
+class Reading:
+    """One record's values, by role, and the options of `load_data` that say how to read them."""
 
-    def __init__(self, parser: Parser, shape: Shape, values: dict[str, Any]) -> None:
-        self.parser, self.shape, self.values, self.keys = parser, shape, values, shape.keys
-        self.system = self.text("system") or parser.system
+    def __init__(
+        self, shape: Shape, values: dict[str, Any], system: str | None, chat: bool, for_training: bool, log: Log
+    ) -> None:
+        self.shape, self.values, self.keys = shape, values, shape.keys
+        self.chat, self.for_training, self.log = chat, for_training, log
+        self.system = self.text("system") or system
         # Llama's template announces tools even for an empty list.
         self.tools = (as_list(values["tools"], self.keys["tools"]) or None) if values.get("tools") else None
 
     def text(self, role: str) -> str:
         return as_text(self.values[role], self.keys[role]) if role in self.values else ""
 
+    def pass_over(self, reason: str, *roles: str, read: Any = None) -> None:
+        """Report the fields in `roles`, which this record's shape has but cannot use, unless they repeat `read`."""
+        for role in roles:
+            if not is_blank(self.values.get(role)) and not repeats(self.values[role], [read]):
+                report_field(self.log, self.keys[role], f"{reason} Merge the two, or remove it.")
+
     def record(self) -> Record:
         form, values, keys = self.shape.form, self.values, self.keys
         if form == "tokens":
             return Record([self.tokens()])
         if form == "text":
-            if self.parser.system or self.parser.chat:
+            if self.system or self.chat:
                 raise InputError(
                     "This record is plain text, which has no turns. Leave out the system and chat options."
                 )
             return Record([Plain(self.filled("text"), 0)])
         if form == "messages":
-            messages = read_messages(values["messages"], keys["messages"])
+            messages = read_messages(values["messages"], keys["messages"], self.log)
             if self.shape.spare_answer and messages and messages[-1]["role"] != "assistant":
                 raise InputError(
                     f"The conversation ends without an answer, and the field {self.shape.spare_answer!r} would be left "
@@ -125,7 +68,7 @@ class _Reading:
             if isinstance(values["answer"], str):
                 self.filled("answer")
             return Record(self.sides([(values["answer"], keys["answer"])]))
-        if not self.parser.for_training:
+        if not self.for_training:
             raise InputError("This record holds several answers. Choose one, as in columns={'completion': 'chosen'}.")
         if form == "ranked":
             return self.ranked()
@@ -137,7 +80,7 @@ class _Reading:
 
     def filled(self, role: str) -> str:
         text = self.text(role)
-        if self.parser.for_training and not text.strip():
+        if self.for_training and not text.strip():
             raise InputError(f"The field {self.keys[role]!r} is empty. Fill it in.")
         return text
 
@@ -172,9 +115,13 @@ class _Reading:
         role = "prompt" if "prompt" in self.values else "messages"
         value = self.values.get(role)
         if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files.
+            others = {key: each for key, each in value.items() if key not in ("messages", "tools")}
+            others.pop("parallel_tool_calls", None)
+            report_keys(self.log, others, f"the field {self.keys[role]!r}", "a prompt")
             value, self.tools = value["messages"], value.get("tools") or self.tools
         if value is not None and (role == "messages" or isinstance(value, list | dict)):
-            return read_messages(value, self.keys[role])
+            self.pass_over("The prompt is a list of messages.", "context", "history", read=value)
+            return read_messages(value, self.keys[role], self.log)
         text, context = self.text("prompt"), self.text("context")
         if context.strip():
             text = f"{text}\n\n{context}" if text.strip() else context
@@ -182,9 +129,10 @@ class _Reading:
         as_written = names.get("prompt", "prompt") == "prompt" and names.get("answer", "completion") == "completion"
         if "prompt" in self.values and not text.strip():
             self.filled("prompt")
-        if as_written and not (self.parser.chat or self.system or self.tools or self.values.get("history")):
+        if as_written and not (self.chat or self.system or self.tools or self.values.get("history")):
             return text
         if "prompt" not in self.values:
+            self.pass_over("The record has no prompt field for it to go with.", "context", "history")
             return []
         return [*self.history(), {"role": "user", "content": text}]
 
@@ -201,25 +149,36 @@ class _Reading:
         messages = prompt + answer
         if not messages:
             raise InputError(f"The field {self.keys.get(role, role)!r} has no messages.")
+        tools, start, variables = self.tools, len(prompt), None
+        if tools or max(map(len, messages)) > 2:
+            messages, tools = without_padding(messages, tools, self.log)
+        if self.values.get("variables"):
+            variables = read_variables(self.values["variables"], self.keys["variables"])
         if self.system and messages[0]["role"] != "system":
-            return Chat([{"role": "system", "content": self.system}, *messages], len(prompt) + 1, self.tools)
-        return Chat(messages, len(prompt), self.tools)
+            messages, start = [{"role": "system", "content": self.system}, *messages], start + 1
+        elif "system" in self.values:
+            self.pass_over("The conversation has a system message of its own.", "system", read=messages[0])
+        return Chat(messages, start, tools, variables)
 
     def sides(self, answers: list[tuple[Any, str]]) -> list[Side]:
         """A sequence for each (answer, field), all after one prompt, be it given or only shared."""
         if any(_is_ids(answer) or field_name(field).endswith("_ids") for answer, field in answers):
             return self.token_sides([as_ids(answer, field) for answer, field in answers])
+        self.pass_over("The answers are text, and it holds token ids.", "prompt_ids")
         prompt = self.prompt()
         if not any(isinstance(answer, list | dict) for answer, _ in answers) and isinstance(prompt, str):
             texts = [prompt + as_text(answer, field) for answer, field in answers]
             if "prompt" not in self.values:
                 prompt = common_start(texts).removesuffix(" ")
+            if self.values.get("variables"):
+                advice = "A prompt string goes through the chat template only with chat=True (--chat)."
+                report_field(self.log, self.keys["variables"], advice)
             return [Plain(text, len(prompt)) for text in texts]
 
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}] if prompt else []
         turns = [
-            read_messages(answer, field)
+            read_messages(answer, field, self.log)
             if isinstance(answer, list | dict)
             else [{"role": "assistant", "content": as_text(answer, field)}]
             for answer, field in answers
@@ -250,11 +209,16 @@ class _Reading:
             raise InputError(f"The fields {names} have no prompt. Add a prompt field, or start both with the question.")
         if given and not any(given[-1]["content"].strip() == message["content"].strip() for message in shared):
             raise InputError(f"The prompt differs from the one that {names} start with. Make them agree, or remove it.")
-        return given if shared and given[-len(shared) :] == shared else shared, rest
+        if shared and given[-len(shared) :] == shared:
+            return given, rest
+        if given and not repeats(given, shared):
+            report_field(self.log, self.keys.get("prompt", "messages"), f"The prompt in {names} is used in its place.")
+        return shared, rest
 
     def token_sides(self, answers: list[list[int]]) -> list[Side]:
         role = "prompt_ids" if "prompt_ids" in self.values else "prompt"
         prompt = as_ids(self.values[role], self.keys[role]) if role in self.values else []
+        self.pass_over("The answers are token ids, which are used as they stand.", *_TEXT_ROLES)
         start = len(prompt)
         if role not in self.values:
             start = min(len(common_start(answers)), min(map(len, answers)) - 1)
@@ -270,7 +234,7 @@ class _Reading:
             raise InputError(f"The field {field!r} must hold from 2 to {ANSWERS} answers, not {len(items)}.")
         answers, merits = [], []
         for index, item in enumerate(items):
-            answer, merit = _rated(item, f"{field}[{index}]")
+            answer, merit = _rated(item, f"{field}[{index}]", self.log)
             answers.append((answer, f"{field}[{index}]"))
             merits.append(merit)
         for role, sign in (("ranks", -1), ("scores", 1)):
@@ -280,6 +244,8 @@ class _Reading:
                     raise InputError(
                         f"The field {self.keys[role]!r} has {len(merits)} entries for {len(items)} answers."
                     )
+        if "scores" in self.values:
+            self.pass_over("The scores say which answers are better.", "ranks")
         if self.shape.names["answers"] == "ranked" and None in merits:
             merits = [-float(index) for index in range(len(items))]
         known = [merit for merit in merits if merit is not None]
@@ -292,7 +258,7 @@ class _Reading:
         return Record(self.sides(answers), pairs, ties=len(items) * (len(items) - 1) // 2 - len(pairs))
 
 
-def _rated(item: Any, field: str) -> tuple[Any, float | None]:
+def _rated(item: Any, field: str, log: Log) -> tuple[Any, float | None]:
     """An answer and its merit, higher being better, from an object such as {"text": ..., "score": ...}."""
     if not isinstance(item, dict):
         return item, None
@@ -305,5 +271,7 @@ def _rated(item: Any, field: str) -> tuple[Any, float | None]:
         return fields, merit
     for key in ("text", "content", "completion", "response", "answer", "output", "messages"):
         if key in fields:
-            return fields[key], merit
+            answer = fields.pop(key)
+            report_keys(log, fields, field, "an answer")
+            return answer, merit
     raise InputError(f"The field {field!r} has no text. Give it as {{'text': ..., 'score': ...}}.")

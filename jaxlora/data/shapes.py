@@ -6,6 +6,12 @@ from collections.abc import Iterable, Mapping
 from jaxlora.data.values import field_name
 from jaxlora.errors import InputError, suggest
 
+
+def _whole(side: str) -> tuple[str, ...]:
+    """Other names for one side of a pair."""
+    return (f"{side}_messages", f"{side}_conversation", f"{side}_conversations", f"messages_{side}")
+
+
 # Each role, with the names that may play it, the likeliest first.
 _NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "inputs", "source", "src"),
@@ -18,8 +24,15 @@ _NAMES = {
     "mask": ("completion_mask", "assistant_masks"),
     "attention_mask": ("attention_mask",),
     "prompt_ids": ("prompt_ids", "prompt_input_ids"),
-    "chosen": ("chosen_ids", "chosen_input_ids", "chosen", "chosen_response", "preferred_output"),
-    "rejected": ("rejected_ids", "rejected_input_ids", "rejected", "rejected_response", "non_preferred_output"),
+    "chosen": ("chosen_ids", "chosen_input_ids", "chosen", "chosen_response", "preferred_output", *_whole("chosen")),
+    "rejected": (
+        "rejected_ids",
+        "rejected_input_ids",
+        "rejected",
+        "rejected_response",
+        "non_preferred_output",
+        *_whole("rejected"),
+    ),
     "margin": ("margin",),
     "answers": ("answers", "responses", "completions", "ranked"),
     "scores": ("scores", "ratings", "rewards"),
@@ -27,16 +40,18 @@ _NAMES = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "variables": ("chat_template_kwargs",),
 }
 KNOWN_FIELDS = frozenset(name for names in _NAMES.values() for name in names)
+_OPTIONAL = {name for role in ("context", "system", "tools", "margin", "history", "variables") for name in _NAMES[role]}
 _PARTNERS = {"prompt": "completion", "instruction": "output", "question": "answer", "input": "output"}
-_PROMPTING = ("prompt", "context", "system", "history", "tools")
+_PROMPTING = ("prompt", "context", "system", "history", "tools", "variables")
 
 # The roles that each form needs and those it may have. The first form that a record satisfies is taken.
 _FORMS = {
     "preference": (("chosen", "rejected"), (*_PROMPTING, "prompt_ids", "messages", "margin")),
     "tokens": (("input_ids",), ("labels", "mask", "attention_mask")),
-    "messages": (("messages",), ("system", "tools")),
+    "messages": (("messages",), ("system", "tools", "variables")),
     "pair": (("prompt", "answer"), _PROMPTING),
     "ranked": (("answers",), (*_PROMPTING, "prompt_ids", "messages", "scores", "ranks")),
     "text": (("text",), ()),
@@ -134,7 +149,7 @@ def _known_fields(keys: list[str], columns: Mapping[str, str]) -> dict[str, str]
     for name, column in columns.items():
         if column in by_name:
             present[name] = by_name[column]
-        elif name not in (*_NAMES["context"], *_NAMES["system"], *_NAMES["tools"], "margin", "history"):
+        elif name not in _OPTIONAL:
             raise InputError(
                 f"The field {column!r}, which columns names, is missing or null.{suggest(column, by_name)}"
             )

@@ -1,121 +1,65 @@
 """Records from files and from objects in memory, each with the place it came from."""
 
-import codecs
-import glob
+import io
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlora.data import verdicts
+from jaxlora.data.events import Log
 from jaxlora.data.json_files import read_json
+from jaxlora.data.paths import ALIGNED, AS_DOCUMENTS, JSON, PARQUET, PROSE, SUFFIXES, TABLES, suffix
+from jaxlora.data.prose import is_table, read_document, read_lines
 from jaxlora.data.shapes import KNOWN_FIELDS
 from jaxlora.data.tables import find_header, read_table
-from jaxlora.data.text_files import TextFile
-from jaxlora.data.values import field_name, plain_value
-from jaxlora.errors import InputError, suggest
+from jaxlora.data.text_files import Oversize, TextFile
+from jaxlora.data.values import TOO_LARGE, field_name, plain_value
+from jaxlora.errors import InputError
 
 Records = Iterator[tuple[str, Any]]  # (where, record), with an InputError in place of a record that cannot be read.
 
-_JSON, _TABLES, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".pq")
-_ALIGNED = {".src": ".tgt", ".tgt": ".src", ".source": ".target", ".target": ".source"}
-_SUFFIXES = (*_JSON, *_TABLES, *_PARQUET, ".txt", *_ALIGNED)
 _ROWS = 256  # Converted at a time from a table in columns.
 
 
-def find_files(source: Any) -> list[Path] | None:
-    """The files that `source` names, in reading order, or None if it is not a path or a list of paths."""
-    given = list(source) if isinstance(source, list | tuple) else [source]
-    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
-        return None
-    paths: list[Path] = []
-    for path in (path for each in given for path in _expand(Path(os.path.expanduser(each)))):
-        if _suffix(path) not in _ALIGNED:
-            paths.append(path)
-        elif path not in paths:
-            if not _partner(path).is_file():
-                raise InputError(f"{path} is one of a line-aligned pair, and {_partner(path)} is missing.")
-            paths += sorted([path, _partner(path)])
-    return paths
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _partner(path: Path) -> Path:
-    suffix = _suffix(path)
-    start = path.name.lower().rindex(suffix)
-    other = _ALIGNED[suffix].upper() if path.name[start:].isupper() else _ALIGNED[suffix]
-    return path.with_name(path.name[:start] + other + path.name[start + len(suffix) :])
-
-
-def _expand(path: Path) -> list[Path]:
-    if os.path.isfile(path):
-        return [path]
-    if os.path.isdir(path):
-        return _in_folder(path)
-    if os.path.exists(path):
-        raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save the data to a file first.")
-    names = [str(path), f"{glob.escape(str(path))}.src", f"{glob.escape(str(path))}.src.gz"]
-    if matches := [Path(match) for name in names for match in sorted(glob.glob(name)) if os.path.isfile(match)]:
-        return matches
-    near = suggest(path.name, map(os.path.basename, glob.glob(os.path.join(glob.escape(str(path.parent)), "*"))))
-    hint = " To pass texts directly, write each as {'text': ...}." if " " in path.name else ""
-    raise InputError(f"The data file {str(path)[:200]} does not exist.{near or hint}")
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    paths = sorted(Path(name) for name in glob.glob(os.path.join(glob.escape(str(folder)), "*")))
-    paths = [
-        p for p in paths if p.is_file() and _suffix(p) in _SUFFIXES and not re.match("(?i)readme|licen[cs]e", p.name)
-    ]
-    if not paths:
-        raise InputError(f"The folder {folder} holds no data file ({', '.join(_SUFFIXES)}). Subfolders are not read.")
-    held_out = [p for p in paths if re.search(r"(?i)(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", p.name)]
-    notes = [path for path in paths if _suffix(path) == ".txt"]
-    for part, kind in ((held_out, "looks held out from training"), (notes, "is plain text, unlike the rest")):
-        if 0 < len(part) < len(paths):
-            raise InputError(
-                f"In the folder {folder}, {part[0].name} {kind}. Name the files to read, or give a pattern such as "
-                f"'{folder / 'train*'}'."
-            )
-    return paths
-
-
-def read_files(paths: list[Path], columns: Mapping[str, str], encoding: str | None) -> Records:
+def read_files(
+    paths: list[Path], columns: Mapping[str, str], encoding: str | None, text_as: str | None, log: Log
+) -> Records:
     try:
-        codecs.lookup(encoding or "utf-8")
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:
         raise InputError(f"encoding is {encoding!r}, which Python does not know. Try one such as 'cp1251'.") from None
     fields = KNOWN_FIELDS | set(columns.values())
     remaining = iter(paths)
     for path in remaining:
-        if _suffix(path) in _ALIGNED:
-            yield from _read_aligned(TextFile(path, encoding), TextFile(next(remaining), encoding))
-        elif _suffix(path) in _PARQUET:
+        file = TextFile(path, encoding, log)
+        if suffix(path) in ALIGNED:
+            yield from _read_aligned(file, TextFile(next(remaining), encoding, log))
+        elif suffix(path) in PARQUET:
             yield from _read_parquet(path, fields)
         else:
-            yield from _read_text(TextFile(path, encoding), fields)
+            yield from _read_text(file, fields, columns, "table" if suffix(path) in TABLES else text_as)
 
 
-def _read_text(file: TextFile, fields: Collection[str]) -> Records:
-    suffix = _suffix(file.path)
-    start = "".join(itertools.islice(filter(str.strip, file.pieces()), 3))
-    if suffix in _JSON or re.match(r'\s*(\[\s*)*\{\s*"', start):
-        return read_json(file)
+def _read_text(file: TextFile, fields: Collection[str], columns: Mapping[str, str], text_as: str | None) -> Records:
+    ending = suffix(file.path)
+    if ending in JSON:
+        return read_json(file, fields)
+    if text_as in ("lines", "documents"):
+        return read_lines(file) if text_as == "lines" else read_document(file)
+    if re.match(r'\s*(\[\s*)*\{\s*"', "".join(itertools.islice(filter(str.strip, file.pieces()), 3))):
+        return read_json(file, fields)
     header = find_header(file, fields)
     if header is None:
         return iter(())
-    # A spreadsheet saves tab-separated text as .txt.
-    if suffix in _TABLES or (header.known > 1 and (header.delimiter == "\t" or header.line == 0)):
-        return read_table(file, header, fields)
-    if suffix in (".txt", ".text"):
-        return ((file.where(n), line.removesuffix("\n")) for n, line in enumerate(file.lines(), 1) if line.strip())
-    raise InputError(
-        f"The format of {file.path} is not clear. Give its name one of the endings {', '.join(_SUFFIXES)}."
-    )
+    if text_as == "table" or is_table(file, header, columns.values()):
+        texts = {column for name, column in columns.items() if name != "margin"}
+        return read_table(file, header, fields, {columns.get("margin", "margin")} - texts)
+    if ending in (".txt", ".text"):
+        return read_lines(file)
+    advice = AS_DOCUMENTS if ending in PROSE else f"Give its name one of the endings {', '.join(SUFFIXES)}."
+    raise InputError(f"The format of {file.path} is not clear. {advice}")
 
 
 def _read_aligned(sources: TextFile, targets: TextFile) -> Records:
@@ -126,7 +70,9 @@ def _read_aligned(sources: TextFile, targets: TextFile) -> Records:
     if counts[0] != counts[1]:
         raise InputError(f"{sources.path} has {counts[0]} lines and {targets.path} has {counts[1]}. They must line up.")
     for number, (source, target) in enumerate(zip(sources.lines(), targets.lines(), strict=False), 1):
-        if source.strip() or target.strip():
+        if isinstance(source, Oversize) or isinstance(target, Oversize):
+            yield (sources if isinstance(source, Oversize) else targets).where(number), InputError(TOO_LARGE)
+        elif source.strip() or target.strip():
             record = {"source": source.removesuffix("\n"), "target": target.removesuffix("\n")}
             yield (sources if target.strip() else targets).where(number), record
 
@@ -139,8 +85,10 @@ def _read_parquet(path: Path, fields: Collection[str]) -> Records:
     try:
         with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             names = file.schema_arrow.names
-            wanted = [name for name in names if field_name(name) in fields] or names[:1]
-            unread = dict.fromkeys(names, "")  # Other columns may be images, and only their names are of use.
+            flags = [column.name for column in file.schema_arrow if column.type == pyarrow.bool_()]
+            wanted = [name for name in names if field_name(name) in {*fields, *verdicts.FIELDS} or name in flags]
+            wanted = wanted or names[:1]
+            unread = dict.fromkeys(names, "(not read)")  # Other columns may be images, and only their names are of use.
             rows = (unread | row for batch in file.iter_batches(_ROWS, columns=wanted) for row in batch.to_pylist())
             yield from _converted(enumerate(rows, 1), f"{path}, row", columnar=True)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:

@@ -18,6 +18,14 @@ _HOLE = "\ufdd2answer\ufdd2"
 _QUESTION = "\ufdd2question\ufdd2"
 
 
+def marked_spans(marked: str, text: str) -> list[Span] | None:
+    """The ranges of `text` that `marked` has between OPEN and CLOSE, or None unless it is `text` with such marks."""
+    blocks = list(re.finditer(f"{OPEN}[^{CLOSE}]*{CLOSE}", marked))
+    if len(marked) != len(text) + 2 * len(blocks) or marked.replace(OPEN, "").replace(CLOSE, "") != text:
+        return None
+    return [(block.start() - 2 * count, block.end() - 2 * count - 2) for count, block in enumerate(blocks)]
+
+
 class Spans:
     """A span starts after the header that generation starts from, and takes in the token that ends the turn."""
 
@@ -67,11 +75,7 @@ class Spans:
     def _by_marks(self, messages: list[Message], tools: Any, text: str) -> list[Span]:
         if not self._template.marks_answers:
             return []
-        marked = self._template.render(messages, tools, marks=True)
-        if marked.replace(OPEN, "").replace(CLOSE, "") != text:
-            return []
-        blocks = re.finditer(f"{OPEN}[^{CLOSE}]*{CLOSE}", marked)
-        return [(block.start() - 2 * count, block.end() - 2 * count - 2) for count, block in enumerate(blocks)]
+        return marked_spans(self._template.render(messages, tools, marks=True), text) or []
 
     def _by_holes(self, messages: list[Message], tools: Any, answers: list[int], text: str) -> list[Span]:
         hole = {"role": "assistant", "content": _HOLE}

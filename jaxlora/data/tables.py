@@ -2,19 +2,19 @@
 
 import csv
 import itertools
-import logging
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from jaxlora.data.limits import RECORD_CHARACTERS
-from jaxlora.data.text_files import TextFile
-from jaxlora.data.values import field_name
+from jaxlora.data.text_files import Oversize, TextFile
+from jaxlora.data.values import TOO_LARGE, field_name
 from jaxlora.errors import InputError
-
-logger = logging.getLogger("jaxlora")
 
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 20
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 
 
 class Header(NamedTuple):
@@ -34,24 +34,31 @@ def find_header(file: TextFile, fields: Collection[str]) -> Header | None:
     return max(options, key=lambda each: (each.known, -each.line, len(each.cells)), default=None)
 
 
-def read_table(file: TextFile, header: Header, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
+def read_table(
+    file: TextFile, header: Header, fields: Collection[str], numbers: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """The rows under `header`. In the columns named in `numbers`, a decimal comma is read as a point."""
     names = [field_name(cell) for cell in header.cells]
     while names and not names[-1]:
         names.pop()
     if twice := [name for name in names if name in fields and names.count(name) > 1]:
         raise InputError(f"{file.where(header.line + 1)}: Two columns are named {twice[0]!r}. Rename or remove one.")
-    for line in itertools.islice(file.lines(), header.line):
-        if len(list(filter(str.strip, line.split(header.delimiter)))) >= len(names):
-            logger.warning(
-                "%s is taken as the header, and the lines above it are skipped.", file.where(header.line + 1)
-            )
-            break
+    above = [
+        list(filter(str.strip, line.split(header.delimiter))) for line in itertools.islice(file.lines(), header.line)
+    ]
+    if any(above):
+        report = file.log.warn if max(map(len, above)) >= len(names) else file.log.mention
+        report(f"{file.where(header.line + 1)} is taken as the header, and the lines above it are skipped.")
+    numeric = [cell for cell in header.cells if field_name(cell) in numbers]
 
     if len(header.cells) == 1 and ".tsv" in file.path.name.lower():
         header = header._replace(delimiter="\t")
     literal = header.delimiter == "\t" and _quotes_are_text(file, header)
     last_may_be_blank = False
     for number, cells in _rows(file, header, csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL):
+        if cells is None:
+            yield file.where(number), InputError(TOO_LARGE)
+            continue
         if not "".join(cells).strip() or cells == header.cells:  # Joined files repeat the header.
             continue
         width = len(header.cells)
@@ -64,11 +71,21 @@ def read_table(file: TextFile, header: Header, fields: Collection[str]) -> Itera
             )
             yield file.where(number), InputError(fault)
         else:
-            yield file.where(number), dict(zip(header.cells[: len(names)], cells, strict=False))
+            record = dict(zip(header.cells[: len(names)], cells, strict=False))
+            for name in numeric:
+                if name in record:
+                    record[name] = _with_point(record[name], header.delimiter)
+            yield file.where(number), record
 
 
-def _rows(file: TextFile, header: Header, quoting: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows under the header, each with the line it starts on."""
+def _with_point(cell: str, delimiter: str) -> str:
+    """Spreadsheets write semicolons where the comma is the decimal mark. Elsewhere 1,500 is unclear, and is left."""
+    clear = _DECIMAL_COMMA.fullmatch(cell) and (delimiter == ";" or not _THOUSANDS.fullmatch(cell))
+    return cell.replace(",", ".") if clear else cell
+
+
+def _rows(file: TextFile, header: Header, quoting: Any) -> Iterator[tuple[int, list[str] | None]]:
+    """The rows under the header, each with the line it starts on. A row over the size limit is None."""
     # The module keeps one limit for the whole process, and its default is too low for long documents.
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     top = list(itertools.islice(file.lines(), header.line, header.line + _TITLE_LINES))
@@ -77,12 +94,22 @@ def _rows(file: TextFile, header: Header, quoting: Any) -> Iterator[tuple[int, l
     padded = (
         all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell) and f"{header.delimiter} " in top[0]
     )
-    lines = itertools.islice(file.lines(), header.line + 1, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
-    number = header.line + 2
+    number, oversize = header.line + 2, False
+
+    def lines() -> Iterator[str]:
+        nonlocal oversize
+        for line in itertools.islice(file.lines(), header.line + 1, None):
+            if isinstance(line, Oversize):
+                oversize = True
+                if line.quotes % 2 and quoting != csv.QUOTE_NONE:  # Where the next row starts cannot be known.
+                    raise InputError(f"{file.where(number)}: {TOO_LARGE}")
+            yield line
+
+    reader = csv.reader(lines(), delimiter=header.delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
     try:
         for cells in reader:
-            yield number, cells
+            yield number, None if oversize else cells
+            oversize = False
             number = header.line + 2 + reader.line_num
     except csv.Error as error:
         raise InputError(
@@ -94,7 +121,7 @@ def _quotes_are_text(file: TextFile, header: Header) -> bool:
     """Scripts write TSV with no quoting at all. Then each line is a whole row, and reading quotes would break some."""
     count, quoted = 0, False
     for line in itertools.islice(file.lines(), header.line + 1, None):
-        if line.strip() and line.count("\t") != len(header.cells) - 1:
+        if line.strip() and not isinstance(line, Oversize) and line.count("\t") != len(header.cells) - 1:
             return False
         count, quoted = count + 1, quoted or '"' in line
     try:

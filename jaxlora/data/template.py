@@ -1,6 +1,9 @@
 """Chat templates, rendered as transformers renders them, in a sandbox that also bounds their work."""
 
+import contextlib
+import copy
 import datetime
+import functools
 import json
 import threading
 import time
@@ -13,7 +16,9 @@ import jinja2.sandbox
 from jinja2 import nodes
 from jinja2.runtime import LoopContext
 
+from jaxlora.data import reasoning
 from jaxlora.data.limits import TEMPLATE_CHARACTERS, TEMPLATE_SECONDS, TEMPLATE_STEPS
+from jaxlora.data.values import describe, from_json
 from jaxlora.errors import InputError
 
 Message = dict[str, Any]
@@ -25,6 +30,7 @@ PLAIN = (
     "{{ 'Assistant:\n' if add_generation_prompt }}"
 )
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Unicode noncharacters, set aside for marks like these.
+_RESERVED = ("messages", "tools", "add_generation_prompt", "_open", "_close")
 _TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's own default. The real date would change the tokens overnight.
 
 
@@ -133,10 +139,20 @@ def _environment() -> _Sandbox:
     return sandbox
 
 
-class Template:
-    """A compiled chat template. `variables` are the special tokens, such as `bos_token`."""
+def read_variables(value: Any, field: str) -> dict[str, Any]:
+    """chat_template_kwargs, from an object or from JSON text."""
+    variables = from_json(value, field)
+    if not isinstance(variables, dict) or not all(isinstance(name, str) for name in variables):
+        raise InputError(f'{field} must be an object such as {{"enable_thinking": false}}, not {describe(variables)}.')
+    if taken := sorted(variables.keys() & _RESERVED):
+        raise InputError(f"{field} sets {taken[0]!r}, which comes from the record's own fields. Remove it.")
+    return variables
 
-    def __init__(self, source: str, variables: Mapping[str, str], origin: str) -> None:
+
+class Template:
+    """A compiled chat template. `variables` are the special tokens, such as `bos_token`, and the user's own."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], origin: str) -> None:
         self.source, self.origin = source, origin
         sandbox = _environment()
         try:
@@ -147,14 +163,46 @@ class Template:
                 assignment.node = nodes.Filter(
                     assignment.node, "_bounded", [], [], None, None, lineno=assignment.lineno
                 )
-            self.marks_answers = any(name.name == "_open" for name in tree.find_all(nodes.Name))
+            self.names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            self.marks_answers = "_open" in self.names
             tree.set_environment(sandbox)
             self._compiled = sandbox.from_string(tree)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}," if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise SetupFault(f"The chat template from {origin}{line} is not valid Jinja: {error}") from error
         self._compiled.globals = {}  # They are among the variables, and Jinja would list them again at each render.
-        self._variables = {**sandbox.globals, **variables, "documents": None}
+        self._variables = {**sandbox.globals, "documents": None, **variables}
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        if not variables:
+            return self
+        other = copy.copy(self)
+        other._variables = self._variables | dict(variables)
+        vars(other).pop("reasoning_field", None)
+        return other
+
+    @functools.cached_property
+    def reasoning_field(self) -> str | None:
+        """The key of a message from which this template writes reasoning, if there is one."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+        for answer in ({"content": "."}, {"content": "", "tool_calls": [call]}):  # Some write it only before a call.
+            for name in reasoning.FIELDS:
+                probe: list[Message] = [
+                    {"role": "user", "content": "?"},
+                    {"role": "assistant", name: "86420", **answer},
+                ]
+                with contextlib.suppress(InputError):
+                    if "86420" in self.render(probe):
+                        return name
+        return None
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """The messages with their reasoning under the name that this template reads."""
+        if not any(reasoning.REASONING in message for message in messages):
+            return messages
+        # A template that showed none of the names may yet read one in some other conversation, so it gets them all.
+        names = [self.reasoning_field] if self.reasoning_field else reasoning.FIELDS
+        return [reasoning.renamed(message, names) for message in messages]
 
     def render(
         self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, marks: bool = False

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +13,14 @@ from typing import Any
 import tokenizers
 
 from jaxlora import files
+from jaxlora.data.events import Log
 from jaxlora.data.messages import read_messages
-from jaxlora.data.template import PLAIN, SetupFault, Template
+from jaxlora.data.template import PLAIN, SetupFault, Template, read_variables
 from jaxlora.data.values import as_text, plain_value
-from jaxlora.display import Summarised
-from jaxlora.errors import InputError
+from jaxlora.display import Summarised, printable
+from jaxlora.errors import InputError, suggest
+
+logger = logging.getLogger("jaxlora")
 
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -31,6 +35,7 @@ class Tokenizer(Summarised):
         templates: Mapping[str, tuple[str, str]],
         stop_ids: Iterable[int],
         name: str,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -42,12 +47,16 @@ class Tokenizer(Summarised):
 
         self.name = name
         self._backend, self._special, self._sources = backend, dict(special), dict(templates)
+        self._variables = dict(variables or {})
         self._templates: dict[str, Template] = {}
         self.eos_id: int | None = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         self.stop_ids = tuple(dict.fromkeys(each for each in (self.eos_id, *stop_ids) if each is not None))
         if self.eos_id is None and self.stop_ids:
             self.eos_id = self.stop_ids[0]
         self.vocab_size: int = backend.get_vocab_size()
+        # The id of characters outside the vocabulary. A tokenizer that falls back on bytes has no such characters.
+        unknown = None if getattr(backend.model, "byte_fallback", False) else getattr(backend.model, "unk_token", None)
+        self.unknown_id: int | None = backend.token_to_id(unknown) if unknown else None
 
     @property
     def has_chat_template(self) -> bool:
@@ -62,9 +71,10 @@ class Tokenizer(Summarised):
         """Ids to generate from: a string as it stands, or messages followed by the header of an answer."""
         if isinstance(prompt, str):
             return self.encode(prompt)
-        if not (messages := read_messages(plain_value(prompt), "prompt")):
+        if not (messages := read_messages(plain_value(prompt), "prompt", Log())):
             raise InputError("The prompt has no messages. Give at least one.")
-        return self.encode(self.template(tools).render(messages, tools, prompt=True), add_special_tokens=False)
+        template = self.template(tools)
+        return self.encode(template.render(template.adapted(messages), tools, prompt=True), add_special_tokens=False)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         return self._backend.decode([int(each) for each in ids], skip_special_tokens=skip_special_tokens)
@@ -87,8 +97,16 @@ class Tokenizer(Summarised):
                     "train and to generate. Records of text, or of prompt and completion strings, need none."
                 )
             source, origin = self._sources[name]
-            self._templates[name] = Template(source, self._special, origin)
+            self._templates[name] = Template(source, self._special | self._variables, origin)
+            template = self._templates[name]
+            for key in sorted(self._variables.keys() - template.names):
+                unread = f"chat_template_kwargs sets {key!r}, which the chat template from {origin} does not read."
+                logger.warning("%s", printable(unread + suggest(key, template.names)))
         return self._templates[name]
+
+    @property
+    def template_origins(self) -> list[str]:
+        return [origin for _, origin in self._sources.values()]
 
     @functools.cached_property
     def control_tokens(self) -> re.Pattern[str]:
@@ -101,6 +119,7 @@ class Tokenizer(Summarised):
     def fingerprint(self) -> str:
         sources = {name: source for name, (source, _) in self._sources.items()}
         settings = json.dumps([self._start, self.eos_id, self._special, sources], sort_keys=True)
+        settings += repr(self._variables) if self._variables else ""
         return hashlib.sha256((self._backend.to_str() + settings).encode()).hexdigest()
 
     def _summary(self) -> Mapping[str, object]:
@@ -109,13 +128,19 @@ class Tokenizer(Summarised):
 
 
 def load_tokenizer(
-    source: files.PathLike, *, chat_template: files.PathLike | None = None, revision: str | None = None
+    source: files.PathLike,
+    *,
+    chat_template: files.PathLike | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    revision: str | None = None,
 ) -> Tokenizer:
     """The tokenizer in a folder or a Hub repository.
 
     `chat_template` replaces the model's own: Jinja text, a .jinja file, another model's folder, or "plain", a
-    simple built-in one for base models.
+    simple built-in one for base models. `chat_template_kwargs` are variables for the template, such as
+    `{"enable_thinking": False}`, in training and in generation. A record's own `chat_template_kwargs` override them.
     """
+    variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
     wanted = [*files.TOKENIZER_FILES, "config.json", "chat_template.json", "additional_chat_templates/*.jinja"]
     folder = files.locate(source, wanted, revision=revision)
     path = folder / "tokenizer.json"
@@ -144,8 +169,8 @@ def load_tokenizer(
         if stop_ids:
             break
     templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
-    tokenizer = Tokenizer(backend, special, templates, stop_ids, str(source))
-    if chat_template is not None:
+    tokenizer = Tokenizer(backend, special, templates, stop_ids, str(source), variables)
+    if chat_template is not None or variables:
         tokenizer.template()
     return tokenizer
 

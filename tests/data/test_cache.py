@@ -60,8 +60,19 @@ def test_columns_that_outgrow_memory_are_mapped_from_disk(monkeypatch):
     assert [each.tokens[0].tolist() for each in load_data(records)] == [each["input_ids"] for each in records]
 
 
-def test_the_stored_sample_opens():
-    data = cache.load(Path(__file__).parents[1] / "stored" / "tokens-v1")
+@pytest.mark.parametrize("version", range(1, cache.VERSION + 1))
+def test_the_stored_samples_open(version):
+    data = cache.load(Path(__file__).parents[1] / "stored" / f"tokens-v{version}")
     record = {"prompt_ids": [7, 8], "chosen_ids": [3], "rejected_ids": [4, 5], "margin": 0.5}
     assert [ids.tolist() for ids in data[0].tokens] == [[7, 8, 3], [7, 8, 4, 5]]
     assert data.fingerprint == load_data([record]).fingerprint
+    assert ["'weight' is not read" in warning for warning in data.origin.warnings()] == [True] * (version > 1)
+
+
+def test_an_entry_of_an_earlier_version_is_not_reused(source, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(cache, "VERSION", 1)
+        earlier.setattr(load, "read_files", lambda *_: iter([("line 1", {"text": "as older rules read it"})]))
+        load_data(source, toy_tokenizer(), skip_bad=True)
+    assert list((source.parent / "cache").rglob("manifest.json"))
+    assert shown(load_data(source, toy_tokenizer(), skip_bad=True)) == [chat("Q", "A")]

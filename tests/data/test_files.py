@@ -6,10 +6,12 @@ import random
 
 import pytest
 
-from jaxlora.data import load_data, load_inputs
+from jaxlora.data import json_files, load_data, load_inputs, text_files
+from jaxlora.data.events import Log
 from jaxlora.data.limits import RECORD_CHARACTERS
+from jaxlora.data.text_files import TextFile
 from jaxlora.errors import InputError
-from tests.data.toy import chat, read, shown, toy_tokenizer, turns
+from tests.data.toy import chat, read, shown, toy_tokenizer, turns, warnings
 
 ROWS = [("Café, or “tea”?", "007"), ('Say "no"; twice\nplease', "NA"), ("Price", "1.50"), ("Tab\there", " null")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS]
@@ -39,6 +41,10 @@ LAYOUTS = {
     "array.jsonl": json.dumps(RECORDS, indent=2, ensure_ascii=False),
     "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "columns.json": json.dumps({key: dict(enumerate(each[key] for each in RECORDS)) for key in RECORDS[0]}),
+    "lists.json": json.dumps({key: [each[key] for each in RECORDS] for key in RECORDS[0]}, indent=1),
+    "index.json": json.dumps(dict(enumerate(RECORDS))),
+    "split.json": json.dumps({"columns": ["question", "answer"], "index": [0, 1, 2, 3], "data": ROWS}),
     "no-suffix": lines(RECORDS),
     "a.csv": table(ROWS),
     "A.TSV": table(ROWS, "\t"),
@@ -188,16 +194,104 @@ def test_a_bad_record_is_placed_and_can_be_skipped(tmp_path, name, content, mess
         ("a.json", '[{"text": "a"},\n{"text": b}]', "line 2: .*not valid JSON"),
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .*mixes"),
         ("a.txt", "привет".encode("cp1251"), "name its encoding"),
+        ("a.txt", "café au lait\n".encode("cp1252") + "thé\n".encode(), "line 2: .*mixes"),
+        ("a.txt", "thé\n".encode() * 50_000 + b"caf\xe9 noir\n", "line 50001: .*mixes"),
         ("a.xlsx", b"PK\x03\x04\x14\0\0\0", "not a text file"),
         ("a.jsonl.gz", gzip.compress(lines(RECORDS).encode())[:-9], "damaged gzip"),
         ("a.parquet", b"PAR1", "Parquet|pyarrow"),
         ("a.yaml", "text: a", "format .* is not clear"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_unreadable_files_are_refused_even_when_skipping(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         read(write(tmp_path, name, content), skip_bad=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "plain words\n" * 30_000,
+        "a" * 65_531 + "\n",
+        '<meta charset="windows-1252">\n',
+        "# coding: utf-8\n",
+        "BMW,ID3\n",
+    ],
+    ids=["late", "at the edge of a block", "html", "python", "like a magic number"],
+)
+def test_the_encoding_is_that_of_the_bytes_wherever_they_are(tmp_path, encoding, start, caplog):
+    path = write(tmp_path, "a.txt", (start + "Café – €5\n").encode(encoding))  # noqa: RUF001
+    assert "".join(TextFile(path, None, log := Log()).lines()) == start + "Café – €5\n"  # noqa: RUF001
+    assert ["Windows-1252" in note for note in log.notes] == [True] * (encoding == "cp1252")
+
+
+def test_terminal_escapes_are_text(tmp_path):
+    assert read(write(tmp_path, "a.txt", "\x1b[1mé\x1b[0m\n")) == ["<s>«\x1b[1mé\x1b[0m</s>»"]
+
+
+def test_one_record_is_not_taken_for_a_table(tmp_path):
+    question, answer = turns("Q", "A")
+    for record in ({"prompt": question, "completion": answer}, {"prompt": [question], "completion": [answer]}):
+        assert read(write(tmp_path, "a.json", json.dumps(record))) == [chat("Q", "A")]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "warning"),
+    [
+        ("Text, question, and all that.\nSo, it, goes\n", ["Text, question, and all that.", "So, it, goes"], "as text"),
+        ("text\tlanguage\nHello\ten\n", ["Hello"], "as the header"),
+        ("Frage\tAntwort\nWer\tIch\n", ["Frage\tAntwort", "Wer\tIch"], "as text"),
+        ("One, two.\nAnswer\n\tIndented\n", ["One, two.", "Answer", "\tIndented"], None),
+    ],
+)
+def test_a_txt_file_that_could_be_either_says_how_it_was_read(tmp_path, caplog, content, texts, warning):
+    path = write(tmp_path, "a.txt", content)
+    assert read(path) == [f"<s>«{text}</s>»" for text in texts]
+    assert [warning in each and "text_as" in each for each in warnings(caplog)] == [True] * bool(warning)
+    assert len(read(path, text_as="lines")) == content.count("\n") and not warnings(caplog)
+
+
+def test_a_table_can_be_asked_for(tmp_path):
+    assert read(write(tmp_path, "a.txt", "question, answer, Is it so?\nQ, A, yes\n"), text_as="table") == [
+        chat("Q", "A")
+    ]
+
+
+def test_a_margin_may_have_a_decimal_comma(tmp_path):
+    def margins(delimiter, *cells):
+        content = table(
+            [("Q", "1,5", "B", cell) for cell in cells], delimiter, ("prompt", "chosen", "rejected", "margin")
+        )
+        data = load_data(write(tmp_path, "a.csv", content), toy_tokenizer())
+        assert shown(data)[0] == "<s>Q«1,5</s>»"
+        return [float(each.margins[0]) for each in data]
+
+    assert margins(";", "1,5", "-0,25", "1,125", "2.5") == [1.5, -0.25, 1.125, 2.5]
+    assert margins(",", "1,5", "0,125") == [1.5, 0.125]
+    with pytest.raises(InputError, match=r"line 2: .*'margin'.*'1,125'"):
+        margins("\t", "1,125")
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("a.jsonl", '{"text": "HUGE"}\n{"text": "a"}\n{"text": "c"}'),
+        ("a.json", '[{"text": "a"}, {"text": "HUGE\\"}]", "x": [{}]}, {"text": "c"}]'),
+        ("a.csv", 'text,id\na,1\n"two\nHUGE\nlines",2\nc,3\n'),
+        ("a.tsv", "text\tid\na\t1\nHUGE\t2\nc\t3\n"),
+        ("a.txt", "a\nHUGE\nc\n"),
+    ],
+    ids=range(5),
+)
+def test_a_record_over_the_size_limit_can_be_skipped(tmp_path, monkeypatch, name, form):
+    for module in (json_files, text_files):
+        monkeypatch.setattr(module, "RECORD_CHARACTERS", 100_000)
+    path = write(tmp_path, name, form.replace("HUGE", "x" * 700_000))
+    with pytest.raises(InputError, match=r"line \d.*limit"):
+        read(path)
+    data = load_data(path, toy_tokenizer(), skip_bad=True)
+    assert (shown(data), data.counts["bad_records"]) == (["<s>«a</s>»", "<s>«c</s>»"], 1)
 
 
 def test_another_encoding_can_be_named(tmp_path):

@@ -21,6 +21,7 @@ B = A | {"content": "B"}
         {"question": "Q", "chosen": "A", "rejected": "B", "system": ""},
         {"conversations": [Q], "chosen": {"from": "gpt", "value": "A"}, "rejected": {"from": "gpt", "value": "B"}},
         {"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [B]},
+        {"chosen_messages": [Q, A], "rejected_messages": [Q, B]},
         {"prompt": [Q], "ranked": ["A", "B"]},
         {"prompt": [Q], "responses": ["A", "B"], "ranks": [1, 2]},
         {"prompt": [Q], "completions": [{"text": "A", "score": 0.5}, {"text": "B", "score": -1}]},
@@ -41,6 +42,22 @@ def test_strings_with_an_explicit_or_implicit_prompt(record):
     data = load_data([record | {"margin": "0.5"}], toy_tokenizer())
     assert shown(data) == ["<s>It is« so</s>»", "<s>It is« not</s>»"]
     assert data[0].margins.tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "It is ", "chosen": "big", "rejected": "small"},
+        {"prompt": "It is ", "ranked": ["big", "small"]},
+    ],
+)
+def test_answers_are_scored_from_the_tokens_that_they_share(record):
+    # The prompt's last space is one token with the "b" of one answer, and a token of its own before the other.
+    assert read([record]) == ["<s>It is« big</s>»", "<s>It is« small</s>»"]
+    assert read([{"prompt": "It is ", "chosen": "so", "rejected": "sad"}]) == [
+        "<s>It is «so</s>»",
+        "<s>It is «sad</s>»",
+    ]
 
 
 def test_answers_with_no_prompt_at_all_are_reported(caplog):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import tempfile
 from pathlib import Path
 
@@ -70,3 +71,10 @@ def chat(*texts, system=None):
     forms = "<|im_start|>user\n{}<|im_end|>\n", "<|im_start|>assistant\n«{}<|im_end|>\n»"
     start = f"<s><|im_start|>system\n{system}<|im_end|>\n" if system else "<s>"
     return start + "".join(forms[i % 2].format(text) for i, text in enumerate(texts))
+
+
+def warnings(caplog):
+    """The warnings logged since the last call."""
+    found = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    caplog.clear()
+    return found

@@ -1,0 +1,106 @@
+"""What happened while a source was read: the events that are counted, and the warnings that are given once."""
+
+import dataclasses
+
+EVENTS = {
+    "bad_records": "Bad records skipped",
+    "truncated": "Examples cut to max_length",
+    "too_long": "Examples dropped as longer than max_length",
+    "no_labels": "Examples dropped with no label, or none within max_length",
+    "no_pairs": "Examples dropped with no pair left",
+    "identical_pairs": "Pairs dropped as identical",
+    "cut_pairs": "Pairs dropped as max_length left no difference or no label",
+    "ties": "Tied pairs left out",
+    "control_tokens": "Records whose text holds control tokens, which are read as the real thing",
+    "no_prompt": "Preference records with no prompt field and no shared start",
+    "left_out": "Records whose system prompt, tools or other context the chat template leaves out",
+    "no_answer": "Records read as a prompt alone, since no other field holds a known answer",
+    "messages_as_text": "Records with messages written out as a prompt's or an answer's text, and read as that text",
+    "mixed_formats": "Records that differ from the first in using the chat template; chat=True applies it to all",
+    "lost_reasoning": "Records whose reasoning is not all trained",
+    "lost_text": "Records whose answers are not all trained",
+    "unknown_tokens": "Examples with characters that the tokenizer lacks, which become its unknown token",
+    "empty_answers": "Records with an empty assistant turn, which teaches the model to say nothing",
+    "ignored_masks": "Records whose masked turns are trained all the same, because labels is 'all'",
+    "null_arguments": "Records with a tool argument that is trained as null",
+    "padded_tools": "Records whose tools were padded with nulls, as Arrow pads them; the padding is removed",
+    "odd_arguments": "Records with tool arguments that are not an object, and are trained as they stand",
+    "split": "Examples split into pieces of max_length",
+    "split_answers": "Examples split so that some of an answer is trained without its prompt",
+    "split_turns": "Conversations made into several examples to keep their reasoning",
+}
+_ASKED_FOR = ("split", "split_turns")  # An option asks for just this, so it is no cause for a warning.
+_MOST_NOTES = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What happened while the source was read. It is kept with cached tokens, so that a second load says the same."""
+
+    shapes: dict[str, int]  # Records of each shape.
+    unused_fields: list[str]
+    counts: dict[str, int]  # By the keys of EVENTS.
+    first: dict[str, str]  # Where each of those first happened.
+    notes: list[str] = dataclasses.field(default_factory=list)  # Warnings about files and fields.
+    asides: list[str] = dataclasses.field(default_factory=list)  # What was left unread and is surely harmless.
+    advice: dict[str, str] = dataclasses.field(default_factory=dict)  # What to do about an event.
+
+    def warnings(self) -> list[str]:
+        return [*self.notes, *(self._line(event) for event in self.first if event not in _ASKED_FOR)]
+
+    def information(self) -> list[str]:
+        return [*self.asides, *(self._line(event) for event in self.first if event in _ASKED_FOR)]
+
+    def remarks(self) -> list[str]:
+        return self.warnings() + self.information()
+
+    def _line(self, event: str) -> str:
+        line = f"{EVENTS[event]}: {self.counts[event]:,} (first: {self.first[event]})"
+        return f"{line}. {self.advice[event]}" if event in self.advice else line
+
+
+class Log:
+    """Gathers an `Origin`. `where` is the place of the record that is being read."""
+
+    def __init__(self) -> None:
+        self.where = ""
+        self.counts = dict.fromkeys(EVENTS, 0)
+        self.first: dict[str, str] = {}
+        self.notes: dict[str, str] = {}
+        self._asides: list[str] = []
+        self._advice: dict[str, str] = {}
+        self._unused: set[str] = set()
+        self._last: dict[str, str] = {}
+
+    def count(self, event: str, where: str, times: int = 1) -> None:
+        if times:
+            self.counts[event] += times
+            self.first.setdefault(event, where)
+
+    def flag(self, event: str, detail: str = "", advice: str = "") -> None:
+        """Count the record that is being read, once however often the event happens in it."""
+        if self._last.get(event) is not self.where:
+            self._last[event] = self.where
+            self.count(event, f"{self.where}, {detail}" if detail else self.where)
+            if advice:
+                self._advice.setdefault(event, advice)
+
+    def warn(self, text: str, topic: str = "") -> None:
+        """Keep the first warning on each `topic`."""
+        if len(self.notes) < _MOST_NOTES:
+            self.notes.setdefault(topic or text, text)
+        elif (topic or text) not in self.notes:
+            self.notes["more"] = f"Only the first {_MOST_NOTES} warnings about files and fields are listed."
+
+    def mention(self, text: str) -> None:
+        if len(self._asides) < _MOST_NOTES:
+            self._asides.append(text)
+
+    def unused(self, field: str) -> None:
+        if len(self._unused) < _MOST_NOTES:
+            self._unused.add(field)
+
+    def origin(self, shapes: dict[str, int]) -> Origin:
+        first = {event: self.first[event] for event in EVENTS if event in self.first}
+        notes = list(self.notes.values())
+        return Origin(shapes, sorted(self._unused), self.counts, first, notes, self._asides, self._advice)
