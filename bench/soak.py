@@ -1,94 +1,63 @@
 """Kill a run at 300 random moments, harm its checkpoints on the way, and compare it with an unbroken run.
 
-`jaxlora train` tunes a tiny language model with dropout and saves at every step. It restarts at random on one device,
-on two, or as two processes of which one is killed. Children are forked from a server that has done the imports but
-has not started JAX's backend, which is what makes so many restarts affordable.
+A tiny language model trains with dropout and saves at every step. It restarts at random on one device, on two, or as
+two processes of which one is killed. Children are forked from a server that has done the imports but has not started
+JAX's backend, which makes each restart cheap. `--only llama` puts `jaxlora train` through 30 kills.
 """
 
 import collections
 import contextlib
 import json
 import multiprocessing
-import os
 import random
 import signal
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-import numpy as np
-
 from bench.harness import Benchmark, Contestant, Job
+from bench.soak_models import bigram, child, llama, write_inputs
 
-STEPS_A_KILL = 5  # More than a run advances between two kills, so that the last kill still finds it running.
+STEPS_A_KILL = 6  # More than a run advances between two kills, so that the last kill still finds it running.
 PATIENCE = 600  # Seconds in which a child must do what is expected of it.
 LAYOUTS = {"one device": (1, 1), "two devices": (1, 2), "two processes": (2, 1)}  # Processes, and devices of each.
 DAMAGES = ("flipped", "truncated", "removed")
-MODEL = {
-    "model_type": "llama",
-    "vocab_size": 64,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
-FLAGS = "--rank 4 --dropout 0.1 --targets v_proj --batch-size 5 --lr 0.01 --schedule cosine --row-length 32 --keep 3"
+PROGRAMS = {"bigram": bigram, "llama": llama}
 IMPORTS = [
     "bench.soak",
     "jaxlora.cli",
     "jaxlora.models",
     "jaxlora.training",
+    "jaxlib.mlir.dialects.mhlo",  # JAX and Orbax import this and the next only when they first need them.
+    "pydantic.main",
     "orbax.checkpoint",
     "orbax.checkpoint.experimental.v1",
 ]
 
 
-def child(root: Path, log: Path, arguments: list[str]) -> None:
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
-    os.dup2(2, 1)
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        del os.environ[name]  # gRPC would send even loopback traffic to a proxy.
-    # A job of two processes compiles at every start, and for a model this small unoptimised code is quick enough.
-    os.environ |= {"XLA_FLAGS": "--xla_backend_optimization_level=0", "JAXLORA_CACHE": str(root / "cache")}
-    import jax
-    from tqdm import tqdm
-
-    from jaxlora.cli import main
-
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_compilation_cache_dir", str(root / "cache" / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    tqdm.set_lock(threading.RLock())  # A kill would leak the semaphore in its own lock.
-    main(arguments)
-
-
 class Trainee:
     """One run's folder, and the processes that work in it."""
 
-    def __init__(self, root: Path, name: str, steps: int) -> None:
+    def __init__(self, root: Path, name: str, steps: int, program: str) -> None:
         self.root, self.out, self.steps = root, root / name, steps
-        self.weights = self.out / "adapter" / "adapter_model.safetensors"
+        self.program = PROGRAMS[program]
 
     @contextlib.contextmanager
     def started(self, layout: str = "one device", save_every: int = 1) -> Iterator[list[BaseProcess]]:
         processes, devices = LAYOUTS[layout]
-        options = {"model": self.root / "model", "data": self.root / "data.jsonl", "out": self.out}
-        options |= {"steps": self.steps, "devices": devices, "save-every": save_every}
+        options = {"out": self.out, "steps": self.steps, "devices": devices, "save_every": save_every}
         if processes > 1:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 options |= {"coordinator": f"127.0.0.1:{free.getsockname()[1]}", "processes": processes}
-        common = ["train", "--reproducible", "--no-progress", *FLAGS.split()]
-        common += [f"--{name}={value}" for name, value in options.items()]
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(IMPORTS)
         children: list[BaseProcess] = []
         try:
             for rank in range(processes):
-                arguments = [*common, f"--process-id={rank}"] if processes > 1 else common
-                children.append(context.Process(target=child, args=(self.root, self.log(rank), arguments)))
+                flags = options | {"process_id": rank} if processes > 1 else options
+                children.append(context.Process(target=child, args=(self.program, self.root, self.log(rank), flags)))
                 children[-1].start()
             yield children
         finally:
@@ -123,7 +92,8 @@ class Trainee:
         with self.started(save_every=self.steps) as (process,):
             self.expect(process, 0, 0)
         lines = map(json.loads, (self.out / "metrics.jsonl").read_text().splitlines())
-        return self.weights.read_bytes(), [(line["step"], line["loss"]) for line in lines]
+        (weights,) = (self.out / "adapter").glob("*.safetensors")
+        return weights.read_bytes(), [(line["step"], line["loss"]) for line in lines]
 
     def contents(self, folder: Path | None = None) -> dict[Path, bytes]:
         return {path: path.read_bytes() for path in (folder or self.out).rglob("*") if path.is_file()}
@@ -139,12 +109,12 @@ class Trainee:
 
 def kill(run: Trainee, layout: str, chance: random.Random, *, early: bool, patient: bool) -> list[str]:
     """Start the run and kill one of its processes. The result names what was special about the moment."""
-    step = run.logged() + chance.randint(1, 2)
+    step, start_up = run.logged() + chance.randint(1, 2), 1.0 if layout == "two processes" else 0.5
     saved = max((parts[0].name for parts in run.whole_checkpoints()), default="")
     with run.started(layout) as children:
         if not early:
             run.wait_for(step, children)
-        time.sleep(chance.uniform(0, 2.0 if early else 0.15))
+        time.sleep(chance.uniform(0, start_up if early else 0.15))
         victim = chance.randrange(len(children))
         children[victim].kill()
         run.expect(children[victim], victim, -signal.SIGKILL)
@@ -160,24 +130,26 @@ def kill(run: Trainee, layout: str, chance: random.Random, *, early: bool, patie
 
 def make_unreadable(run: Trainee, chance: random.Random) -> None:
     """While a file of the newest checkpoint cannot be read, the run must fail and change nothing."""
-    path = pick_file(run.whole_checkpoints()[-1], chance)
-    away = path.rename(run.root / "away")
-    path.symlink_to(path.name)  # A link to itself fails to open for any user, even root.
+    paths = pick_files(run.whole_checkpoints()[-1], chance)
+    away = {path: path.rename(run.root / f"away-{index}") for index, path in enumerate(paths)}
+    for path in paths:
+        path.symlink_to(path.name)  # A link to itself fails to open for any user, even root.
     before = run.contents()
     with run.started() as (process,):
         run.expect(process, 0, 1, "Error: Cannot read")
     if run.contents() != before:
-        raise RuntimeError(f"The run changed its folder while {path} could not be read.")
-    away.replace(path)
+        raise RuntimeError(f"The run changed its folder while {paths[0]} could not be read.")
+    for path, moved in away.items():
+        moved.replace(path)
 
 
 def damage(run: Trainee, how: str, chance: random.Random) -> None:
     """Damage the newest checkpoint. The run must go on from the one before, and keep all that it replaces."""
-    path = pick_file(run.whole_checkpoints()[-1], chance)
-    data = path.read_bytes()
-    path.unlink()
-    if how != "removed":
-        path.write_bytes(bytes(byte ^ 1 for byte in data) if how == "flipped" else data[: len(data) // 20])
+    for path in pick_files(run.whole_checkpoints()[-1], chance):
+        data = path.read_bytes()
+        path.unlink()
+        if how != "removed":
+            path.write_bytes(bytes(byte ^ 1 for byte in data) if how == "flipped" else data[: len(data) // 2])
     metrics, step = (run.out / "metrics.jsonl").read_bytes(), run.logged() + 1
     with run.started() as (process,):
         run.wait_for(step, [process])
@@ -187,32 +159,22 @@ def damage(run: Trainee, how: str, chance: random.Random) -> None:
         raise RuntimeError(f"The metrics from before {path} was {how} have not been kept.")
 
 
-def pick_file(parts: list[Path], chance: random.Random) -> Path:
-    """A part's manifest, or the largest file of its arrays."""
+def pick_files(parts: list[Path], chance: random.Random) -> list[Path]:
+    """One part's manifest, or all its files of arrays, since Orbax leaves some that it never reads again."""
     part = chance.choice(parts)
-    manifest = part / "jaxlora.json"
-    arrays = (part / json.loads(manifest.read_text())["folder"]).glob("**/ocdbt.process_*/d/*")
-    return chance.choice([manifest, max(arrays, key=lambda path: path.stat().st_size)])
+    return chance.choice([[part / "jaxlora.json"], sorted(part.glob("**/d/*"))])
 
 
-def write_inputs(root: Path) -> None:
-    from jaxlora.models.random_model import write_random_model
-
-    write_random_model(root / "model", MODEL)
-    rows = np.random.default_rng(0).integers(3, MODEL["vocab_size"], (23, 16)).tolist()
-    records = [{"input_ids": row[: 6 + index % 11]} for index, row in enumerate(rows)]
-    (root / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-
-
-def soak(job: Job, *, kills: int = 300) -> dict:
+def soak(job: Job, *, kills: int = 300, program: str = "bigram") -> dict:
     seed, kills = random.randrange(2**32), 3 if job.quick else kills
     print(f"The seed is {seed}.", flush=True)
     chance, steps, counts = random.Random(seed), STEPS_A_KILL * kills + 40, collections.Counter[str]()
     write_inputs(job.scratch)
-    unbroken, run = Trainee(job.scratch, "unbroken", steps).finish(), Trainee(job.scratch, "killed", steps)
+    unbroken = Trainee(job.scratch, "unbroken", steps, program).finish()
+    run = Trainee(job.scratch, "killed", steps, program)
     for number in range(kills):
         # The short form has one kill of each kind that matters most, and then each kind of harm.
-        layout = chance.choices(list(LAYOUTS), [7, 1, 2])[0]
+        layout = chance.choices(list(LAYOUTS), [15, 2, 3])[0]
         if job.quick:
             layout = "two processes" if number == 1 else "one device"
         early, patient = not job.quick and chance.random() < 0.2, job.quick or chance.random() < 0.4
@@ -231,4 +193,13 @@ def soak(job: Job, *, kills: int = 300) -> dict:
     return {"kills": kills, **counts, "steps": steps}
 
 
-BENCHMARK = Benchmark(metric="kills", contestants=[Contestant("jaxlora", soak)], agree={}, repeats=1, default=False)
+BENCHMARK = Benchmark(
+    metric="kills",
+    contestants=[
+        Contestant("jaxlora", soak),
+        Contestant("llama", soak, {"kills": 30, "program": "llama"}, default=False),
+    ],
+    agree={},
+    repeats=1,
+    default=False,
+)

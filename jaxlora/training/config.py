@@ -78,7 +78,7 @@ class TrainConfig:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), whole=True, least=1)
         for name in ("steps", "warmup", "row_length", "rows_per_device"):
-            if isinstance(value := getattr(self, name), numbers.Real) and value > INT32_MAX:
+            if isinstance(value := _plain(getattr(self, name)), int | float) and value > INT32_MAX:
                 raise InputError(f"{name} is {value}; it must be at most {INT32_MAX:,}.")
         for name in ("learning_rate", "weight_decay", "min_delta"):
             check_number(name, getattr(self, name), least=0)
