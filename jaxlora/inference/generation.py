@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlora.data import Tokenizer
-from jaxlora.errors import InputError, check_number
+from jaxlora.errors import INT32_MAX, InputError, check_number
 from jaxlora.inference.decoding import Request, continuations
 from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import Adapter, as_base
@@ -17,6 +17,10 @@ from jaxlora.models.model import Model
 from jaxlora.models.serving import adapters_by_row
 
 StopTokens = Sequence[int | str] | None
+
+# An answer may run past the model's positions. A limit that is this many times further, and that needs this much
+# memory for keys and values, is a mistake: the whole cache is allocated at once, and every token attends over it.
+_FAR_PAST, _LARGE_CACHE = 16, 2**28
 
 
 def generate(
@@ -48,6 +52,7 @@ def generate(
     check_number("batch_size", batch_size, whole=True, least=1)
     listed, single = list_prompts(prompts)
     request = _request(model, tokenizer, listed, adapter, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    _check_cache_size(request, min(batch_size, len(listed)))
     ids: list[list[int]] = [[] for _ in listed]
     for number, tokens in continuations(request, batch_size=batch_size):
         ids[number] += tokens
@@ -78,6 +83,7 @@ def stream(
     if len(listed) != 1:
         raise InputError(f"stream takes one prompt, and this is a list of {len(listed)}. For several, use generate.")
     request = _request(model, tokenizer, listed, adapter, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    _check_cache_size(request, 1)
     tokens = (token for _, made in continuations(request, batch_size=1, stride=1) for token in made)
     return tokens if tokenizer is None else _pieces(tokenizer, request.prompts[0], tokens)
 
@@ -116,7 +122,7 @@ def _request(
     as_base(model)
     if not isinstance(tokenizer, Tokenizer | None):
         raise InputError(f"tokenizer must come from jaxlora.load_tokenizer; this is a {type(tokenizer).__name__}.")
-    check_number("max_new_tokens", max_new_tokens, whole=True, least=1)
+    check_number("max_new_tokens", max_new_tokens, whole=True, least=1, most=INT32_MAX)
     check_number("seed", seed, whole=True, least=0, below=2**32)
     adapters = adapters_by_row(adapter, len(prompts))
     for each in {id(each): each for each in adapters if each is not None}.values():
@@ -129,6 +135,17 @@ def _request(
             raise InputError(f"Prompt {number}: {error}") from error
     settings = sampling(temperature, top_k, top_p)
     return Request(model, encoded, adapters, max_new_tokens, settings, _stops(model, tokenizer, stop_tokens), seed)
+
+
+def _check_cache_size(request: Request, rows: int) -> None:
+    config, positions = request.model.config, request.model.config.max_position_embeddings
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    size = rows * int(request.max_new_tokens) * token_bytes * request.model.dtype.itemsize
+    if request.max_new_tokens > _FAR_PAST * positions and size > _LARGE_CACHE:
+        raise InputError(
+            f"max_new_tokens is {request.max_new_tokens:,}, which needs {size / 2**30:,.1f} GiB for the cache of keys "
+            f"and values, and the model was made for only {positions:,} positions. Lower it."
+        )
 
 
 def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any) -> tuple[int, ...]:

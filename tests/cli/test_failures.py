@@ -171,3 +171,10 @@ def test_a_command_takes_most_of_a_gpu_unless_the_user_has_chosen(start, name):
     body = "from jaxlib import xla_client; print(xla_client.generate_pjrt_gpu_plugin_options()['memory_fraction'])"
     variables = {name: None for name in os.environ if "MEM_FRACTION" in name} | ({name: 0.5} if name else {})
     assert finish(start(*in_a_command(body), variables=variables)) == (0, f"{0.5 if name else COMMAND_MEMORY_SHARE}\n")
+
+
+@pytest.mark.parametrize("count", [10**7, 10**9, 10**30])
+@pytest.mark.parametrize("prompts", [["a"], ["a", "b"]])
+def test_a_limit_of_new_tokens_that_would_take_all_memory_is_refused(cli, at, prompts, count):
+    (line,) = cli("generate", model=at.model, prompt=prompts, max_new_tokens=count, expect=2).err.splitlines()
+    assert line.startswith("Error: max_new_tokens is")
