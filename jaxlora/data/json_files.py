@@ -13,6 +13,12 @@ from jaxlora.data.values import JSON, TOO_DEEP, TOO_LARGE, plain_value
 from jaxlora.errors import InputError
 
 _SPACE = re.compile(r"\s*")
+# Common slips, by the character before the fault and those at it.
+_SLIPS = {
+    ".```": "a Markdown code fence",
+    ".(//|/\\*|#)": "a comment",
+    ",[]}]|.,\\s?[]}]": "a comma with nothing after it",
+}
 _IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]]*+')
 
@@ -44,6 +50,11 @@ def _fault(error: Exception, column: int = 0) -> InputError:
     if isinstance(error, RecursionError):
         return InputError(TOO_DEEP)
     detail = f"{error.msg.removesuffix(' at')} at column {column}" if isinstance(error, json.JSONDecodeError) else error
+    if isinstance(error, json.JSONDecodeError):
+        before, rest = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 3]
+        for pattern, slip in _SLIPS.items():
+            if re.match(pattern, f"{before or ' '}{rest}"):
+                return InputError(f"This is not valid JSON ({detail}), because of {slip}. Remove it.")
     return InputError(f"This is not valid JSON ({detail}). Correct it.")
 
 

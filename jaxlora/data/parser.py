@@ -52,7 +52,7 @@ class Parser:
         record = Reading(shape, values, self.system, self.chat, self.for_training, self.log).record()
         for key in known.verdicts:
             side = record.sides[0]
-            answer = side.messages[-1] if isinstance(side, Chat) else values.get("answer")
+            answer = side.messages[-1]["content"] if isinstance(side, Chat) else values.get("answer")
             self._verdicts[key].check(value[key], answer, self.log.where)
         if known.watched:
             self._report_unread(known, value, list(values.values()))

@@ -10,7 +10,7 @@ from jaxlora.data.shapes import Shape
 from jaxlora.data.sides import Chat, Plain, Record, Side, Tokens
 from jaxlora.data.template import Message, read_variables
 from jaxlora.data.tool_calls import without_padding
-from jaxlora.data.unread import is_blank, repeats, report_field, report_keys
+from jaxlora.data.unread import is_blank, matters, repeats, report_field, report_keys
 from jaxlora.data.values import as_ids, as_list, as_number, as_text, common_start, field_name
 from jaxlora.errors import InputError
 
@@ -115,7 +115,7 @@ class Reading:
         role = "prompt" if "prompt" in self.values else "messages"
         value = self.values.get(role)
         if isinstance(value, dict) and "messages" in value:  # OpenAI's preference files.
-            others = {key: each for key, each in value.items() if key not in ("messages", "tools")}
+            others = {str(key): each for key, each in value.items() if key not in ("messages", "tools")}
             others.pop("parallel_tool_calls", None)
             report_keys(self.log, others, f"the field {self.keys[role]!r}", "a prompt")
             value, self.tools = value["messages"], value.get("tools") or self.tools
@@ -272,6 +272,6 @@ def _rated(item: Any, field: str, log: Log) -> tuple[Any, float | None]:
     for key in ("text", "content", "completion", "response", "answer", "output", "messages"):
         if key in fields:
             answer = fields.pop(key)
-            report_keys(log, fields, field, "an answer")
+            report_keys(log, {name: each for name, each in fields.items() if matters(name)}, field, "an answer")
             return answer, merit
     raise InputError(f"The field {field!r} has no text. Give it as {{'text': ..., 'score': ...}}.")

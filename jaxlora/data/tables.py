@@ -49,6 +49,7 @@ def read_table(
     if any(above):
         report = file.log.warn if max(map(len, above)) >= len(names) else file.log.mention
         report(f"{file.where(header.line + 1)} is taken as the header, and the lines above it are skipped.")
+    fenced = any(cells[0].startswith("```") for cells in above if cells)  # The table was pasted from Markdown.
     numeric = [cell for cell in header.cells if field_name(cell) in numbers]
 
     if len(header.cells) == 1 and ".tsv" in file.path.name.lower():
@@ -60,6 +61,8 @@ def read_table(
             yield file.where(number), InputError(TOO_LARGE)
             continue
         if not "".join(cells).strip() or cells == header.cells:  # Joined files repeat the header.
+            continue
+        if fenced and cells == ["```"]:
             continue
         width = len(header.cells)
         # A spare delimiter at a row's end is harmless, unless an unquoted one has pushed text into a blank column.

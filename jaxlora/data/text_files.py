@@ -60,7 +60,8 @@ class TextFile:
                             self._vouch_for(piece, number)
                     if "\0" in piece:
                         raise InputError(
-                            f"{self.where(number)}: This is not a text file. Save it as CSV, JSONL or Parquet."
+                            f"{self.where(number)}: This is not a text file, since it holds a NUL character. "
+                            "Remove that, or save the data as CSV, JSONL or Parquet."
                         )
                     fresh = piece.endswith("\n")
                     number += fresh

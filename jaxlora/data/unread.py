@@ -30,6 +30,7 @@ _METADATA = _words(
     "id uuid uid idx index hash url at time timestamp date created updated meta metadata source model version "
     "lang language len length count token usage signature"
 )
+_NEVER_METADATA = _words("label class mask weight loss image audio video")  # As in label_id and image_url.
 _ALSO_HARMLESS = _words("cache_control finish_reason stop_reason status logprobs")
 _ROLE_KEYS = ("role", "from", "speaker", "type")
 
@@ -42,7 +43,7 @@ def _parts(key: str) -> list[str]:
 
 def is_metadata(key: str) -> bool:
     words = _parts(key)
-    if len(words) > 1 and field_name(key).endswith("_ids") and words[-2] in _CONTENTS:  # These are tokens.
+    if not _NEVER_METADATA.isdisjoint(words) or (field_name(key).endswith("_ids") and _CONTENTS & set(words)):
         return False
     return key in _ALSO_HARMLESS or not _METADATA.isdisjoint(words[-1:])
 

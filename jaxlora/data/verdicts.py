@@ -13,6 +13,7 @@ KTO = (
     "Answers marked as good or bad are data for KTO, and SFT would train the bad ones as good. Keep only the good "
     "ones, or pair each with a bad answer to the same prompt, as chosen and rejected, for DPO."
 )
+_REMEDY = f"{KTO} If the field does not judge the answer, rename it."
 _BAD = {"false", "bad", "down", "thumbs_down", "dislike", "undesirable", "rejected", "incorrect", "wrong", "👎"}
 # These may be verdicts, or they may be the numbers or the names of classes.
 _LOW, _HIGH = {"0", "0.0", "_1", "_1.0", "no", "negative"}, {"1", "1.0", "yes", "positive"}
@@ -30,9 +31,11 @@ class Verdicts:
 
     def check(self, value: Any, answer: Any, where: str) -> None:
         word = field_name(value) if isinstance(value, str | int | float) else "other"
-        if word in _BAD:
-            raise InputError(f"The field {self._key!r} is {describe(value)}, which marks a bad answer. {KTO}")
-        if word in _LOW or word in _HIGH:
+        if word in _BAD or word in _LOW or word in _HIGH:
+            if isinstance(answer, str | int) and field_name(answer).rstrip(".") == word:
+                return  # The field holds the answer itself.
+            if word in _BAD:
+                raise InputError(f"The field {self._key!r} is {describe(value)}, which marks a bad answer. {_REMEDY}")
             if word in _LOW and not self._first_low:
                 self._first_low = f"{where}: The field {self._key!r} is {describe(value)}"
             self._repeated |= word in self._answers
@@ -44,6 +47,4 @@ class Verdicts:
         # Where each value always comes with the same answer, the answer is the name of a class.
         names_classes = self._repeated and not self._varied
         if self._first_low and self._two_valued and not names_classes:
-            raise InputError(
-                f"{self._first_low}, which seems to mark a bad answer. {KTO} If the field is no verdict, remove it."
-            )
+            raise InputError(f"{self._first_low}, which seems to mark a bad answer. {_REMEDY}")

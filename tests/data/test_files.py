@@ -54,6 +54,7 @@ LAYOUTS = {
     "extra.csv": table(
         [(n, a, "x", q, "") for n, (q, a) in enumerate(ROWS)], header=("", "answer", "note", "question", "")
     ),
+    "pasted.csv": f"```csv\n{table(ROWS)}```\n",
     "joined.csv": table(ROWS[:2]) + table(ROWS[2:]),
 }
 SAVINGS = {
@@ -168,11 +169,14 @@ def test_columnar_sources_match_a_list(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": "b", "x": ' + "[" * 70 + "]" * 70 + "}", "line 2: .*nested"),
         ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: .*nested"),
         ("a.json", '[{"text": "a"},\n {"txt": "b"}]', "line 2, record 2: .*Did you mean 'text'"),
+        ("a.jsonl", '```json\n{"text": "a"}\n', "line 1: .*code fence"),
+        ("a.jsonl", '{"text": "a"}\n// later\n', "line 2: .*a comment"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", }\n', "line 2: .*a comma with nothing after it"),
         ("a.csv", 'question,answer\n"two\nlines",A\nQ,\n', "line 4: .*'answer' is empty"),
         ("a.csv", "question,answer\nQ,A\nQ,1,000\n", "line 3: .*3 cells for 2 columns"),
         ("a.csv", "question,answer,note\nQ,A,\nOne, two,A,\n", "line 3: .*4 cells for 3 columns"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_record_is_placed_and_can_be_skipped(tmp_path, name, content, message):
     path = write(tmp_path, name, content)

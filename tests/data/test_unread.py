@@ -17,6 +17,8 @@ PAIR = {"question": "Q", "answer": "A"}
     [
         *((PAIR | {name: 0.5}, name) for name in ("weight", "sample_weight", "qualityScore", "Rating", "reward")),
         (PAIR | {"loss_mask": [0, 1]}, "loss_mask"),
+        (PAIR | {"image_url": "a.png"}, "image_url"),
+        ({"text": "T", "label_id": 2}, "label_id"),
         (PAIR | {"reviewed": False}, "reviewed"),
         (PAIR | {"reasoning": "Hm."}, "reasoning"),
         (PAIR | {"solution": "Longer."}, "solution"),
@@ -83,6 +85,10 @@ def test_labels_of_zero_are_refused_unless_they_number_classes(caplog):
             read(labelled("abc", labels))
     assert len(read(labelled("abc", (1, 0, 2)))) == len(read(labelled("aba", (1, 0, 1)))) == 3
     assert ["'label' is not read" in warning for warning in warnings(caplog)] == [True, True]
+
+
+def test_a_label_that_is_the_answer_is_no_verdict():
+    assert read([{"question": "Q", "answer": "False.", "label": False}]) == [chat("Q", "False.")]
 
 
 def test_texts_with_labels_point_to_classification(caplog):
