@@ -86,11 +86,14 @@ class Log:
                 self._advice.setdefault(event, advice)
 
     def warn(self, text: str, topic: str = "") -> None:
-        """Keep the first warning on each `topic`."""
+        """Keep the first warning on each `topic`, such as a field. A warning about a whole file needs none."""
         if len(self.notes) < _MOST_NOTES:
             self.notes.setdefault(topic or text, text)
         elif (topic or text) not in self.notes:
             self.notes["more"] = f"Only the first {_MOST_NOTES} warnings about files and fields are listed."
+
+    def about_files(self) -> list[str]:
+        return [text for topic, text in self.notes.items() if topic == text]
 
     def mention(self, text: str) -> None:
         if len(self._asides) < _MOST_NOTES:

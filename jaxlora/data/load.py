@@ -130,10 +130,14 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
 
     def make() -> Dataset:
         log = Log()
-        if paths is None:
-            return build(read_objects(source), tokenizer, settings, log, progress=progress)
-        records = read_files(paths, settings.columns, settings.encoding, settings.text_as, log)
-        return build(records, tokenizer, settings, log, progress=progress)
+        options = settings.columns, settings.encoding, settings.text_as
+        records = read_objects(source) if paths is None else read_files(paths, *options, log)
+        try:
+            return build(records, tokenizer, settings, log, progress=progress)
+        except InputError:
+            for note in log.about_files():  # How a file was read may be the cause.
+                logger.warning("%s", printable(note))
+            raise
 
     def describe() -> object:
         return [tokenizer and [tokenizer.fingerprint, tokenizer.template_origins], repr(dataclasses.asdict(settings))]

@@ -256,6 +256,12 @@ def test_a_txt_file_that_could_be_either_says_how_it_was_read(tmp_path, caplog, 
     assert len(read(path, text_as="lines")) == content.count("\n") and not warnings(caplog)
 
 
+def test_how_a_file_was_read_is_said_even_if_reading_it_fails(tmp_path, caplog):
+    with pytest.raises(InputError, match="line 2"):
+        read(write(tmp_path, "a.txt", "Input, output\nThese are the two ends of a pipe.\n"))
+    assert "line 1 is read as the header of a table" in warnings(caplog)[0]
+
+
 def test_a_table_can_be_asked_for(tmp_path):
     assert read(write(tmp_path, "a.txt", "question, answer, Is it so?\nQ, A, yes\n"), text_as="table") == [
         chat("Q", "A")
