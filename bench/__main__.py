@@ -36,6 +36,7 @@ A contestant returns a dict: numbers become columns, and anything else is kept i
 '''
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 
@@ -49,6 +50,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", metavar="M", help="a Hub id or a folder (default: SmolLM2-135M-Instruct)")
     parser.add_argument("--repeats", type=int, metavar="N", help="runs of each contestant (default: 2; 1 with --quick)")
     parser.add_argument("--updates", type=int, metavar="N", help="timed updates in the training benchmarks")
+    parser.add_argument(
+        "--seconds", type=float, metavar="S", help="a limit on each benchmark (default: its own, if any)"
+    )
     parser.add_argument("--only", default="", metavar="CONTESTANT,...", help="names or patterns, such as 'trl-*'")
     parser.add_argument("--quick", action="store_true", help="tiny sizes and a random model: a check, not a result")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), metavar="DIR", help="where results go")
@@ -58,7 +62,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runner.names())}")
     if args.data and not args.data.is_file():
         parser.error(f"--data: {args.data} is not a file")
-    for flag in ("repeats", "updates"):
+    for flag in ("repeats", "updates", "seconds"):
         if getattr(args, flag) is not None and getattr(args, flag) < 1:
             parser.error(f"--{flag} must be at least 1")
     args.names = args.names or [name for name in runner.names() if args.list or runner.load(name).default]
@@ -79,7 +83,9 @@ def main(arguments: list[str] | None = None) -> int:
     sound = True
     for name in args.names:
         if contestants := runner.load(name).select(args.only):
-            result = runner.run(name, contestants, options, repeats=repeats, logs=args.out / "logs")
+            limits = {"repeats": repeats, "seconds": args.seconds}
+            so_far = functools.partial(report.write_json, folder=args.out)
+            result = runner.run(name, contestants, options, logs=args.out / "logs", so_far=so_far, **limits)
             print(report.write(result, args.out), flush=True)
             sound &= result["sound"]
     return 0 if sound else 1

@@ -36,20 +36,20 @@ def measure(job: Job, work: shared.Work, generate: Callable[[np.ndarray], list[l
     return speeds | {"compile s": compiling} | ({"tokens": starts} if work.dtype == "float32" else {})
 
 
-def with_jaxlora(job: Job) -> dict:
+def with_jaxlora(job: Job, *, name: str = "") -> dict:
     import jaxlora as jl
 
-    work = shared.load(job)
+    work = shared.load(job, name)
     model, adapter = ours.load(work)
     options = {"adapter": adapter, "max_new_tokens": new_tokens(job), "stop_tokens": []}
     return measure(job, work, lambda prompts: jl.generate(model, None, prompts, **options))
 
 
-def with_transformers(job: Job, *, merge: bool = True, compile: bool = False) -> dict:
+def with_transformers(job: Job, *, name: str = "", merge: bool = True, compile: bool = False) -> dict:
     import torch
     import transformers
 
-    work = shared.load(job)
+    work = shared.load(job, name)
     device = peers.set_up(onednn=False)
     model = peers.load_adapted(work, device)
     model = model.merge_and_unload() if merge else model

@@ -42,6 +42,7 @@ from .training import Trial as Trial
 from .training import evaluate as evaluate
 from .training import init_state as init_state
 from .training import load_state as load_state
+from .training import plan as plan
 from .training import save_state as save_state
 from .training import sweep as sweep
 from .training import train as train

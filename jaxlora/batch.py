@@ -51,3 +51,4 @@ class Layout:
     devices: int = 1
     fixed_rows: bool = False  # Cut the same rows, in the same order, for any number of devices.
     share_prefixes: bool = True
+    max_shapes: int | None = None  # 1 or 2: so few usual row lengths, for devices on which compiling is slow.

@@ -28,3 +28,5 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("run `pytest -m gpu` on a machine with a GPU")
+    if item.get_closest_marker("compiled") and item.config.getoption("markexpr") != "compiled":
+        pytest.skip("run `make test-compiled`")

@@ -1,5 +1,6 @@
 """The accelerator path: what a CPU can check of it, and with `pytest -m gpu` the rest."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -11,8 +12,11 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.batch import Layout
+from jaxlora.kernels import Heads, Kernels
+from jaxlora.kernels.cpu import CpuKernels
+from jaxlora.kernels.gpu import GpuKernels, cudnn, probe
+from jaxlora.kernels.mask import Mask
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models import attention
 from jaxlora.models.config import read_config
 from jaxlora.objectives import DPO, SFT, Reward
 from tests.objectives.packed import assert_close, measure, micro_batches, pairs, tokens
@@ -28,9 +32,9 @@ def gradient_of(objective):
     return jax.jit(jax.grad(lambda adapter, model, batch: objective(model, adapter, batch, jax.random.key(0)).total))
 
 
-def assert_bfloat16_is_near_float32(folder, attention_kernel=None):
+def assert_bfloat16_is_near_float32(folder, kernels=None):
     exact, half = (jl.load_model(folder, dtype=dtype) for dtype in ("float32", "bfloat16"))
-    half = half.replace(attention=attention_kernel or half.attention)
+    half = half.replace(kernels=kernels or half.kernels)
     adapter = trained_adapter(exact)
     (loss, gradient, _), (expected, expected_gradient, _) = (measure(SFT(), m, adapter, TEXTS) for m in (half, exact))
     assert loss != expected
@@ -39,12 +43,12 @@ def assert_bfloat16_is_near_float32(folder, attention_kernel=None):
 
 
 def test_bfloat16_loss_and_gradient_are_near_float32(tmp_path):
-    assert_bfloat16_is_near_float32(write_model(tmp_path), "strips")
+    assert_bfloat16_is_near_float32(write_model(tmp_path), Kernels())
 
 
 @pytest.mark.parametrize("objective", [SFT(), DPO(), Reward()], ids=["sft", "dpo", "reward"])
-def test_the_step_lowers_for_cuda_with_bfloat16_products(tmp_path, objective):
-    model = jl.load_model(write_model(tmp_path), dtype="bfloat16").replace(attention="strips")
+def test_the_step_lowers_for_cuda_with_cudnn_and_bfloat16_products(tmp_path, objective):
+    model = jl.load_model(write_model(tmp_path), dtype="bfloat16").replace(kernels=GpuKernels(attention="cudnn"))
     adapter = trained_adapter(model, lora_dropout=0.1, task_type="SEQ_CLS" if objective == Reward() else None)
     batch = micro_batches(TEXTS if objective == SFT() else pairs())[0]
     state = jl.init_state(model, adapter, objective=objective)
@@ -52,13 +56,13 @@ def test_the_step_lowers_for_cuda_with_bfloat16_products(tmp_path, objective):
     def step(weights, batch):
         return jl.train_step(model.replace(weights=weights), state, batch)[0].adapter.weights
 
-    exported = jax.export.export(jax.jit(lambda w, b: step(w, type(batch)(**b))), platforms=["cuda"])
-    lowered = exported(model.weights, vars(batch))
-    products = [line.partition("->")[0] for line in lowered.mlir_module().splitlines() if "dot_general" in line]
+    lowered = jax.jit(step).trace(model.weights, batch).lower(lowering_platforms=("cuda",))
+    lines = lowered.as_text().splitlines()
+    products = [line.partition("->")[0] for line in lines if "dot_general" in line]
     assert sum("bf16>" in line for line in products) >= 40
-    # Two take the gradient of the float32 attention scores, and a reward's head has three.
-    assert sum("f32>" in line for line in products) == 2 + 3 * (objective == Reward())
-    assert {output.dtype.name for output in lowered.out_avals} == {"float32"}
+    assert sum("f32>" in line for line in products) == 3 * (objective == Reward())  # A reward's head has three.
+    assert sum("cudnn$fmhaScaleBiasSoftmaxBackward" in line for line in lines) == 1
+    assert {output.dtype.name for output in jax.tree.leaves(lowered.out_info)} == {"float32"}
 
 
 def test_an_8b_model_compiles_from_shapes_and_its_scratch_is_linear_in_length():
@@ -69,7 +73,7 @@ def test_an_8b_model_compiles_from_shapes_and_its_scratch_is_linear_in_length():
 
     # In float32, because XLA widens bfloat16 weights for a CPU and would count those copies.
     weights = {site.name: {"weight": shaped(site, site.shape, jnp.float32)} for site in config.stored_sites}
-    model = jl.Model(weights, config, remat="full", attention="strips")
+    model = jl.Model(weights, config, remat="full")
     factors = {
         site.name: {
             "A": shaped(site, (16, site.shape[1]), "float32"),
@@ -93,9 +97,26 @@ def test_an_8b_model_compiles_from_shapes_and_its_scratch_is_linear_in_length():
 @gpu
 def test_gpu_default_is_bfloat16_with_fused_attention_and_is_near_float32(tmp_path):
     model = jl.load_model(write_model(tmp_path, **WIDER))
-    assert attention.find_fault(attention.attend_with_cudnn, 4, 2, 64) is None
-    assert (model.dtype, model.attention) == (jnp.bfloat16, "cudnn")
+    assert probe.find_fault(cudnn.KERNEL, Heads(4, 2, 64), jax.devices()[0]) is None
+    assert (model.dtype, model.kernels.attention) == (jnp.bfloat16, "cudnn")
     assert_bfloat16_is_near_float32(tmp_path)
+
+
+@gpu
+@pytest.mark.parametrize(("length", "window"), [(2048, None), (12500, None), (12500, 5000)])
+def test_gpu_fused_attention_matches_the_portable_kernel_at_real_sizes(length, window):
+    random, slots = np.random.default_rng(0), np.arange(length)[None]
+    fork, second = length // 2, length * 3 // 4  # A prompt with two answers.
+    end = np.where((slots >= fork) & (slots < second), second, length)
+    mask = Mask(end, np.where(slots < second, slots, slots - second + fork), window)
+    shapes = [(128**-0.5, 8), (1, 2), (1, 2), (1, 8)]
+    arrays = [random.normal(0, scale, (1, 1, length, heads, 128)).astype(jnp.bfloat16) for scale, heads in shapes]
+    fused, portable = (
+        jax.jit(functools.partial(probe.both_passes, kernels.attend))(mask, *arrays)
+        for kernels in (GpuKernels(attention="cudnn"), Kernels())
+    )
+    for ours, theirs in zip(*jax.tree.map(np.float32, (fused, portable)), strict=True):
+        assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
 
 
 @gpu
@@ -104,7 +125,7 @@ def test_gpu_float32_matches_the_cpu(tmp_path, quantize):
     model = jl.load_model(write_model(tmp_path), dtype="float32", quantize=quantize)
     adapter = trained_adapter(model)
     loss, gradient, _ = measure(SFT(), model, adapter, TEXTS)
-    on_cpu = jax.device_put((model.replace(attention="blocks"), adapter), jax.devices("cpu")[0])
+    on_cpu = jax.device_put((model.replace(kernels=CpuKernels()), adapter), jax.devices("cpu")[0])
     expected, expected_gradient, _ = measure(SFT(), *on_cpu, TEXTS)
     assert loss == pytest.approx(expected, rel=1e-4)
     assert_close(gradient, expected_gradient, 1e-3)

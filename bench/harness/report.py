@@ -13,13 +13,17 @@ Result = dict[str, Any]
 def write(result: Result, out: Path) -> str:
     """Write NAME.json, NAME.md and, if matplotlib is installed, NAME.png. Returns the Markdown."""
     name, text = result["benchmark"], markdown(result)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / f"{name}.json").write_text(json.dumps(result, indent=1, default=str) + "\n", encoding="utf-8")
+    write_json(result, out)
     (out / f"{name}.md").write_text(text, encoding="utf-8")
     if importlib.util.find_spec("matplotlib") is None:
         return text + "No plot: matplotlib is not installed.\n"
     plot(result, out / f"{name}.png")
     return text
+
+
+def write_json(result: Result, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{result['benchmark']}.json").write_text(json.dumps(result, indent=1, default=str) + "\n", "utf-8")
 
 
 def listing(name: str, about: str, benchmark: Benchmark) -> str:

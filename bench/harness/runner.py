@@ -1,16 +1,18 @@
 """Finding benchmarks, and running their contestants in turn, each in a process of its own."""
 
+import contextlib
 import dataclasses
 import importlib
 import importlib.util
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +42,46 @@ def _module(name: str) -> Any:
     return importlib.import_module(name if "." in name else f"bench.{name}")
 
 
-def run(name: str, contestants: Sequence[Contestant], options: Options, *, repeats: int, logs: Path) -> dict[str, Any]:
-    """Run a benchmark (a name in bench/, or a dotted module path) and return what its JSON file holds."""
+def run(
+    name: str,
+    contestants: Sequence[Contestant],
+    options: Options,
+    *,
+    repeats: int,
+    logs: Path,
+    seconds: float | None = None,
+    so_far: Callable[[dict[str, Any]], object] = lambda result: None,
+) -> dict[str, Any]:
+    """Run a benchmark (a name in bench/, or a dotted module path) and return what its JSON file holds.
+
+    `seconds` takes the place of the benchmark's own limit. `so_far` is given the result after each process.
+    """
     benchmark = load(name)
     repeats = min(repeats, benchmark.repeats or repeats)
     rows = {each.name: _empty_row(each) for each in contestants}
     logs.mkdir(parents=True, exist_ok=True)
-    start = time.perf_counter()
+    start, limit = time.perf_counter(), seconds or benchmark.seconds
+
+    def allowed() -> float | None:
+        return limit and min(limit / 3, start + limit - time.perf_counter())
+
+    def result() -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "benchmark": name,
+            "about": about(name),
+            "metric": benchmark.metric,
+            "higher is better": benchmark.higher_is_better,
+            "quick": options.quick,
+            "repeats": repeats,
+            "seconds": time.perf_counter() - start,
+            "setup": prepared.get("values", {}),
+            "machine": machine.describe(),
+            **verdict.judge(benchmark, {key: row for key, row in rows.items() if _has_ended(row)}),
+        }
+
     with tempfile.TemporaryDirectory(prefix="jaxlora-bench-") as inputs:
-        prepared = _spawn(name, None, options, inputs, logs) if benchmark.prepare else {"values": {}}
+        prepared = _spawn(name, None, options, inputs, logs, allowed()) if benchmark.prepare else {"values": {}}
         if "values" not in prepared:
             for row in rows.values():
                 row.update(prepared)
@@ -59,24 +92,17 @@ def run(name: str, contestants: Sequence[Contestant], options: Options, *, repea
                 if "skipped" in row or "failed" in row or repeat >= (contestant.repeats or repeats):
                     continue
                 print(f"{name}: {contestant.name}, run {repeat + 1} of {repeats}", file=sys.stderr, flush=True)
-                reply = _spawn(name, contestant, options, inputs, logs)
+                reply = _spawn(name, contestant, options, inputs, logs, allowed())
                 if "values" in reply:
                     row["runs"].append(reply["values"])
                 else:
                     row.update(reply)
-    return {
-        "version": VERSION,
-        "benchmark": name,
-        "about": about(name),
-        "metric": benchmark.metric,
-        "higher is better": benchmark.higher_is_better,
-        "quick": options.quick,
-        "repeats": repeats,
-        "seconds": time.perf_counter() - start,
-        "setup": prepared.get("values", {}),
-        "machine": machine.describe(),
-        **verdict.judge(benchmark, rows),
-    }
+                so_far(result())
+    return result()
+
+
+def _has_ended(row: dict[str, Any]) -> bool:
+    return bool(row["runs"]) or "skipped" in row or "failed" in row
 
 
 def _empty_row(contestant: Contestant) -> dict[str, Any]:
@@ -86,8 +112,12 @@ def _empty_row(contestant: Contestant) -> dict[str, Any]:
     return row
 
 
-def _spawn(name: str, contestant: Contestant | None, options: Options, inputs: str, logs: Path) -> dict[str, Any]:
+def _spawn(
+    name: str, contestant: Contestant | None, options: Options, inputs: str, logs: Path, seconds: float | None
+) -> dict[str, Any]:
     """Run a contestant, or for None the preparation. The reply has one of the keys values, skipped and failed."""
+    if seconds is not None and seconds <= 0:
+        return {"failed": "no time was left; raise --seconds"}
     label = re.sub(r"[^\w.=-]+", "_", contestant.name) if contestant else "prepare"
     log = logs / f"{name}.{label}.log"
     with tempfile.TemporaryDirectory(prefix="jaxlora-bench-") as scratch, log.open("w") as output:
@@ -102,7 +132,9 @@ def _spawn(name: str, contestant: Contestant | None, options: Options, inputs: s
         Path(scratch, REQUEST).write_text(json.dumps(request, default=str))
         start = time.perf_counter()
         command = [sys.executable, "-m", "bench.harness.worker", scratch]
-        status = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output).returncode
+        status = _run_within(seconds, command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        if status is None:
+            return {"failed": f"stopped after {seconds:.0f} s; raise --seconds (see {log})"}
         seconds = time.perf_counter() - start
         if status != 0 or not Path(scratch, REPLY).exists():
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
@@ -111,3 +143,17 @@ def _spawn(name: str, contestant: Contestant | None, options: Options, inputs: s
     if contestant and "values" in reply:
         reply["values"]["process s"] = seconds
     return reply
+
+
+def _run_within(seconds: float | None, command: list[str], **options: Any) -> int | None:
+    """The exit status, or None if time ran out. Then its children end too, so that none keeps hold of a GPU."""
+    if seconds is None:
+        return subprocess.run(command, **options).returncode
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            return process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -95,6 +95,7 @@ class Benchmark:
     notes: Callable[[dict[str, dict[str, float]]], Sequence[str]] | None = None
     repeats: int | None = None  # A cap on --repeats, for what is slow and steady, such as peak memory.
     default: bool = True  # False: it runs only when named.
+    seconds: float | None = None  # A limit on the whole. No process may take more than a third of it.
 
     def select(self, patterns: Sequence[str]) -> list[Contestant]:
         """The contestants that match any of `patterns`, or the default ones when there are no patterns."""

@@ -51,12 +51,19 @@ def records(count: int, *, pairs: bool = False, scale: float = 1.0) -> list[dict
     ]
 
 
+def model_config(name: str) -> dict[str, Any]:
+    config: dict[str, Any] = dict(zip(_FIELDS, SHAPES[name], strict=True))
+    config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "hidden_act": "silu"}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "max_position_embeddings": 131072}
+    config |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return config
+
+
 def write_model(name: str, folder: Path) -> None:
     """Write a Llama of the shape `name`, with random bfloat16 weights and a small tokenizer, a layer to a file."""
     import ml_dtypes
     from safetensors.numpy import save_file
 
-    config = dict(zip(_FIELDS, SHAPES[name], strict=True))
     vocabulary, width, inner, layers, heads, kv_heads, tied = SHAPES[name]
     kv_width = width // heads * kv_heads
     outside = {"model.embed_tokens": (vocabulary, width), "model.norm": (width,)}
@@ -90,10 +97,7 @@ def write_model(name: str, folder: Path) -> None:
         tensors = {f"{key}.weight": tensor(shape) for key, shape in shard.items()}
         save_file(tensors, folder / file, metadata={"format": "pt"})
         homes |= dict.fromkeys(tensors, file)
-    config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "hidden_act": "silu"}
-    config |= {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "max_position_embeddings": 131072}
-    config |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(model_config(name)))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
     _write_tokenizer(folder)
 

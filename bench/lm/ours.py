@@ -74,8 +74,11 @@ def time_training(job: Job, work: Work, model: Any, adapter: Any, **options: Any
     data, compiling = load_data(work), Compiling()
     objective = jl.objectives.DPO(beta=shared.DPO_BETA) if work.objective == "dpo" else work.objective
 
+    moments: list[float] = []
+
     def run() -> list[dict[str, Any]]:
-        return jl.train(model, adapter, data, config(work, **options), objective=objective).history
+        note = [lambda _: moments.append(time.time())]
+        return jl.train(model, adapter, data, config(work, **options), objective=objective, callbacks=note).history
 
     run()
     whole = time.time() - job.started
@@ -85,6 +88,7 @@ def time_training(job: Job, work: Work, model: Any, adapter: Any, **options: Any
     seconds = time.perf_counter() - start
     losses = [record["loss"] for record in history]
     figures = work.trained(seconds=seconds, compiling=compiling.seconds, whole=whole, losses=losses)
+    figures["start-up s"] = moments[0] - job.started
     tokens = sum(record["tokens"] for record in history)
     return figures | {"tokens": [tokens], "each update s": [record["seconds"] for record in history]}
 

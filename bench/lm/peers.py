@@ -142,10 +142,11 @@ def time_training(job: Job, work: Work, warm_up: Callable[[], None], train: Call
     before = clock.now()
     warm_up()
     job.steady()
+    ready = {"start-up s": job.steady_since - job.started}
     start = clock.now()
     losses = train()
     seconds, whole = clock.now() - start, time.time() - job.started - (start - before)
-    return work.trained(seconds=seconds, compiling=clock.compiling, whole=whole, losses=losses)
+    return work.trained(seconds=seconds, compiling=clock.compiling, whole=whole, losses=losses) | ready
 
 
 def peft_loop(
@@ -153,42 +154,69 @@ def peft_loop(
     *,
     name: str = "",
     micro_batch: int | None = None,
+    slots: int | None = None,
     onednn: bool = False,
     compile: str | None = None,
     attention: str = "sdpa",
 ) -> dict[str, Any]:
-    """A bare training loop over examples of one length, with no trainer's overhead."""
+    """A bare training loop, with no trainer's overhead. `micro_batch` and `slots` bound a micro-batch."""
     import torch
 
     work = shared.load(job, name)
     device = set_up(onednn=onednn)
     model = load_adapted(work, device, attention=attention, trainable=True).train()
-    compile_model(model, compile, dynamic=False)
+    records, size = shared.read_records(work.data), work.batch_size
+    groups = [_by_length(records[n : n + size], micro_batch or size, slots) for n in range(0, len(records), size)]
+    updates = [[torch.tensor(_padded(group), device=device) for group in update] for update in groups]
+    compile_model(model, compile, dynamic=len({batch.shape for update in updates for batch in update}) > 1)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=shared.LEARNING_RATE, weight_decay=0, fused=True)
-    tokens = torch.tensor([record["input_ids"] for record in shared.read_records(work.data)], device=device)
-    micro_batch = micro_batch or work.batch_size
 
-    def backward(ids: torch.Tensor) -> torch.Tensor:
+    def backward(batch: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16, enabled=work.dtype == "bfloat16"):
-            loss = model(ids, labels=ids, use_cache=False).loss * len(ids) / work.batch_size
+            loss = model(batch[0], labels=batch[1], num_items_in_batch=labels, use_cache=False).loss
         loss.backward()
         return loss.detach()
 
+    counts = [sum((batch[1, :, 1:] >= 0).sum() for batch in update) for update in updates]
+
     def warm_up() -> None:
-        wait(backward(tokens[:micro_batch]))
+        wait(backward(updates[0][0], counts[0]))
         optimizer.zero_grad()
 
     def train() -> list[float]:
         losses = []
-        for batch in tokens.split(work.batch_size):
-            losses.append(sum(map(backward, batch.split(micro_batch))))
+        for update, labels in zip(updates, counts, strict=True):
+            losses.append(sum(backward(batch, labels) for batch in update))
             torch.nn.utils.clip_grad_norm_(weights, shared.MAX_GRAD_NORM)
             optimizer.step()
             optimizer.zero_grad()
         return torch.stack(losses).tolist()
 
     return time_training(job, work, warm_up, train)
+
+
+def _by_length(records: list[dict[str, Any]], most: int, slots: int | None) -> list[list[dict[str, Any]]]:
+    """Micro-batches of examples whose lengths are alike, which pads the least."""
+    groups: list[list[dict[str, Any]]] = []
+    for record in sorted(records, key=lambda record: -len(record["input_ids"])):
+        if (
+            not groups
+            or len(groups[-1]) == most
+            or (slots and (len(groups[-1]) + 1) * len(groups[-1][0]["input_ids"]) > slots)
+        ):
+            groups.append([])
+        groups[-1].append(record)
+    return groups
+
+
+def _padded(group: list[dict[str, Any]]) -> list[list[list[int]]]:
+    """Token ids and labels. Padding on the right needs no mask, which keeps the fastest attention kernel."""
+    length = -(-len(group[0]["input_ids"]) // 8) * 8
+    return [
+        [record.get(name, record["input_ids"]) + [filler] * (length - len(record["input_ids"])) for record in group]
+        for name, filler in (("input_ids", 0), ("labels", -100))
+    ]
 
 
 def trl(job: Job, *, name: str = "", **settings: Any) -> dict[str, Any]:

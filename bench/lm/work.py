@@ -137,6 +137,15 @@ def with_random_tokens(work: Work, length: int) -> Work:
     return work.with_records(records, tokens=rows.size, labels=rows.size - len(rows))
 
 
+def with_uneven_tokens(work: Work, median: int) -> Work:
+    """Give `work` examples of log-normal length, up to six times `median`. The first third of each is a prompt."""
+    count = work.updates * work.batch_size
+    lengths = np.clip(median * np.random.default_rng(0).lognormal(0, 0.6, count), 4, 6 * median).astype(int)
+    rows = [row[:length].tolist() for row, length in zip(random_tokens(work, count, 6 * median), lengths, strict=True)]
+    records = [{"input_ids": row, "labels": [-100] * (len(row) // 3) + row[len(row) // 3 :]} for row in rows]
+    return work.with_records(records, tokens=int(lengths.sum()), labels=int((lengths - lengths // 3).sum()))
+
+
 def read_records(path: Path) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8-sig") as lines:
         return [json.loads(line) for line in lines if line.strip()]

@@ -10,12 +10,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from jaxlora import __version__
-from jaxlora.cli import compile_cache, data_commands, demo, doctor, model_commands, train
-from jaxlora.device_memory import COMMAND_MEMORY_SHARE
+from jaxlora.cli import compile_cache, data_commands, demo, doctor, model_commands, plan, train
+from jaxlora.device_memory import COMMAND_MEMORY_SHARE, SHARE_VARIABLES, is_out_of_memory
 from jaxlora.display import ForgivingStream, printable
 from jaxlora.errors import InputError, JaxloraError, first_line
 
-_MEMORY_SHARES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses to start with both.
 _LESS_MEMORY = (
     "Lower --batch-size, --max-length or --max-new-tokens, add --quantize nf4, or take a smaller model; "
     "and check that no other program holds the memory."
@@ -29,6 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command("train")(train.train)
+app.command("plan")(plan.plan)
 app.command("eval")(data_commands.evaluate)
 app.command("generate")(model_commands.generate)
 app.command("score")(data_commands.score)
@@ -67,9 +67,9 @@ def _configure_jax(command: str | None) -> None:
     """Settings for a process that is the command's own. What the user has set stays."""
     if "jax" in sys.modules:
         return
-    if not any(map(os.environ.get, _MEMORY_SHARES)):
-        os.environ[_MEMORY_SHARES[0]] = str(COMMAND_MEMORY_SHARE)
-    if command == "doctor":  # It is often run beside a job that has the card.
+    if not any(map(os.environ.get, SHARE_VARIABLES)):
+        os.environ[SHARE_VARIABLES[0]] = str(COMMAND_MEMORY_SHARE)
+    if command in ("doctor", "plan"):  # These are often run beside a job that has the card.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # In a job of several processes, this service would swallow a SIGTERM that comes before training has started.
     os.environ.setdefault("JAX_ENABLE_PREEMPTION_SERVICE", "false")
@@ -123,7 +123,7 @@ def _explain(error: Exception) -> str | None:
     """The message for a failure of the input or the machine. Any other error is a bug, and keeps its traceback."""
     if isinstance(error, JaxloraError):
         return str(error)
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+    if is_out_of_memory(error):
         return f"Out of memory ({first_line(error)}). {_LESS_MEMORY}"
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the free space, the permissions and the disk, and run it again."

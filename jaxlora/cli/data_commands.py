@@ -15,33 +15,14 @@ from jaxlora.cli import loading
 from jaxlora.cli.flags import option
 
 
+@f.taking(f.OBJECTIVE, f.DATA, f.TEMPLATE, f.MODEL)
 def evaluate(
     context: typer.Context,
     model: f.Model,
     data: f.Data,
     adapter: f.Adapter = None,
-    objective: f.Objective = None,
     as_json: f.Json = False,
     reference: Annotated[str | None, option("For DPO, the adapter that training started from, if any.")] = None,
-    loss: f.Loss = None,
-    beta: f.Beta = None,
-    gamma: f.Gamma = None,
-    center: f.Center = None,
-    max_length: f.MaxLength = None,
-    overlong: f.Overlong = None,
-    labels: f.Labels = None,
-    columns: f.Columns = None,
-    system: f.System = None,
-    chat: f.Chat = None,
-    chat_template: f.ChatTemplate = None,
-    chat_template_kwargs: f.ChatTemplateKwargs = None,
-    keep_reasoning: f.KeepReasoning = None,
-    skip_bad: f.SkipBad = None,
-    encoding: f.Encoding = None,
-    text_as: f.TextAs = None,
-    revision: f.Revision = None,
-    dtype: f.Dtype = None,
-    quantize: f.Quantize = None,
     devices: f.Devices = None,
 ) -> None:
     """Measure the loss on a data set, with or without an adapter."""
@@ -58,23 +39,13 @@ def evaluate(
         print(f"{name}: {value:.5f}" if isinstance(value, float) else f"{name}: {value:,}")
 
 
+@f.taking(f.READING, f.TEMPLATE, f.MODEL)
 def score(
     context: typer.Context,
     model: f.Model,
     adapter: Annotated[str, option("A reward adapter's folder or Hub id.")],
     data: f.Data,
     max_length: Annotated[int | None, option("Read only this many tokens of each record. Default: all.")] = None,
-    columns: f.Columns = None,
-    system: f.System = None,
-    chat: f.Chat = None,
-    chat_template: f.ChatTemplate = None,
-    chat_template_kwargs: f.ChatTemplateKwargs = None,
-    keep_reasoning: f.KeepReasoning = None,
-    encoding: f.Encoding = None,
-    text_as: f.TextAs = None,
-    revision: f.Revision = None,
-    dtype: f.Dtype = None,
-    quantize: f.Quantize = None,
 ) -> None:
     """Score records with a reward adapter. It writes a JSON line for each, in order."""
     from jaxlora.data import load_inputs
@@ -87,6 +58,7 @@ def score(
         print(_json_line({"index": index, "score": value}))
 
 
+@f.taking(f.DATA, f.TEMPLATE)
 def inspect(
     context: typer.Context,
     model: f.Model,
@@ -95,18 +67,6 @@ def inspect(
     show: Annotated[int | None, option("How many examples to print. Default: 3.")] = None,
     as_json: f.Json = False,
     batch_size: f.BatchSize = None,
-    max_length: f.MaxLength = None,
-    overlong: f.Overlong = None,
-    labels: f.Labels = None,
-    columns: f.Columns = None,
-    system: f.System = None,
-    chat: f.Chat = None,
-    chat_template: f.ChatTemplate = None,
-    chat_template_kwargs: f.ChatTemplateKwargs = None,
-    keep_reasoning: f.KeepReasoning = None,
-    skip_bad: f.SkipBad = None,
-    encoding: f.Encoding = None,
-    text_as: f.TextAs = None,
     revision: f.Revision = None,
 ) -> None:
     """Show what would be trained on. No weights are loaded."""

@@ -1,5 +1,8 @@
 """The flags that several commands take. A flag that is left out is None, so that the library's default holds."""
 
+import inspect
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -9,10 +12,38 @@ def option(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
+def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add groups of flags to a command, after its own. It finds their values with `given`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters
+
+        def call(**values: Any) -> None:
+            command(**{name: values[name] for name in own})
+
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            for group in groups
+            for name, flag in group.items()
+        ]
+        call.__doc__ = command.__doc__
+        call.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in [*own.values(), *added]}
+        return call
+
+    return decorate
+
+
 def given(context: typer.Context) -> dict[str, Any]:
     """The flags that were given, by their parameters' names."""
     values = {name: list(value) if isinstance(value, tuple) else value for name, value in context.params.items()}
-    return {name: value for name, value in values.items() if value is not None and value != []}
+    flags: dict[str, Any] = {name: value for name, value in values.items() if value is not None and value != []}
+    targets = flags.get("target_modules", "all-linear")
+    if targets.lower() != "all-linear" and re.fullmatch(r"[\w.,\s]+", targets):
+        flags["target_modules"] = targets.replace(",", " ").split()
+    if "lora_alpha" in flags and flags["lora_alpha"].is_integer():
+        flags["lora_alpha"] = int(flags["lora_alpha"])  # PEFT's field is an int, and some readers insist.
+    return flags
 
 
 MODEL_HELP = "A Hub id or a folder."
@@ -58,3 +89,44 @@ Loss = Annotated[str | None, option("DPO's loss: sigmoid (default), ipo, hinge, 
 Beta = Annotated[float | None, option("DPO's beta. Default: 0.1, or 2 for simpo.")]
 Gamma = Annotated[float | None, option("SimPO's target margin. Default: 0.5.")]
 Center = Annotated[float | None, option("How strongly a reward model's scores are pulled to 0. Default: 0.")]
+
+RANK = 16
+
+# Groups of flags, by the names of the settings that they give.
+MODEL = {"revision": Revision, "dtype": Dtype, "quantize": Quantize}
+TEMPLATE = {"chat_template": ChatTemplate, "chat_template_kwargs": ChatTemplateKwargs}
+READING = {
+    "columns": Columns,
+    "system": System,
+    "chat": Chat,
+    "keep_reasoning": KeepReasoning,
+    "encoding": Encoding,
+    "text_as": TextAs,
+}
+DATA = {"max_length": MaxLength, "overlong": Overlong, "labels": Labels, "skip_bad": SkipBad, **READING}
+OBJECTIVE = {"objective": Objective, "loss": Loss, "beta": Beta, "gamma": Gamma, "center": Center}
+LORA = {
+    "r": Annotated[int | None, option(f"The adapter's rank. Default: {RANK}.", "--rank")],
+    "lora_alpha": Annotated[float | None, option("Default: twice the rank.", "--alpha")],
+    "target_modules": Annotated[
+        str | None, option("Names such as q_proj,v_proj, a regular expression, or all-linear (default).", "--targets")
+    ],
+    "lora_dropout": Annotated[float | None, option("Dropout on the adapter's input. Default: 0.", "--dropout")],
+    "use_dora": Annotated[bool | None, option("Train a magnitude too (DoRA).", "--dora/--no-dora")],
+    "use_rslora": Annotated[bool | None, option("Scale by alpha / sqrt(rank).", "--rslora/--no-rslora")],
+}
+ROWS = {
+    "remat": Annotated[str | None, option("What the backward pass recomputes: none, matmuls or full.")],
+    "row_length": Annotated[int | None, option("Tokens in a packed row. Default: automatic.")],
+    "rows_per_device": Annotated[int | None, option("Rows in a micro-batch. Default: automatic.")],
+    "reproducible": Annotated[
+        bool | None, option("The same bits on any number of devices.", "--reproducible/--no-reproducible")
+    ],
+}
+JOB = {
+    "distributed": Annotated[bool | None, option("Join the job that the environment describes.", "--distributed")],
+    "coordinator": Annotated[str | None, option("Where process 0 listens.", metavar="HOST:PORT")],
+    "processes": Annotated[int | None, option("How many processes the job has.")],
+    "process_id": Annotated[int | None, option("This process's number, from 0.")],
+    "timeout": Annotated[int | None, option("Seconds until a silent peer ends the job. Default: 60.")],
+}

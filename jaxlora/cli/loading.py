@@ -6,28 +6,35 @@ from pathlib import Path
 from typing import Any
 
 import jaxlora as jl
+from jaxlora.cli import flags as f
 from jaxlora.errors import InputError
 
 Flags = Mapping[str, Any]
 
-MODEL_FLAGS = ("dtype", "quantize", "revision")
-DATA_FLAGS = (
-    "max_length",
-    "overlong",
-    "labels",
-    "columns",
-    "system",
-    "chat",
-    "skip_bad",
-    "encoding",
-    "text_as",
-    "keep_reasoning",
-)
-OBJECTIVE_FLAGS = ("loss", "beta", "gamma", "center")
+MODEL_FLAGS, DATA_FLAGS = tuple(f.MODEL), tuple(f.DATA)
+OBJECTIVE_FLAGS = tuple(name for name in f.OBJECTIVE if name != "objective")
 
 
 def chosen(flags: Flags, names: Iterable[str]) -> dict[str, Any]:
     return {name: flags[name] for name in names if name in flags}
+
+
+def fields_of(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def train_config(flags: Flags) -> Any:
+    return jl.TrainConfig(**chosen(flags, fields_of(jl.TrainConfig)))
+
+
+def lora_settings(flags: Flags) -> dict[str, Any]:
+    return chosen(flags, fields_of(jl.LoraConfig))
+
+
+def lora_config(flags: Flags) -> Any:
+    settings = lora_settings(flags)
+    config = dataclasses.replace(jl.LoraConfig(r=f.RANK, target_modules="all-linear"), **settings)
+    return dataclasses.replace(config, lora_alpha=settings.get("lora_alpha", 2 * config.r))
 
 
 def start_devices(flags: Flags) -> None:

@@ -1,13 +1,12 @@
 """`--config`: taking back the settings.json of an earlier run, and recording what only the command knows."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jaxlora as jl
-from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags, chosen
+from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags, chosen, fields_of
 from jaxlora.errors import InputError, check_choice, suggest
 
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
@@ -16,10 +15,6 @@ _LISTS = ("data", "eval_data", "columns")
 _TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding", "text_as")
 # A flag on the command line also displaces these recorded ones.
 _RIVALS = {"steps": "epochs", "epochs": "steps", "eval_data": "eval_fraction", "eval_fraction": "eval_data"}
-
-
-def fields_of(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
 
 
 def notes(flags: Flags) -> dict[str, Any]:

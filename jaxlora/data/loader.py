@@ -15,7 +15,7 @@ from jaxlora.data.dataset import Dataset, permutation
 from jaxlora.data.forest import fill_row
 from jaxlora.data.packing import Round, to_items
 from jaxlora.data.row_lengths import plan
-from jaxlora.errors import InputError, check_number
+from jaxlora.errors import InputError, check_choice, check_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Loader:
         check_number("seed", seed, whole=True, least=0)
         for field in ("row_length", "rows_per_device", "devices"):
             check_number(field, getattr(layout, field), whole=True, least=1)
+        check_choice("max_shapes", layout.max_shapes, (None, 1, 2))
         if reference is not None and (reference := np.asarray(reference, np.float32)).shape != (data.n_sequences,):
             raise InputError(
                 f"reference has shape {reference.shape}; it needs one value for each of {data.n_sequences} sequences."

@@ -17,6 +17,10 @@ _RUN = 200  # The fewest updates that a run is taken to have.
 _SHAPES = 6  # At most, when some examples need long rows.
 _STEPS_DOWN = [(0, 2), (0, 1, 2), (0, 1, 3), (0, 1, 2, 3), (0, 1, 3, 4), (0, 2, 3, 5)]
 _COMPILE_COST = 600  # Compiling one more shape takes about as long as training on this many slots.
+# For a run with few shapes, as on a GPU.
+_ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES = 256, 2**16
+_CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row.
+_SECOND_SHAPE_COST = 0.02  # The share of the work that a second length must save.
 
 
 def _round_up(value: float, grain: int) -> int:
@@ -36,10 +40,14 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     slots = data.each("slots" if layout.share_prefixes or data.kind == "sft" else "tokens")
     # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
     top = max(top, min(2 * top, _round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
+    if layout.max_shapes is not None and len(slots):
+        top = max(top, _round_up(slots.min(), grain))
+        usual = _few_lengths(slots[slots <= top], batch_size, width, int(prefix), top, grain, layout.max_shapes)
+        return Packer(usual, _long_lengths(slots[slots > usual[0]], grain, layout.max_shapes), width, room)
     needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
     top = min(top, _round_up(max(needed, slots[slots <= top].max(initial=0)), grain))
 
-    long = _long_lengths(slots[slots > top], grain)
+    long = _long_lengths(slots[slots > top], grain, 4)
     options = [Packer(usual, long, width, room) for usual in _menus(top, grain, max(2, min(4, _SHAPES - len(long))))]
     if len(options) == 1:
         return options[0]
@@ -60,6 +68,36 @@ def _menus(top: int, grain: int, most: int) -> list[tuple[int, ...]]:
     return sorted(menus, key=lambda lengths: (len(lengths), lengths))
 
 
+def _few_lengths(
+    slots: np.ndarray, batch_size: int, width: int, prefix: int, top: int, grain: int, most: int
+) -> tuple[int, ...]:
+    """The one or two lengths that cost least over many updates of examples with these `slots`, longest first.
+
+    With so few, a rare update that spills into another micro-batch matters, so more are tried than could be packed.
+    """
+    size = min(batch_size, len(slots))
+    count = max(1, min(_ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES // size))
+    epochs = [permutation(len(slots), 0, 2, epoch) for epoch in range(-(-count * size // len(slots)))]
+    updates = np.sort(np.maximum(slots[np.concatenate(epochs)[: count * size]] - prefix, 0).reshape(count, size))
+    # What each row of a micro-batch would have to hold, if the examples were dealt out from the longest down.
+    loads = np.zeros((count, width), np.int64)
+    for examples in updates.T[::-1]:
+        loads[np.arange(count), loads.argmin(1)] += examples
+    needed, largest = loads.max(1), updates[:, -1] + prefix
+
+    def cost(lengths: tuple[int, ...]) -> float:
+        long, short = (max(length - prefix, 1) for length in (lengths[0], lengths[-1]))
+        longs = np.maximum(-(-needed // long) - np.arange(3)[:, None], largest > lengths[-1])
+        shorts = np.maximum(-((longs * long - needed) // short), 0)
+        each = (longs * (lengths[0] + _CALL_COST) + shorts * (lengths[-1] + _CALL_COST)).min(0).mean()
+        return each * (1 + _SECOND_SHAPE_COST * (len(lengths) - 1))
+
+    step = _round_up(top / 64, grain)
+    longs = {*range(top, int(slots.max()) - 1, -step), _round_up(slots.max(), grain)}
+    pairs = [(long, short) for long in longs for short in range(step, long, step) if short > prefix and most > 1]
+    return min(sorted([*((long,) for long in longs), *pairs]), key=cost)
+
+
 def _sample(data: Dataset, batch_size: int, share: bool) -> list[list[Item]]:
     """Typical updates. They do not depend on the run's seed, so neither do the shapes."""
     size = min(batch_size, len(data))
@@ -68,8 +106,8 @@ def _sample(data: Dataset, batch_size: int, share: bool) -> list[list[Item]]:
     return [to_items([data[index] for index in order[start : start + size]], share=share) for start in starts]
 
 
-def _long_lengths(slots: np.ndarray, grain: int) -> tuple[int, ...]:
-    """Lengths for the examples that outgrow the usual row: the longest, and up to three more that pay their way."""
+def _long_lengths(slots: np.ndarray, grain: int, most: int) -> tuple[int, ...]:
+    """Lengths for the examples that outgrow the usual row: the longest, and others that pay their way."""
     sizes, counts = np.unique(-(-slots // grain) * grain, return_counts=True)
     chosen = sizes[-1:].tolist()
 
@@ -77,7 +115,7 @@ def _long_lengths(slots: np.ndarray, grain: int) -> tuple[int, ...]:
         ordered = np.sort(lengths)
         return int(ordered[np.searchsorted(ordered, sizes)] @ counts)
 
-    while 0 < len(chosen) < 4:
+    while 0 < len(chosen) < most:
         extra = min(sizes.tolist(), key=lambda size: padded([*chosen, size]))
         if padded(chosen) - padded([*chosen, extra]) < 2 * _COMPILE_COST:  # Other examples fill about half the gap.
             break

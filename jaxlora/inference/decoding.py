@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.inference.sampling import Sampling, pick
+from jaxlora.kernels import default_device
+from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.cache import Memory, advance, pad_prompts, read_prompts, remember, round_up
 from jaxlora.models.model import Model
@@ -50,8 +53,9 @@ def continuations(request: Request, *, batch_size: int, stride: int = STRIDE) ->
     rows = min(batch_size, _power_of_two(count))
     # Similar lengths waste little padding together, and equal prompts are read once.
     order = sorted(range(count), key=lambda number: (len(request.prompts[number]), request.prompts[number]))
-    for start in range(0, count, rows):
-        yield from _batch(request, order[start : start + rows], rows, stride)
+    with advising("generating", default_device(), "lower batch_size or max_new_tokens", "quantise the model"):
+        for start in range(0, count, rows):
+            yield from _batch(request, order[start : start + rows], rows, stride)
 
 
 def _power_of_two(count: int) -> int:
@@ -105,7 +109,7 @@ def _choose(logits: jax.Array, rules: _Rules, step: jax.Array, going: jax.Array)
     return jnp.where(going, jnp.where(jnp.isfinite(logits.sum(-1)), tokens, _NOT_FINITE), _STOPPED)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@functools.partial(KernelJit, donate_argnums=1)
 def _continue(
     weights: Weights, memory: Memory, last: jax.Array, rules: _Rules, step: jax.Array, count: jax.Array
 ) -> tuple[Memory, jax.Array, jax.Array]:

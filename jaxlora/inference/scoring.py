@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxlora.batch import Batch
+from jaxlora.batch import Batch, Layout
 from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
+from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
+from jaxlora.kernels import default_device
+from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import bind
 from jaxlora.models.decoder import Bound, packed_states
@@ -69,7 +72,7 @@ def _last(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
 _POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(KernelJit, static_argnums=3)
 def _read(model: Model, bound: Bound, batch: Batch, reader: Reader) -> jax.Array:
     tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
     return reader(bound, packed_states(model, bound, tokens, positions, end), batch)
@@ -92,8 +95,10 @@ def _read_each(
     results = np.zeros(len(data) if reader is read_scores else (len(data), model.config.hidden_size), np.float32)
     if not len(data):
         return results
-    bound, loader = bind(model, adapter), Loader(data, batch_size=_PACKED_TOGETHER, shuffle=False)
+    layout = Layout(row_length=model.kernels.row_length, max_shapes=model.kernels.max_shapes)
+    bound, loader = bind(model, adapter), Loader(data, batch_size=_PACKED_TOGETHER, layout=layout, shuffle=False)
     with (
+        advising("scoring", default_device(), "lower max_length", "quantise the model"),
         tqdm(total=len(data), unit=" inputs", disable=not progress, leave=False) as bar,
         contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates,
     ):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxlora.device_memory import ADAPTER_COPIES, bytes_of, memory_limit, spelt_size
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
+from jaxlora.kernels import default_device
+from jaxlora.kernels.weights import dense
 from jaxlora.lora.config import LoraConfig, checked_config
-from jaxlora.lora.quantize import dense
 from jaxlora.lora.sites import (
     SCORE,
     Base,
@@ -111,17 +113,36 @@ def from_tensors(
     tensors: Mapping[str, np.ndarray], config: LoraConfig, sites: tuple[Site, ...], base_name: str | None
 ) -> Adapter:
     """The adapter holding `tensors`, which must have the names and shapes that `entries` lists."""
+
+    def filled(shape: tuple[int, ...], group: list[Entry]) -> jax.Array:
+        stack = np.zeros(shape, np.float32)
+        for entry in group:
+            stack[entry.index] = tensors[entry.key]
+        return jax.device_put(stack)
+
+    return Adapter(_stacks(config, sites, filled), config, sites, base_name)
+
+
+def outline_adapter(base: Base, config: LoraConfig) -> Adapter:
+    """What `init_adapter` would give, with shapes in place of arrays."""
+    sites = adaptable_sites(base, config)
+    check_every_name_matches(config, sites)
+    weights = _stacks(config, sites, lambda shape, _: jax.ShapeDtypeStruct(shape, np.float32))
+    return Adapter(weights, config, sites, base.name)
+
+
+def _stacks(
+    config: LoraConfig, sites: tuple[Site, ...], make: Callable[[tuple[int, ...], list[Entry]], Any]
+) -> dict[str, dict[str, Any]]:
+    """`Adapter.weights`, each made from its shape and the entries that it holds."""
     groups: dict[tuple[Site, str], list[Entry]] = {}
     for entry in entries(config, sites):
         groups.setdefault((entry.site, entry.part), []).append(entry)
-    weights: dict[str, dict[str, jax.Array]] = {}
+    weights: dict[str, dict[str, Any]] = {}
     for (site, part), group in groups.items():
-        shape = tuple(np.max([entry.shape for entry in group], axis=0))
-        stack = np.zeros(shape if site.layers is None else (site.layers, *shape), np.float32)
-        for entry in group:
-            stack[entry.index] = tensors[entry.key]
-        weights.setdefault(site.name, {})[part] = jax.device_put(stack)
-    return Adapter(weights, config, sites, base_name)
+        shape = tuple(map(max, zip(*(entry.shape for entry in group), strict=True)))
+        weights.setdefault(site.name, {})[part] = make(shape if site.layers is None else (site.layers, *shape), group)
+    return weights
 
 
 def as_base(model: Any) -> Base:
@@ -145,8 +166,9 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
     check_number("seed", seed, whole=True, least=0)
     config = checked_config(config)
     base = as_base(model)
-    sites = adaptable_sites(base, config)
-    check_every_name_matches(config, sites)
+    outline = outline_adapter(base, config)
+    _check_trainable(outline)
+    sites = outline.sites
     tensors: dict[str, np.ndarray] = {}
     factors: dict[str, np.ndarray] = {}  # The latest A and B, which a magnitude follows.
     scales = {target.site: target.scales for target in find_targets(config, sites)}
@@ -162,6 +184,16 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
         else:
             tensors[entry.key] = base_array(base, entry.site, entry.part, entry.layer)
     return from_tensors(tensors, config, sites, base.name)
+
+
+def _check_trainable(outline: Adapter) -> None:
+    """Refuse an adapter that could never be trained here, before any memory is taken for it."""
+    need, limit = ADAPTER_COPIES * bytes_of(jax.tree.leaves(outline)), memory_limit(default_device())
+    if need > limit:
+        raise InputError(
+            f"With r={outline.config.r}, the adapter has {outline.parameter_count():,} parameters. Training it needs "
+            f"{spelt_size(need)}, but the device has {spelt_size(limit)}. Lower the rank, which is usually 8 to 64."
+        )
 
 
 def add_head(model: Any, adapter: Adapter, *, seed: int = 0) -> Adapter:

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
+from jaxlora.kernels import Kernels, default_device
+from jaxlora.kernels.matmul import matmul
+from jaxlora.kernels.weights import Weight, dense, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
-from jaxlora.lora.products import through, times
-from jaxlora.lora.quantize import Weight, dense
 from jaxlora.lora.sites import Base, Target
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
 # adapted "A" [r, in], "B" [r, out] with the scale folded in, and DoRA's "gain" [out]. B lies that way round because XLA
 # would otherwise transpose the wide output gradient to find B's, which took a quarter of a step on a CPU.
 Module = Mapping[str, Any]
-KEEP = "keep"  # Marks the values that are dear to recompute in the backward pass.
 
 
 def check_fits(base: Base, adapter: Adapter) -> None:
@@ -99,44 +99,54 @@ def spread(vector: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def project(
+    kernels: Kernels,
     module: Module,
     x: jax.Array,
     *,
     dropout: float = 0.0,
     key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
+    reduced: jax.Array | None = None,
 ) -> jax.Array:
-    """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R."""
+    """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R.
+
+    `reduced` is x through the module's A, if `reduce_together` has already found that.
+    """
     weight = module["weight"]
-    y = through(x, weight, out_dtype)
+    y = kernels.linear(x, weight, out_dtype)
     if "A" in module:
         dropped = x
         if dropout and key is not None:
             dropped = jnp.where(jax.random.bernoulli(key, 1 - dropout, x.shape), x / (1 - dropout), 0)
-        delta = times(checkpoint_name(through(dropped, module["A"]), KEEP), module["B"], out_dtype)
+        reduced = kernels.linear(dropped, module["A"]) if reduced is None else reduced
+        delta = matmul(kernels.keep(reduced), module["B"], out_dtype)
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
             gain = spread(module["gain"], y)
-            rescaled = y if dropped is x else through(dropped, weight, out_dtype)
-            delta = ((gain - 1) * checkpoint_name(rescaled, KEEP) + gain * delta).astype(y.dtype)
+            rescaled = y if dropped is x else kernels.linear(dropped, weight, out_dtype)
+            delta = ((gain - 1) * kernels.keep(rescaled) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:
         y = y + spread(module["bias"], y).astype(y.dtype)
     return y
 
 
+def reduce_together(kernels: Kernels, modules: Mapping[str, Module], x: jax.Array) -> dict[str, jax.Array]:
+    """x through the A of each adapted module, in one product. The backward pass then writes x's gradient only once."""
+    factors = {name: module["A"] for name, module in modules.items() if "A" in module}
+    if len(factors) < 2 or len({a.shape[:-2] for a in factors.values()}) > 1:
+        return {}
+    joined = kernels.linear(x, jnp.concatenate(list(factors.values()), axis=-2))
+    return dict(
+        zip(factors, jax.lax.split(joined, [a.shape[-2] for a in factors.values()], joined.ndim - 1), strict=True)
+    )
+
+
 def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The adapted embedding of tokens [R, T]. An id outside the table gives NaN, never another token's vector."""
-
-    def rows(table: Weight, ids: jax.Array) -> jax.Array:
-        if len(table.shape) == 3:
-            return jax.vmap(rows)(table, ids)
-        found = dense(jax.tree.map(lambda array: jnp.take(array, ids, axis=0, mode="clip"), table), table.dtype)
-        return jnp.where(((ids >= 0) & (ids < table.shape[0]))[..., None], found, np.nan)
-
-    x = rows(module["weight"], tokens)
+    x = take_rows(module["weight"], tokens)
     if "A" in module:
-        x = x + times(rows(module["A"].mT, tokens), module["B"])
+        x = x + matmul(take_rows(module["A"].mT, tokens), module["B"])
     if "gain" in module:
         x = x * spread(module["gain"], x)
     return x.astype(dtype)
@@ -164,5 +174,6 @@ def merge(model: Any, adapter: Adapter) -> Any:
     modules = {}
     for name, bound in bind(base, adapter).items():
         frozen = jax.lax.stop_gradient(base.module(name))
-        modules[name] = _merge_site(frozen | bound, kinds[name] == "embedding", frozen["weight"].dtype)
+        with advising("merging", default_device(), 'load and merge under jax.default_device("cpu")'):
+            modules[name] = _merge_site(frozen | bound, kinds[name] == "embedding", frozen["weight"].dtype)
     return base.with_modules(modules)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxlora.errors import InputError
+from jaxlora.kernels import Kernels
 from jaxlora.lora.apply import Module, project
 from jaxlora.lora.trees import Path, dotted
 
@@ -28,7 +29,7 @@ class _AdaptedLinear(nnx.Linear):
         module = {part: variable[...] for part, variable in self.parts.items()}
         x = self.promote_dtype((inputs, module["weight"], module.get("bias")), dtype=self.dtype)[0]
         rows = jnp.reshape(x, (1, -1, x.shape[-1]))
-        y = project(module, rows, dropout=self.dropout, key=self.key, out_dtype=self.preferred_element_type)
+        y = project(Kernels(), module, rows, dropout=self.dropout, key=self.key, out_dtype=self.preferred_element_type)
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

@@ -12,10 +12,10 @@ from flax import struct
 
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
+from jaxlora.kernels.compiling import KernelJit
+from jaxlora.kernels.mask import Mask
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.attention import KERNELS
 from jaxlora.models.decoder import check_tokens, logits_of, run_decoder
-from jaxlora.models.mask import HIDDEN, Mask
 from jaxlora.models.model import Model
 from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out
 
@@ -123,7 +123,7 @@ def pad_prompts(model: Model, prompts: Sequence[Any]) -> tuple[jax.Array, np.nda
     return check_tokens(model, [np.pad(prompt, (0, width - len(prompt))) for prompt in prompts]), lengths
 
 
-@jax.jit
+@KernelJit
 def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array) -> tuple[jax.Array, ...]:
     """The logits after each prompt, and keys and values [layers, R, key heads, T, head]."""
     config, (rows, width) = model.config, tokens.shape
@@ -132,7 +132,7 @@ def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array
 
     def attend(seen: Any, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[jax.Array, Any]:
         seen = tuple(stack.at[layer].set(new.swapaxes(1, 2)) for stack, new in zip(seen, (k, v), strict=True))
-        return KERNELS[model.attention](q, k, v, Mask(end, positions, window)), seen
+        return model.kernels.attend(q, k, v, Mask(end, positions, window)), seen
 
     empty = jnp.zeros((config.num_hidden_layers, rows, config.num_key_value_heads, width, config.head_dim), model.dtype)
     states, seen = run_decoder(model, bound, tokens, positions, attend, (empty, empty))
@@ -167,7 +167,8 @@ def advance(weights: Weights, memory: Memory, tokens: jax.Array) -> tuple[jax.Ar
         keys[group] = keys[group].at[index, heads, :, slots].set(k.reshape(len(heads), -1), unique_indices=True)
         values[group] = values[group].at[index, heads, slots].set(v.reshape(len(heads), -1), unique_indices=True)
         visible = age >= 0 if window is None else (age >= 0) & (age < window)
-        out = _attend(q.reshape(len(heads), -1, config.head_dim), keys[group][index], values[group][index], visible)
+        grouped = q.reshape(len(heads), -1, config.head_dim)
+        out = weights.kernels.attend_to_cache(grouped, keys[group][index], values[group][index], visible)
         return out.reshape(q.shape), Memory(tuple(keys), tuple(values), positions)
 
     model, bound, layers = weights.model, weights.bound, weights.layers or None
@@ -176,13 +177,5 @@ def advance(weights: Weights, memory: Memory, tokens: jax.Array) -> tuple[jax.Ar
     return logits, dataclasses.replace(memory, lengths=positions + 1)
 
 
-def _attend(q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
-    """Two plain batched products, for which XLA has no reason to transpose, and so copy, the cache."""
-    precision = "highest" if q.dtype == jnp.float32 else None
-    scores = jnp.matmul(q, keys, precision=precision, preferred_element_type=jnp.float32)
-    shares = jax.nn.softmax(jnp.where(visible, scores, HIDDEN))
-    return jnp.matmul(shares.astype(values.dtype), values, precision=precision)
-
-
-_advance = jax.jit(advance)
-_advance_in_place = jax.jit(advance, donate_argnums=1)
+_advance = KernelJit(advance)
+_advance_in_place = KernelJit(advance, donate_argnums=1)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxlora.errors import InputError, check_choice, check_number
+from jaxlora.kernels import Heads
 from jaxlora.lora.sites import Site
 from jaxlora.models.families import FAMILIES, Family
 from jaxlora.models.rope import Rope, read_rope
@@ -56,6 +57,10 @@ class ModelConfig:
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_attention_heads, self.num_key_value_heads, self.head_dim)
 
     @functools.cached_property
     def sites(self) -> tuple[Site, ...]:

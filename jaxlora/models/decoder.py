@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxlora.errors import InputError, check_choice
+from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.matmul import KEEP
+from jaxlora.kernels.scopes import stage
+from jaxlora.kernels.weights import Compact
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import KEEP, Module, bind, look_up, project, spread
-from jaxlora.lora.quantize import Halved
-from jaxlora.models.attention import KERNELS
+from jaxlora.lora.apply import Module, bind, look_up, project, reduce_together, spread
 from jaxlora.models.config import ACTIVATIONS, EMBEDDING, FINAL_NORM, HEAD, LAYER, ModelConfig
-from jaxlora.models.mask import Mask
 from jaxlora.models.model import Model
 from jaxlora.models.rope import rotate
 
@@ -39,6 +39,7 @@ def stacked_layers(model: Model, bound: Bound) -> dict[str, Module]:
     return {name.removeprefix(LAYER): module_of(model, bound, name) for name in model.weights if LAYER in name}
 
 
+@stage("norm")
 def _norm(config: ModelConfig, module: Module, x: jax.Array) -> jax.Array:
     weight = spread(module["weight"].astype(jnp.float32) + config.family.norm_offset, x)
     wide = x.astype(jnp.float32)
@@ -47,7 +48,7 @@ def _norm(config: ModelConfig, module: Module, x: jax.Array) -> jax.Array:
 
 
 def _layer(
-    config: ModelConfig,
+    model: Model,
     modules: Mapping[str, Module],
     x: jax.Array,
     rope: jax.Array,
@@ -55,25 +56,42 @@ def _layer(
     dropout: float,
     key: jax.Array | None,
 ) -> tuple[jax.Array, Any]:
-    def linear(name: str, x: jax.Array) -> jax.Array:
+    config, kernels = model.config, model.kernels
+
+    def linear(name: str, x: jax.Array, reduced: jax.Array | None = None) -> jax.Array:
         own_key = None if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()))
-        return checkpoint_name(project(modules[name], x, dropout=dropout, key=own_key), KEEP)
+        with jax.named_scope(name):
+            return project(kernels, modules[name], x, dropout=dropout, key=own_key, reduced=reduced)
+
+    def linears(names: Sequence[str], x: jax.Array) -> tuple[jax.Array, ...]:
+        """Several maps of one input. With dropout, each adapter sees another input."""
+        together = kernels.joins_adapters and key is None
+        reduced = reduce_together(kernels, {name: modules[name] for name in names}, x) if together else {}
+        return tuple(linear(name, x, reduced.get(name)) for name in names)
 
     def norm(name: str, x: jax.Array) -> jax.Array:
         return _norm(config, modules[name], x)
 
-    sandwich = config.family.sandwich_norms
+    # Where a norm follows a product, the backward pass needs its input. Elsewhere, keeping a later value saves work.
+    head_norms, sandwich = config.family.head_norms, config.family.sandwich_norms
     h = norm("input_layernorm", x)
-    q, k, v = (linear(f"self_attn.{name}_proj", h).reshape(len(x), -1, config.head_dim) for name in "qkv")
-    if config.family.head_norms:
-        q, k = norm("self_attn.q_norm", q), norm("self_attn.k_norm", k)
-    h, carry = attend(rotate(q, rope * config.attention_scale), rotate(k, rope), v)
+    q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in linears([f"self_attn.{n}_proj" for n in "qkv"], h))
+    if head_norms:
+        q, k = norm("self_attn.q_norm", kernels.keep(q)), norm("self_attn.k_norm", kernels.keep(k))
+    with jax.named_scope("rope"):
+        q, k = rotate(q, rope * config.attention_scale), rotate(k, rope)
+    with jax.named_scope("attention"):
+        q, k = (q, k) if head_norms else kernels.keep((q, k))
+        h, carry = attend(q, k, kernels.keep(v))
     h = linear("self_attn.o_proj", h.reshape(len(x), -1))
-    x = x + (norm("post_attention_layernorm", h) if sandwich else h)
+    x = x + norm("post_attention_layernorm", kernels.keep(h)) if sandwich else kernels.keep(x + h)
 
     h = norm("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm", x)
-    h = linear("mlp.down_proj", ACTIVATIONS[config.activation](linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h))
-    return x + (norm("post_feedforward_layernorm", h) if sandwich else h), carry
+    gate, up = kernels.keep(linears(["mlp.gate_proj", "mlp.up_proj"], h))
+    with jax.named_scope("activation"):
+        h = ACTIVATIONS[config.activation](gate) * up
+    h = linear("mlp.down_proj", h)
+    return x + (norm("post_feedforward_layernorm", kernels.keep(h)) if sandwich else h), carry
 
 
 def run_decoder(
@@ -94,17 +112,19 @@ def run_decoder(
     """
     config = model.config
     # Rows are joined end to end: on a CPU, XLA sums over [1, T, hidden] some twenty times slower than over [T, hidden].
-    x = look_up(module_of(model, bound, EMBEDDING), tokens, model.dtype).reshape(tokens.size, -1)
+    with jax.named_scope("embedding"):
+        x = look_up(module_of(model, bound, EMBEDDING), tokens, model.dtype).reshape(tokens.size, -1)
     if config.family.scaled_embedding:
         x = x * math.sqrt(config.hidden_size)
     rope, windowed_rope = (each.tables(jnp.ravel(positions)) for each in (config.rope, config.windowed_rope))
     windows = np.array([window or _NO_WINDOW for window in config.windows], np.int32) if any(config.windows) else None
     stacks = stacked_layers(model, bound)
-    halved = {name: module["weight"].bits for name, module in stacks.items() if isinstance(module["weight"], Halved)}
+    # These are read inside the step, from their stacks, which lets a kernel read a layer where it lies.
+    compact = {name: module["weight"] for name, module in stacks.items() if isinstance(module["weight"], Compact)}
 
     def step(state: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
         (x, carry), (index, modules, window) = state, layer
-        modules = modules | {name: modules[name] | {"weight": Halved(bits, index)} for name, bits in halved.items()}
+        modules = modules | {name: modules[name] | {"weight": stack.at_layer(index)} for name, stack in compact.items()}
         own_rope = rope if window is None else jnp.where(window < _NO_WINDOW, windowed_rope, rope)
         own_key = jax.random.fold_in(key, index) if dropout and key is not None else None
 
@@ -112,7 +132,7 @@ def run_decoder(
             q, k, v = (each.reshape(*tokens.shape, *each.shape[1:]) for each in heads)
             return attend(carry, index, q, k, v, window)
 
-        return _layer(config, modules, x, own_rope, own_attend, dropout, own_key), None
+        return _layer(model, modules, x, own_rope, own_attend, dropout, own_key), None
 
     if layers is None:
         indices = np.arange(config.num_hidden_layers, dtype=np.int32)
@@ -145,14 +165,15 @@ def packed_states(
     """Final hidden states [R, T, hidden] of packed rows, laid out as in `Batch`."""
 
     def attend(_: None, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[jax.Array, None]:
-        return KERNELS[model.attention](q, k, v, Mask(end, positions, window)), None
+        return model.kernels.attend(q, k, v, Mask(end, positions, window)), None
 
     return run_decoder(model, bound, tokens, positions, attend, dropout=dropout, key=key)[0]
 
 
+@stage("head")
 def logits_of(model: Model, bound: Bound, states: jax.Array) -> jax.Array:
     """Float32 logits [R, T, vocabulary] of final hidden states."""
-    return project(module_of(model, bound, HEAD), states, out_dtype=jnp.float32)
+    return project(model.kernels, module_of(model, bound, HEAD), states, out_dtype=jnp.float32)
 
 
 def check_tokens(model: Model, token_ids: Any) -> jax.Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 from flax import struct
 
+from jaxlora.device_memory import advising
 from jaxlora.display import Summarised
-from jaxlora.lora.quantize import Halved, Quantized
+from jaxlora.kernels import Kernels, default_device, kernels_for
+from jaxlora.kernels.quantize import Quantized
+from jaxlora.kernels.weights import Compact, host_pieces
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import EMBEDDING, HEAD, LAYER, ModelConfig
 from jaxlora.stored_names import stored_as
-
-_HASHED_AT_ONCE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +37,14 @@ class Model(Summarised):
     """A pytree of weights, by Hugging Face module path: `weights["model.layers.*.mlp.up_proj"]["weight"]`.
 
     A `*` stands for every layer, stacked on the first axis. A tied head has no entry. A matrix that is held in fewer
-    bits is a `Halved` or a `Quantized`, and not an array.
+    bits is a `Compact`, and not an array.
     """
 
     weights: dict[str, dict[str, Any]]
     config: ModelConfig = struct.field(pytree_node=False)
     origin: Origin | None = struct.field(pytree_node=False, default=None)
     remat: str = struct.field(pytree_node=False, default="matmuls")  # What the backward pass recomputes.
-    attention: str = struct.field(pytree_node=False, default="blocks")  # A key of attention.KERNELS.
+    kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
 
     @property
     def name(self) -> str | None:
@@ -62,7 +64,7 @@ class Model(Summarised):
     def is_compact(self) -> bool:
         """Whether some of the layers' weights are held in fewer bits, and expanded for each product."""
         layers = (module for name, module in self.weights.items() if LAYER in name)
-        return any(isinstance(module["weight"], Halved | Quantized) for module in layers)
+        return any(isinstance(module["weight"], Compact) for module in layers)
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -79,6 +81,13 @@ class Model(Summarised):
         weights |= {name: dict(module) for name, module in modules.items()}
         return dataclasses.replace(self, weights=weights, config=config)
 
+    def for_device(self, device: Any) -> "Model":
+        """This model with the kernels for `device`, if those it has are for another platform."""
+        kind = kernels_for(device)
+        if self.kernels.platform in (kind.platform, Kernels.platform):
+            return self
+        return dataclasses.replace(self, kernels=kind.choose(device, self.config.heads, self.dtype))
+
     def parameter_count(self) -> int:
         return sum(math.prod(array.shape) for module in self.weights.values() for array in module.values())
 
@@ -91,18 +100,10 @@ class Model(Summarised):
         ropes = [(rope.frequencies, rope.gain) for rope in (config.rope, config.windowed_rope)]
         settings = (config.model_type, config.head_dim, config.rms_norm_eps, config.activation, config.attention_scale)
         digest = hashlib.sha256(repr((shape, settings, config.windows, ropes, self.dtype.name)).encode())
-        stored = [module[part] for _, module in sorted(self.weights.items()) for part in sorted(module)]
-        for leaf in (
-            x for each in stored for x in ([each.codes, each.scales] if isinstance(each, Quantized) else [each])
-        ):
-            if isinstance(leaf, Halved):  # The hash is that of the values, however they are held.
-                bits = np.asarray(leaf.bits).reshape(-1)
-                for start in range(0, bits.size, _HASHED_AT_ONCE):
-                    digest.update(np.asarray(Halved(bits[start : start + _HASHED_AT_ONCE])).data)
-                continue
-            # An array keeps the host copy it gives out, so from an accelerator take a passing copy's.
-            on_host = isinstance(leaf, np.ndarray) or all(device.platform == "cpu" for device in leaf.devices())
-            digest.update(np.ascontiguousarray(leaf if on_host else leaf.copy()).view(np.uint8).data)
+        weights = [module[part] for _, module in sorted(self.weights.items()) for part in sorted(module)]
+        with advising("hashing the model", default_device(), "quantise the model"):
+            for piece in itertools.chain.from_iterable(map(host_pieces, weights)):
+                digest.update(piece.view(np.uint8).data)
         return digest.hexdigest()
 
     def _summary(self) -> Mapping[str, object]:

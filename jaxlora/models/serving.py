@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from jaxlora.errors import InputError
+from jaxlora.kernels import Kernels
+from jaxlora.kernels.weights import dense
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import Module, bind
-from jaxlora.lora.quantize import dense
 from jaxlora.models.config import LAYER
 from jaxlora.models.decoder import Bound, check_predicts_tokens, stacked_layers
 from jaxlora.models.model import Model
@@ -25,6 +25,10 @@ class Weights:
     model: Model
     bound: Bound
     layers: tuple[Mapping[str, Module], ...] = ()
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.model.kernels
 
 
 def is_traced(tree: Any) -> bool:
@@ -74,17 +78,16 @@ def _stack_rows(model: Model, site: str, part: str, arrays: Sequence[jax.Array |
 
 
 def lay_out(model: Model, bound: Bound) -> Weights:
-    """Give each layer arrays of its own where that is faster. They are views, and take no memory.
+    """Give each layer arrays of its own where the kernels decode faster that way.
 
-    On a CPU, XLA copies a layer out of its stack before each product, which doubles the cost of a token. An accelerator
-    can read the slice in place, and compact weights are expanded anyway, so those stay stacked and compile sooner.
+    Compact weights are expanded for each product anyway, so they stay stacked and compile sooner.
     """
-    if jax.default_backend() != "cpu" or model.is_compact or is_traced((model, bound)):
+    if model.is_compact or is_traced((model, bound)):
         return Weights(model, bound)
     with jax.ensure_compile_time_eval():
-        stacks = jax.tree.map(np.asarray, stacked_layers(model, bound))
-        views = [jax.tree.map(lambda x, n=n: x[n], stacks) for n in range(model.config.num_hidden_layers)]
-        layers = jax.device_put(tuple(views), may_alias=True)
+        layers = model.kernels.unstack(stacked_layers(model, bound), model.config.num_hidden_layers)
+    if not layers:
+        return Weights(model, bound)
 
     def others(sites: Mapping[str, Any]) -> dict[str, Any]:
         return {name: module for name, module in sites.items() if LAYER not in name}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxlora.batch import Batch
 from jaxlora.errors import InputError, check_number
+from jaxlora.kernels import Kernels
 from jaxlora.lora.adapter import Adapter, add_head
 from jaxlora.lora.apply import project
 from jaxlora.lora.sites import SCORE
@@ -34,7 +35,7 @@ def check_scores(adapter: Adapter | None) -> None:
 def read_scores(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
     """Float32 scores [R, S] from final hidden states [R, T, hidden]."""
     last = jnp.take_along_axis(states, batch.last_slot[..., None], axis=1)
-    return project(bound[SCORE], last.astype(jnp.float32))[..., 0]
+    return project(Kernels(), bound[SCORE], last.astype(jnp.float32))[..., 0]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,16 +4,31 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlora.errors import InputError, TrainingError, check_number
+from jaxlora.kernels.record import Options
 from jaxlora.parallel import axis, health
 
 Devices = int | Sequence[Any] | None
+
+
+class Program(NamedTuple):
+    """A function for each device. Its arguments and results are stacked, except the `shared` and `static` arguments."""
+
+    function: Callable[..., Any]
+    shared: tuple[int, ...] = ()
+    static: tuple[int, ...] = ()
+    donate: tuple[int, ...] = ()
+    # XLA fuses a program for several devices differently from one for a single device, which changes the rounding. This
+    # gives each device the single-device program, with no collectives, at the price of compiling for each.
+    apart: bool = False
+    compiler_options: Options | None = None  # Only for a function with no collectives, which each process runs alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +79,7 @@ class Group:
 
     def share(self, tree: Any) -> Any:
         """Place read-only arrays for `run(shared=...)`. Unplaced, they would be copied at every call."""
-        return jax.device_put(tree, NamedSharding(self.stacked.mesh, PartitionSpec()))
+        return self._put(tree, NamedSharding(self.stacked.mesh, PartitionSpec()))
 
     def replicate(self, tree: Any) -> Any:
         """A stacked copy of each leaf that is safe to donate."""
@@ -80,7 +95,10 @@ class Group:
         """Cut host arrays [size * rows, ...] into one block of rows a device, and place this process's blocks."""
         ranks = [self.devices.index(device) for device in self.local]
         blocks = jax.tree.map(lambda x: x.reshape(self.size, len(x) // self.size, *x.shape[1:])[ranks], tree)
-        return jax.device_put(blocks, self.stacked)
+        return self._put(blocks, self.stacked)
+
+    def _put(self, tree: Any, sharding: NamedSharding) -> Any:
+        return jax.device_put(tree, sharding)
 
     def fetch(self, tree: Any, device: Any = None) -> Any:
         """A host copy of one device's part of stacked arrays. No other device is touched."""
@@ -112,25 +130,19 @@ class Group:
         if self.any(False)[0]:
             raise TrainingError("Another process of this job stopped with an error; its log says why.")
 
-    def run(
-        self,
-        function: Callable[..., Any],
-        *args: Any,
-        shared: tuple[int, ...] = (),
-        static: tuple[int, ...] = (),
-        donate: tuple[int, ...] = (),
-        apart: bool = False,
-    ) -> Any:
-        """Start `function` on every device. Arguments and results are stacked, except the `shared` and `static`.
+    def run(self, function: Callable[..., Any], *args: Any, threaded: bool = False, **settings: Any) -> Any:
+        """Start `function` on every device, as a `Program` with these `settings`.
 
-        XLA fuses a program for several devices differently from one for a single device, which changes the rounding.
-        `apart` gives each device the single-device program, with no collectives, at the price of compiling for each.
+        With `threaded`, each device's own program is started by a thread of its own, since it may hold that thread up.
         """
         health.raise_if_simulated(self.devices)
-        if not apart:
-            return _mapped(function, self.devices, len(args), shared, static, donate)(*_boxed(args))
-        program = _single(function, shared, static, donate)
-        results = [program(*own) for own in [_parts(args, static, device) for device in self.local]]
+        program = Program(function, **settings)
+        if not program.apart:
+            return self._mapped(program, len(args))(*_boxed(args))
+        parts = [_parts(args, program.static, device) for device in self.local]
+        with ThreadPoolExecutor(len(parts), "jaxlora-device") as threads:
+            each = threads.map if threaded and len(parts) > 1 else map
+            results = list(each(lambda own: _single(program)(*own), parts))
 
         def stack(*parts: jax.Array) -> jax.Array:
             shape = (len(parts), *parts[0].shape[1:])
@@ -138,19 +150,25 @@ class Group:
 
         return jax.tree.map(stack, *results)
 
-    def lower(
-        self,
-        function: Callable[..., Any],
-        *args: Any,
-        shared: tuple[int, ...] = (),
-        static: tuple[int, ...] = (),
-        donate: tuple[int, ...] = (),
-        apart: bool = False,
-    ) -> Any:
+    def lower(self, function: Callable[..., Any], *args: Any, **settings: Any) -> Any:
         """The program that `run` would start, for inspection. A stacked argument may be a shape from `outline`."""
-        if apart:
-            return _single(function, shared, static, donate).lower(*_parts(args, static, self.local[0]))
-        return _mapped(function, self.devices, len(args), shared, static, donate).lower(*_boxed(args))
+        program = Program(function, **settings)
+        if program.apart:
+            return _single(program).lower(*_parts(args, program.static, self.local[0]))
+        return self._mapped(program, len(args)).lower(*_boxed(args))
+
+    def _mapped(self, program: Program, count: int) -> Any:
+        return _mapped(program, self.devices if program.compiler_options is None else self.local, count)
+
+
+class OutlineGroup(Group):
+    """A group that places nothing and gives shapes in place of arrays, so that `lower` needs no device."""
+
+    def replicate(self, tree: Any) -> Any:
+        return self.outline(tree)
+
+    def _put(self, tree: Any, sharding: NamedSharding) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:
@@ -160,7 +178,8 @@ def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:
 
 def _part(leaf: Any, device: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf.update(shape=(1, *leaf.shape[1:]), sharding=jax.device_put(np.int32(0), device).sharding)
+        shape = leaf.sharding.shard_shape(leaf.shape)
+        return leaf.update(shape=shape, sharding=jax.sharding.SingleDeviceSharding(device))
     if not isinstance(leaf, jax.Array):
         return leaf
     return next(shard.data for shard in leaf.addressable_shards if shard.device == device)
@@ -170,35 +189,39 @@ def _parts(args: tuple[Any, ...], static: tuple[int, ...], device: Any) -> list[
     return [arg if i in static else jax.tree.map(lambda leaf: _part(leaf, device), arg) for i, arg in enumerate(args)]
 
 
+def _jitted(function: Callable[..., Any], program: Program) -> Any:
+    options = dict(program.compiler_options or ()) or None
+    return jax.jit(
+        function,
+        static_argnums=program.static,
+        donate_argnums=program.donate,
+        keep_unused=True,
+        compiler_options=options,
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def _single(
-    function: Callable[..., Any], shared: tuple[int, ...], static: tuple[int, ...], donate: tuple[int, ...]
-) -> Any:
+def _single(program: Program) -> Any:
     def on_one_device(*args: Any) -> Any:
-        own = [arg if i in shared + static else jax.tree.map(lambda x: x[0], arg) for i, arg in enumerate(args)]
-        return jax.tree.map(lambda x: x[None], function(*own))
+        whole = program.shared + program.static
+        own = [arg if i in whole else jax.tree.map(lambda x: x[0], arg) for i, arg in enumerate(args)]
+        return jax.tree.map(lambda x: x[None], program.function(*own))
 
-    return jax.jit(on_one_device, static_argnums=static, donate_argnums=donate, keep_unused=True)
+    return _jitted(on_one_device, program)
 
 
 @functools.lru_cache(maxsize=256)
-def _mapped(
-    function: Callable[..., Any],
-    devices: tuple[Any, ...],
-    count: int,
-    shared: tuple[int, ...],
-    static: tuple[int, ...],
-    donate: tuple[int, ...],
-) -> Any:
+def _mapped(program: Program, devices: tuple[Any, ...], count: int) -> Any:
     def on_every_device(*boxes: tuple[Any]) -> Any:
-        return function(*(arg for (arg,) in boxes))
+        return program.function(*(arg for (arg,) in boxes))
 
-    return jax.pmap(
+    mapped = jax.pmap(
         on_every_device,
         axis.AXIS,
-        in_axes=tuple((None if i in shared + static else 0,) for i in range(count)),
-        static_broadcasted_argnums=static,
-        donate_argnums=donate,
+        in_axes=tuple((None if i in program.shared + program.static else 0,) for i in range(count)),
+        static_broadcasted_argnums=program.static,
+        donate_argnums=program.donate if program.compiler_options is None else (),
         devices=devices,
         axis_size=len(devices) if jax.process_count() > 1 else None,
     )
+    return mapped if program.compiler_options is None else _jitted(lambda *boxes: mapped(*boxes), program)

@@ -3,6 +3,7 @@
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.evaluation import evaluate
 from jaxlora.training.loop import train
+from jaxlora.training.planning import plan
 from jaxlora.training.run import Run
 from jaxlora.training.state import TrainState, init_state, load_state, save_state, train_step
 from jaxlora.training.sweep_trials import Sweep, Trial
@@ -17,6 +18,7 @@ __all__ = [
     "evaluate",
     "init_state",
     "load_state",
+    "plan",
     "save_state",
     "sweep",
     "train",

@@ -18,34 +18,41 @@ import numpy as np
 import optax
 
 from jaxlora.batch import Batch
+from jaxlora.kernels import kernels_for
+from jaxlora.kernels.cpu import workspace
+from jaxlora.kernels.cpu.workspace import Buffers, Shapes, Workspace
+from jaxlora.models.model import Model
 from jaxlora.objectives import DPO, SFT, Reward
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group
-from jaxlora.training import step, workspace
+from jaxlora.training import step
 from jaxlora.training.arrays import Blocks
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.optimizer import Optimizer
 from jaxlora.training.step import Learner, Stats, Sums
-from jaxlora.training.workspace import Room, Shapes, Workspace, trim_heap
 
 
 def gradients(
-    objective: Objective, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any, room: Room
-) -> tuple[Sums, Room]:
-    """One device's share of one micro-batch, after `done` updates, and what takes the place of a donated `room`."""
-    if room:  # pmap drops an argument that nothing reads, and its donation with it.
-        batch, _ = jax.lax.optimization_barrier((batch, room))
+    objective: Objective, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any, buffers: Buffers
+) -> tuple[Sums, Buffers]:
+    """One device's share of one micro-batch, after `done` updates, and what takes the place of donated `buffers`."""
+    if buffers:  # pmap drops an argument that nothing reads, and its donation with it.
+        batch, _ = jax.lax.optimization_barrier((batch, buffers))
     key = step.dropout_key(seed, done, batch.row[0])
     sums, backward = step.differentiate(objective, model, adapter, _contents(batch), key)
-    return _unless_idle(batch, sums), workspace.activations(backward, model, adapter) if room else ()
+    return _unless_idle(batch, sums), _activations(backward, model, adapter) if buffers else ()
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _saved(objective: Objective, model: Any, adapter: Any, batch: Any) -> Room:
+def _saved(objective: Objective, model: Any, adapter: Any, batch: Any) -> Buffers:
     """Only its shapes are asked for, and jit remembers them."""
     backward = jax.vjp(lambda own: step.measure(objective, model, own, batch, jax.random.key(0)).total, adapter)[1]
-    return workspace.activations(backward, model, adapter)
+    return _activations(backward, model, adapter)
+
+
+def _activations(backward: Any, model: Model, adapter: Any) -> Buffers:
+    return workspace.activations(backward, (model, adapter), model.config.num_hidden_layers)
 
 
 def losses(objective: Objective, model: Any, adapter: Any, batch: Any) -> Loss:
@@ -81,6 +88,12 @@ class Outcome(NamedTuple):
     sync_seconds: float
 
 
+def working_bytes(program: Any) -> int:
+    """The memory that a compiled step works in on each device."""
+    analysis = program.memory_analysis()
+    return analysis.temp_size_in_bytes + analysis.alias_size_in_bytes if analysis else 0
+
+
 def no_reference(data: Any) -> np.ndarray:
     """The table that `Engine.place` fills: each sequence's reference log-probability, NaN until it is first met."""
     return np.full(data.n_sequences, np.nan, np.float32)
@@ -94,25 +107,42 @@ class Engine:
     ) -> None:
         self.group, self.objective = group, objective
         self._apart = reproducible  # For all arithmetic but plain addition, which rounds alike in any program.
+        self._kernels = kernels_for(group.local[0])()
+        self._options: dict[str, Any] = {"static": (0,), "apart": reproducible, "compiler_options": ()}
+        if isinstance(model, Model):
+            model = model.for_device(group.local[0])
+            self._options["compiler_options"] = model.kernels.compiler_options
+            if model.dtype != np.float32 and getattr(objective, "needs_reference", False):
+                # XLA skips a rounding where that suits its fusions, which differ between the reference and the step.
+                self._options["compiler_options"] += (("xla_allow_excess_precision", False),)
         self.model = group.share(model)
         self._reference_adapter = reference_adapter
         self._programs: set[tuple[Any, ...]] = set()
-        built_in_on_cpu = group.devices[0].platform == "cpu" and isinstance(objective, SFT | DPO | Reward)
-        # On a CPU, a second micro-batch keeps the cores busy while the first is in operations too small to share out.
-        # It takes working memory of its own, which remat="full" asks to spare. A user's objective stays on the caller's
-        # thread, where the JAX settings that it may rely on are.
-        self.lanes = 2 if built_in_on_cpu and group.size == 1 and model.remat != "full" else 1
+        # A user's objective stays on the caller's thread, where the JAX settings that it may rely on are.
+        built_in = isinstance(objective, SFT | DPO | Reward)
+        self._threaded = built_in and self._kernels.launch_blocks
+        # Each lane takes working memory of its own, which remat="full" asks to spare.
+        self.lanes = self._kernels.lanes if built_in and group.size == 1 and model.remat != "full" else 1
         # Only for the single-device program: across processes, pmap cannot be lowered from shapes alone.
-        self._reuses_memory = built_in_on_cpu and (group.size == 1 or self._apart)
-        self._workspace = Workspace(group, apart=self._apart)
+        self._reuses_memory = built_in and self._kernels.reuses_activations and (group.size == 1 or self._apart)
+        self._workspace = Workspace(
+            lambda shapes: group.run(workspace.zeros, shapes, group.replicate(0), static=(0,), apart=reproducible)
+        )
 
     @functools.cached_property
     def _reference_policy(self) -> Any:
         return self.group.share(self._reference_adapter)
 
-    def place(self, batches: Sequence[Any], reference: np.ndarray | None = None) -> list[Any]:
-        """Put an update's micro-batches on the devices, with the values from `reference`, which gains what it lacks."""
+    def place(self, batches: Sequence[Any], reference: np.ndarray | None = None, same_rows: bool = False) -> list[Any]:
+        """Put an update's micro-batches on the devices, with the values from `reference`, which gains what it lacks.
+
+        In bf16 a sequence's log-probability depends on its place in a row by enough to swamp an early margin. So a
+        value is used again only if it came from the `same_rows`, as in evaluation.
+        """
         if reference is not None:
+            if not same_rows and isinstance(self.model, Model) and self.model.dtype != np.float32:
+                for batch in batches:
+                    reference[batch.sequence_id[batch.sequence_id >= 0]] = np.nan
             self._complete(reference, batches)
             batches = [
                 batch.replace(reference=np.where(batch.sequence_id >= 0, reference[batch.sequence_id], 0))
@@ -151,7 +181,8 @@ class Engine:
         """Start `function(objective, model, *args)`."""
         with self._trimmed(function, args):
             arguments = (self.objective, self.model, *args)
-            return self.group.run(function, *arguments, static=(0,), shared=(1, *shared), apart=self._apart, **options)
+            options |= self._options
+            return self.group.run(function, *arguments, shared=(1, *shared), threaded=self._threaded, **options)
 
     @contextlib.contextmanager
     def _trimmed(self, function: Callable[..., Any], args: Any = None) -> Iterator[None]:
@@ -159,27 +190,29 @@ class Engine:
         program = (function, *(np.shape(leaf) for leaf in jax.tree.leaves(args)))
         if is_new := program not in self._programs:
             self._programs.add(program)
-            trim_heap()
+            self._kernels.release_host_memory()
         yield
         if is_new:
-            trim_heap()
+            self._kernels.release_host_memory()
 
-    def _room_shapes(self, adapter: Any, batch: Any) -> Shapes:
+    def _buffer_shapes(self, adapter: Any, batch: Any) -> Shapes:
         """Those of the workspace for a placed micro-batch, if it is to have one."""
-        if not self._reuses_memory or not workspace.is_worthwhile(self.model, math.prod(batch.tokens.shape[1:])):
+        if not self._reuses_memory:
+            return ()
+        config = self.model.config
+        if math.prod(batch.tokens.shape[1:]) * config.hidden_size * config.num_hidden_layers < workspace.LEAST_STATES:
             return ()
         own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (adapter, batch))
         saved = _saved.eval_shape(self.objective, self.model, *own)
         return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in saved)
 
-    def working_bytes(self, adapter: Any, batch: Any) -> int:
-        """The memory that one lane of `sum_gradients` works in on each device, for a placed micro-batch."""
+    def compile_step(self, adapter: Any, batch: Any) -> Any:
+        """The program that `sum_gradients` runs for a placed micro-batch."""
         seed, done = self.group.share(np.uint32(0)), self.group.replicate(np.int32(0))
-        room = self.group.outline(self._room_shapes(adapter, batch))
-        arguments = (self.objective, self.model, adapter, seed, done, batch, room)
-        lowered = self.group.lower(gradients, *arguments, static=(0,), shared=(1, 3), donate=(6,), apart=self._apart)
-        analysis = lowered.compile().memory_analysis()
-        return analysis.temp_size_in_bytes + analysis.alias_size_in_bytes if analysis else 0
+        buffers = self.group.outline(self._buffer_shapes(adapter, batch))
+        arguments = (self.objective, self.model, adapter, seed, done, batch, buffers)
+        lowered = self.group.lower(gradients, *arguments, shared=(1, 3), donate=(6,), **self._options)
+        return lowered.compile()
 
     def sum_gradients(self, learner: Learner, batches: Sequence[Any], config: TrainConfig) -> tuple[Sums, float]:
         """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
@@ -187,11 +220,11 @@ class Engine:
         seed = group.share(np.uint32(config.seed))
 
         def differentiate(batch: Any) -> Sums:
-            shapes = self._room_shapes(learner.adapter, batch)
+            shapes = self._buffer_shapes(learner.adapter, batch)
             arguments = (learner.adapter, seed, learner.step, batch, self._workspace.take(shapes))
-            sums, room = self._run(gradients, *arguments, shared=(3,), donate=(6,))
-            # Waiting keeps another lane from taking a room that is still in use.
-            self._workspace.give_back(shapes, jax.block_until_ready(room))
+            sums, buffers = self._run(gradients, *arguments, shared=(3,), donate=(6,))
+            # Waiting keeps another lane from taking buffers that are still in use.
+            self._workspace.give_back(shapes, jax.block_until_ready(buffers))
             return sums
 
         if self.lanes > 1 and not config.reproducible:

@@ -7,6 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxlora.data import prefetch
+from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.parallel.group import Devices, Group
 from jaxlora.training.config import TrainConfig
@@ -39,10 +40,12 @@ def evaluate(
     config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length)
     group = Group.of(devices)
     loader = make_eval_loader(task.data, config, choose_plan(task, config, group), group.size)
-    engine = Engine(group, model, task.objective, reference)
     table = no_reference(task.data) if task.needs_reference else None
-    with tqdm(total=len(task.data), unit=" examples", disable=not progress, leave=False) as bar:
-        return measure(engine, group.replicate(adapter), loader, table, bar)
+    with (
+        advising("evaluating", group.local[0], "lower row_length or max_length", "quantise the model"),
+        tqdm(total=len(task.data), unit=" examples", disable=not progress, leave=False) as bar,
+    ):
+        return measure(Engine(group, model, task.objective, reference), group.replicate(adapter), loader, table, bar)
 
 
 def measure(engine: Engine, adapter: Any, loader: Any, reference: np.ndarray | None, bar: Any = None) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def measure(engine: Engine, adapter: Any, loader: Any, reference: np.ndarray | N
     parts, examples, labels = [], 0, 0
     with contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates:
         for update in updates:
-            parts += engine.measure(adapter, engine.place(update.batches, reference))
+            parts += engine.measure(adapter, engine.place(update.batches, reference, same_rows=True))
             examples, labels = examples + update.examples, labels + update.labels
             if bar is not None:
                 bar.update(update.examples)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlora.device_memory import is_out_of_memory
 from jaxlora.errors import TrainingError, first_line
 from jaxlora.parallel import health
 from jaxlora.training.checkpoints import Progress
@@ -32,7 +33,7 @@ def device_failure(error: Exception, failed: str, step: int, out: Path | None, *
     """The error for one that XLA raised. `failed` lists the devices that did not pass their probe."""
     cause = f"failed: {failed}" if failed else first_line(error)
     advice = f"Run it again to resume from {out}." if out else "Set out to keep checkpoints."
-    if "RESOURCE_EXHAUSTED" in str(error):
+    if is_out_of_memory(error):
         advice = f'Lower row_length or rows_per_device, set remat="full", or quantise the model. {advice}'
     elif in_job and not failed and health.is_lost_peer(error):
         cause = "another process of the job has ended or cannot be reached"

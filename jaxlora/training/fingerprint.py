@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxlora import __version__
 from jaxlora.arrays import key_bits
-from jaxlora.lora.quantize import Halved
+from jaxlora.kernels.weights import Compact
 from jaxlora.objectives.named import built_in_name
 from jaxlora.stored_names import named_leaves
 
@@ -32,7 +32,7 @@ logger = logging.getLogger("jaxlora")
 def of_arrays(tree: Any) -> str:
     """A hash of every leaf's path, shape, type and bytes."""
     digest = hashlib.sha256()
-    for name, leaf in named_leaves(tree, is_leaf=lambda node: isinstance(node, Halved)):
+    for name, leaf in named_leaves(tree, is_leaf=lambda node: isinstance(node, Compact) and node.lossless):
         array = np.asarray(key_bits(leaf))
         digest.update(repr((name, array.shape, array.dtype.name)).encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

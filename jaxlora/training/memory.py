@@ -4,44 +4,40 @@ The figures are XLA's own, for the program that the first update runs anyway. Ot
 that one does not fit, or when a longer row later in the run might not.
 """
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import os
+import math
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxlora.device_memory import ADAPTER_COPIES, bytes_of, is_out_of_memory, memory_limit, spelt_size, to_fit
 from jaxlora.errors import InputError
+from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
 from jaxlora.training.arrays import ArrayData
 from jaxlora.training.config import TrainConfig
-from jaxlora.training.engine import Engine
-from jaxlora.training.task import Plan, Task, choose_plan, make_loader, planned
+from jaxlora.training.engine import Engine, working_bytes
+from jaxlora.training.occupancy import filled, larger_batch_advice
+from jaxlora.training.task import PLAN_SETTINGS, Plan, Task, choose_plan, kernel_choice, make_loader, planned
 
-_CPU_SLOTS, _ACCELERATOR_SLOTS = 512, 8192  # In one call. More gains little, and on a CPU it leaves the cache.
 _SHORT_ROW, _SHORTEST_ROW = 512, 128  # Below the first, more recomputing costs less than shorter rows do.
-_USABLE = 0.9  # The rest is for fragmentation, the runtime and the data.
-_ADAPTER_COPIES = 5  # The adapter, Adam's two moments, a micro-batch's gradient and the running sum.
-_MIB = 2**20
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 logger = logging.getLogger("jaxlora")
 
 
-def useful_slots(group: Group) -> int:
-    """How many tokens in one call keep one of these devices busy."""
-    return _CPU_SLOTS if group.devices[0].platform == "cpu" else _ACCELERATOR_SLOTS
+class Fit(NamedTuple):
+    """The plan that a search ended on, with its figures in bytes on one device."""
 
-
-def update_slots(task: Task, config: TrainConfig, group: Group) -> float:
-    """About how many tokens of one update fall to each device."""
-    return task.data.each("slots").mean() * min(config.batch_size, len(task.data)) / group.size
+    plan: Plan
+    need: float
+    limit: float
+    problem: str | None  # If it does not fit: both figures, and the settings to change.
+    program: Any = None  # The compiled step that was measured last.
 
 
 def fit_plan(
@@ -52,35 +48,58 @@ def fit_plan(
     What `config` sets is kept, and without `adjust` only the usual plan is tried. It logs the memory needed, or
     raises an error that names the settings to change.
     """
-    plan = choose_plan(task, config, group, earlier)
-    if earlier is None:
-        plan = _filled(plan, task, config, group)
-    limit = _USABLE * _capacity(group)
-    held = _bytes(task.model) + _ADAPTER_COPIES * _bytes(task.adapter)
-    if held > limit:
-        raise _too_large("The weights and optimiser state alone need", held, limit, _smaller_weights(task, group))
+    plan, need, limit, problem, _ = search(task, config, group, earlier, step=step, adjust=adjust)
+    if problem:
+        raise InputError(problem)
+    of = f" of {spelt_size(limit)}" if math.isfinite(limit) else ""
+    logger.info("A step needs up to %s%s on each device, with %s.", spelt_size(need), of, _spelt(plan, task))
+    if earlier and earlier.kernels not in (None, plan.kernels):
+        logger.warning(
+            "This run used the kernels %s and goes on with %s, so it will round differently from an unbroken one.",
+            earlier.kernels,
+            plan.kernels,
+        )
+    if group.leads and (advice := larger_batch_advice(task, config, plan, group)):
+        logger.warning("%s", advice)
+    return plan
 
+
+def search(
+    task: Task,
+    config: TrainConfig,
+    group: Group,
+    earlier: Plan | None = None,
+    *,
+    step: int = 0,
+    adjust: bool = True,
+    exact: bool = False,
+) -> Fit:
+    """The first plan that fits, or else the leanest. With `exact`, the need is always that of the largest step."""
+    plan = dataclasses.replace(choose_plan(task, config, group, earlier), kernels=kernel_choice(task, group))
+    if earlier is None:
+        plan = filled(plan, task, config, group)
+    limit = kernels_for(group.local[0]).usable_memory * _capacity(group)
+    held = _bytes(task.model) + ADAPTER_COPIES * _bytes(task.adapter)
+
+    def too_large(subject: str, need: float, advice: list[str]) -> str:
+        amount = spelt_size(need) if math.isfinite(need) else "more memory than it could be compiled with"
+        remedies = to_fit(advice + _smaller_weights(task, group), group.local[0])
+        return f"{subject} {amount} on each device, but only {spelt_size(limit)} can be used. {remedies}"
+
+    alone = too_large("The weights and optimiser state alone need", held, []) if held > limit else None
+    if alone and not exact:
+        return Fit(plan, held, limit, alone)
     scratch = _Scratch(task, config, group, step)
     # The bits of a reproducible run must not depend on the machine's memory.
     plans = list(_leaner(plan, task, config, group)) if adjust and not config.reproducible else [plan]
     for plan in plans:
         if plan is not plans[-1] and held + scratch.least(plan) > limit:
             continue
-        need = held + scratch.most(plan, enough=limit - held)
-        if need <= limit:
-            of = f" of {_size(limit / _USABLE)}" if np.isfinite(limit) else ""
-            logger.info("A step needs up to %s%s on each device, with %s.", _size(need), of, _spelt(plan, task))
-            return plan
-    advice = _smaller_steps(plan, task, config) + _smaller_weights(task, group)
-    raise _too_large(f"With {_spelt(plan, task)}, a step needs", need, limit, advice)
-
-
-def _filled(plan: Plan, task: Task, config: TrainConfig, group: Group) -> Plan:
-    """`plan` with as many rows at a time as keep a device busy, if an update has that many."""
-    if config.rows_per_device or config.reproducible or isinstance(task.data, ArrayData) or not plan.row_length:
-        return plan
-    slots = min(update_slots(task, config, group), useful_slots(group))
-    return dataclasses.replace(plan, rows_per_device=max(1, round(slots / plan.row_length)))
+        need = held + (scratch.exactly(plan) if exact else scratch.most(plan, enough=limit - held))
+        if math.isfinite(need) and need <= limit:
+            return Fit(plan, need, limit, None, scratch.program)
+    problem = alone or too_large(f"With {_spelt(plan, task)}, a step needs", need, _smaller_steps(plan, task, config))
+    return Fit(plan, need if math.isfinite(need) else held, limit, problem, scratch.program)
 
 
 def _leaner(first: Plan, task: Task, config: TrainConfig, group: Group) -> Iterator[Plan]:
@@ -112,6 +131,7 @@ class _Scratch:
         self._examples = min(config.batch_size, len(task.data))
         self._loader = functools.cache(lambda plan: make_loader(task.data, config, plan, group.size))
         self._measured: dict[str | None, tuple[int, int]] = {}  # For each remat, the latest (slots, bytes).
+        self.program: Any = None
 
     def least(self, plan: Plan) -> float:
         """A lower bound, with no compiling."""
@@ -122,8 +142,14 @@ class _Scratch:
         """An upper bound for the whole run, which is exact unless it is already within `enough`."""
         first, largest = self._batches(plan)
         size = self._measure(plan, first)
+        if not math.isfinite(size):
+            return size
         bound = size * _slots(largest) / _slots(first)
         return bound if bound <= enough or _slots(largest) == _slots(first) else self._measure(plan, largest)
+
+    def exactly(self, plan: Plan) -> float:
+        """That of the largest micro-batch in the run."""
+        return self._measure(plan, self._batches(plan)[1])
 
     def _batches(self, plan: Plan) -> tuple[Any, Any]:
         """The largest micro-batch of the next update, and of any update."""
@@ -133,16 +159,23 @@ class _Scratch:
             return first, max(loader.update(0).batches, key=_slots)
         return first, loader.empty_batch(loader.row_lengths[-1])
 
-    def _measure(self, plan: Plan, batch: Any) -> int:
-        self._measured[plan.remat] = (_slots(batch), self._compile(plan, batch))
-        return self._measured[plan.remat][1]
+    def _measure(self, plan: Plan, batch: Any) -> float:
+        self.program = None
+        try:
+            size = self._compile(plan, batch)
+        except Exception as error:  # On a GPU, the compiler tries kernels out, which takes memory too.
+            if not is_out_of_memory(error):
+                raise
+            return math.inf
+        self._measured[plan.remat] = (_slots(batch), size)
+        return size
 
     def _compile(self, plan: Plan, batch: Any) -> int:
         task, group = self._task, self._group
         # Through the engine, so that the run finds this very program in JAX's cache.
         engine = Engine(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
-        size = engine.working_bytes(group.replicate(task.adapter), group.split(batch))
-        return size * min(engine.lanes, self._examples)
+        self.program = engine.compile_step(group.replicate(task.adapter), group.split(batch))
+        return working_bytes(self.program) * min(engine.lanes, self._examples)
 
 
 def _slots(batch: Any) -> int:
@@ -150,37 +183,21 @@ def _slots(batch: Any) -> int:
 
 
 def _bytes(tree: Any) -> int:
-    return sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree))
+    return bytes_of(jax.tree.leaves(tree))
 
 
 def _capacity(group: Group) -> float:
     """The least memory that any device has. It is the total and not what is free, so that a plan is repeatable."""
-    own = min(_device_bytes(device, sharing=len(group.local)) for device in group.local)
+    own = min(map(memory_limit, group.local)) / (len(group.local) if group.local[0].platform == "cpu" else 1)
     if not group.spans_processes:
         return own
     return float(group.fetch_all(group.replicate(np.float32(own))).min())
 
 
-def _device_bytes(device: Any, sharing: int) -> float:
-    if device.platform != "cpu":
-        return (device.memory_stats() or {}).get("bytes_limit") or np.inf
-    limits = [np.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):  # Windows does not say.
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # No container, or "max".
-            limits.append(int(Path(path).read_text()))
-    return min(limits) / sharing
-
-
-def _size(count: float) -> str:
-    return f"{count / (1024 * _MIB):.1f} GiB" if count >= 1024 * _MIB else f"{count / _MIB:.1f} MiB"
-
-
 def _spelt(plan: Plan, task: Task) -> str:
     if isinstance(task.data, ArrayData):
         return f"row_length={plan.row_length}" if plan.row_length else "its share of the batch at once"
-    return ", ".join(f"{name}={value!r}" for name, value in dataclasses.asdict(plan).items() if value is not None)
+    return ", ".join(f"{name}={value!r}" for name in PLAN_SETTINGS if (value := getattr(plan, name)) is not None)
 
 
 def _smaller_steps(plan: Plan, task: Task, config: TrainConfig) -> list[str]:
@@ -202,9 +219,3 @@ def _smaller_weights(task: Task, group: Group) -> list[str]:
     if group.devices[0].platform == "cpu" and len(group.local) > 1:
         advice.append("use fewer devices, which share this machine's memory")
     return [*advice, "use a smaller adapter or model"]
-
-
-def _too_large(subject: str, need: float, limit: float, advice: list[str]) -> InputError:
-    return InputError(
-        f"{subject} {_size(need)} on each device, but only {_size(limit)} can be used. To fit, {', or '.join(advice)}."
-    )

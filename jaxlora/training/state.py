@@ -16,6 +16,7 @@ from jaxlora.batch import Array, Batch
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.files import PathLike
+from jaxlora.kernels.compiling import KernelJit
 from jaxlora.models.decoder import check_tokens
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Loss
@@ -144,7 +145,7 @@ def _whole_rows(tokens: jax.Array) -> Batch:
     )
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(KernelJit, static_argnums=4)
 def _train_step(model: Any, state: TrainState, batch: Any, due: Any, axis_name: str | None) -> tuple[TrainState, Stats]:
     key = step.dropout_key(state.seed, state.step, state.pending.mini_step)
     if state.reference is not None:

@@ -10,6 +10,7 @@ from flax import struct
 
 from jaxlora.batch import Array
 from jaxlora.errors import InputError
+from jaxlora.kernels.scopes import stage
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.stored_names import stored_as
 from jaxlora.training.optimizer import Optimizer
@@ -84,6 +85,7 @@ def no_sums(like: Sums) -> optax.MultiStepsState:
     return _ACCUMULATOR.init(like)
 
 
+@stage("accumulate")
 def accumulate(pending: optax.MultiStepsState | None, sums: Sums) -> optax.MultiStepsState:
     """Add one micro-batch. The result's `acc_grads` holds the running Sums, and `mini_step` counts them."""
     return _ACCUMULATOR.update(sums, no_sums(sums) if pending is None else pending)[1]
@@ -93,6 +95,7 @@ def mean(total: jax.Array, weight: jax.Array) -> jax.Array:
     return total / jnp.where(weight > 0, weight, 1)
 
 
+@stage("optimizer")
 def apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, Stats]:
     """Divide by the weight, clip and step. If anything is not finite, only the counters move."""
     weight = sums.loss.weight

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlora.data import Update, prefetch
+from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, init_adapter
 from jaxlora.lora.config import LoraConfig
@@ -22,7 +23,7 @@ from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.objectives.base import Loss
 from jaxlora.parallel import use_deterministic_kernels
 from jaxlora.parallel.group import Group
-from jaxlora.training import memory, report, step
+from jaxlora.training import memory, occupancy, report, step
 from jaxlora.training.arrays import ArrayData
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.engine import Engine, no_reference
@@ -128,8 +129,8 @@ def _fitted(task: Task, count: int, config: TrainConfig, group: Group) -> tuple[
     together = count
     if not isinstance(task.data, ArrayData):
         loader = make_loader(task.data, config, choose_plan(task, config, group), group.size)
-        slots = max(memory.update_slots(task, config, group), loader.row_lengths[-1])
-        together = int(memory.useful_slots(group) // slots)
+        slots = max(occupancy.update_slots(task, config, group), loader.row_lengths[-1])
+        together = int(occupancy.useful_slots(group) // slots)
     together = max(n for n in range(1, count + 1) if n <= max(together, 1) and count % n == 0)
     if together > 1 and not config.reproducible:  # Its bits must not depend on the devices.
         wide = dataclasses.replace(task, objective=dataclasses.replace(task.objective, together=together))
@@ -197,6 +198,7 @@ def sweep(
     losses, in_a_row, diverged = [], np.zeros(len(starts), int), np.zeros(len(starts), bool)
     with (
         contextlib.closing(prefetch(loader, range(steps))) as updates,
+        advising("sweeping", group.local[0], "run fewer trials at once", 'set remat="full"', "lower row_length"),
         _progress(steps, config.progress and group.leads) as show,
     ):
         for update in updates:

@@ -11,13 +11,14 @@ import numpy as np
 from jaxlora.batch import Layout
 from jaxlora.data import Dataset, Loader
 from jaxlora.errors import InputError
+from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.objectives.named import resolve
 from jaxlora.parallel.group import Group
 from jaxlora.training.arrays import ArrayData, ArrayLoader
 from jaxlora.training.config import TrainConfig
 
-_CPU_ROW, _ACCELERATOR_ROW = 512, 2048
+PLAN_SETTINGS = ("remat", "row_length", "rows_per_device")  # What a TrainConfig may fix of a plan.
 _REPRODUCIBLE_BLOCKS = 8  # An update of array data is cut in this many, however many devices there are.
 _EVALUATION_EXAMPLES = 256  # Packed together, which wastes fewer slots than a training batch does.
 
@@ -44,13 +45,15 @@ class Plan:
     remat: str | None
     row_length: int | None  # For array data, examples in a block; None is an equal share for each device.
     rows_per_device: int
+    max_shapes: int | None = None  # As in `Layout`.
+    kernels: str | None = dataclasses.field(default=None, compare=False)  # Their stored name.
 
 
 def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any = None) -> Task:
     """Refuse what does not go together, before anything is compiled or written."""
     objective = checked_objective(objective)
     for path, leaf in jax.tree.leaves_with_path(model):
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | bool | int | float):
+        if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | bool | int | float):
             raise InputError(
                 f"model{jax.tree_util.keystr(path)} is a {type(leaf).__name__}. "
                 "Give a model from load_model, an NNX module or a pytree of arrays."
@@ -92,15 +95,22 @@ def choose_plan(task: Task, config: TrainConfig, group: Group, earlier: Plan | N
     """The user's choices; for the rest, those of the run being resumed, or else automatic ones."""
     if config.remat and not isinstance(task.model, Model):
         raise InputError("remat applies to models from load_model; for your own, use jax.checkpoint in the objective.")
+    kernels = kernels_for(group.local[0])
     if isinstance(task.data, ArrayData):
         if config.rows_per_device:
             raise InputError("For array data, row_length sets how many examples a device takes; drop rows_per_device.")
         row_length = -(-config.batch_size // _REPRODUCIBLE_BLOCKS) if config.reproducible else None
     else:
-        row_length = _CPU_ROW if group.devices[0].platform == "cpu" else _ACCELERATOR_ROW
-    plan = earlier or Plan(task.model.remat if isinstance(task.model, Model) else None, row_length, 1)
-    chosen = {field.name: getattr(config, field.name) for field in dataclasses.fields(Plan)}
+        row_length = kernels.row_length
+    plan = earlier or Plan(
+        task.model.remat if isinstance(task.model, Model) else None, row_length, 1, kernels.max_shapes
+    )
+    chosen = {name: getattr(config, name) for name in PLAN_SETTINGS}
     return dataclasses.replace(plan, **{name: value for name, value in chosen.items() if value is not None})
+
+
+def kernel_choice(task: Task, group: Group) -> str | None:
+    return task.model.for_device(group.local[0]).kernels.stored_name if isinstance(task.model, Model) else None
 
 
 def planned(model: Any, plan: Plan) -> Any:
@@ -112,7 +122,8 @@ def make_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any
     order: dict[str, Any] = {"batch_size": config.batch_size, "seed": config.seed, "shuffle": config.shuffle}
     if isinstance(data, ArrayData):
         return ArrayLoader(data, block=plan.row_length or -(-config.batch_size // devices), devices=devices, **order)
-    layout = Layout(plan.row_length or _CPU_ROW, plan.rows_per_device, devices, fixed_rows=config.reproducible)
+    assert plan.row_length is not None
+    layout = Layout(plan.row_length, plan.rows_per_device, devices, config.reproducible, max_shapes=plan.max_shapes)
     return Loader(data, layout=layout, **order)
 
 

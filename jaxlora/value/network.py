@@ -10,6 +10,7 @@ from flax import linen as nn
 from flax import struct
 
 from jaxlora.display import Summarised
+from jaxlora.stored_names import stored_as
 from jaxlora.value.config import ValueConfig
 
 Params = dict[str, Any]
@@ -57,6 +58,7 @@ class Member(nn.Module):
         return self.last(nn.silu(self.second(nn.silu(hidden))))[..., 0]
 
 
+@stored_as(params="params", moments="moments")
 @struct.dataclass(repr=False)
 class ValueState(Summarised):
     """Every leaf of `params` has the members as its first axis."""

@@ -52,6 +52,14 @@ def test_the_report_has_the_figures_the_target_and_the_skips(result, tmp_path):
     assert (tmp_path / f"{TOY}.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_one_that_hangs_is_stopped_and_results_are_handed_over_as_they_come(tmp_path):
+    seen, chosen = [], toy.BENCHMARK.select(["hangs", "slow"])
+    result = runner.run(TOY, chosen, Options(), repeats=1, logs=tmp_path, seconds=15, so_far=seen.append)
+    assert "stopped after 5 s" in result["contestants"]["hangs"]["failed"] and not result["sound"]
+    assert [list(each["contestants"]) for each in seen] == [["hangs"], ["hangs", "slow"]]
+    assert column(result, "slow", "speed") == [1]
+
+
 def test_a_crash_is_reported_and_the_others_still_run(tmp_path):
     result = run_toy(tmp_path, only=["crashes", "jaxlora"])
     assert "RuntimeError: it broke" in result["contestants"]["crashes"]["failed"]

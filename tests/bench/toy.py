@@ -1,6 +1,7 @@
 """A benchmark that does no work, for testing the harness."""
 
 import os
+import time
 
 from bench.harness import Benchmark, Contestant, Job, Skip, Target
 
@@ -27,6 +28,11 @@ def crash(job: Job) -> dict:
     raise RuntimeError("it broke")
 
 
+def hang(job: Job) -> dict:
+    time.sleep(600)
+    return {}
+
+
 def decline(job: Job) -> dict:
     raise Skip("needs a GPU")
 
@@ -40,6 +46,7 @@ BENCHMARK = Benchmark(
         Contestant("peer-absent", play, {"speed": 99}, needs=["a_package_that_is_not_installed"]),
         Contestant("peer-declines", decline),
         Contestant("crashes", crash, default=False),
+        Contestant("hangs", hang, default=False),
         Contestant("slow", play, {"speed": 1}, default=False, repeats=1),
     ],
     targets=[Target("jaxlora", "peer-*", at_least=2)],

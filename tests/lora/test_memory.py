@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora import device_memory
+from jaxlora.kernels import Kernels
 from jaxlora.objectives import SFT, Loss
 from jaxlora.parallel.group import Group
-from jaxlora.training import memory
+from jaxlora.training import memory, occupancy
 from jaxlora.training.task import Plan, checked
 from tests.tiny import tiny_model
 
@@ -94,7 +96,7 @@ def test_less_memory_brings_recomputing_and_then_shorter_rows(fit, measured, meb
 def test_rows_fill_an_accelerator_as_far_as_the_update_and_the_memory_allow(fit, measured, monkeypatch):
     task = text_task([128] * 64)
     assert fit(task, np.inf, batch_size=64).rows_per_device == 1
-    monkeypatch.setattr(memory, "useful_slots", lambda group: 4096)
+    monkeypatch.setattr(occupancy, "useful_slots", lambda group: 4096)
     assert fit(task, np.inf, batch_size=64).rows_per_device == 8
     assert fit(task, np.inf, batch_size=8).rows_per_device == 2
     assert fit(task, 2500 * MIB, batch_size=64) == Plan("matmuls", 512, 4)
@@ -126,5 +128,33 @@ def test_what_the_user_chose_is_kept_and_the_error_names_what_to_change(fit, mea
 def test_cpu_devices_share_the_memory_of_the_container(monkeypatch, tmp_path):
     (tmp_path / "limit").write_text(f"{64 * MIB}\n")
     (tmp_path / "none").write_text("max\n")
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "none", tmp_path / "limit", tmp_path / "absent"])
+    monkeypatch.setattr(
+        device_memory, "_CONTAINER_LIMITS", [tmp_path / "none", tmp_path / "limit", tmp_path / "absent"]
+    )
     assert memory._capacity(Group.of(4)) == 16 * MIB
+
+
+def test_a_plan_that_cannot_be_compiled_is_stepped_down(fit, monkeypatch):
+    def compile_step(self, plan, batch):
+        if plan.remat != "full":
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+        return MIB
+
+    monkeypatch.setattr(memory._Scratch, "_compile", compile_step)
+    assert fit(text_task([100] * 16), 1000 * MIB).remat == "full"
+    with pytest.raises(jl.InputError, match=r'more memory than it could be compiled with .* set remat="full"'):
+        fit(text_task([100] * 16), 1000 * MIB, remat="matmuls")
+
+
+def test_an_absurd_rank_is_refused_before_memory_is_taken():
+    with pytest.raises(jl.InputError, match=r"r=10000000000.* Lower the rank"):
+        jl.init_adapter(tiny_model(), jl.LoraConfig(r=10**10))
+
+
+def test_a_resume_with_other_kernels_says_so(tmp_path, caplog):
+    task, config = text_task([9] * 4), dataclasses.replace(CONFIG, out=tmp_path)
+    jl.train(task.model, task.adapter, task.data, config)
+    jl.train(task.model, task.adapter, task.data, dataclasses.replace(config, steps=2))
+    assert "kernels" not in caplog.text
+    jl.train(task.model.replace(kernels=Kernels()), task.adapter, task.data, dataclasses.replace(config, steps=3))
+    assert "used the kernels cpu/portable and goes on with portable/portable" in caplog.text

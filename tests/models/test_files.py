@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr("jaxlora.models.hf_files._SHARD_BYTES", 20_000)
+    monkeypatch.setattr("jaxlora.models.saving._SHARD_BYTES", 20_000)
 
 
 def edit(folder, change):

@@ -5,7 +5,8 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.batch import Layout
-from jaxlora.objectives import SFT, logprobs
+from jaxlora.kernels import Kernels
+from jaxlora.objectives import SFT
 from tests.objectives.packed import assert_close, measure, micro_batches, tokens
 from tests.tiny import tiny_model, trained_adapter
 
@@ -41,7 +42,7 @@ def one_at_a_time(model, adapter, records):
         return np.array([record[name] + [value] * (LONGEST - len(record[name])) for record in records])
 
     loss, gradient = _plain_loss(
-        adapter, model.replace(attention="strips"), padded("input_ids", 0), padded("labels", -1)
+        adapter, model.replace(kernels=Kernels()), padded("input_ids", 0), padded("labels", -1)
     )
     return float(loss), gradient.tensors()
 
@@ -72,16 +73,15 @@ def test_rematerialisation_and_rows_per_device_change_nothing(remat):
     assert_packing_changes_nothing(model, trained_adapter(model), examples(0), layout=layout)
 
 
-def test_the_head_is_the_same_in_any_tiles(monkeypatch):
+def test_the_head_is_the_same_in_any_tiles():
     # 7 divides no number of labels here, and the last block of 40 overlaps the one before.
-    monkeypatch.setattr(logprobs, "CPU_TILE", (7, 40))
-    model, batch = tiny_model(), micro_batches(examples(1))[0]
+    model, batch = tiny_model().replace(kernels=Kernels(head_tile=(7, 40))), micro_batches(examples(1))[0]
     adapter = trained_adapter(model)
 
     def loss(model, adapter):
         return jax.jit(jax.value_and_grad(lambda adapter: SFT()(model, adapter, batch, None).total))(adapter)
 
-    (tiled, tiled_gradient), (whole, gradient) = loss(model, adapter), loss(model.replace(attention="strips"), adapter)
+    (tiled, tiled_gradient), (whole, gradient) = loss(model, adapter), loss(model.replace(kernels=Kernels()), adapter)
     assert float(tiled) == pytest.approx(float(whole), rel=1e-5)
     assert_close(tiled_gradient.tensors(), gradient.tensors())
 

@@ -106,7 +106,7 @@ def test_sharded_files_of_each_precision_are_read_exactly(tmp_path, dtype):
 
 def test_transformers_loads_a_sharded_half_precision_export(written, tmp_path, monkeypatch):
     case = written("qwen2")
-    monkeypatch.setattr("jaxlora.models.hf_files._SHARD_BYTES", 10_000)
+    monkeypatch.setattr("jaxlora.models.saving._SHARD_BYTES", 10_000)
     jl.save_model(case.model, tmp_path, dtype="bfloat16")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     exported = reference.transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()

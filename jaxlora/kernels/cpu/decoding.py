@@ -1,4 +1,4 @@
-"""Matrix products, each in the form that XLA runs fastest."""
+"""Products of a few rows with a weight, as in decoding, where reading the weight is the whole cost."""
 
 import functools
 import math
@@ -8,31 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxlora.lora.quantize import Halved, Weight, dense
+from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.weights import Weight, dense
 
-_FEW_ROWS = 16
+FEW_ROWS = 16
 _CACHED = 2**21  # Weights to widen at a time, so that the product finds them in the cache.
 _LANES, _TERMS = 8, 16  # The fastest found, on jax 0.10 and 0.12 alike.
 
 
-def times(x: jax.Array, matrix: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """x [..., in] times a matrix [in, out], or times one for each row [R, in, out]."""
-    rows = x.reshape(*matrix.shape[:-2], -1, x.shape[-1])
-    # A GPU would otherwise round float32 inputs to 10 bits.
-    precision = "highest" if x.dtype == jnp.float32 else None
-    y = jnp.matmul(rows, matrix.astype(x.dtype), precision=precision, preferred_element_type=out_dtype)
-    return y.reshape(*x.shape[:-1], -1)
-
-
-def through(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """x [..., in] through a weight [out, in], or through one for each row [R, out, in]."""
+def linear(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """x [..., in] through a weight [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
-    if len(weight.shape) == 3 or len(rows) > _FEW_ROWS or jax.default_backend() != "cpu":
-        return times(x, dense(weight, x.dtype).mT, out_dtype)
-    # Decoding on a CPU, where reading the weight is the whole cost.
     if isinstance(weight, Halved):
         y = _one_through_halved(rows[0], weight) if len(rows) == 1 else _few_through_halved(rows, weight)
-    elif len(rows) == 1 or weight.shape[0] <= _FEW_ROWS:
+    elif len(rows) == 1 or weight.shape[0] <= FEW_ROWS:
         y = _row_products(rows, dense(weight, x.dtype), out_dtype)
     else:
         y = _swapped(_row_products(dense(weight, x.dtype), rows, out_dtype))

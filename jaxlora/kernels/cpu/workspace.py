@@ -8,28 +8,21 @@ the next step of that shape is given them to overwrite.
 import contextlib
 import ctypes
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxlora.models.model import Model
-from jaxlora.parallel.group import Group
-
 Shapes = tuple[jax.ShapeDtypeStruct, ...]
-Room = tuple[jax.Array, ...]
+Buffers = tuple[jax.Array, ...]
 
 LEAST_STATES = 2**20  # With fewer hidden-state values over all layers, the allocator keeps the memory by itself.
 
 
-def is_worthwhile(model: Model, slots: int) -> bool:
-    return slots * model.config.hidden_size * model.config.num_hidden_layers >= LEAST_STATES
-
-
-def activations(backward: Any, model: Model, adapter: Any) -> Room:
-    """Of what the function from `jax.vjp` holds, the arrays that the layers stacked up. Weights would be copied."""
-    weights = {shape for leaf in jax.tree.leaves((model, adapter)) for shape in _either_way(leaf.shape)}
-    layers = model.config.num_hidden_layers
+def activations(backward: Any, inputs: Any, layers: int) -> Buffers:
+    """Of what the function from `jax.vjp` holds, the arrays that the layers stacked up. `inputs` would be copied."""
+    weights = {shape for leaf in jax.tree.leaves(inputs) for shape in _either_way(leaf.shape)}
     stacks = (leaf for leaf in jax.tree.leaves(backward) if jnp.ndim(leaf) > 2 and len(leaf) == layers)
     return tuple(leaf for leaf in stacks if leaf.shape not in weights)
 
@@ -44,19 +37,19 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _zeros(shapes: Shapes, _: Any) -> Room:
+def zeros(shapes: Shapes, _: Any) -> Buffers:
     return tuple(jnp.zeros(each.shape, each.dtype) for each in shapes)
 
 
 class Workspace:
-    """The rooms that no step is using. There are never more rooms than there are steps at one time."""
+    """The sets of buffers that no step is using. There are never more sets than there are steps at one time."""
 
-    def __init__(self, group: Group, *, apart: bool = False) -> None:
-        self._group, self._apart, self._lock = group, apart, threading.Lock()
-        self._spare: list[tuple[Shapes, Room]] = []
+    def __init__(self, allocate: Callable[[Shapes], Buffers]) -> None:
+        self._allocate, self._lock = allocate, threading.Lock()
+        self._spare: list[tuple[Shapes, Buffers]] = []
 
-    def take(self, shapes: Shapes) -> Room:
-        """Stacked arrays to donate. If no spare room has these shapes, one that has others makes way."""
+    def take(self, shapes: Shapes) -> Buffers:
+        """Arrays to donate. If no spare set has these shapes, one that has others makes way."""
         if not shapes:
             return ()
         with self._lock:
@@ -65,9 +58,9 @@ class Workspace:
                 return self._spare.pop(held.index(shapes))[1]
             del self._spare[:1]
         trim_heap()
-        return self._group.run(_zeros, shapes, self._group.replicate(0), static=(0,), apart=self._apart)
+        return self._allocate(shapes)
 
-    def give_back(self, shapes: Shapes, room: Room) -> None:
+    def give_back(self, shapes: Shapes, buffers: Buffers) -> None:
         if shapes:
             with self._lock:
-                self._spare.append((shapes, room))
+                self._spare.append((shapes, buffers))

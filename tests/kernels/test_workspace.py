@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from jaxlora.data import Loader
+from jaxlora.kernels.cpu import workspace
 from jaxlora.objectives import SFT
 from jaxlora.parallel.group import Group
-from jaxlora.training import engine, workspace
+from jaxlora.training import engine
 from tests import tiny
 from tests.compiles import counting_compiles
 from tests.training import toy
@@ -66,9 +67,11 @@ def test_the_memory_plan_counts_the_room(monkeypatch):
     model, group = tiny.tiny_model(num_hidden_layers=12), Group.of(1)
     adapter = group.replicate(tiny.trained_adapter(model, target_modules=["v_proj"]))
     batch = group.split(Loader(toy.text([9] * 9), batch_size=9).update(0).batches[0])
-    without = engine.Engine(group, model, SFT()).working_bytes(adapter, batch)
+    without = engine.working_bytes(engine.Engine(group, model, SFT()).compile_step(adapter, batch))
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
-    assert engine.Engine(group, model, SFT()).working_bytes(adapter, batch) == pytest.approx(without, rel=0.2)
+    assert engine.working_bytes(engine.Engine(group, model, SFT()).compile_step(adapter, batch)) == pytest.approx(
+        without, rel=0.2
+    )
 
 
 def test_a_program_for_several_devices_takes_no_room(monkeypatch, rooms):
@@ -78,10 +81,10 @@ def test_a_program_for_several_devices_takes_no_room(monkeypatch, rooms):
 
 
 def test_a_room_is_used_again_or_makes_way():
-    spare = workspace.Workspace(Group.of(1))
+    spare = workspace.Workspace(lambda shapes: workspace.zeros(shapes, None))
     short, long = ((jax.ShapeDtypeStruct((n,), np.float32),) for n in (3, 5))
     spare.give_back(short, room := spare.take(short))
     assert spare.take(short) is room
     spare.give_back(short, room)
-    assert spare.take(long)[0].shape == (1, 5)
+    assert spare.take(long)[0].shape == (5,)
     assert spare.take(short) is not room

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-HIDDEN = -1e30  # The score of a key that cannot be seen. Finite, so that a wholly hidden block gives no NaN.
+# The score of a key that cannot be seen. It is finite, so that a wholly hidden block gives no NaN.
+MASK_VALUE = -1e30
 
 
 class Mask(NamedTuple):
@@ -36,3 +37,21 @@ class Mask(NamedTuple):
             return visible
         distance = run(self.positions, query, queries)[..., None] - run(self.positions, key, keys)[..., None, :]
         return visible & (distance < self.window)
+
+    def within_blocks(self, size: int) -> jax.Array:
+        """Visibility [R x blocks, size, size] of each block of `size` slots to itself."""
+        starts = jnp.arange(self.end.shape[1]) // size * size
+        blocks = Mask((self.end - starts).reshape(-1, size), self.positions.reshape(-1, size), self.window)
+        return blocks.between(0, size, 0, size)
+
+    def visible_blocks(self, size: int) -> tuple[jax.Array, jax.Array]:
+        """For blocks of queries and of keys [R, blocks, blocks]: whether some keys may be seen, and whether all are."""
+        end, positions = (x.reshape(len(x), -1, size) for x in (self.end, self.positions))
+        keys = jnp.arange(end.shape[1]) * size
+        queries = keys[:, None]
+        some = (keys <= queries) & (end.max(-1)[:, None] > queries)
+        whole = (keys < queries) & (end.min(-1)[:, None] >= queries + size)
+        if self.window is not None:
+            some &= positions.min(-1)[:, :, None] - positions.max(-1)[:, None] < self.window
+            whole &= positions.max(-1)[:, :, None] - positions.min(-1)[:, None] < self.window
+        return some, whole

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.lora.quantize import NF4_LEVELS, dense, quantize
+from jaxlora.kernels.quantize import NF4_LEVELS, quantize
+from jaxlora.kernels.weights import dense
 from tests.tiny import write_model
 
 # The table that bitsandbytes uses, to four places.

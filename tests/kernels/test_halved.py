@@ -9,8 +9,8 @@ import pytest
 
 import jaxlora as jl
 from jaxlora import files
-from jaxlora.lora import products
-from jaxlora.lora.quantize import Halved
+from jaxlora.kernels.cpu import decoding
+from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.training import fingerprint
 from tests.tiny import tiny_model, trained_adapter
 
@@ -77,12 +77,12 @@ def test_decoding_agrees_with_the_whole_sequence(models, rows):
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 272), (1, 1, 7), (3, 37, 100), (16, 5, 2000)])
 def test_products_in_blocks_that_do_not_divide_the_matrix(monkeypatch, rows, outputs, inputs, x64):
-    monkeypatch.setattr(products, "_CACHED", 900)
+    monkeypatch.setattr(decoding, "_CACHED", 900)
     random = np.random.default_rng(0)
     stack = random.normal(0, inputs**-0.5, (3, outputs, inputs)).astype(jnp.bfloat16)
     x = random.normal(size=(rows, inputs)).astype(np.float32)
     with jax.enable_x64(x64):
-        found = jax.jit(lambda *args: products.through(*args))(x, Halved(stack.view(np.uint16), np.int32(2)))
+        found = jax.jit(lambda *args: decoding.linear(*args))(x, Halved(stack.view(np.uint16), np.int32(2)))
     assert found.dtype == np.float32
     assert_close(found, x @ stack[2].astype(np.float64).T)
 

@@ -1,0 +1,51 @@
+"""`jaxlora plan`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import jaxlora as jl
+from jaxlora.cli import flags as f
+from jaxlora.cli import loading
+from jaxlora.cli.flags import option
+from jaxlora.display import printable
+from jaxlora.errors import InputError
+
+
+@f.taking(f.OBJECTIVE, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS)
+def plan(
+    context: typer.Context,
+    model: f.Model,
+    data: Annotated[list[str] | None, option(f.DATA_HELP)] = None,
+    length: Annotated[int | None, option("Plan for sequences of this many tokens, in place of --data.")] = None,
+    gpu: Annotated[
+        str | None, option("h100, a100, l4 or a card's description file. Default: the local devices.")
+    ] = None,
+    devices: Annotated[int | None, option("How many devices. Default: 1 with --gpu, and otherwise all.")] = None,
+    batch_size: f.BatchSize = None,
+    as_json: f.Json = False,
+    save_hlo: Annotated[str | None, option("Write the compiled micro-batch step here.", metavar="FILE")] = None,
+) -> None:
+    """Say whether a run fits, by compiling its step. It reads no weights and needs no GPU."""
+    from jaxlora.files import write_text
+
+    flags = f.given(context)
+    if (length is None) == ("data" not in flags):
+        raise InputError("plan needs either --data or --length.")
+    if gpu is None:
+        loading.start_devices(flags)
+    elif "jax" not in sys.modules:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # The card is only described, so JAX need not look for one.
+    settings, lora, objective = loading.train_config(flags), loading.lora_config(flags), loading.objective(flags)
+    examples = loading.data(flags, loading.tokenizer(flags)) if length is None else None
+    options = loading.chosen(flags, loading.MODEL_FLAGS)
+    found = jl.plan(model, examples, settings, length=length, gpu=gpu, lora=lora, objective=objective, **options)
+    print(json.dumps(found.to_dict()) if as_json else printable(found.text()))
+    if save_hlo is not None:
+        if found.hlo is None:
+            raise InputError(f"The step is too large to compile, so {save_hlo} was not written.")
+        write_text(Path(save_hlo).expanduser(), found.hlo)

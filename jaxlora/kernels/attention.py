@@ -1,0 +1,116 @@
+"""Portable attention. Packed rows go a pair of blocks at a time, and pairs in which nothing is visible are skipped.
+
+Memory is linear in the row's length. The loops' lengths depend on the data.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxlora.kernels.mask import MASK_VALUE, Mask
+from jaxlora.kernels.matmul import KEEP, matmul
+
+
+def attend_to_cache(q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+    """Two plain batched products, for which XLA has no reason to transpose, and so copy, the cache."""
+    scores = matmul(q, keys, jnp.float32)
+    return matmul(jax.nn.softmax(jnp.where(visible, scores, MASK_VALUE)).astype(values.dtype), values)
+
+
+def attend_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, block: int) -> jax.Array:
+    """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
+    rows, length, heads, width = q.shape
+    key_heads = k.shape[2]
+    size = min(block, length)
+    extra = -length % size
+    per_row = (length + extra) // size
+
+    def split(x: jax.Array) -> jax.Array:
+        """[blocks, key heads, group x size, d]: the queries that share a key head go through one product."""
+        x = jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).reshape(rows * per_row, size, -1, width)
+        return x.swapaxes(1, 2).reshape(rows * per_row, key_heads, -1, width)
+
+    out = _attend(split(q), split(k), split(v), mask.padded(extra), size)
+    out = out.reshape(rows * per_row, heads, size, width).swapaxes(1, 2)
+    return out.reshape(rows, -1, heads, width)[:, :length]
+
+
+def over_pairs(step: Callable[..., Any], start: Any, mask: Mask, chosen: jax.Array) -> Any:
+    """Fold `step(carry, query block, key block, visible [size, size])` over the `chosen` [R, blocks, blocks] pairs."""
+    rows, per_row, _ = chosen.shape
+    size = mask.end.shape[1] // per_row
+    pairs = jnp.flatnonzero(chosen, size=rows * per_row * (per_row + 1) // 2)
+
+    def body(n: jax.Array, carry: Any) -> Any:
+        query, key = jnp.divmod(pairs[n], per_row)
+        row = query // per_row
+        visible = mask.row(row).between(query % per_row * size, size, key * size, size)
+        return step(carry, query, row * per_row + key, visible)
+
+    return jax.lax.fori_loop(0, chosen.sum(), body, start)
+
+
+def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    precision = "highest" if b.dtype == jnp.float32 else None
+    return jnp.einsum(equation, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
+    return jnp.where(jnp.tile(visible, (q.shape[1] // len(visible), 1)), _product("hqd,hkd->hqk", q, k), MASK_VALUE)
+
+
+def put(stack: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, value, index, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, size: int) -> jax.Array:
+    return _forward(q, k, v, mask, size)[0]
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, size: int) -> tuple[jax.Array, Any]:
+    def step(carry: Any, i: jax.Array, j: jax.Array, visible: jax.Array) -> Any:
+        out, running_max, total = carry
+        scores = _scores(q[i], k[j], visible)
+        new_max = jnp.maximum(running_max[i], scores.max(-1, keepdims=True))
+        # What a query gathered while it saw nothing fades to zero at its first real score.
+        fade, weights = jnp.exp(running_max[i] - new_max), jnp.exp(scores - new_max)
+        return (
+            put(out, i, out[i] * fade + _product("hqk,hkd->hqd", weights, v[j])),
+            put(running_max, i, new_max),
+            put(total, i, total[i] * fade + weights.sum(-1, keepdims=True)),
+        )
+
+    column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    out, running_max, total = over_pairs(
+        step, (jnp.zeros(q.shape, jnp.float32), column + MASK_VALUE, column), mask, mask.visible_blocks(size)[0]
+    )
+    out, log_total = checkpoint_name(((out / total).astype(q.dtype), running_max + jnp.log(total)), KEEP)
+    return out, (q, k, v, mask, out, log_total)
+
+
+def _backward(size: int, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, mask, out, log_total = saved
+    mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+
+    def step(carry: Any, i: jax.Array, j: jax.Array, visible: jax.Array) -> Any:
+        dq, dk, dv = carry
+        weights = jnp.exp(_scores(q[i], k[j], visible) - log_total[i])
+        d_scores = weights * (_product("hqd,hkd->hqk", d_out[i], v[j]) - mean[i])
+        return (
+            put(dq, i, dq[i] + _product("hqk,hkd->hqd", d_scores, k[j])),
+            put(dk, j, dk[j] + _product("hqk,hqd->hkd", d_scores, q[i])),
+            put(dv, j, dv[j] + _product("hqk,hqd->hkd", weights, d_out[i])),
+        )
+
+    gradients = over_pairs(
+        step, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), mask, mask.visible_blocks(size)[0]
+    )
+    return (*(gradient.astype(q.dtype) for gradient in gradients), None)
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,83 @@
+"""The kernels for a CPU."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlora.kernels.attention import attend_in_blocks
+from jaxlora.kernels.cpu import decoding
+from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.cpu.workspace import trim_heap
+from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.record import Kernels
+from jaxlora.kernels.weights import Weight
+
+# Small blocks skip the most in rows of short examples. In long rows, large ones keep more than one core busy.
+_BLOCK, _LARGE_BLOCK, _LONG_ROW = 64, 256, 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernels(Kernels):
+    """Small tiles that stay in the cache, and ways round XLA's copies and page faults."""
+
+    platform: ClassVar[str] = "cpu"
+    default_dtype: ClassVar[str] = "float32"
+    usable_memory: ClassVar[float] = 0.9  # Python and the compiler need some too.
+    row_length: ClassVar[int] = 512
+    useful_slots: ClassVar[int] = 512
+    max_shapes: ClassVar[int | None] = None
+    joins_adapters: ClassVar[bool] = False
+    # A second micro-batch keeps the cores busy while the first is in operations too small to share out.
+    lanes: ClassVar[int] = 2
+    reuses_activations: ClassVar[bool] = True
+    launch_blocks: ClassVar[bool] = False
+
+    head_tile: tuple[int, int] = (128, 1024)
+
+    def hold(self, matrix: np.ndarray, dtype: np.dtype) -> Weight:
+        if dtype == np.float32 and matrix.dtype == jnp.bfloat16:
+            return Halved(matrix.view(np.uint16))
+        return super().hold(matrix, dtype)
+
+    def place(self, weight: Any) -> Any:
+        return jax.device_put(weight, may_alias=True)
+
+    def stack(self, layers: Iterator[Any], count: int) -> Any:
+        stack = None
+        for index, layer in enumerate(layers):
+            if stack is None:
+                stack = jax.tree.map(lambda x: _aligned((count, *x.shape), x.dtype), layer)
+            for into, piece in zip(jax.tree.leaves(stack), jax.tree.leaves(layer), strict=True):
+                into[index] = piece
+        return jax.block_until_ready(self.place(stack))
+
+    def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
+        if len(weight.shape) == 2 and x.size // x.shape[-1] <= decoding.FEW_ROWS:
+            return decoding.linear(x, weight, out_dtype)
+        return super().linear(x, weight, out_dtype)
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+        return attend_in_blocks(q, k, v, mask, block=_BLOCK if q.shape[1] < _LONG_ROW else _LARGE_BLOCK)
+
+    def unstack(self, stacks: Mapping[str, Any], layers: int) -> tuple[Any, ...]:
+        """XLA copies a layer out of its stack before each product, which doubles a token's cost. These are views."""
+        stacks = jax.tree.map(np.asarray, stacks)
+        views = tuple(jax.tree.map(lambda x, n=n: x[n], stacks) for n in range(layers))
+        return jax.device_put(views, may_alias=True)
+
+    def release_host_memory(self) -> None:
+        trim_heap()
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory on a 64-byte boundary, which JAX adopts without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,89 @@
+"""The kernels for an NVIDIA GPU."""
+
+import dataclasses
+import functools
+import logging
+import os
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlora.device_memory import is_described
+from jaxlora.errors import first_line
+from jaxlora.kernels.gpu import cudnn
+from jaxlora.kernels.gpu.attention import attend_in_tiles
+from jaxlora.kernels.gpu.probe import find_fault
+from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.record import Heads, Kernels, Options
+from jaxlora.kernels.weights import Weight
+
+# cuBLAS reads a layer's weight where it lies in the stack, and adds an adapter's output as it writes its own. For a
+# product that goes to Triton, or is merged with another, XLA first copies the weight out.
+_OPTIONS: Options = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_dot_merger_threshold_mb", 0))
+
+logger = logging.getLogger("jaxlora")
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuKernels(Kernels):
+    """cuDNN's fused attention where the card and the model allow it."""
+
+    platform: ClassVar[str] = "gpu"
+
+    @classmethod
+    def choose(cls, device: Any, heads: Heads, dtype: np.dtype) -> Self:
+        version = str(getattr(device, "compute_capability", ""))
+        if not version[:1].isdigit():  # Another maker's GPU has a name here.
+            return cls()
+        is_fused = dtype == jnp.bfloat16 and _can_fuse(device, float(version), heads)
+        return cls(attention="cudnn" if is_fused else "portable", compiler_options=_known_options(device))
+
+    def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
+        if x.size > x.shape[-1] or out_dtype in (None, x.dtype):
+            return super().linear(x, weight, out_dtype)
+        # For a single row with a wider result, as one prompt's logits are, XLA would widen the whole weight first.
+        rows = jnp.pad(x.reshape(1, -1), ((0, 7), (0, 0)))
+        return jax.lax.optimization_barrier(super().linear(rows, weight, out_dtype))[0].reshape(*x.shape[:-1], -1)
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+        if self.attention == "cudnn" and q.dtype == jnp.bfloat16:
+            return attend_in_tiles(q, k, v, mask, kernel=cudnn.KERNEL)
+        return super().attend(q, k, v, mask)
+
+    def keep(self, values: Any) -> Any:
+        """Without the barrier, XLA computes a product twice: into the stack of kept values, and for its user."""
+        return super().keep(jax.tree.map(jax.lax.optimization_barrier, values))
+
+
+def _can_fuse(device: Any, compute_capability: float, heads: Heads) -> bool:
+    """Whether cuDNN's bf16 attention is right for these heads on `device`. If not, a warning says why."""
+    if compute_capability < 8:
+        logger.warning(
+            "The %s has no bfloat16 arithmetic, so that is emulated in float32, and training is several times slower "
+            'than in float16, which jaxlora does not offer. If the model fits, dtype="float32" spares the converting. '
+            "For speed, use a card from Ampere on, such as an L4 or an A100.",
+            device.device_kind,
+        )
+        return False
+    fault = cudnn.refusal(compute_capability, heads.width)
+    if not fault and not is_described(device):
+        fault = find_fault(cudnn.KERNEL, heads, device)
+    if fault:
+        logger.warning("Using portable attention, which is slower, because cuDNN's %s.", fault)
+    return not fault
+
+
+@functools.cache
+def _known_options(device: Any) -> Options:
+    """The options that the user has not set in XLA_FLAGS, if this release of XLA still has them."""
+    options: dict[str, Any] = {name: value for name, value in _OPTIONS if name not in os.environ.get("XLA_FLAGS", "")}
+    nothing = jax.ShapeDtypeStruct((), np.float32, sharding=jax.sharding.SingleDeviceSharding(device))
+    try:
+        jax.jit(lambda x: x).lower(nothing).compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        logger.warning("Compiling with XLA's defaults, which may be slower: %s", first_line(error))
+        return ()
+    return tuple(options.items())

@@ -1,0 +1,104 @@
+"""Attention over packed rows, made of calls to a fused kernel that knows only a causal flag and a bias.
+
+A row is cut into tiles. One causal call takes every tile against itself, with the mask as a bias, and for a row of one
+tile that is all. In a longer row, each tile then meets the earlier tiles that it can see, and the results are merged
+by their log-sum-exp. A pair that is wholly visible needs no bias, and a pair that is wholly hidden is skipped. So any
+forest and any window work, and nothing grows with the square of the row's length.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxlora.kernels.attention import over_pairs, put
+from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.matmul import KEEP
+
+TILE = 4096  # The most slots in a tile. A larger one needs fewer merges, and a larger bias.
+_GRAIN = 64
+# cuDNN scales scores in a way that rounds, and overflows, when a whole row is hidden by any other kind of number.
+_HIDING_BIAS = -(2.0**41)  # A power of two, and far below any real score.
+
+
+class FusedKernel(NamedTuple):
+    """Flash attention on q [N, T, heads, d], k and v [N, T, key heads, d], and a bias [N, 1, T, T] or None."""
+
+    # (q, k, v, bias, causal=) -> the output, and each query's float32 log-sum-exp [N, heads, T].
+    forward: Callable[..., tuple[jax.Array, jax.Array]]
+    # (q, k, v, bias, log-sum-exp, output, its gradient, causal=) -> the gradients of q, k and v.
+    backward: Callable[..., tuple[jax.Array, jax.Array, jax.Array]]
+
+
+def attend_in_tiles(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, kernel: FusedKernel, tile: int = TILE
+) -> jax.Array:
+    """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
+    rows, length = q.shape[:2]
+    per_row = -(-length // tile)
+    size = -(-length // (per_row * _GRAIN)) * _GRAIN
+    extra = per_row * size - length
+    tiles = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).reshape(-1, size, *x.shape[2:]) for x in (q, k, v))
+    return _attend(kernel, *tiles, mask.padded(extra)).reshape(rows, -1, *q.shape[2:])[:, :length]
+
+
+def _bias(visible: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.where(visible, 0, _HIDING_BIAS).astype(like.dtype).reshape(-1, 1, *visible.shape[-2:])
+
+
+def _over_earlier_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax.Array) -> Any:
+    """Fold `step(carry, query tile, key tile, bias)` over the pairs off the diagonal in which something is visible."""
+    size = q.shape[1]
+    some, whole = mask.visible_blocks(size)
+    with jax.named_scope("whole_tiles"):
+        carry = over_pairs(lambda carry, i, j, _: step(carry, i, j, None), carry, mask, whole)
+    with jax.named_scope("masked_tiles"):
+        partly = jnp.tril(some & ~whole, -1)
+        return over_pairs(lambda carry, i, j, visible: step(carry, i, j, _bias(visible, q)), carry, mask, partly)
+
+
+def _tiles_at(index: jax.Array, *stacks: jax.Array) -> list[jax.Array]:
+    return [jax.lax.dynamic_index_in_dim(stack, index) for stack in stacks]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
+    return _forward(kernel, q, k, v, mask)[0]
+
+
+def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> tuple[jax.Array, Any]:
+    def merge(carry: Any, i: jax.Array, j: jax.Array, bias: jax.Array | None) -> Any:
+        out, log_total = carry
+        (more,), (log_more,) = kernel.forward(*_tiles_at(i, q), *_tiles_at(j, k, v), bias, causal=False)
+        log_both = jnp.logaddexp(log_total[i], log_more)
+        share = jnp.exp(log_more - log_both).T[..., None]  # Exactly 0 for a query that sees nothing in this tile.
+        return put(out, i, (1 - share) * out[i] + share * more), put(log_total, i, log_both)
+
+    out, log_total = kernel.forward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), causal=True)
+    if len(q) > len(mask.end):
+        out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q)
+    out, log_total = checkpoint_name((out.astype(q.dtype), log_total), KEEP)
+    return out, (q, k, v, mask, out, log_total)
+
+
+def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    """Given the whole row's log-sum-exp and output, the kernel gives each pair's exact share of the gradients."""
+    q, k, v, mask, out, log_total = saved
+
+    def add(sums: Any, i: jax.Array, j: jax.Array, bias: jax.Array | None) -> Any:
+        inputs = (*_tiles_at(i, q), *_tiles_at(j, k, v), bias, *_tiles_at(i, log_total, out, d_out))
+        parts = kernel.backward(*inputs, causal=False)
+        return tuple(
+            put(total, at, total[at] + part[0]) for total, at, part in zip(sums, (i, j, j), parts, strict=True)
+        )
+
+    gradients = kernel.backward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), log_total, out, d_out, causal=True)
+    if len(q) > len(mask.end):
+        gradients = _over_earlier_tiles(add, tuple(each.astype(jnp.float32) for each in gradients), mask, q)
+    return (*(each.astype(q.dtype) for each in gradients), None)
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,101 @@
+"""GPUs that are described to XLA's compiler, so that a step can be compiled for them on a machine that has none."""
+
+import logging
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from jaxlora.errors import InputError, first_line
+from jaxlora.files import PathLike
+
+_PLUGINS = ("jax-cuda12-pjrt", "jax-cuda13-pjrt")
+_LARGEST_DESCRIPTION = 2**20
+
+logger = logging.getLogger("jaxlora")
+
+
+class Card(NamedTuple):
+    """The figures in which NVIDIA's cards differ, as far as the compiler cares."""
+
+    name: str
+    compute_capability: str  # As XLA spells it.
+    memory: int  # Bytes.
+    bandwidth: int  # Bytes a second.
+    l2_cache: int  # Bytes.
+    clock_ghz: float
+    cores: int  # Streaming multiprocessors. The rest is for each one.
+    fpus: int
+    threads: int
+    shared_memory: int  # Bytes.
+
+    def description(self) -> str:
+        """XLA's GpuTargetConfigProto, as text."""
+        return f"""
+            gpu_device_info {{
+              name: "{self.name}" cuda_compute_capability {{ {self.compute_capability} }}
+              device_memory_size: {self.memory} memory_bandwidth: {self.bandwidth} l2_cache_size: {self.l2_cache}
+              clock_rate_ghz: {self.clock_ghz} core_count: {self.cores} fpus_per_core: {self.fpus}
+              threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {self.threads}
+              shared_memory_per_core: {self.shared_memory} shared_memory_per_block: 49152
+              shared_memory_per_block_optin: {self.shared_memory - 1024}
+              registers_per_core_limit: 65536 registers_per_block_limit: 65536
+              block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+              {_newer_fields()}
+            }}
+            platform_name: "CUDA" device_description_str: "{self.name}" dnn_version_info {{ major: 9 minor: 29 }}
+        """
+
+
+def _newer_fields() -> str:
+    return """
+        thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+        driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0" dnn_version: "9.29.0"
+    """
+
+
+_HOPPER = "major: 9 feature_extension: ACCELERATED_FEATURES"
+_GB, _MIB = 10**9, 2**20
+CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", _HOPPER, 84_942_979_072, 3352 * _GB, 50 * _MIB, 1.98, 132, 128, 2048, 233472),
+    "a100": Card("NVIDIA A100-SXM4-80GB", "major: 8", 85 * _GB, 2039 * _GB, 40 * _MIB, 1.41, 108, 64, 2048, 167936),
+    "l4": Card("NVIDIA L4", "major: 8 minor: 9", 23_570_000_000, 300 * _GB, 48 * _MIB, 2.04, 58, 128, 1536, 102400),
+}
+
+
+def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
+    """`count` devices to compile for. `card` is a key of CARDS, or a file that holds XLA's description of a card."""
+    text = _description(card)
+    installed = {each.name.replace("_", "-") for each in metadata.distributions()}
+    if installed.isdisjoint(_PLUGINS):
+        raise InputError(
+            "Planning for a GPU needs XLA's GPU compiler, but no GPU. In a clone of jaxlora, on Linux, run "
+            f"pip install '.[cuda13]'; or run pip install 'jax[cuda13]=={jax.__version__}'."
+        )
+    jax.devices()  # Starting JAX is what finds its plugins.
+    try:
+        found = topologies.get_topology_desc("card", "cuda", target_config=text, topology=f"1x1x{count}").devices
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"XLA cannot compile for {card} ({first_line(error)}). A description file holds a GpuTargetConfigProto as "
+            "text; `jaxlora doctor` shows whether the CUDA plugin's version is jaxlib's."
+        ) from error
+    return tuple(found)
+
+
+def _description(card: PathLike) -> str:
+    if isinstance(card, str) and card.lower() in CARDS:
+        return CARDS[card.lower()].description()
+    path = Path(card).expanduser()
+    if not path.is_file():
+        raise InputError(f"gpu is {str(card)!r}; choose one of {', '.join(CARDS)}, or give a card's description file.")
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_LARGEST_DESCRIPTION)
+    if not re.search(r"\bdevice_memory_size\s*:\s*[1-9]", text):
+        raise InputError(
+            f"{path} has no device_memory_size. Give XLA's GpuTargetConfigProto of the card, as UTF-8 text."
+        )
+    return text

@@ -1,0 +1,67 @@
+"""Labels' log-probabilities under a frozen head, without ever holding all the logits."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlora.kernels.mask import MASK_VALUE
+from jaxlora.kernels.matmul import matmul
+from jaxlora.kernels.weights import Weight, slice_rows, take_rows
+
+
+def _even_block(vocabulary: int, most: int) -> int:
+    """A block of at most `most` entries, such that the last one overlaps the one before by little."""
+    blocks = -(-vocabulary // most)
+    return min(-(-vocabulary // (blocks * 128)) * 128, most, vocabulary)
+
+
+def _over_vocabulary(
+    block: int, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array, *, with_grads: bool
+) -> tuple[jax.Array, Any]:
+    """Log-probabilities by a running softmax over blocks of the vocabulary, each block read once for all chunks.
+
+    `with_grads` adds each label's gradient with respect to its state, taken while the logits are at hand.
+    """
+    vocabulary = weight.shape[0]
+    block = _even_block(vocabulary, block)
+
+    def over_chunks(b: jax.Array, sums: Any) -> Any:
+        start = jnp.minimum(b * block, vocabulary - block)
+        rows = slice_rows(weight, start, block)
+
+        def add(n: jax.Array, sums: Any) -> Any:
+            running_max, total, expected = sums
+            logits = matmul(states[n], rows.T, jnp.float32)
+            if vocabulary % block:  # The last block reaches back into the one before.
+                logits = jnp.where(start + jnp.arange(block) >= b * block, logits, MASK_VALUE)
+            new_max = jnp.maximum(running_max[n], logits.max(-1, keepdims=True))
+            fade, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
+            if with_grads:
+                expected = expected.at[n].set(expected[n] * fade + matmul(shares.astype(rows.dtype), rows, jnp.float32))
+            total = total.at[n].set(total[n] * fade + shares.sum(-1, keepdims=True))
+            return running_max.at[n].set(new_max), total, expected
+
+        with jax.named_scope("label_chunks"):
+            return jax.lax.fori_loop(0, chunks, add, sums)
+
+    ones = jnp.ones((*labels.shape, 1), jnp.float32)  # The first block fades this away; skipped chunks keep it.
+    empty = (ones * MASK_VALUE, ones, jnp.zeros(states.shape, jnp.float32) if with_grads else None)
+    largest, total, expected = jax.lax.fori_loop(0, -(-vocabulary // block), over_chunks, empty)
+    wanted = take_rows(weight, labels).astype(jnp.float32)
+    logprobs = (wanted * states).sum(-1) - largest[..., 0] - jnp.log(total[..., 0])
+    return logprobs, (wanted - expected / total).astype(states.dtype) if with_grads else None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def label_logprobs(block: int, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array) -> jax.Array:
+    """[N, size] for states [N, size, hidden], of which the first `chunks` count, in blocks of the vocabulary."""
+    return _over_vocabulary(block, weight, states, labels, chunks, with_grads=False)[0]
+
+
+def _backward(_: int, input_grads: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
+    return None, (input_grads * d_logprobs[..., None]).astype(input_grads.dtype), None, None
+
+
+label_logprobs.defvjp(functools.partial(_over_vocabulary, with_grads=True), _backward)

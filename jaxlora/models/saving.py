@@ -1,0 +1,90 @@
+"""Writing a model in the Hugging Face layout."""
+
+import collections
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlora import files
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import base_array
+from jaxlora.models.config import ModelConfig
+from jaxlora.models.loading import INDEX, SINGLE, checked_dtype, tensor_shapes
+from jaxlora.models.model import Model, Origin
+
+_SHARD_BYTES = 4 * 10**9
+
+
+def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
+    """Write a folder that transformers loads, with the tokenizer that came with the model.
+
+    `dtype` is "float32", "bfloat16" or "float16", by default the model's. Quantised layers are written expanded.
+    """
+    if not isinstance(model, Model) or model.origin is None:
+        raise InputError("save_model needs a model that came from load_model, or from merging into one.")
+    dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
+    folder = Path(folder).expanduser()
+    shards = _plan_shards(model.config, dtype)
+    _check_destination(folder, model.origin, sharded=len(shards) > 1)
+
+    if len(shards) > 1:  # A tensor that overflows must be found before the first shard is written.
+        collections.deque(_host_tensors(model, dtype), maxlen=0)
+    tensors = _host_tensors(model, dtype)
+    for file, names in shards.items():
+        files.write_tensors(folder / file, dict(next(tensors) for _ in names), {"format": "pt"})
+    if len(shards) > 1:
+        homes = {name: file for file, names in shards.items() for name in names}
+        size = model.parameter_count() * dtype.itemsize
+        files.write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
+    for name in files.TOKENIZER_FILES:
+        if (model.origin.folder / name).exists():
+            with files.replacing(folder / name) as scratch:
+                shutil.copyfile(model.origin.folder / name, scratch)
+    values = json.loads(model.origin.config_json)
+    values |= {"tie_word_embeddings": model.config.tie_word_embeddings, "dtype": dtype.name}
+    if "torch_dtype" in values:
+        values["torch_dtype"] = dtype.name
+    files.write_json(folder / "config.json", values)
+
+
+def _plan_shards(config: ModelConfig, dtype: np.dtype) -> dict[str, list[str]]:
+    groups: list[list[str]] = []
+    room = 0
+    for name, shape in tensor_shapes(config.stored_sites).items():
+        size = math.prod(shape) * dtype.itemsize
+        if size > room:
+            groups.append([])
+            room = _SHARD_BYTES
+        groups[-1].append(name)
+        room -= size
+    if len(groups) == 1:
+        return {SINGLE: groups[0]}
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
+
+
+def _check_destination(folder: Path, origin: Origin, *, sharded: bool) -> None:
+    if folder.resolve() == origin.folder:
+        raise InputError(f"{folder} holds the base model, which saving would overwrite. Choose another folder.")
+    if not origin.folder.is_dir():
+        raise InputError(f"{origin.folder} is gone, and the tokenizer is copied from there. Put it back first.")
+    # Loaders would read these in place of, or on top of, what is about to be written.
+    rivals = ["adapter_config.json", SINGLE if sharded else INDEX]
+    rivals += [name for name in files.TOKENIZER_FILES if not (origin.folder / name).exists()]
+    if found := [name for name in rivals if (folder / name).exists()]:
+        raise InputError(f"{folder} holds {', '.join(found)} from another model or adapter. Choose another folder.")
+
+
+def _host_tensors(model: Model, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    for site in model.config.stored_sites:
+        for layer, path in enumerate(site.paths):
+            for part in site.parts:
+                with np.errstate(over="ignore"):
+                    tensor = base_array(model, site, part, None if site.layers is None else layer).astype(dtype)
+                if not np.isfinite(tensor).all():
+                    raise InputError(f"{path}.{part} is not finite in {dtype.name}. Try bfloat16 or float32.")
+                yield f"{path}.{part}", tensor

@@ -1,0 +1,160 @@
+"""`plan`: whether a run fits a device, found by compiling its step from shapes alone."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxlora.data import load_data
+from jaxlora.device_memory import bytes_of, spelt_size
+from jaxlora.display import Summarised
+from jaxlora.errors import InputError, check_number
+from jaxlora.files import PathLike
+from jaxlora.kernels.gpu.cards import described_devices
+from jaxlora.lora.adapter import outline_adapter
+from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.config import checked_config as checked_lora
+from jaxlora.models.loading import outline_model
+from jaxlora.objectives import Reward
+from jaxlora.parallel.group import Group, OutlineGroup
+from jaxlora.training import memory
+from jaxlora.training.config import TrainConfig, checked_config
+from jaxlora.training.occupancy import larger_batch_advice, occupancy, useful_slots
+from jaxlora.training.task import checked, checked_objective, make_loader
+
+_LONGEST, _MOST_DEVICES = 2**20, 1024
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RunPlan(Summarised):
+    """What `train` would do, and whether it fits. Sizes are in bytes on one device."""
+
+    fits: bool
+    device_bytes: int  # The weights, the optimiser's state and the largest step's working memory.
+    available_bytes: int | None
+    weight_bytes: int
+    device: str
+    devices: int
+    dtype: str
+    remat: str
+    attention: str
+    rows_per_device: int
+    row_lengths: list[int]  # One program is compiled for each.
+    filled: float  # The share of slots that hold a token.
+    advice: str | None  # What to change, if it does not fit or leaves the devices mostly empty.
+    hlo: str | None  # The compiled micro-batch step, unless the compiler itself ran out of memory.
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but `hlo`, as JSON values."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "hlo"}
+
+    def _summary(self) -> Mapping[str, object]:
+        available = "" if self.available_bytes is None else f" of {spelt_size(self.available_bytes)}"
+        return {
+            "fits": "yes" if self.fits else "no",
+            "devices": f"{self.devices} x {self.device}",
+            "memory": f"{spelt_size(self.device_bytes)}{available} on each device",
+            "weights": f"{spelt_size(self.weight_bytes)}, computing in {self.dtype}",
+            "remat": self.remat,
+            "attention": self.attention,
+            "rows": f"{self.rows_per_device} at a time, of {' or '.join(map(str, self.row_lengths))} slots",
+            "filled": f"{self.filled:.0%} of slots hold a token",
+            **({"advice": self.advice} if self.advice else {}),
+        }
+
+    def text(self) -> str:
+        """A line for each finding."""
+        return "\n".join(f"{name}: {value}" for name, value in self._summary().items())
+
+
+def plan(
+    model: PathLike,
+    data: Any = None,
+    config: TrainConfig | None = None,
+    *,
+    length: int | None = None,
+    gpu: PathLike | None = None,
+    lora: LoraConfig | None = None,
+    objective: Any = "sft",
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    revision: str | None = None,
+) -> RunPlan:
+    """Say whether a run fits, by compiling the step that `train` would run. No weights are read, and no GPU is needed.
+
+    Args:
+        model: A Hub id or a folder. Only its config.json is read.
+        data: From `load_data`. Give this or `length`.
+        config: As for `train`. With `gpu`, its `devices` is the number of such cards, by default 1.
+        length: Plan for sequences of this many tokens, which share nothing and are labelled throughout.
+        gpu: "h100", "a100", "l4", or a file with XLA's description of a card. By default, this machine's devices.
+        lora: The adapter. By default, rank 16 on all linear layers, as for `jaxlora train`.
+        objective: As for `train`.
+        dtype, quantize, revision: As for `load_model`.
+
+    Returns:
+        A record with `fits`, `device_bytes`, `remat`, `attention`, the rows, and `advice` if there is any.
+
+    Example:
+        >>> jl.plan("HuggingFaceTB/SmolLM2-360M-Instruct", length=4096, gpu="l4").fits
+        True
+    """
+    config, objective = checked_config(config), checked_objective(objective)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora is None else checked_lora(lora)
+    if not isinstance(model, str) and not hasattr(model, "__fspath__"):
+        raise InputError(f"model is a {type(model).__name__}; give its Hub id or folder, since plan reads no weights.")
+    if (data is None) == (length is None):
+        raise InputError("Give either data or a length to plan for.")
+    if length is not None:
+        check_number("length", length, whole=True, least=2, most=_LONGEST)
+    group = _target(gpu, config)
+    base = outline_model(model, group.devices[0], dtype=dtype, quantize=quantize, revision=revision)
+    if isinstance(objective, Reward):
+        lora = dataclasses.replace(lora, task_type="SEQ_CLS")
+    if length is not None:
+        count = min(config.batch_size, group.size * math.ceil(useful_slots(group) / length))
+        data = _made_up(count, length, base.config.vocab_size, getattr(objective, "kind", "sft"))
+    task = checked(base, outline_adapter(base, lora), objective, data)
+    fit = memory.search(task, config, group, exact=True)
+    return RunPlan(
+        fits=fit.problem is None,
+        device_bytes=int(fit.need),
+        available_bytes=int(fit.limit) if math.isfinite(fit.limit) else None,
+        weight_bytes=bytes_of(jax.tree.leaves(base)),
+        device=group.devices[0].device_kind,
+        devices=group.size,
+        dtype=base.dtype.name,
+        remat=str(fit.plan.remat),
+        attention=base.kernels.attention,
+        rows_per_device=fit.plan.rows_per_device,
+        row_lengths=list(make_loader(task.data, config, fit.plan, group.size).row_lengths),
+        filled=occupancy(task, config, fit.plan, group)[0],
+        advice=fit.problem or larger_batch_advice(task, config, fit.plan, group),
+        hlo=fit.program.as_text() if fit.program else None,
+    )
+
+
+def _target(gpu: PathLike | None, config: TrainConfig) -> OutlineGroup:
+    if gpu is None:
+        return OutlineGroup(Group.of(config.devices).local)
+    count: Any = config.devices or 1
+    check_number("devices", count, whole=True, least=1, most=_MOST_DEVICES)
+    return OutlineGroup(described_devices(gpu, count))
+
+
+def _made_up(count: int, length: int, vocabulary: int, kind: str) -> Any:
+    """Examples, or pairs of answers to a prompt of one token, that differ from their first token on."""
+
+    def tokens(number: int, size: int) -> list[int]:
+        return ((number + np.arange(size)) % vocabulary).tolist()
+
+    def record(n: int) -> dict[str, list[int]]:
+        if kind != "preference":
+            return {"input_ids": tokens(n, length)}
+        return {"prompt_ids": tokens(n, 1), "chosen_ids": tokens(0, length - 1), "rejected_ids": tokens(1, length - 1)}
+
+    return load_data([record(n) for n in range(count)], max_length=None, progress=False)

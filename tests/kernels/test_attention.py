@@ -1,0 +1,120 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlora.kernels import Heads, Kernels
+from jaxlora.kernels.cpu import CpuKernels
+from jaxlora.kernels.gpu import probe
+from jaxlora.kernels.gpu.attention import attend_in_tiles
+from jaxlora.kernels.mask import Mask
+from tests.kernels import flash
+
+LENGTH = 300  # Several blocks, and not a whole number of them.
+KERNELS = {
+    "cpu": CpuKernels().attend,
+    "portable": Kernels().attend,
+    "one tile": functools.partial(attend_in_tiles, kernel=flash.KERNEL),
+    "tiles": functools.partial(attend_in_tiles, kernel=flash.KERNEL, tile=64),
+}
+
+
+def forest(random, branching):
+    """A random row's parents, positions and ends. A slot's parent is the last slot or one of its ancestors."""
+    parents, positions, end, path = [], [], np.zeros(LENGTH, np.int32), []
+    for slot in range(LENGTH):
+        if random.random() < branching:
+            path = path[: random.integers(len(path) + 1) * (random.random() < 0.7)]
+        parents.append(list(path))
+        positions.append(len(path))
+        path.append(slot)
+        end[path] = slot + 1
+    return parents, positions, end
+
+
+def by_ancestors(q, k, v, d_out, parents, window):
+    """Float64 attention, and its gradients, for one row."""
+    visible = np.zeros((LENGTH, LENGTH), bool)
+    for slot, before in enumerate(parents):
+        visible[slot, [*before, slot][-(window or LENGTH) :]] = True
+    k, v = np.repeat(k, 2, axis=1), np.repeat(v, 2, axis=1)
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k)) * visible
+    weights /= weights.sum(-1, keepdims=True)
+    d_weights = np.einsum("qhd,khd->hqk", d_out, v)
+    d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdims=True))
+    shared = [
+        np.einsum("hqk,qhd->khd", *pair).reshape(LENGTH, 2, 2, -1).sum(2) for pair in ((d_scores, q), (weights, d_out))
+    ]
+    return np.einsum("hqk,khd->qhd", weights, v), np.einsum("hqk,khd->qhd", d_scores, k), *shared
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def both_passes(kernel, q, k, v, d_out, mask):
+    out, backward = jax.vjp(functools.partial(KERNELS[kernel], mask=mask), q, k, v)
+    return out, *backward(d_out)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("window", [None, 1, 9, 200])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slot_attends_to_its_ancestors_alone(kernel, window, seed):
+    random = np.random.default_rng(seed)
+    parents, positions, end = zip(forest(random, 0.03), forest(random, 0.003), strict=True)
+    arrays = [random.normal(size=(2, LENGTH, heads, 8)) for heads in (4, 2, 2, 4)]
+    found = both_passes(kernel, *arrays, Mask(np.array(end), np.array(positions), window))
+    for row in range(2):
+        expected = by_ancestors(*(array[row] for array in arrays), parents[row], window)
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
+
+
+def test_a_long_row_goes_in_large_blocks_to_the_same_result():
+    random, length = np.random.default_rng(0), 2100
+    arrays = [random.normal(size=(1, length, heads, 4)) for heads in (2, 1, 1, 2)]
+    slots = np.arange(length)[None]
+    mask = Mask(np.where(slots < 700, 700, length), slots, 1000)
+    for ours, theirs in zip(both_passes("cpu", *arrays, mask), both_passes("one tile", *arrays, mask), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_blocks_that_are_hidden_are_skipped_and_whole_ones_need_no_mask(window):
+    slots = np.arange(256)[None]
+    some, whole = Mask(np.where(slots < 64, 64, 256), np.where(slots < 64, slots, slots - 64), window).visible_blocks(
+        64
+    )
+    assert some[0].tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]
+    assert np.argwhere(whole[0]).tolist() == ([] if window else [[2, 1], [3, 1], [3, 2]])
+
+
+@pytest.mark.parametrize("mask_is_mapped", [False, True])
+def test_tiles_under_vmap_equal_each_trial_alone(mask_is_mapped):
+    random = np.random.default_rng(0)
+    rows = [[forest(random, 0.005)[1:] for _ in range(2)] for _ in range(3 if mask_is_mapped else 1)]
+    positions, end = np.moveaxis(np.array(rows * (1 if mask_is_mapped else 3)), 2, 0)
+    arrays = [random.normal(size=(3, 2, LENGTH, heads, 8)) for heads in (4, 2, 2, 4)]
+    mask, axis = (Mask(end, positions), 0) if mask_is_mapped else (Mask(end[0], positions[0]), None)
+    found = jax.vmap(functools.partial(both_passes, "tiles"), (0, 0, 0, 0, axis))(*arrays, mask)
+    for trial in range(3):
+        alone = both_passes("cpu", *(array[trial] for array in arrays), Mask(end[trial], positions[trial]))
+        for ours, theirs in zip(found, alone, strict=True):
+            np.testing.assert_allclose(ours[trial], theirs, atol=1e-4)
+
+
+def fault_of(kernel):
+    return probe.find_fault(kernel, Heads(2, 1, 16), jax.devices()[0])
+
+
+def test_the_start_up_comparison_passes_a_right_kernel():
+    assert fault_of(flash.KERNEL) is None
+
+
+@pytest.mark.parametrize("side", ["forward", "backward"])
+@pytest.mark.parametrize("form", [(True, True), (False, True), (False, False)], ids=["causal", "bias", "no mask"])
+def test_the_start_up_comparison_catches_a_fault_in_any_one_form(side, form):
+    def faulty(q, k, v, bias, *more, causal):
+        wrong = (causal, bias is not None) == form
+        return getattr(flash.KERNEL, side)(q, k, v * 1.5 if wrong else v, bias, *more, causal=causal)
+
+    assert "differ" in fault_of(flash.KERNEL._replace(**{side: faulty}))

@@ -1,0 +1,155 @@
+"""Steps compiled for an H100 by XLA's real GPU compiler, which needs no GPU. `make test-compiled` runs these."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlora as jl
+from bench import hlo
+from jaxlora.kernels.gpu.cards import CARDS, described_devices
+from jaxlora.lora.adapter import outline_adapter
+from jaxlora.lora.apply import bind
+from jaxlora.models import cache
+from jaxlora.models.loading import outline_model
+from jaxlora.models.serving import Weights
+from jaxlora.parallel.group import OutlineGroup
+
+pytestmark = pytest.mark.compiled
+
+# No two sizes are alike, so that an array's shape says what it is.
+LAYERS, WIDTH, INNER, VOCABULARY, LENGTH = 7, 768, 2304, 5000, 320
+CONFIG = {"model_type": "llama", "num_hidden_layers": LAYERS, "hidden_size": WIDTH, "intermediate_size": INNER}
+CONFIG |= {"vocab_size": VOCABULARY, "num_attention_heads": 6, "num_key_value_heads": 2}
+CONFIG |= {"max_position_embeddings": 32768}
+MATRICES = [(WIDTH, WIDTH)] * 2 + [(256, WIDTH)] * 2 + [(INNER, WIDTH)] * 3
+LORA = jl.LoraConfig(r=16, target_modules="all-linear")
+ONCE = {"label_chunks": 1, "whole_tiles": 1, "masked_tiles": 1}
+
+
+def write_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    return folder
+
+
+def planned(folder, length=LENGTH, devices=1, remat=None, gpu="h100", **options):
+    config = jl.TrainConfig(batch_size=devices, devices=devices, remat=remat)
+    return jl.plan(folder, config=config, length=length, gpu=gpu, **options)
+
+
+def launches(kernels, target):
+    return sum(kernel.times * len(kernel.calls(target)) for kernel in kernels)
+
+
+def is_base(array, layers=1):
+    """Whether `array` has the shape of a frozen matrix, or of a stack of `layers`, in any order of axes."""
+    sizes = sorted(size for size in array.shape if size > 1)
+    shapes = [*MATRICES, *((rows, columns // 2) for rows, columns in MATRICES), (VOCABULARY, WIDTH)]
+    return any(sizes == sorted(size for size in (layers, *shape) if size > 1) for shape in shapes)
+
+
+def written(kernels):
+    """The arrays that kernels write whole. An asynchronous copy lists its operands before its result."""
+    return [array for kernel in kernels for array in kernel.op.results[-2 if kernel.is_async_copy else 0 :]]
+
+
+def assert_base_is_read_in_place_as_bfloat16(kernels, *, quantized=False):
+    operands = [each.results[0] for kernel in kernels for call in kernel.calls("cublas") for each in call.operands[:2]]
+    assert {array.dtype for array in operands if is_base(array)} == {"bf16"}
+    assert not [op for kernel in kernels for op in kernel.inner if op.code == "dot"]
+    assert not [array for array in written(kernels) if is_base(array, LAYERS)]
+    assert {array.dtype for array in written(kernels) if is_base(array)} == ({"bf16"} if quantized else set())
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"objective": "dpo"}, {"objective": "reward"}, {"quantize": "nf4"}],
+    ids=["sft", "dpo", "reward", "qlora"],
+)
+def test_a_step_runs_fused_attention_and_each_product_once(tmp_path, options, devices):
+    plan = planned(write_config(tmp_path), devices=devices, **options)
+    assert (plan.fits, plan.attention, plan.remat, plan.devices) == (True, "cudnn", "matmuls", devices)
+    kernels = hlo.kernels(plan.hlo, ONCE)
+    assert (launches(kernels, r"fmha\w+Softmax$"), launches(kernels, "fmha.*Backward")) == (LAYERS, LAYERS)
+    for call in (call for kernel in kernels for call in kernel.calls("fmha")):
+        assert '"mask_type":"CAUSAL"' in call.attributes
+        assert len(call.results) == (4 if "Backward" in call.attributes else 3), "the bias has no gradient"
+    assert_base_is_read_in_place_as_bfloat16(kernels, quantized="quantize" in options)
+    head = 0 if options.get("objective") == "reward" else VOCABULARY * WIDTH
+    needed = 4 * plan.row_lengths[-1] * (LAYERS * sum(rows * columns for rows, columns in MATRICES) + head)
+    assert needed <= hlo.product_flops(kernels) < 1.1 * needed
+    assert not any(name in plan.hlo for name in ("all-reduce", "all-gather", "collective-permute"))
+    assert all(name in plan.hlo for name in ("embedding", "norm", "rope", "attention", "activation", "mlp.up_proj"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "objective"),
+    [({}, "sft"), ({"model_type": "gemma3_text", "sliding_window": 1024, "head_dim": 256}, "dpo")],
+    ids=["one example", "a shared prompt, windows and wide heads"],
+)
+def test_a_long_row_has_no_square_array(tmp_path, changes, objective):
+    plan = planned(write_config(tmp_path, **changes), 16384 if objective == "sft" else 8192, objective=objective)
+    assert plan.attention == "cudnn" and plan.row_lengths == [16384]
+    arrays = [array for ops in hlo.parse(plan.hlo).values() for op in ops for array in op.results]
+    assert not [array for array in arrays if sum(size > 5000 for size in array.shape) > 1]
+    assert max(array.size for array in arrays if array.shape[-2:] == (4096, 4096)) == 16384 * 4096
+    # The diagonal, then the loops over whole and over masked tiles, each counted once.
+    assert launches(hlo.kernels(plan.hlo, ONCE), r"fmha\w*Softmax$") == 3 * LAYERS
+
+
+def test_under_vmap_trials_join_the_rows_of_one_call(tmp_path):
+    (device,) = described_devices("h100", 1)
+    model = outline_model(write_config(tmp_path), device, dtype=None, quantize=None, revision=None)
+    trials = jax.tree.map(lambda x: x.update(shape=(3, *x.shape)), outline_adapter(model, LORA))
+    gradient = jax.grad(lambda adapter, model, ids: jl.forward(model, ids, adapter=adapter).sum())
+    arguments = OutlineGroup((device,)).share((trials, model, np.zeros((2, LENGTH), np.int32)))
+    text = jax.jit(jax.vmap(gradient, (0, None, None))).lower(*arguments).compile().as_text()
+    calls = [call for kernel in hlo.kernels(text, {}) for call in kernel.calls("fmha")]
+    assert len(calls) == 2 and {each.results[0].shape[0] for call in calls for each in call.operands} == {6}
+
+
+@pytest.mark.parametrize(("devices", "rows", "quantize"), [(1, 1, None), (1, 16, "int8"), (8, 16, None)])
+def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, quantize):
+    group = OutlineGroup(described_devices("h100", devices))
+    model = outline_model(write_config(tmp_path), group.devices[0], dtype=None, quantize=quantize, revision=None)
+    weights = group.share(Weights(model, jax.eval_shape(bind, model, outline_adapter(model, LORA))))
+    keys, values = (jax.ShapeDtypeStruct((LAYERS, 2 * rows, *shape), model.dtype) for shape in [(128, 512), (512, 128)])
+    state = cache.Memory((keys,), (values,), np.zeros(rows, np.int32)), np.zeros(rows, np.int32)
+    if devices == 1:
+        lowered = cache._advance_in_place.lower(weights, *group.share(state))
+    else:
+        settings = {"shared": (0,), "donate": (1,), "compiler_options": model.kernels.compiler_options}
+        lowered = group.lower(cache.advance, weights, *group.replicate(state), **settings)
+    kernels = hlo.kernels(lowered.compile().as_text(), {})
+    assert_base_is_read_in_place_as_bfloat16(kernels, quantized=bool(quantize))
+    writers = [each for each in kernels if any(array.size * LAYERS >= keys.size for array in written([each]))]
+    caches = [each for each in writers if {128, 512} <= set(written([each])[0].shape)]
+    assert len(caches) == 2 and all(any(op.code == "scatter" for op in each.inner) for each in caches)
+
+
+def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):
+    usual = planned(write_config(tmp_path), 2048)
+
+    def on_card(size):
+        (tmp_path / "card.txtpb").write_text(CARDS["l4"]._replace(memory=size).description())
+        return planned(tmp_path, 2048, gpu=tmp_path / "card.txtpb")
+
+    lean, tiny = on_card(usual.device_bytes), on_card(usual.weight_bytes)
+    assert (lean.fits, lean.remat, lean.device) == (True, "full", "NVIDIA L4")
+    assert lean.weight_bytes < lean.device_bytes <= lean.available_bytes < usual.device_bytes
+    assert not tiny.fits and tiny.device_bytes > tiny.available_bytes and 'quantize="nf4"' in tiny.advice
+
+
+def test_the_command_plans_from_a_config_alone_and_says_which_batch_would_fill_the_devices(tmp_path):
+    flags = ["--gpu", "a100", "--devices", "8", "--length", "200", "--json", "--save-hlo", tmp_path / "step.txt"]
+    command = [sys.executable, "-m", "jaxlora", "plan", "--model", write_config(tmp_path), *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    found = json.loads(done.stdout)
+    assert (found["fits"], found["remat"], found["attention"]) == (True, "matmuls", "cudnn")
+    assert "batch_size=88 would fill them" in found["advice"]
+    assert "__cudnn$fmha" in (tmp_path / "step.txt").read_text()

@@ -1,0 +1,110 @@
+"""`plan` for this machine's devices, and the rows that an accelerator gets."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import jaxlora as jl
+from jaxlora.cli import main
+from jaxlora.data import Loader
+from jaxlora.kernels.gpu import GpuKernels, cards
+from jaxlora.parallel.group import Group
+from jaxlora.training import engine, occupancy, task
+from tests.objectives.packed import pairs
+from tests.tiny import write_model
+
+LORA = jl.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True)
+
+
+def uneven(count, low, high, prefix=()):
+    random = np.random.default_rng(0)
+    lengths = random.integers(low, high, count)
+    return jl.load_data(
+        [{"input_ids": [*prefix, *random.integers(0, 96, n).tolist()]} for n in lengths], max_length=None
+    )
+
+
+def instructions(text):
+    """A compiled program, less the names and the lines of source that it came from."""
+    return re.findall(r" = (\S+ [\w-]+)\(", text)
+
+
+@pytest.mark.parametrize(("objective", "quantize", "devices"), [("sft", "nf4", 2), ("reward", None, 1)])
+def test_it_compiles_the_step_that_train_runs_without_reading_weights(
+    tmp_path, monkeypatch, objective, quantize, devices
+):
+    model = jl.load_model(write_model(tmp_path), quantize=quantize)
+    (tmp_path / "model.safetensors").unlink()
+    data = uneven(4, 9, 12) if objective == "sft" else jl.load_data(pairs(count=2))
+    config = jl.TrainConfig(steps=1, devices=devices, progress=False)
+    plan = jl.plan(tmp_path, data, config, lora=LORA, objective=objective, quantize=quantize)
+
+    programs, compile_step = [], engine.Engine.compile_step
+    monkeypatch.setattr(
+        engine.Engine, "compile_step", lambda *args: programs.append(compile_step(*args)) or programs[-1]
+    )
+    jl.train(model, jl.init_adapter(model, LORA), data, config, objective=objective)
+    assert plan.fits and plan.device_bytes > plan.weight_bytes + engine.working_bytes(programs[0])
+    assert instructions(plan.hlo) == instructions(programs[0].as_text())
+
+
+def test_the_command_prints_json_and_saves_the_step(tmp_path, capsys):
+    flags = ["--model", str(write_model(tmp_path)), "--length", "20", "--devices", "1", "--targets", "v_proj", "--json"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", *flags, "--remat", "full", "--save-hlo", str(tmp_path / "step.txt")])
+    found = json.loads(capsys.readouterr().out)
+    assert (found["fits"], found["remat"], found["attention"], found["dtype"]) == (True, "full", "portable", "float32")
+    assert (tmp_path / "step.txt").read_text().startswith("HloModule")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either data or a length"),
+        ({"length": 10**9}, "length is 1000000000"),
+        ({"length": 8, "gpu": "h10"}, "choose one of h100, a100, l4"),
+        ({"length": 8, "gpu": __file__}, "has no device_memory_size"),
+        ({"length": 8, "gpu": "h100"}, r"pip install '\.\[cuda13\]'"),
+        ({"data": uneven(2, 5, 6), "objective": "dpo"}, "chosen and rejected"),
+    ],
+)
+def test_bad_requests_name_the_fix(tmp_path, monkeypatch, options, message):
+    monkeypatch.setattr(cards, "_PLUGINS", ())
+    with pytest.raises(jl.InputError, match=message):
+        jl.plan(write_model(tmp_path), **options)
+
+
+@pytest.mark.parametrize(("batch_size", "devices", "rows"), [(64, 8, 1), (128, 8, 2), (64, 1, 4)])
+def test_two_row_lengths_fill_nine_slots_in_ten(batch_size, devices, rows):
+    data = uneven(1024, 100, 300, prefix=range(25))
+    loader = Loader(data, batch_size=batch_size, layout=jl.Layout(2048, rows, devices, max_shapes=2))
+    updates = [loader.update(step) for step in range(loader.steps_per_epoch)]
+    assert len(loader.row_lengths) <= 2
+    assert sum(each.padding for each in updates) < 0.1 * sum(each.slots for each in updates)
+    assert sum(int(batch.label_weight.sum()) for each in updates for batch in each.batches) == data.n_tokens - len(data)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_with_few_shapes_every_example_still_has_a_row(seed):
+    random = np.random.default_rng(seed)
+    data = uneven(20, 2, random.choice([10, 300, 3000]), prefix=range(random.choice([0, 90])))
+    layout = jl.Layout(int(random.choice([16, 100, 512])), 1, int(random.integers(1, 5)), max_shapes=1 + seed % 2)
+    loader = Loader(data, batch_size=7, layout=layout)
+    assert len(loader.row_lengths) <= 2 * layout.max_shapes
+    batches = [batch for step in range(loader.steps_per_epoch) for batch in loader.update(step).batches]
+    assert sorted(n for batch in batches for n in batch.sequence_id.ravel() if n >= 0) == list(range(20))
+
+
+def test_a_run_that_leaves_accelerators_empty_is_told_a_batch_size_that_fills_them(monkeypatch):
+    for module in (task, occupancy):
+        monkeypatch.setattr(module, "kernels_for", lambda device: GpuKernels)
+    work, group = task.Task(None, None, None, uneven(1024, 100, 300)), Group.of(8)
+
+    def advice(batch_size):
+        config = jl.TrainConfig(batch_size=batch_size)
+        plan = occupancy.filled(task.choose_plan(work, config, group), work, config, group)
+        return occupancy.larger_batch_advice(work, config, plan, group)
+
+    assert advice(int(re.search(r"batch_size=(\d+) would fill", advice(8))[1])) is None
