@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxlora.data import Tokenizer
+from jaxlora.device_memory import memory_limit, spelt_size
 from jaxlora.errors import INT32_MAX, InputError, check_number
 from jaxlora.inference.decoding import Request, continuations
 from jaxlora.inference.sampling import sampling
+from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.lora.apply import check_fits
 from jaxlora.models.cache import Adapters
@@ -141,11 +143,11 @@ def _check_cache_size(request: Request, rows: int) -> None:
     config, positions = request.model.config, request.model.config.max_position_embeddings
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     size = rows * int(request.max_new_tokens) * token_bytes * request.model.dtype.itemsize
+    need = f"max_new_tokens is {request.max_new_tokens:,}, which needs {spelt_size(size)} for keys and values"
     if request.max_new_tokens > _FAR_PAST * positions and size > _LARGE_CACHE:
-        raise InputError(
-            f"max_new_tokens is {request.max_new_tokens:,}, which needs {size / 2**30:,.1f} GiB for the cache of keys "
-            f"and values, and the model was made for only {positions:,} positions. Lower it."
-        )
+        raise InputError(f"{need}, and the model was made for only {positions:,} positions. Lower it.")
+    if size > (limit := memory_limit(default_device())):
+        raise InputError(f"{need} of {rows} prompt(s), and the device has {spelt_size(limit)}. Lower it or batch_size.")
 
 
 def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any) -> tuple[int, ...]:

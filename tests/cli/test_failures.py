@@ -178,3 +178,9 @@ def test_a_command_takes_most_of_a_gpu_unless_the_user_has_chosen(start, name):
 def test_a_limit_of_new_tokens_that_would_take_all_memory_is_refused(cli, at, prompts, count):
     (line,) = cli("generate", model=at.model, prompt=prompts, max_new_tokens=count, expect=2).err.splitlines()
     assert line.startswith("Error: max_new_tokens is")
+
+
+def test_a_cache_larger_than_the_device_is_refused(cli, at, monkeypatch):
+    monkeypatch.setattr("jaxlora.inference.generation.memory_limit", lambda device: 100_000)
+    printed = cli("generate", model=at.model, prompt=["a", "b"], max_new_tokens=400, expect=2)
+    assert "of 2 prompt(s), and the device has 0.1 MiB" in printed.err
