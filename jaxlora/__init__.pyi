@@ -9,6 +9,7 @@ from .data import batches as batches
 from .data import inspect_data as inspect_data
 from .data import load_data as load_data
 from .data import load_tokenizer as load_tokenizer
+from .data import mix_data as mix_data
 from .errors import InputError as InputError
 from .errors import JaxloraError as JaxloraError
 from .errors import StorageError as StorageError

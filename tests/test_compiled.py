@@ -10,7 +10,7 @@ import pytest
 
 import jaxlora as jl
 from bench import hlo
-from jaxlora.kernels.gpu.cards import CARDS, described_devices
+from jaxlora.kernels.gpu.cards import CARDS, compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.apply import bind
 from jaxlora.models import cache
@@ -30,6 +30,12 @@ LORA = jl.LoraConfig(r=16, target_modules="all-linear")
 ONCE = {"label_chunks": 1, "whole_tiles": 1, "masked_tiles": 1}
 
 
+@pytest.fixture(autouse=True)
+def uncached():
+    with compiling_offline():
+        yield
+
+
 def write_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(CONFIG | changes))
     return folder
@@ -45,15 +51,19 @@ def launches(kernels, target):
 
 
 def is_base(array, layers=1):
-    """Whether `array` has the shape of a frozen matrix, or of a stack of `layers`, in any order of axes."""
-    sizes = sorted(size for size in array.shape if size > 1)
-    shapes = [*MATRICES, *((rows, columns // 2) for rows, columns in MATRICES), (VOCABULARY, WIDTH)]
-    return any(sizes == sorted(size for size in (layers, *shape) if size > 1) for shape in shapes)
+    """Whether `array` holds as much as a frozen matrix, or a stack of `layers`, in whatever shape or packing."""
+    sizes = {rows * columns // packed for rows, columns in [*MATRICES, (VOCABULARY, WIDTH)] for packed in (1, 2)}
+    return array.size / layers in sizes
 
 
 def written(kernels):
-    """The arrays that kernels write whole. An asynchronous copy lists its operands before its result."""
-    return [array for kernel in kernels for array in kernel.op.results[-2 if kernel.is_async_copy else 0 :]]
+    """What kernels write, less cuBLAS's workspace. An asynchronous copy lists its operands before its result."""
+    return [
+        array
+        for kernel in kernels
+        for array in kernel.op.results[-2 if kernel.is_async_copy else 0 :]
+        if array.dtype != "s8"
+    ]
 
 
 def assert_base_is_read_in_place_as_bfloat16(kernels, *, quantized=False):
@@ -76,7 +86,7 @@ def test_a_step_runs_fused_attention_and_each_product_once(tmp_path, options, de
     kernels = hlo.kernels(plan.hlo, ONCE)
     assert (launches(kernels, r"fmha\w+Softmax$"), launches(kernels, "fmha.*Backward")) == (LAYERS, LAYERS)
     for call in (call for kernel in kernels for call in kernel.calls("fmha")):
-        assert '"mask_type":"CAUSAL"' in call.attributes
+        assert '"mask_type": "CAUSAL"' in call.attributes
         assert len(call.results) == (4 if "Backward" in call.attributes else 3), "the bias has no gradient"
     assert_base_is_read_in_place_as_bfloat16(kernels, quantized="quantize" in options)
     head = 0 if options.get("objective") == "reward" else VOCABULARY * WIDTH
@@ -126,8 +136,7 @@ def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, 
         lowered = group.lower(cache.advance, weights, *group.replicate(state), **settings)
     kernels = hlo.kernels(lowered.compile().as_text(), {})
     assert_base_is_read_in_place_as_bfloat16(kernels, quantized=bool(quantize))
-    writers = [each for each in kernels if any(array.size * LAYERS >= keys.size for array in written([each]))]
-    caches = [each for each in writers if {128, 512} <= set(written([each])[0].shape)]
+    caches = [each for each in kernels if {array.size for array in written([each])} & {keys.size, keys.size // LAYERS}]
     assert len(caches) == 2 and all(any(op.code == "scatter" for op in each.inner) for each in caches)
 
 

@@ -81,6 +81,30 @@ def data(flags: Flags, reader: Any, name: str = "data") -> Any:
     return jl.load_data(source(flags[name]), reader, **data_options(flags)) if name in flags else None
 
 
+def training_data(flags: Flags, reader: Any) -> Any:
+    if "weights" not in flags:
+        return data(flags, reader)
+    try:
+        weights = [float(weight) for weight in flags["weights"].replace(",", " ").split()]
+    except ValueError:
+        weights = []
+    if len(weights) != len(flags["data"]):
+        raise InputError(f"--weights is {flags['weights']!r}; give a number for each --data, as in --weights 3,1.")
+    return jl.mix_data([jl.load_data(path, reader, **data_options(flags)) for path in flags["data"]], weights)
+
+
+def validation_data(flags: Flags, reader: Any) -> Any:
+    """The paths given under one name make one set."""
+    sets: dict[str, list[str]] = {}
+    for text in flags.get("eval_sets", ()):
+        name, _, path = text.partition("=")
+        if not path:
+            raise InputError(f"--eval-set is {text!r}; write NAME=PATH, such as --eval-set maths=maths.jsonl.")
+        sets.setdefault(name, []).append(path)
+    named = {name: jl.load_data(source(paths), reader, **data_options(flags)) for name, paths in sets.items()}
+    return named or data(flags, reader, "eval_data")
+
+
 def objective(flags: Flags) -> Any:
     name = flags.get("objective", "sft")
     from jaxlora.objectives.named import resolve  # It imports JAX.

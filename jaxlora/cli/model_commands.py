@@ -19,6 +19,7 @@ _GENERATION_FLAGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop_to
 logger = logging.getLogger("jaxlora")
 
 
+@f.taking(f.TEMPLATE, f.MODEL)
 def generate(
     context: typer.Context,
     model: f.Model,
@@ -31,7 +32,6 @@ def generate(
         ),
     ] = None,
     system: Annotated[str | None, option("A system prompt.")] = None,
-    chat_template: f.ChatTemplate = None,
     max_new_tokens: Annotated[int | None, option("Default: 128.")] = None,
     temperature: Annotated[float | None, option("Default: 0, which is greedy.")] = None,
     top_k: Annotated[int | None, option("Draw from this many of the likeliest tokens.")] = None,
@@ -43,9 +43,6 @@ def generate(
     reward: Annotated[str | None, option("A reward adapter: draw several answers and keep the best.")] = None,
     n: Annotated[int | None, option("How many answers --reward picks from. Default: 4.", "--best-of")] = None,
     as_json: f.Json = False,
-    revision: f.Revision = None,
-    dtype: f.Dtype = None,
-    quantize: f.Quantize = None,
 ) -> None:
     """Answer or continue prompts, with or without an adapter."""
     flags = f.given(context)

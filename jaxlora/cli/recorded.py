@@ -9,12 +9,15 @@ import jaxlora as jl
 from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags, chosen, fields_of
 from jaxlora.errors import InputError, check_choice, suggest
 
+VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
-_NOTED = (*_PATHS, "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
-_LISTS = ("data", "eval_data", "columns")
-_TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding", "text_as")
+_NOTED = (*_PATHS, "weights", "eval_sets", "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
+_LISTS = ("data", "eval_data", "eval_sets", "columns")
+_TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding", "text_as", "weights")
 # A flag on the command line also displaces these recorded ones.
-_RIVALS = {"steps": "epochs", "epochs": "steps", "eval_data": "eval_fraction", "eval_fraction": "eval_data"}
+_RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"]} | {
+    key: list(VALIDATION) for key in VALIDATION
+}
 
 
 def notes(flags: Flags) -> dict[str, Any]:
@@ -25,7 +28,10 @@ def notes(flags: Flags) -> dict[str, Any]:
             return [os.path.abspath(os.path.expanduser(each)) for each in value]
         return os.path.abspath(value) if os.path.exists(value) else value
 
-    return {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
+    noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
+    if sets := [text.split("=", 1) for text in flags.get("eval_sets", ())]:
+        noted["eval_sets"] = [f"{name}={absolute([path])[0]}" for name, path in sets]
+    return noted
 
 
 def with_recorded(flags: Flags) -> dict[str, Any]:
@@ -41,7 +47,7 @@ def with_recorded(flags: Flags) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from error
     if path.name == "settings.json" and path.with_name("metrics.jsonl").exists():
         recorded["out"] = str(path.parent)  # The recorded path may be relative, and a run can be moved or copied.
-    displaced = [rival for name, rival in _RIVALS.items() if name in flags]
+    displaced = [rival for name, rivals in _RIVALS.items() if name in flags for rival in rivals]
     return {name: value for name, value in recorded.items() if name not in displaced} | dict(flags)
 
 

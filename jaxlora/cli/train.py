@@ -24,6 +24,9 @@ def train(
     context: typer.Context,
     model: Annotated[str | None, option(f"{f.MODEL_HELP} Required.")] = None,
     data: Annotated[list[str] | None, option(f"{f.DATA_HELP} Required.")] = None,
+    weights: Annotated[
+        str | None, option("Each --data's share of the examples, such as 3,1. Default: by size.")
+    ] = None,
     out: Annotated[str | None, option("The folder for adapter/, checkpoints/ and metrics.jsonl. Required.")] = None,
     config: Annotated[str | None, option("A run's settings.json, for every flag that is left out.")] = None,
     adapter: Annotated[str | None, option("An adapter to start from, in place of a new one.")] = None,
@@ -41,6 +44,10 @@ def train(
     shuffle: Annotated[bool | None, option("Default: shuffle each epoch.", "--shuffle/--no-shuffle")] = None,
     # Validation and what is kept.
     eval_data: f.EvalData = None,
+    eval_sets: Annotated[
+        list[str] | None,
+        option("A validation set with a loss of its own. Repeatable.", "--eval-set", metavar="NAME=PATH"),
+    ] = None,
     eval_fraction: Annotated[float | None, option("Hold out this share of --data for validation.")] = None,
     eval_every: Annotated[int | None, option("Steps between evaluations. Default: each epoch.")] = None,
     patience: Annotated[int | None, option("Stop after this many evaluations with no improvement.")] = None,
@@ -66,11 +73,11 @@ def train(
 def _run(flags: Flags) -> Any:
     # Whatever can be refused without the weights is refused before they are fetched.
     settings, objective, config = loading.train_config(flags), loading.objective(flags), loading.lora_config(flags)
-    if "eval_data" in flags and "eval_fraction" in flags:
-        raise InputError("Both --eval-data and --eval-fraction are set; give one of them.")
+    if len(given := [flag for name, flag in recorded.VALIDATION.items() if name in flags]) > 1:
+        raise InputError(f"Both {given[0]} and {given[1]} are set; give one of them.")
     loading.start_devices(flags)
     tokenizer = loading.tokenizer(flags)
-    data, eval_data = loading.data(flags, tokenizer), loading.data(flags, tokenizer, "eval_data")
+    data, eval_data = loading.training_data(flags, tokenizer), loading.validation_data(flags, tokenizer)
     if "eval_fraction" in flags:
         data, eval_data = data.split(flags["eval_fraction"], seed=settings.seed)
     logger.info("%r", data)

@@ -4,6 +4,7 @@ from jaxlora.data.dataset import Dataset
 from jaxlora.data.inspection import Inspection, inspect_data
 from jaxlora.data.load import load_data, load_inputs
 from jaxlora.data.loader import Loader, Update, batches, prefetch
+from jaxlora.data.mixture import mix_data
 from jaxlora.data.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "load_data",
     "load_inputs",
     "load_tokenizer",
+    "mix_data",
     "prefetch",
 ]

@@ -45,14 +45,17 @@ class Dataset(Summarised):
     def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
         self.kind = store.kind
-        self.counts = dict.fromkeys(EVENTS, 0) | origin.counts
+        self._first_sequence = store.starts["sequences"] if rows is None else _starts(self.each("sequences"))
+        self._take_stock(origin.counts)
+
+    def _take_stock(self, counts: Mapping[str, int]) -> None:
+        self.counts = dict.fromkeys(EVENTS, 0) | dict(counts)
         self.n_truncated = self.counts["truncated"]
         self.n_dropped = sum(self.counts[event] for event in ("bad_records", "too_long", "no_labels", "no_pairs"))
         self.n_sequences, self.n_pairs, self.n_tokens, self.n_labels = (
             int(self.each(name).sum(dtype=np.int64)) for name in ("sequences", "pairs", "tokens", "labels")
         )
         self.longest, self.max_token_id = (int(self.each(name).max(initial=0)) for name in ("longest", "max_token_id"))
-        self._first_sequence = store.starts["sequences"] if rows is None else _starts(self.each("sequences"))
 
     def __len__(self) -> int:
         return len(self._first_sequence) - 1
@@ -77,6 +80,14 @@ class Dataset(Summarised):
         pairs, margins = columns["pairs"][2 * first : 2 * last].reshape(-1, 2), columns["margins"][first:last]
         labels = int(self.store.facts["labels"][row])
         return Example(tokens, trained, held, int(self._first_sequence[index]), pairs, margins, labels)
+
+    def order(self, seed: int, epoch: int, *, shuffle: bool) -> np.ndarray:
+        """The indices of an epoch's examples."""
+        return permutation(len(self), seed, 1, epoch) if shuffle else np.arange(len(self))
+
+    def unweighted(self) -> "Dataset":
+        """The same examples, each once in an epoch, as evaluation needs them."""
+        return self
 
     @functools.cached_property
     def fingerprint(self) -> str:

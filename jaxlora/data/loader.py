@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxlora.batch import Batch, Layout
-from jaxlora.data.dataset import Dataset, permutation
+from jaxlora.data.dataset import Dataset
 from jaxlora.data.forest import fill_row
 from jaxlora.data.packing import Round, to_items
 from jaxlora.data.row_lengths import plan
@@ -66,7 +66,7 @@ class Loader:
         self.steps_per_epoch = -(-len(data) // batch_size)
         self._width = layout.devices * layout.rows_per_device
         self._packer = plan(data, batch_size, layout)
-        self._order = functools.lru_cache(2)(functools.partial(permutation, len(data), seed, 1)) if shuffle else None
+        self._order = functools.lru_cache(2)(functools.partial(data.order, seed, shuffle=shuffle))
 
     @property
     def row_lengths(self) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ class Loader:
             raise InputError("The data holds no examples.")
         epoch, place = divmod(step, self.steps_per_epoch)
         part = slice(place * self.batch_size, (place + 1) * self.batch_size)
-        return self._order(epoch)[part].tolist() if self._order else list(range(len(self.data))[part])
+        return self._order(epoch)[part].tolist()
 
     def update(self, step: int) -> Update:
         examples = [self.data[index] for index in self.indices(step)]

@@ -41,8 +41,9 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
     top = max(top, min(2 * top, _round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
     if layout.max_shapes is not None and len(slots):
-        top = max(top, _round_up(slots.min(), grain))
-        usual = _few_lengths(slots[slots <= top], batch_size, width, int(prefix), top, grain, layout.max_shapes)
+        drawn = slots[data.order(0, 0, shuffle=False)]
+        top = max(top, _round_up(drawn.min(), grain))
+        usual = _few_lengths(drawn[drawn <= top], batch_size, width, int(prefix), top, grain, layout.max_shapes)
         return Packer(usual, _long_lengths(slots[slots > usual[0]], grain, layout.max_shapes), width, room)
     needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
     top = min(top, _round_up(max(needed, slots[slots <= top].max(initial=0)), grain))
@@ -101,7 +102,7 @@ def _few_lengths(
 def _sample(data: Dataset, batch_size: int, share: bool) -> list[list[Item]]:
     """Typical updates. They do not depend on the run's seed, so neither do the shapes."""
     size = min(batch_size, len(data))
-    order = permutation(len(data), 0, 2, 0)[: max(_SAMPLE, size)].tolist()
+    order = data.order(0, 0, shuffle=False)[permutation(len(data), 0, 2, 0)[: max(_SAMPLE, size)]].tolist()
     starts = range(0, len(order) - size + 1, size) if size else ()
     return [to_items([data[index] for index in order[start : start + size]], share=share) for start in starts]
 

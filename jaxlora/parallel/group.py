@@ -179,7 +179,7 @@ def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:
 def _part(leaf: Any, device: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         shape = leaf.sharding.shard_shape(leaf.shape)
-        return leaf.update(shape=shape, sharding=jax.sharding.SingleDeviceSharding(device))
+        return leaf.update(shape=shape, sharding=jax.sharding.make_single_device_sharding(device))
     if not isinstance(leaf, jax.Array):
         return leaf
     return next(shard.data for shard in leaf.addressable_shards if shard.device == device)

@@ -1,6 +1,8 @@
 """The loss of a model, with or without an adapter, over a whole data set."""
 
 import contextlib
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from jaxlora.errors import InputError
 from jaxlora.parallel.group import Devices, Group
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.engine import Engine, means, no_reference
-from jaxlora.training.task import checked, choose_plan, make_eval_loader
+from jaxlora.training.task import Plan, Task, checked, choose_plan, make_eval_loader
 
 _ARRAY_EXAMPLES = 64  # At a time, over all devices.
 
@@ -46,6 +48,34 @@ def evaluate(
         tqdm(total=len(task.data), unit=" examples", disable=not progress, leave=False) as bar,
     ):
         return measure(Engine(group, model, task.objective, reference), group.replicate(adapter), loader, table, bar)
+
+
+def reference_tables(task: Task) -> dict[str, np.ndarray]:
+    """Empty tables for `Engine.place`, under their names in a checkpoint, if the objective has a reference policy."""
+    sets = {"data": task.data} | {_table_name(name): data for name, data in task.eval_sets.items()}
+    return {name: no_reference(data) for name, data in sets.items()} if task.needs_reference else {}
+
+
+def _table_name(eval_set: str) -> str:
+    return f"eval_data:{eval_set}" if eval_set else "eval_data"
+
+
+def validate(
+    engine: Engine, adapter: Any, task: Task, config: TrainConfig, plan: Plan, tables: Mapping[str, np.ndarray]
+) -> dict[str, float]:
+    """The loss and metrics as means over the validation sets, and each named set's own as NAME_loss and so on."""
+    found = {
+        name: measure(
+            engine, adapter, make_eval_loader(data, config, plan, engine.group.size), tables.get(_table_name(name))
+        )
+        for name, data in task.eval_sets.items()
+    }
+    keys = [key for key in next(iter(found.values())) if key not in ("examples", "labels")]
+    results = {key: sum(each[key] for each in found.values()) / len(found) for key in keys}
+    for name, key in itertools.product(filter(None, found), keys):
+        trial, slash, metric = key.rpartition("/")  # A sweep's metrics start with their trial.
+        results[f"{trial}{slash}{name}_{metric}"] = found[name][key]
+    return results
 
 
 def measure(engine: Engine, adapter: Any, loader: Any, reference: np.ndarray | None, bar: Any = None) -> dict[str, Any]:

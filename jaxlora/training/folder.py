@@ -49,11 +49,12 @@ def describe(task: Task, config: TrainConfig, notes: Mapping[str, Any] | None) -
 
 def fingerprints(task: Task, config: TrainConfig, optimizer: Any) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
+    sets = [f"{name}={data.fingerprint}".removeprefix("=") for name, data in sorted(task.eval_sets.items())]
     return {
         "base_model": task.model.fingerprint if isinstance(task.model, Model) else fingerprint.of_arrays(task.model),
         "starting_adapter": fingerprint.of_arrays(task.adapter),
         "training_data": task.data.fingerprint,
-        "evaluation_data": None if task.eval_data is None else task.eval_data.fingerprint,
+        "evaluation_data": " ".join(sets) or None,
         **checkpoints.recipe(task.adapter, task.objective, optimizer),
         "config": {name: value for name, value in config.to_dict().items() if name not in _FREE},
     }

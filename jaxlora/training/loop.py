@@ -18,7 +18,7 @@ from jaxlora.parallel.group import Group
 from jaxlora.training import checkpoints, failures, report
 from jaxlora.training.checkpoints import Progress, Snapshot
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
-from jaxlora.training.engine import no_reference
+from jaxlora.training.evaluation import reference_tables
 from jaxlora.training.folder import Folder, describe, fingerprints
 from jaxlora.training.memory import fit_plan
 from jaxlora.training.optimizer import Optimizer, make_optimizer
@@ -59,8 +59,7 @@ def train(
     rule = make_optimizer(config, steps, task.adapter, optimizer)
     settings = describe(task, config, notes)
     folder = Folder(config, group, fingerprints(task, config, optimizer)) if config.out else None
-    tables = {"data": task.data, "eval_data": task.eval_data} if task.needs_reference else {}
-    references = {name: no_reference(table) for name, table in tables.items() if table is not None}
+    references = reference_tables(task)
     start = Snapshot(Progress(), _first_learner(task.adapter, rule))
     setup = Setup(task, config, group, choose_plan(task, config, group), rule, settings, references, start, folder)
 

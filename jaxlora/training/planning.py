@@ -1,5 +1,6 @@
 """`plan`: whether a run fits a device, found by compiling its step from shapes alone."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -14,11 +15,12 @@ from jaxlora.device_memory import bytes_of, spelt_size
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.files import PathLike
-from jaxlora.kernels.gpu.cards import described_devices
+from jaxlora.kernels.gpu.cards import compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.models.loading import outline_model
+from jaxlora.models.model import Model
 from jaxlora.objectives import Reward
 from jaxlora.parallel.group import Group, OutlineGroup
 from jaxlora.training import memory
@@ -112,7 +114,14 @@ def plan(
     if length is not None:
         check_number("length", length, whole=True, least=2, most=_LONGEST)
     group = _target(gpu, config)
-    base = outline_model(model, group.devices[0], dtype=dtype, quantize=quantize, revision=revision)
+    with contextlib.nullcontext() if gpu is None else compiling_offline():
+        base = outline_model(model, group.devices[0], dtype=dtype, quantize=quantize, revision=revision)
+        return _compile(base, lora, objective, data, length, config, group)
+
+
+def _compile(
+    base: Model, lora: LoraConfig, objective: Any, data: Any, length: int | None, config: TrainConfig, group: Group
+) -> RunPlan:
     if isinstance(objective, Reward):
         lora = dataclasses.replace(lora, task_type="SEQ_CLS")
     if length is not None:

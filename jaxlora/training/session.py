@@ -20,14 +20,14 @@ from jaxlora.training import failures
 from jaxlora.training.checkpoints import Snapshot
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.engine import Engine, Outcome
-from jaxlora.training.evaluation import measure
+from jaxlora.training.evaluation import validate
 from jaxlora.training.folder import Folder
 from jaxlora.training.optimizer import Optimizer
 from jaxlora.training.report import Watcher
 from jaxlora.training.run import Run
 from jaxlora.training.signals import StopRequest
 from jaxlora.training.step import Learner
-from jaxlora.training.task import Plan, Task, make_eval_loader, make_loader, planned
+from jaxlora.training.task import Plan, Task, make_loader, planned
 
 _SAVE_SECONDS = 300
 
@@ -44,7 +44,7 @@ class Setup:
     plan: Plan
     optimizer: Optimizer
     settings: dict[str, Any]
-    references: dict[str, np.ndarray]  # Filled as sequences are met, for "data" and "eval_data".
+    references: dict[str, np.ndarray]  # Filled as sequences are met.
     start: Snapshot
     folder: Folder | None
 
@@ -181,14 +181,13 @@ class Session:
 
     def _finish_step(self, engine: Engine) -> None:
         """Evaluate if that is due, then log the step. Until the end of this, it can be done again."""
-        progress, config, data = self._progress, self.config, self.setup.task.eval_data
+        progress, config, setup = self._progress, self.config, self.setup
         assert self._learner is not None and progress.unfinished is not None
         record, best = dict(progress.unfinished), self._best
         scheduled = progress.step % (config.eval_every or self.setup.steps_per_epoch) == 0
-        if data is not None and (scheduled or progress.step == self.setup.steps):
-            loader = make_eval_loader(data, config, self.setup.plan, self.group.size)
-            found = measure(engine, self._learner.adapter, loader, self.setup.references.get("eval_data"))
-            record |= {f"eval_{name}": value for name, value in found.items() if name not in ("examples", "labels")}
+        if setup.task.eval_sets and (scheduled or progress.step == setup.steps):
+            found = validate(engine, self._learner.adapter, setup.task, config, setup.plan, setup.references)
+            record |= {f"eval_{name}": value for name, value in found.items()}
             # The extra evaluation at the end leaves no trace here, so a longer run could have gone the same way.
             if scheduled and self._improves(found["loss"]):
                 progress = dataclasses.replace(progress, best_step=progress.step, best_loss=found["loss"], stale=0)

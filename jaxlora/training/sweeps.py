@@ -26,8 +26,8 @@ from jaxlora.parallel.group import Group
 from jaxlora.training import memory, occupancy, report, step
 from jaxlora.training.arrays import ArrayData
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
-from jaxlora.training.engine import Engine, no_reference
-from jaxlora.training.evaluation import measure
+from jaxlora.training.engine import Engine
+from jaxlora.training.evaluation import reference_tables, validate
 from jaxlora.training.optimizer import Optimizer, make_optimizer
 from jaxlora.training.run import Run
 from jaxlora.training.step import Learner, Stats, Sums
@@ -38,7 +38,6 @@ from jaxlora.training.task import (
     checked,
     checked_objective,
     choose_plan,
-    make_eval_loader,
     make_loader,
     planned,
     prepared,
@@ -191,7 +190,7 @@ def sweep(
         report.announce(single, group)
 
     engine = Engine(group, planned(model, plan), task.objective, starts[0], config.reproducible)
-    references = [no_reference(each) if single.needs_reference else None for each in (task.data, task.eval_data)]
+    references = reference_tables(single)
     rates = np.array([own["learning_rate"] for own in settings], np.float32)
     loader = make_loader(task.data, config, plan, group.size)
     learner = group.replicate(jax.jit(jax.vmap(step.new_learner, (0, None), _BY_TRIAL))(stack, optimizer))
@@ -202,7 +201,7 @@ def sweep(
         _progress(steps, config.progress and group.leads) as show,
     ):
         for update in updates:
-            sums, _ = engine.sum_gradients(learner, engine.place(update.batches, references[0]), config)
+            sums, _ = engine.sum_gradients(learner, engine.place(update.batches, references.get("data")), config)
             learner, stats = group.run(
                 _apply, optimizer, rates, learner, sums, shared=(0, 1), donate=(2,), apart=config.reproducible
             )
@@ -214,7 +213,7 @@ def sweep(
             if diverged.all():
                 break
 
-    found = measure(engine, learner.adapter, make_eval_loader(task.eval_data, config, plan, group.size), references[1])
+    found = validate(engine, learner.adapter, task, config, plan, references)
     stack, results = group.fetch(learner.adapter), []
     for k, (own, start) in enumerate(zip(settings, starts, strict=True)):
         metrics = {name.removeprefix(f"{k}/"): float(x) for name, x in found.items() if name.startswith(f"{k}/")}

@@ -1,7 +1,8 @@
 """What a run works on: checked inputs, and how their updates are cut up for the devices."""
 
 import dataclasses
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class Task:
     adapter: Any
     objective: Any
     data: Any
-    eval_data: Any = None
+    eval_sets: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By name. A lone set has the name "".
 
     @property
     def needs_reference(self) -> bool:
@@ -64,8 +65,21 @@ def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any 
             objective.check(model, adapter, given)
         return given if isinstance(given, Dataset) else ArrayData.of(given, name)
 
-    data, eval_data = usable(data, "data"), None if eval_data is None else usable(eval_data, "eval_data")
-    return Task(model, adapter, objective, data, eval_data)
+    data, eval_sets = (
+        usable(data, "data"),
+        {name: usable(each, "eval_data") for name, each in _named(eval_data).items()},
+    )
+    return Task(model, adapter, objective, data, eval_sets)
+
+
+def _named(eval_data: Any) -> Mapping[str, Any]:
+    """The validation sets by name. A dict of arrays is one set."""
+    if not isinstance(eval_data, Mapping) or not any(isinstance(each, Dataset) for each in eval_data.values()):
+        return {} if eval_data is None else {"": eval_data}
+    for name in eval_data:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+            raise InputError(f"A validation set has the name {name!r}; use letters, digits, '_', '-' and '.'.")
+    return eval_data
 
 
 def checked_objective(objective: Any) -> Any:
@@ -129,5 +143,5 @@ def make_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any
 
 def make_eval_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any:
     """A loader whose first epoch holds every example once, in order."""
-    size = config.batch_size if isinstance(data, ArrayData) else _EVALUATION_EXAMPLES
+    size, data = (config.batch_size, data) if isinstance(data, ArrayData) else (_EVALUATION_EXAMPLES, data.unweighted())
     return make_loader(data, dataclasses.replace(config, batch_size=size, shuffle=False), plan, devices)

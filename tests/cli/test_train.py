@@ -173,3 +173,16 @@ BAD = {
 def test_bad_input_exits_with_2_and_writes_nothing(cli, at, tmp_path, message):
     printed = cli("train", **{"model": at.model, "data": at.sft, "out": tmp_path / "out"} | BAD[message](at), expect=2)
     assert message in printed.err and not printed.out and not any(tmp_path.iterdir())
+
+
+def test_a_mixture_and_named_validation_sets_are_recorded_and_taken_back(cli, at, tmp_path, monkeypatch):
+    monkeypatch.chdir(at.sft.parent)
+    sets = [f"first={at.sft.name}", f"second={at.sft}"]
+    common = {"model": at.model, "data": [at.sft] * 2, "out": tmp_path, "rank": 4, "max_length": 9, "devices": 1}
+    assert "12 of 8 + 4 of 8" in cli("train", **common, weights="3,1", eval_set=sets, steps=1).err
+    assert "a number for each --data" in cli("train", **common, weights="3", expect=2).err
+    assert "write NAME=PATH" in cli("train", **common, eval_set="first", expect=2).err
+    monkeypatch.chdir(tmp_path)
+    assert "Resuming from step 1" in cli("train", config=tmp_path, steps=2).err
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["eval_first_loss"] == last["eval_second_loss"] == last["eval_loss"]

@@ -80,7 +80,7 @@ def _can_fuse(device: Any, compute_capability: float, heads: Heads) -> bool:
 def _known_options(device: Any) -> Options:
     """The options that the user has not set in XLA_FLAGS, if this release of XLA still has them."""
     options: dict[str, Any] = {name: value for name, value in _OPTIONS if name not in os.environ.get("XLA_FLAGS", "")}
-    nothing = jax.ShapeDtypeStruct((), np.float32, sharding=jax.sharding.SingleDeviceSharding(device))
+    nothing = jax.ShapeDtypeStruct((), np.float32, sharding=jax.sharding.make_single_device_sharding(device))
     try:
         jax.jit(lambda x: x).lower(nothing).compile(options)
     except jax.errors.JaxRuntimeError as error:

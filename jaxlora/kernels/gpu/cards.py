@@ -1,7 +1,9 @@
 """GPUs that are described to XLA's compiler, so that a step can be compiled for them on a machine that has none."""
 
-import logging
+import contextlib
+import math
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +15,8 @@ from jaxlora.errors import InputError, first_line
 from jaxlora.files import PathLike
 
 _PLUGINS = ("jax-cuda12-pjrt", "jax-cuda13-pjrt")
+_INSTALL = "pip install 'jax[cuda13]<0.12'"
 _LARGEST_DESCRIPTION = 2**20
-
-logger = logging.getLogger("jaxlora")
 
 
 class Card(NamedTuple):
@@ -73,7 +74,7 @@ def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
     if installed.isdisjoint(_PLUGINS):
         raise InputError(
             "Planning for a GPU needs XLA's GPU compiler, but no GPU. In a clone of jaxlora, on Linux, run "
-            f"pip install '.[cuda13]'; or run pip install 'jax[cuda13]=={jax.__version__}'."
+            f"pip install '.[cuda13]'. Elsewhere, run {_INSTALL}."
         )
     jax.devices()  # Starting JAX is what finds its plugins.
     try:
@@ -84,6 +85,24 @@ def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
             "text; `jaxlora doctor` shows whether the CUDA plugin's version is jaxlib's."
         ) from error
     return tuple(found)
+
+
+@contextlib.contextmanager
+def compiling_offline() -> Iterator[None]:
+    """Compile for a described card within this block. Such programs are not tuned, so they stay out of JAX's cache."""
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    before = jax.config.values[setting]
+    jax.config.update(setting, math.inf)
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless cuDNN" not in str(error):
+            raise
+        raise InputError(
+            f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. To plan here, run {_INSTALL}."
+        ) from error
+    finally:
+        jax.config.update(setting, before)
 
 
 def _description(card: PathLike) -> str:
