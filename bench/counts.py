@@ -1,4 +1,4 @@
-"""Counts, not timings: the step of an 8B Llama in bf16, compiled for an H100. It needs the cuda13 extra and no GPU."""
+"""Counts, not timings: the steps of large Llamas in bf16, compiled for an H100. It needs the cuda13 extra and no GPU."""
 
 import dataclasses
 import json
@@ -13,6 +13,10 @@ CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
 SMALL_CARD = 12 * 10**9
 
 
+def shapes(job: Job, model: str) -> dict:
+    return generated.model_config(model) | ({"num_hidden_layers": 2} if job.quick else {})
+
+
 def prepare(job: Job) -> dict:
     import jaxlora as jl
     from jaxlora.kernels.gpu.cards import CARDS, described_devices
@@ -21,8 +25,7 @@ def prepare(job: Job) -> dict:
         described_devices("h100", 1)
     except jl.InputError as error:
         raise Skip(str(error)) from error
-    config = generated.model_config("random-8b") | ({"num_hidden_layers": 2} if job.quick else {})
-    (job.inputs / "config.json").write_text(json.dumps(config))
+    (job.inputs / "config.json").write_text(json.dumps(shapes(job, "random-8b")))
     (job.inputs / "small.txtpb").write_text(CARDS["h100"]._replace(memory=SMALL_CARD).description())
     return {
         "model": "the shapes of Llama 3.1 8B",
@@ -75,12 +78,28 @@ def slots(job: Job, *, batch_size: int, devices: int) -> dict:
     }
 
 
+def sharded(job: Job, *, model: str, **options: Any) -> dict:
+    """One example of 2,048 tokens on each of 8 cards, with everything recomputed."""
+    import jaxlora as jl
+
+    (job.scratch / "config.json").write_text(json.dumps(shapes(job, model)))
+    config = jl.TrainConfig(batch_size=8, devices=8, remat="full")
+    plan = jl.plan(job.scratch, config=config, length=2048, gpu="h100", shard=True, **options)
+    if not plan.fits or plan.hlo is None:
+        raise RuntimeError(plan.advice)
+    gathers = [is_async for _, is_async in hlo.gathers(plan.hlo)]
+    figures = {"gathers": len(gathers), "blocking gathers": gathers.count(False), "weights GB": plan.weight_bytes / 1e9}
+    return figures | {"memory GB": plan.device_bytes / 1e9, "plan": plan.to_dict()}
+
+
 CASES = {
     "row-2048": (count, {"length": 2048}),
     "example-32768": (count, {"length": 32768}),
     "qlora-2048": (count, {"length": 2048, "quantize": "nf4"}),
     "qlora-2048-on-12-GB": (count, {"length": 2048, "quantize": "nf4", "card": "small.txtpb"}),
     "batch-64-on-8": (slots, {"batch_size": 64, "devices": 8}),
+    "70b-sharded": (sharded, {"model": "random-70b"}),
+    "405b-nf4-sharded": (sharded, {"model": "random-405b", "quantize": "nf4"}),
 }
 
 BENCHMARK = Benchmark(
@@ -96,5 +115,7 @@ BENCHMARK = Benchmark(
         Target("qlora-2048-on-12-GB", at_most=12),
         Target("batch-64-on-8", metric="filled %", at_least=90),
         Target("batch-64-on-8", metric="shapes", at_most=2),
+        Target("70b-sharded", at_most=30),
+        Target("70b-sharded", metric="blocking gathers", at_most=0),
     ],
 )

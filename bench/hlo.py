@@ -13,6 +13,7 @@ from typing import NamedTuple
 _ARRAY = re.compile(r"\b(pred|bf16|[usf]\d+)\[([\d,]*)\]")
 _COMPUTATION = re.compile(r"^(?:(ENTRY) )?%([\w.-]+) \(.*\{\n((?:  .*\n)+)", re.MULTILINE)
 _OPERATION = re.compile(r"  (ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
+_GATHERS = ("all-gather", "all-gather-start")
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
@@ -139,3 +140,11 @@ def product_flops(found: list[Kernel]) -> float:
         for kernel in found
         for call in kernel.calls("cublas")
     )
+
+
+def gathers(text: str) -> list[tuple[Op, bool]]:
+    """Each all-gather, and whether other kernels may run while it does."""
+    program = parse(text)
+    started = {op.attribute("calls"): op for ops in program.values() for op in ops if op.code == "async-start"}
+    found = [(op, started.get(name, op)) for name, ops in program.items() for op in ops if op.code in _GATHERS]
+    return [(op, start.code.endswith("-start") and '"is_sync":true' not in start.attributes) for op, start in found]

@@ -12,6 +12,7 @@ from jaxlora.errors import JaxloraError, first_line
 # The rest of the card is for CUDA's context, NCCL's buffers and the kernels themselves.
 COMMAND_MEMORY_SHARE = 0.92
 ADAPTER_COPIES = 5  # Training holds the adapter, Adam's two moments, a micro-batch's gradient and the running sum.
+SHARDING_ADVICE = "divide the model among several devices (--shard, or load_model's shard=True)"
 
 SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses to start with both.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -39,8 +40,13 @@ def memory_limit(device: Any) -> float:
 
 
 def bytes_of(arrays: Iterable[Any]) -> int:
-    """The size of arrays, or of their outlines. Python's numbers count for nothing."""
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays if hasattr(array, "dtype"))
+    """The room that arrays, or their outlines, take on one device. Python's numbers count for nothing."""
+
+    def size(array: Any) -> int:
+        sharding = getattr(array, "sharding", None)
+        return math.prod(sharding.shard_shape(array.shape) if sharding else array.shape) * array.dtype.itemsize
+
+    return sum(size(array) for array in arrays if hasattr(array, "dtype"))
 
 
 def spelt_size(count: float) -> str:

@@ -20,6 +20,7 @@ import filelock
 import jax
 import numpy as np
 
+from jaxlora.arrays import key_bits
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError, first_line
 from jaxlora.files import PathLike, is_present, reading, unreadable, write_json
 from jaxlora.store_arrays import Arrays, is_missing_file, is_read_error, read_through, root_cause
@@ -109,6 +110,16 @@ def _read_arrays(folder: Path, manifest: Mapping[str, Any]) -> Arrays:
 def flatten(tree: Any) -> Arrays:
     """The leaves of a pytree as host arrays, named by their paths, such as 'moments/0/mu'."""
     return {name: np.asarray(leaf) for name, leaf in _named_leaves(tree).items()}
+
+
+def hash_tree(tree: Any) -> str:
+    """A hash of each leaf's path, shape, type and bytes. A weight that is packed without loss is one leaf."""
+    digest = hashlib.sha256()
+    for name, leaf in named_leaves(tree, is_leaf=lambda node: getattr(type(node), "lossless", False)):
+        array = np.asarray(key_bits(leaf))
+        digest.update(repr((name, array.shape, array.dtype.name)).encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def restore(template: Any, arrays: Mapping[str, np.ndarray]) -> Any:

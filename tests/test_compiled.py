@@ -10,6 +10,7 @@ import pytest
 
 import jaxlora as jl
 from bench import hlo
+from jaxlora.device_memory import bytes_of
 from jaxlora.kernels.gpu.cards import CARDS, compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.apply import bind
@@ -125,19 +126,32 @@ def test_under_vmap_trials_join_the_rows_of_one_call(tmp_path):
 @pytest.mark.parametrize(("devices", "rows", "quantize"), [(1, 1, None), (1, 16, "int8"), (8, 16, None)])
 def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, quantize):
     group = OutlineGroup(described_devices("h100", devices))
-    model = outline_model(write_config(tmp_path), group.devices[0], dtype=None, quantize=quantize, revision=None)
-    weights = group.share(Weights(model, jax.eval_shape(bind, model, outline_adapter(model, LORA))))
+    options = {"dtype": None, "quantize": quantize, "revision": None, "mesh": group.mesh if devices > 1 else None}
+    model = outline_model(write_config(tmp_path), group.devices[0], **options)
+    bound = group.share(jax.eval_shape(bind, model, outline_adapter(model, LORA)))
     keys, values = (jax.ShapeDtypeStruct((LAYERS, 2 * rows, *shape), model.dtype) for shape in [(128, 512), (512, 128)])
-    state = cache.Memory((keys,), (values,), np.zeros(rows, np.int32)), np.zeros(rows, np.int32)
+    state = group.share((cache.KVCache((keys,), (values,), np.zeros(rows, np.int32)), np.zeros(rows, np.int32)))
+    lowered = cache._advance_in_place.lower(Weights(model if devices > 1 else group.share(model), bound), *state)
+    kernels = hlo.kernels(text := lowered.compile().as_text(), {})
     if devices == 1:
-        lowered = cache._advance_in_place.lower(weights, *group.share(state))
-    else:
-        settings = {"shared": (0,), "donate": (1,), "compiler_options": model.kernels.compiler_options}
-        lowered = group.lower(cache.advance, weights, *group.replicate(state), **settings)
-    kernels = hlo.kernels(lowered.compile().as_text(), {})
-    assert_base_is_read_in_place_as_bfloat16(kernels, quantized=bool(quantize))
+        assert_base_is_read_in_place_as_bfloat16(kernels, quantized=bool(quantize))
+    else:  # Only the results of products are gathered.
+        ops = [op for ops in hlo.parse(text).values() for op in ops if op.code.startswith("all-gather")]
+        assert ops and max(array.size for op in ops for array in op.results) == rows * VOCABULARY
+        assert not [array for array in written(kernels) if is_base(array._replace(shape=(8, *array.shape)), LAYERS)]
     caches = [each for each in kernels if {array.size for array in written([each])} & {keys.size, keys.size // LAYERS}]
     assert len(caches) == 2 and all(any(op.code == "scatter" for op in each.inner) for each in caches)
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_sharded_step_gathers_a_layer_at_a_time_and_asynchronously(tmp_path, quantize):
+    plan = planned(write_config(tmp_path), devices=8, shard=True, quantize=quantize)
+    whole = outline_model(tmp_path, described_devices("h100", 1)[0], dtype=None, quantize=quantize, revision=None)
+    assert plan.weight_bytes == pytest.approx(bytes_of(jax.tree.leaves(whole)) / 8, rel=0.02)
+    gathers = hlo.gathers(plan.hlo)
+    assert len(gathers) > 2 and all(is_async for _, is_async in gathers)
+    assert max(array.size for op, _ in gathers for array in op.results) == VOCABULARY * WIDTH
+    assert launches(hlo.kernels(plan.hlo, ONCE), r"fmha\w+Softmax$") == LAYERS
 
 
 def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):
@@ -151,6 +165,7 @@ def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):
     assert (lean.fits, lean.remat, lean.device) == (True, "full", "NVIDIA L4")
     assert lean.weight_bytes < lean.device_bytes <= lean.available_bytes < usual.device_bytes
     assert not tiny.fits and tiny.device_bytes > tiny.available_bytes and 'quantize="nf4"' in tiny.advice
+    assert "--shard" in tiny.advice
 
 
 def test_the_command_plans_from_a_config_alone_and_says_which_batch_would_fill_the_devices(tmp_path):

@@ -25,11 +25,13 @@ _FIELDS = (
     "num_key_value_heads",
     "tie_word_embeddings",
 )
-# The last two have the sizes of Llama 3.2 1B and Llama 3.1 8B.
+# All but the first have the sizes of Llama 3.2 1B and of the Llama 3.1 models.
 SHAPES = {
     "random-tiny": (512, 32, 64, 2, 4, 2, True),
     "random-1b": (128256, 2048, 8192, 16, 32, 8, True),
     "random-8b": (128256, 4096, 14336, 32, 32, 8, False),
+    "random-70b": (128256, 8192, 28672, 80, 64, 8, False),
+    "random-405b": (128256, 16384, 53248, 126, 128, 8, False),
 }
 
 

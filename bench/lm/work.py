@@ -11,6 +11,7 @@ import numpy as np
 
 from bench.harness import Job
 from bench.lm import generated
+from bench.lm.matmul_rate import jax_rate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ALPHA = 16, 32
@@ -85,8 +86,6 @@ def load(job: Job, name: str = "") -> Work:
 def create(job: Job, name: str = "", *, model: str | None = None, trained: bool = False, **fields: Any) -> Work:
     """Fetch or generate the model, and write a starting adapter, which with `trained` has an effect."""
     import jax
-
-    from bench.matmul import jax_rate
 
     folder = job.inputs / name
     folder.mkdir(exist_ok=True)

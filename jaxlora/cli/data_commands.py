@@ -15,7 +15,7 @@ from jaxlora.cli import loading
 from jaxlora.cli.flags import option
 
 
-@f.taking(f.OBJECTIVE, f.DATA, f.TEMPLATE, f.MODEL)
+@f.taking(f.OBJECTIVE, f.DATA, f.TEMPLATE, f.MODEL, f.JOB)
 def evaluate(
     context: typer.Context,
     model: f.Model,
@@ -27,11 +27,11 @@ def evaluate(
 ) -> None:
     """Measure the loss on a data set, with or without an adapter."""
     flags = f.given(context)
-    measure = loading.objective(flags)
+    objective = loading.objective(flags)
     loading.start_devices(flags)
     examples, base = loading.data(flags, loading.tokenizer(flags)), loading.model(flags)
     adapters = {name: loading.adapter(flags, base, name) for name in ("adapter", "reference")}
-    result = jl.evaluate(base, examples, **adapters, objective=measure, devices=devices, progress=sys.stderr.isatty())
+    result = jl.evaluate(base, examples, **adapters, objective=objective, devices=devices, progress=sys.stderr.isatty())
     if as_json:
         print(_json_line(result))
         return
@@ -39,7 +39,7 @@ def evaluate(
         print(f"{name}: {value:.5f}" if isinstance(value, float) else f"{name}: {value:,}")
 
 
-@f.taking(f.READING, f.TEMPLATE, f.MODEL)
+@f.taking(f.READING, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def score(
     context: typer.Context,
     model: f.Model,
@@ -51,6 +51,7 @@ def score(
     from jaxlora.data import load_inputs
 
     flags = f.given(context)
+    loading.start_shards(flags)
     inputs = load_inputs(loading.source(data), loading.tokenizer(flags), **loading.data_options(flags))
     base = loading.model(flags)
     scores = jl.score(base, None, inputs, adapter=loading.adapter(flags, base), progress=sys.stderr.isatty())

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from jaxlora import files
-from jaxlora.data.template import PLAIN
+from jaxlora.data.text.template import PLAIN
 from jaxlora.models.random_model import write_random_model
 
 INSTRUCTION = 'Reply with JSON only, with the keys "name", "city" and "seats" (a number).'

@@ -53,6 +53,7 @@ Model = Annotated[str, option(MODEL_HELP)]
 Revision = Annotated[str | None, option("The model's branch, tag or commit on the Hub.")]
 Dtype = Annotated[str | None, option("float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")]
 Quantize = Annotated[str | None, option("Hold the layers' weights as nf4 or int8.")]
+Shard = Annotated[bool | None, option("Divide the model's weights among the devices.", "--shard/--no-shard")]
 Adapter = Annotated[str | None, option("A PEFT adapter's folder or Hub id.")]
 Devices = Annotated[int | None, option("How many devices to use; on a CPU they are virtual. Default: all.")]
 Json = Annotated[bool, option("Write JSON.", "--json")]
@@ -93,7 +94,7 @@ Center = Annotated[float | None, option("How strongly a reward model's scores ar
 RANK = 16
 
 # Groups of flags, by the names of the settings that they give.
-MODEL = {"revision": Revision, "dtype": Dtype, "quantize": Quantize}
+MODEL = {"revision": Revision, "dtype": Dtype, "quantize": Quantize, "shard": Shard}
 TEMPLATE = {"chat_template": ChatTemplate, "chat_template_kwargs": ChatTemplateKwargs}
 READING = {
     "columns": Columns,
@@ -130,3 +131,4 @@ JOB = {
     "process_id": Annotated[int | None, option("This process's number, from 0.")],
     "timeout": Annotated[int | None, option("Seconds until a silent peer ends the job. Default: 60.")],
 }
+SHARDED_ONLY = {"devices": Annotated[int | None, option("How many devices --shard uses. Default: all.")], **JOB}

@@ -1,6 +1,8 @@
 """From the flags given to the library's objects."""
 
 import dataclasses
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,10 +48,21 @@ def start_devices(flags: Flags) -> None:
     job = chosen(flags, ("coordinator", "processes", "process_id", "timeout"))
     if job.keys() - {"timeout"} or flags.get("distributed"):
         jl.parallel.start_distributed(**job)
+        if sys.modules["jax"].process_index():  # All processes have the same results, and the first prints them.
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+
+def start_shards(flags: Flags) -> None:
+    """For a command that uses several devices only to hold the model."""
+    if not flags.get("shard") and (given := list(chosen(flags, f.SHARDED_ONLY))):
+        raise InputError(f"--{given[0].replace('_', '-')} has no effect on this command without --shard.")
+    start_devices(flags)
 
 
 def model(flags: Flags) -> Any:
-    return jl.load_model(flags["model"], **chosen(flags, MODEL_FLAGS))
+    return jl.load_model(
+        flags["model"], **chosen(flags, (*MODEL_FLAGS, "devices") if flags.get("shard") else MODEL_FLAGS)
+    )
 
 
 def adapter(flags: Flags, base: Any, name: str = "adapter") -> Any:

@@ -19,7 +19,7 @@ _GENERATION_FLAGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop_to
 logger = logging.getLogger("jaxlora")
 
 
-@f.taking(f.TEMPLATE, f.MODEL)
+@f.taking(f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def generate(
     context: typer.Context,
     model: f.Model,
@@ -50,6 +50,7 @@ def generate(
         raise InputError("--best-of needs --reward, the adapter that picks the best answer.")
     if system is not None and chat is False:
         raise InputError("--system needs a chat; leave out --no-chat.")
+    loading.start_shards(flags)
     texts = prompts or [_standard_input()]
     tokenizer = loading.tokenizer(flags, required=True)
     inputs: list[Any] = texts
@@ -85,6 +86,7 @@ def _standard_input() -> str:
     return text.removeprefix("\ufeff").rstrip("\r\n")
 
 
+@f.taking({"shard": f.Shard}, f.SHARDED_ONLY)
 def merge(
     context: typer.Context,
     model: f.Model,
@@ -100,8 +102,9 @@ def merge(
     import jax
 
     flags = f.given(context)
-    # In float32 whatever is to be saved, so that weights are rounded once; and on the host, which has the room.
-    with jax.default_device("cpu"):
+    loading.start_shards(flags)
+    # In float32 whatever is to be saved, so that weights are rounded once. Unless it is sharded, the host has the room.
+    with jax.default_device(None if flags.get("shard") else "cpu"):
         base = loading.model(flags | {"dtype": "float32"})
         jl.save_model(jl.merge(base, loading.adapter(flags, base)), out, dtype=dtype)
     logger.info("The merged model is in %s.", out)

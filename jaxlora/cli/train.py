@@ -56,6 +56,9 @@ def train(
     tensorboard: Annotated[bool | None, option("Log to OUT/tensorboard.", "--tensorboard/--no-tensorboard")] = None,
     progress: Annotated[bool | None, option("Default: show a bar.", "--progress/--no-progress")] = None,
     devices: f.Devices = None,
+    hang_timeout: Annotated[
+        float | None, option("Seconds until a device or peer that hangs ends the run. Default: 1800.")
+    ] = None,
     all_reduce: Annotated[str | None, option("How gradients are summed: xla (default) or ring.")] = None,
 ) -> None:
     """Train an adapter. The same command again resumes the run."""

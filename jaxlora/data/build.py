@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from jaxlora.data.dataset import Builder, Dataset
-from jaxlora.data.encode import LONG, Encoder, start_together
 from jaxlora.data.events import Log
-from jaxlora.data.parser import Parser
-from jaxlora.data.sides import Chat, Pair, Plain, Record, Rendered, Tokens
-from jaxlora.data.template import SetupFault
-from jaxlora.data.tokenizer import Tokenizer
+from jaxlora.data.text.encode import LONG, Encoder, start_together
+from jaxlora.data.text.parser import Parser
+from jaxlora.data.text.sides import Chat, Pair, Plain, Record, Rendered, Tokens
+from jaxlora.data.text.template import SetupFault
+from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.errors import InputError
 
 _CHUNK = 250_000  # Characters tokenised in one call. An encoding takes about a hundred bytes a token.

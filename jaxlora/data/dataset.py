@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxlora.data.events import EVENTS, Origin
-from jaxlora.data.forest import Example, forest_size
-from jaxlora.data.sides import Pair, Tokens
+from jaxlora.data.pack.forest import Example, forest_size
+from jaxlora.data.text.sides import Pair, Tokens
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, StorageError, check_number
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxlora.batch import Layout
 from jaxlora.data.dataset import Dataset
-from jaxlora.data.forest import Example
 from jaxlora.data.load import load_data
-from jaxlora.data.loader import Loader
-from jaxlora.data.tokenizer import Tokenizer
+from jaxlora.data.pack.forest import Example
+from jaxlora.data.pack.loader import Loader
+from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import escaped, printable
 from jaxlora.errors import InputError, check_number
 

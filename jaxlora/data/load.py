@@ -10,10 +10,10 @@ from jaxlora.data.build import Settings, build
 from jaxlora.data.cache import cached
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.events import Log
-from jaxlora.data.paths import find_files
-from jaxlora.data.shapes import check_columns
-from jaxlora.data.sources import read_files, read_objects
-from jaxlora.data.tokenizer import Tokenizer
+from jaxlora.data.read.formats import read_files, read_objects
+from jaxlora.data.read.paths import find_files
+from jaxlora.data.read.shapes import check_columns
+from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import printable
 from jaxlora.errors import InputError, check_choice, check_number
 

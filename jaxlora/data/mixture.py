@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxlora.data.dataset import Dataset, permutation
-from jaxlora.data.forest import Example
+from jaxlora.data.pack.forest import Example
 from jaxlora.errors import InputError, check_number
 
 

@@ -16,7 +16,7 @@ from jaxlora.inference.sampling import Sampling, pick
 from jaxlora.kernels import default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.cache import Memory, advance, pad_prompts, read_prompts, remember, round_up
+from jaxlora.models.cache import KVCache, advance, pad_prompts, read_prompts, remember, round_up
 from jaxlora.models.model import Model
 from jaxlora.models.serving import Weights, bind_rows, lay_out
 
@@ -62,7 +62,7 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _start(request: Request, members: list[int]) -> tuple[Weights, Memory, jax.Array]:
+def _start(request: Request, members: list[int]) -> tuple[Weights, KVCache, jax.Array]:
     model, adapters = request.model, [request.adapters[number] for number in members]
     prompts = [request.prompts[number] for number in members]
     distinct, sources = prompts, np.arange(len(prompts))
@@ -80,7 +80,7 @@ def _start(request: Request, members: list[int]) -> tuple[Weights, Memory, jax.A
 
 def _batch(request: Request, members: list[int], rows: int, stride: int) -> Iterator[tuple[int, list[int]]]:
     spare = rows - len(members)
-    weights, memory, logits = _start(request, members + members[-1:] * spare)
+    weights, kv_cache, logits = _start(request, members + members[-1:] * spare)
     rules = _Rules(request.sampling, request.stops, np.uint32(request.seed), np.array(members + [-1] * spare))
     last = _choose(logits, rules, np.int32(0), rules.numbers >= 0)
     made, count, step = np.asarray(last)[:, None], 1, 0
@@ -93,10 +93,10 @@ def _batch(request: Request, members: list[int], rows: int, stride: int) -> Iter
         if step >= request.max_new_tokens or (made[:, count - 1] < 0).all():
             break
         count = min(stride, request.max_new_tokens - step)
-        memory, last, made = _continue(weights, memory, last, rules, np.int32(step), np.int32(count))
+        kv_cache, last, made = _continue(weights, kv_cache, last, rules, np.int32(step), np.int32(count))
         made = np.asarray(made)
     limit = request.model.config.max_position_embeddings
-    if (np.asarray(memory.lengths) > limit)[np.asarray(last) >= 0].any():
+    if (np.asarray(kv_cache.lengths) > limit)[np.asarray(last) >= 0].any():
         logger.warning("A prompt and its answer went past the %d positions that the model was made for.", limit)
 
 
@@ -111,17 +111,17 @@ def _choose(logits: jax.Array, rules: _Rules, step: jax.Array, going: jax.Array)
 
 @functools.partial(KernelJit, donate_argnums=1)
 def _continue(
-    weights: Weights, memory: Memory, last: jax.Array, rules: _Rules, step: jax.Array, count: jax.Array
-) -> tuple[Memory, jax.Array, jax.Array]:
+    weights: Weights, kv_cache: KVCache, last: jax.Array, rules: _Rules, step: jax.Array, count: jax.Array
+) -> tuple[KVCache, jax.Array, jax.Array]:
     """Up to `count` more tokens a row, at the front of [R, STRIDE]. It ends early once every row has stopped."""
 
     def one_more(
-        state: tuple[jax.Array, Memory, jax.Array, jax.Array],
-    ) -> tuple[jax.Array, Memory, jax.Array, jax.Array]:
-        n, memory, last, made = state
-        logits, memory = advance(weights, memory, jnp.maximum(last, 0))
+        state: tuple[jax.Array, KVCache, jax.Array, jax.Array],
+    ) -> tuple[jax.Array, KVCache, jax.Array, jax.Array]:
+        n, kv_cache, last, made = state
+        logits, kv_cache = advance(weights, kv_cache, jnp.maximum(last, 0))
         last = _choose(logits, rules, step + n, last >= 0)
-        return n + 1, memory, last, made.at[:, n].set(last)
+        return n + 1, kv_cache, last, made.at[:, n].set(last)
 
-    start = jnp.int32(0), memory, last, jnp.full((len(last), STRIDE), _STOPPED, jnp.int32)
+    start = jnp.int32(0), kv_cache, last, jnp.full((len(last), STRIDE), _STOPPED, jnp.int32)
     return jax.lax.while_loop(lambda state: (state[0] < count) & (state[2] >= 0).any(), one_more, start)[1:]

@@ -14,14 +14,14 @@ from jaxlora.batch import Batch, Layout
 from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
-from jaxlora.kernels import default_device
+from jaxlora.inference.checks import check_inputs, check_scores
+from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import bind
+from jaxlora.lora.apply import bind, project
+from jaxlora.lora.sites import SCORE
 from jaxlora.models.decoder import Bound, packed_states
 from jaxlora.models.model import Model
-from jaxlora.objectives.checks import check_inputs
-from jaxlora.objectives.reward import check_scores, read_scores
 
 _PACKED_TOGETHER = 256
 
@@ -56,6 +56,12 @@ def embed(
     """
     check_choice("pooling", pooling, _POOLS)
     return _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], progress)
+
+
+def read_scores(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
+    """Float32 scores [R, S] from final hidden states [R, T, hidden]."""
+    last = jnp.take_along_axis(states, batch.last_slot[..., None], axis=1)
+    return project(Kernels(), bound[SCORE], last.astype(jnp.float32))[..., 0]
 
 
 def _mean(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxlora.data import Tokenizer
 from jaxlora.errors import InputError, check_number
+from jaxlora.inference.checks import check_scores
 from jaxlora.inference.generation import StopTokens, generate, is_token_ids, list_prompts
 from jaxlora.inference.scoring import embed, score
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.lora.apply import check_fits
 from jaxlora.models.model import Model
-from jaxlora.objectives.reward import check_scores
 
 
 @dataclasses.dataclass(frozen=True)

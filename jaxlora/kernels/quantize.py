@@ -12,7 +12,7 @@ import numpy as np
 from flax import struct
 
 from jaxlora.errors import InputError
-from jaxlora.kernels.weights import Compact, host_pieces
+from jaxlora.kernels.weights import Compact, Reader
 from jaxlora.stored_names import stored_as
 
 SCHEMES = ("nf4", "int8")
@@ -59,9 +59,9 @@ class Quantized(Compact):
             values = jnp.asarray(NF4_LEVELS).at[indices].get(mode="promise_in_bounds")
         return (values * self.scales[..., None]).reshape(self.shape)
 
-    def stored_pieces(self) -> Iterator[np.ndarray]:
-        yield from host_pieces(self.codes)
-        yield from host_pieces(self.scales)
+    def stored_pieces(self, read: Reader) -> Iterator[np.ndarray]:
+        yield from read(self.codes)
+        yield from read(self.scales)
 
 
 def quantized_outline(shape: tuple[int, ...], scheme: str, dtype: np.dtype) -> Quantized:

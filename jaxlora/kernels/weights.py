@@ -1,6 +1,6 @@
 """Frozen weights, which are plain arrays or are held in fewer bits, and the ways to read either kind."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import jax
@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+Reader = Callable[[Any], Iterator[np.ndarray]]  # Gives an array's values on the host, in order and in pieces.
+
 _PIECE_BYTES = 2**24
 
 
 class Compact:
-    """A pytree that stands for an array [..., out, in], and holds it in fewer bits."""
+    """A pytree that stands for an array [..., out, in], and takes less room on a device."""
 
     lossless: ClassVar[bool] = False  # If so, `np.asarray` gives its values, and it is hashed as they are.
     dtype: np.dtype
@@ -25,11 +27,11 @@ class Compact:
         """Its values, in float32."""
         raise NotImplementedError
 
-    def stored_pieces(self) -> Iterator[np.ndarray]:
+    def stored_pieces(self, read: Reader) -> Iterator[np.ndarray]:
         """What a fingerprint hashes, in order, a little at a time."""
         raise NotImplementedError
 
-    def at_layer(self, index: jax.Array) -> Self:
+    def at_layer(self, index: jax.Array | int) -> Self:
         """One layer of a stack."""
         return jax.tree.map(lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), self)
 
@@ -55,11 +57,15 @@ def take_rows(table: Weight, ids: jax.Array) -> jax.Array:
     return jnp.where(((ids >= 0) & (ids < table.shape[0]))[..., None], found, np.nan)
 
 
+def stored_pieces(weight: Any, read: Reader) -> Iterator[np.ndarray]:
+    """What a fingerprint hashes of a weight, in order."""
+    return weight.stored_pieces(read) if isinstance(weight, Compact) else read(weight)
+
+
 def host_pieces(weight: Any) -> Iterator[np.ndarray]:
-    """A weight's stored values on the host, in order. No piece is larger than one layer, on the device or the host."""
-    if isinstance(weight, Compact):
-        yield from weight.stored_pieces()
-        return
+    """An array's values on the host, in order. No piece is larger than one layer, on the device or the host."""
+    if not isinstance(weight, np.ndarray) and len(weight.devices()) > 1 and weight.is_fully_replicated:
+        weight = weight.addressable_data(0)
     # A CPU's array is read in place. Any other would keep the host copy that it gives out, so only its slices do.
     if isinstance(weight, np.ndarray) or all(device.platform == "cpu" for device in weight.devices()):
         weight = np.asarray(weight)

@@ -16,6 +16,7 @@ from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Weight, dense, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.sites import Base, Target
+from jaxlora.parallel.sharded import Sharded
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
 # adapted "A" [r, in], "B" [r, out] with the scale folded in, and DoRA's "gain" [out]. B lies that way round because XLA
@@ -98,6 +99,10 @@ def spread(vector: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.expand_dims(jnp.repeat(vector, len(x) // len(vector), axis=0), range(1, x.ndim - 1))
 
 
+def _frozen_linear(kernels: Kernels, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None) -> jax.Array:
+    return weight.linear(kernels, x, out_dtype) if isinstance(weight, Sharded) else kernels.linear(x, weight, out_dtype)
+
+
 def project(
     kernels: Kernels,
     module: Module,
@@ -113,7 +118,7 @@ def project(
     `reduced` is x through the module's A, if `reduce_together` has already found that.
     """
     weight = module["weight"]
-    y = kernels.linear(x, weight, out_dtype)
+    y = _frozen_linear(kernels, x, weight, out_dtype)
     if "A" in module:
         dropped = x
         if dropout and key is not None:
@@ -123,7 +128,7 @@ def project(
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
             gain = spread(module["gain"], y)
-            rescaled = y if dropped is x else kernels.linear(dropped, weight, out_dtype)
+            rescaled = y if dropped is x else _frozen_linear(kernels, dropped, weight, out_dtype)
             delta = ((gain - 1) * kernels.keep(rescaled) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:
@@ -144,7 +149,8 @@ def reduce_together(kernels: Kernels, modules: Mapping[str, Module], x: jax.Arra
 
 def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The adapted embedding of tokens [R, T]. An id outside the table gives NaN, never another token's vector."""
-    x = take_rows(module["weight"], tokens)
+    table = module["weight"]
+    x = table.take_rows(tokens) if isinstance(table, Sharded) else take_rows(table, tokens)
     if "A" in module:
         x = x + matmul(take_rows(module["A"].mT, tokens), module["B"])
     if "gain" in module:
@@ -152,16 +158,22 @@ def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _merge_site(module: Module, transposed: bool, dtype: DTypeLike) -> dict[str, jax.Array]:
-    weight = dense(module["weight"], jnp.float32)
-    if "A" in module:
-        weight = (weight.mT if transposed else weight) + _delta(module["A"], module["B"])
-        if "gain" in module:
-            weight = weight * module["gain"][..., None]
-        weight = weight.mT if transposed else weight
-    arrays = {"weight": weight, "bias": module["bias"]} if "bias" in module else {"weight": weight}
-    return {part: array.astype(dtype) for part, array in arrays.items()}
+@functools.partial(jax.jit, static_argnums=2)
+def _merge_site(frozen: Module, bound: Module, transposed: bool) -> dict[str, Weight]:
+    dtype = frozen["weight"].dtype
+
+    def merged(original: Weight, parts: Module) -> jax.Array:
+        weight = dense(parts.get("weight", original), jnp.float32)
+        if "A" in parts:
+            weight = (weight.mT if transposed else weight) + _delta(parts["A"], parts["B"])
+            if "gain" in parts:
+                weight = weight * parts["gain"][..., None]
+            weight = weight.mT if transposed else weight
+        return weight.astype(dtype)
+
+    weight, bias = frozen["weight"], bound.get("bias", frozen.get("bias"))
+    weight = weight.transformed(merged, bound) if isinstance(weight, Sharded) else merged(weight, bound)
+    return {"weight": weight} if bias is None else {"weight": weight, "bias": bias.astype(dtype)}
 
 
 def merge(model: Any, adapter: Adapter) -> Any:
@@ -175,5 +187,5 @@ def merge(model: Any, adapter: Adapter) -> Any:
     for name, bound in bind(base, adapter).items():
         frozen = jax.lax.stop_gradient(base.module(name))
         with advising("merging", default_device(), 'load and merge under jax.default_device("cpu")'):
-            modules[name] = _merge_site(frozen | bound, kinds[name] == "embedding", frozen["weight"].dtype)
+            modules[name] = _merge_site(frozen, bound, kinds[name] == "embedding")
     return base.with_modules(modules)

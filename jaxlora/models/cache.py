@@ -24,7 +24,7 @@ _USUAL_ROOM = 256
 
 
 @struct.dataclass
-class Memory:
+class KVCache:
     """What each row has read. Slot `i` holds position `i`; slots from a row's length on hold nothing of use."""
 
     # One array for all layers or, when they run unrolled, one for each. Each lies as its product reads it fastest.
@@ -42,17 +42,17 @@ class Cache(Summarised):
     """A pytree of the keys and values so far, which also refers to the model and adapter that made them."""
 
     _weights: Weights
-    _memory: Memory
+    _kv_cache: KVCache
 
     @property
     def lengths(self) -> jax.Array:
         """[rows]: how many tokens each row holds."""
-        return self._memory.lengths
+        return self._kv_cache.lengths
 
     @property
     def capacity(self) -> int:
         """How many tokens a row can hold."""
-        return self._memory.capacity
+        return self._kv_cache.capacity
 
     def _summary(self) -> Mapping[str, object]:
         return {"rows": len(self.lengths), "longest": self.lengths.max(), "capacity": self.capacity}
@@ -82,8 +82,8 @@ def prefill(
     bound = bind_rows(model, adapter, len(lengths))
     weights = lay_out(model, bound)
     logits, keys, values = read_prompts(model, bound, jnp.atleast_2d(tokens), lengths)
-    memory = remember(weights, keys, values, lengths, np.arange(len(lengths)), capacity)
-    return logits[0] if tokens.ndim == 1 else logits, Cache(weights, memory)
+    kv_cache = remember(weights, keys, values, lengths, np.arange(len(lengths)), capacity)
+    return logits[0] if tokens.ndim == 1 else logits, Cache(weights, kv_cache)
 
 
 def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[jax.Array, Cache]:
@@ -104,8 +104,10 @@ def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[
             raise InputError("This cache was donated to an earlier decode_step. Use the cache that call returned.")
         if np.max(np.asarray(cache.lengths)) >= cache.capacity:
             raise InputError(f"The cache is full at {cache.capacity} tokens. Call prefill with a larger capacity.")
-    logits, memory = (_advance_in_place if donate else _advance)(cache._weights, cache._memory, tokens.reshape(rows))
-    return logits if tokens.ndim else logits[0], Cache(cache._weights, memory)
+    logits, kv_cache = (_advance_in_place if donate else _advance)(
+        cache._weights, cache._kv_cache, tokens.reshape(rows)
+    )
+    return logits if tokens.ndim else logits[0], Cache(cache._weights, kv_cache)
 
 
 def round_up(size: int, least: int = 32) -> int:
@@ -140,28 +142,28 @@ def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array
     return logits_of(model, bound, last)[:, 0], *seen
 
 
-def remember(weights: Weights, keys: jax.Array, values: jax.Array, lengths: Any, rows: Any, capacity: int) -> Memory:
-    """A memory whose row `i` starts as prompt `rows[i]` of `read_prompts`."""
+def remember(weights: Weights, keys: jax.Array, values: jax.Array, lengths: Any, rows: Any, capacity: int) -> KVCache:
+    """A cache whose row `i` starts as prompt `rows[i]` of `read_prompts`."""
     return _remember(keys, values, lengths, rows, capacity, len(weights.layers) or 1)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
-def _remember(keys: jax.Array, values: jax.Array, lengths: Any, rows: Any, capacity: int, groups: int) -> Memory:
+def _remember(keys: jax.Array, values: jax.Array, lengths: Any, rows: Any, capacity: int, groups: int) -> KVCache:
     def widen(stack: jax.Array, axis: int) -> tuple[jax.Array, ...]:
         chosen = jax.lax.collapse(stack[:, rows], 1, 3)
         room = [(0, capacity - size if n == axis else 0, 0) for n, size in enumerate(chosen.shape)]
         return tuple(jax.lax.pad(group, jnp.zeros((), stack.dtype), room) for group in jnp.split(chosen, groups))
 
-    return Memory(widen(keys.mT, 3), widen(values, 2), lengths[rows])
+    return KVCache(widen(keys.mT, 3), widen(values, 2), lengths[rows])
 
 
-def advance(weights: Weights, memory: Memory, tokens: jax.Array) -> tuple[jax.Array, Memory]:
+def advance(weights: Weights, kv_cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:
     """The logits [R, vocabulary] after one more token [R] in each row."""
-    config, positions = weights.model.config, memory.lengths
+    config, positions = weights.model.config, kv_cache.lengths
     slots = jnp.repeat(positions, config.num_key_value_heads)
-    heads, age = jnp.arange(len(slots)), slots[:, None, None] - jnp.arange(memory.capacity)
+    heads, age = jnp.arange(len(slots)), slots[:, None, None] - jnp.arange(kv_cache.capacity)
 
-    def attend(held: Memory, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[Any, Memory]:
+    def attend(held: KVCache, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[Any, KVCache]:
         group, index = (layer, 0) if weights.layers else (0, layer)
         keys, values = list(held.keys), list(held.values)
         keys[group] = keys[group].at[index, heads, :, slots].set(k.reshape(len(heads), -1), unique_indices=True)
@@ -169,12 +171,12 @@ def advance(weights: Weights, memory: Memory, tokens: jax.Array) -> tuple[jax.Ar
         visible = age >= 0 if window is None else (age >= 0) & (age < window)
         grouped = q.reshape(len(heads), -1, config.head_dim)
         out = weights.kernels.attend_to_cache(grouped, keys[group][index], values[group][index], visible)
-        return out.reshape(q.shape), Memory(tuple(keys), tuple(values), positions)
+        return out.reshape(q.shape), KVCache(tuple(keys), tuple(values), positions)
 
     model, bound, layers = weights.model, weights.bound, weights.layers or None
-    states, memory = run_decoder(model, bound, tokens[:, None], positions[:, None], attend, memory, layers=layers)
-    logits = jnp.where(positions[:, None] < memory.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
-    return logits, dataclasses.replace(memory, lengths=positions + 1)
+    states, kv_cache = run_decoder(model, bound, tokens[:, None], positions[:, None], attend, kv_cache, layers=layers)
+    logits = jnp.where(positions[:, None] < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
+    return logits, dataclasses.replace(kv_cache, lengths=positions + 1)
 
 
 _advance = KernelJit(advance)

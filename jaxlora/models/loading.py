@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jaxlora import files
-from jaxlora.device_memory import advising, bytes_of, memory_limit, spelt_size, to_fit
+from jaxlora.device_memory import SHARDING_ADVICE, advising, bytes_of, memory_limit, spelt_size, to_fit
 from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels import Kernels, default_device, kernels_for
 from jaxlora.kernels import quantize as quantizing
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import EMBEDDING, HEAD, ModelConfig, read_config
 from jaxlora.models.model import Model, Origin
+from jaxlora.parallel import sharded
+from jaxlora.parallel.group import Devices, Group
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -38,21 +41,39 @@ def load_model(
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    shard: bool = False,
+    devices: Devices = None,
 ) -> Model:
-    """Read a model from a Hub id or a folder.
+    """Read a model from Hugging Face's files.
 
-    `dtype` is "float32" or "bfloat16"; the default is float32 on a CPU and bfloat16 elsewhere. `quantize` is "nf4" or
-    "int8", and applies to the layers' matrices.
+    Args:
+        source: A Hub id or a folder.
+        dtype: "float32" or "bfloat16". The default is float32 on a CPU and bfloat16 elsewhere.
+        quantize: "nf4" or "int8", for the layers' matrices.
+        revision: A branch, tag or commit on the Hub.
+        shard: Divide the matrices among the devices, for a model that is too large for one.
+        devices: With `shard`: how many devices of each process to use, or which. By default, all.
+
+    Returns:
+        The frozen model.
+
+    Example:
+        >>> model = jl.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="nf4")
     """
-    device = default_device()
+    check_choice("shard", shard, (False, True))
+    if devices is not None and not shard:
+        raise InputError("devices says where a sharded model goes; add shard=True (--shard), or leave it out.")
+    group = Group.of(devices) if shard else None
+    device, mesh = (group.local[0], group.mesh) if group else (default_device(), None)
     # The config comes first, so that a model we cannot run or hold is refused before its weights are downloaded.
-    model = outline_model(source, device, dtype=dtype, quantize=quantize, revision=revision)
-    advice = [*(['load it with quantize="nf4"'] * (quantize != "nf4")), "use a smaller model"]
+    model = outline_model(source, device, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh)
+    advice = ["shard it over more devices" if shard else SHARDING_ADVICE]
+    advice += [*(['load it with quantize="nf4"'] * (quantize != "nf4")), "use a smaller model"]
     need, limit = bytes_of(jax.tree.leaves(model)), memory_limit(device)
     if need > limit and device.platform != "cpu":  # A host may swap, and its files decide how the weights are held.
         raise InputError(
-            f"The weights of {source} need {spelt_size(need)}, but JAX can use only {spelt_size(limit)} of the "
-            f"{device.device_kind}. {to_fit(advice, device)}"
+            f"The weights of {source} need {spelt_size(need)} on a device, but JAX can use only "
+            f"{spelt_size(limit)} of the {device.device_kind}. {to_fit(advice, device)}"
         )
     folder = files.locate(source, ["model*.safetensors", INDEX, *files.TOKENIZER_FILES], revision=revision)
     homes = _find_tensors(folder, model.config)
@@ -68,7 +89,13 @@ def load_model(
 
 
 def outline_model(
-    source: files.PathLike, device: Any, *, dtype: DTypeLike | None, quantize: str | None, revision: str | None
+    source: files.PathLike,
+    device: Any,
+    *,
+    dtype: DTypeLike | None,
+    quantize: str | None,
+    revision: str | None,
+    mesh: Mesh | None = None,
 ) -> Model:
     """What `load_model` would give on `device`, with shapes in place of arrays. Only config.json is read."""
     check_choice("quantize", quantize, (None, *quantizing.SCHEMES))
@@ -88,7 +115,16 @@ def outline_model(
         sample = _held(np.zeros((1,) * len(site.parts[part]), stored), kernels, dtype)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype), sample)
 
-    weights = {site.name: {part: outline(site, part) for part in site.parts} for site in config.stored_sites}
+    def placed(site: Site, part: str) -> Any:
+        whole = outline(site, part)
+        if mesh is None:
+            return whole
+        is_matrix = len(site.parts[part]) == 2
+        return (
+            sharded.outline_sharded(whole, mesh) if is_matrix else whole.update(sharding=NamedSharding(mesh, jax.P()))
+        )
+
+    weights = {site.name: {part: placed(site, part) for part in site.parts} for site in config.stored_sites}
     name = str(folder.resolve()) if Path(source).expanduser().is_dir() else str(source)
     return Model(weights, config, Origin(name, folder.resolve(), json.dumps(values)), kernels=kernels)
 
@@ -149,7 +185,7 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, _Home]:
     embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
     if config.tie_word_embeddings and head in homes and not problems:
         homes.setdefault(embedding, homes[head])
-        if not np.array_equal(_read(homes[embedding]), _read(homes[head])):
+        if homes[embedding] != homes[head] and not np.array_equal(_read(homes[embedding]), _read(homes[head])):
             problems.append(f"{head}: differs from the embedding; set tie_word_embeddings to false in config.json")
     problems += [f"{name}: missing" for name in needed if name not in homes]
     if problems:
@@ -157,9 +193,15 @@ def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, _Home]:
     return homes
 
 
-def _read(home: _Home) -> np.ndarray:
+def _read(home: _Home, rows: slice | None = None) -> np.ndarray:
+    """A tensor, or only some rows of it. Rows past the last are zeros."""
     with files.open_tensors(home.path) as reader:
-        return reader.get_tensor(home.key)
+        if rows is None:
+            return reader.get_tensor(home.key)
+        stored = reader.get_slice(home.key)
+        count = stored.get_shape()[0]
+        found = stored[rows.start : min(rows.stop, count)] if rows.start < count else stored[:1][:0]
+    return np.pad(found, ((0, rows.stop - rows.start - len(found)), (0, 0)))
 
 
 def _read_stack(homes: dict[str, _Home], site: Site, part: str, model: Model, scheme: str | None) -> Any:
@@ -167,12 +209,20 @@ def _read_stack(homes: dict[str, _Home], site: Site, part: str, model: Model, sc
     own = [homes[f"{path}.{part}"] for path in site.paths]
     mixed = len({home.dtype for home in own}) > 1  # All the layers of a stack must be held in one form.
 
-    def converted(home: _Home) -> Any:
-        tensor = _read(home).astype(np.float32) if mixed else _read(home)
+    def converted(home: _Home, rows: slice | None = None) -> Any:
+        tensor = _read(home, rows).astype(np.float32) if mixed else _read(home, rows)
         if scheme and _is_quantized(site, part):
             return quantizing.quantize(tensor, scheme, model.dtype)
         return _held(tensor, model.kernels, model.dtype)
 
-    if site.layers is None:
-        return jax.block_until_ready(model.kernels.place(converted(own[0])))
-    return model.kernels.stack(map(converted, own), site.layers)
+    def on_device(rows: slice | None = None) -> Any:
+        if site.layers is None:
+            return jax.block_until_ready(model.kernels.place(converted(own[0], rows)))
+        return model.kernels.stack((converted(home, rows) for home in own), site.layers)
+
+    if model.mesh is None:
+        return on_device()
+    if len(site.parts[part]) == 2:
+        return sharded.assemble(on_device, site.shape[0], model.mesh)
+    vectors = np.stack([converted(home) for home in own])
+    return sharded.on_every_device(vectors[0] if site.layers is None else vectors, model.mesh)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import struct
 
@@ -16,9 +17,10 @@ from jaxlora.device_memory import advising
 from jaxlora.display import Summarised
 from jaxlora.kernels import Kernels, default_device, kernels_for
 from jaxlora.kernels.quantize import Quantized
-from jaxlora.kernels.weights import Compact, host_pieces
+from jaxlora.kernels.weights import Compact, host_pieces, stored_pieces
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import EMBEDDING, HEAD, LAYER, ModelConfig
+from jaxlora.parallel.sharded import Sharded
 from jaxlora.stored_names import stored_as
 
 
@@ -58,7 +60,14 @@ class Model(Summarised):
     @property
     def quantization(self) -> str | None:
         weights = (module["weight"] for module in self.weights.values())
-        return next((weight.scheme for weight in weights if isinstance(weight, Quantized)), None)
+        held = (weight.shards if isinstance(weight, Sharded) else weight for weight in weights)
+        return next((weight.scheme for weight in held if isinstance(weight, Quantized)), None)
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh | None:
+        """The devices that the matrices are divided among, if they are."""
+        weights = (module["weight"] for module in self.weights.values())
+        return next((weight.mesh for weight in weights if isinstance(weight, Sharded)), None)
 
     @property
     def is_compact(self) -> bool:
@@ -102,7 +111,7 @@ class Model(Summarised):
         digest = hashlib.sha256(repr((shape, settings, config.windows, ropes, self.dtype.name)).encode())
         weights = [module[part] for _, module in sorted(self.weights.items()) for part in sorted(module)]
         with advising("hashing the model", default_device(), "quantise the model"):
-            for piece in itertools.chain.from_iterable(map(host_pieces, weights)):
+            for piece in itertools.chain.from_iterable(stored_pieces(weight, host_pieces) for weight in weights):
                 digest.update(piece.view(np.uint8).data)
         return digest.hexdigest()
 
@@ -114,4 +123,5 @@ class Model(Summarised):
             "width": self.config.hidden_size,
             "parameters": f"{self.parameter_count():,}",
             "dtype": self.dtype.name + (f" with {self.quantization} layers" if self.quantization else ""),
+            **({"sharded over": f"{self.mesh.size} devices"} if self.mesh is not None else {}),
         }

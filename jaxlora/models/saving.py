@@ -12,10 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxlora import files
 from jaxlora.errors import InputError
+from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import base_array
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.loading import INDEX, SINGLE, checked_dtype, tensor_shapes
 from jaxlora.models.model import Model, Origin
+from jaxlora.parallel.group import Group
 
 _SHARD_BYTES = 4 * 10**9
 
@@ -23,29 +25,51 @@ _SHARD_BYTES = 4 * 10**9
 def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
     """Write a folder that transformers loads, with the tokenizer that came with the model.
 
-    `dtype` is "float32", "bfloat16" or "float16", by default the model's. Quantised layers are written expanded.
+    Args:
+        model: From `load_model` or `merge`. Quantised layers are written expanded. For one that is sharded over several
+            processes, all must make this call, and the first writes.
+        folder: Where to write. Other files in it stay.
+        dtype: "float32", "bfloat16" or "float16". By default, the model's.
+
+    Example:
+        >>> jl.save_model(jl.merge(model, adapter), "merged", dtype="bfloat16")
     """
     if not isinstance(model, Model) or model.origin is None:
         raise InputError("save_model needs a model that came from load_model, or from merging into one.")
     dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
     folder = Path(folder).expanduser()
     shards = _plan_shards(model.config, dtype)
-    _check_destination(folder, model.origin, sharded=len(shards) > 1)
+    group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
+    with group.together():
+        _check_destination(folder, model.origin, sharded=len(shards) > 1)
 
     if len(shards) > 1:  # A tensor that overflows must be found before the first shard is written.
         collections.deque(_host_tensors(model, dtype), maxlen=0)
     tensors = _host_tensors(model, dtype)
     for file, names in shards.items():
-        files.write_tensors(folder / file, dict(next(tensors) for _ in names), {"format": "pt"})
+        own = (next(tensors) for _ in names)  # Every process takes part in gathering them, and only one keeps them.
+        contents = dict(item for item in own if group.leads)
+        with group.together():
+            if group.leads:
+                files.write_tensors(folder / file, contents, {"format": "pt"})
+        del contents
+    with group.together():
+        if group.leads:
+            _write_descriptions(model, model.origin, folder, dtype, shards)
+
+
+def _write_descriptions(
+    model: Model, origin: Origin, folder: Path, dtype: np.dtype, shards: dict[str, list[str]]
+) -> None:
     if len(shards) > 1:
         homes = {name: file for file, names in shards.items() for name in names}
         size = model.parameter_count() * dtype.itemsize
         files.write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
     for name in files.TOKENIZER_FILES:
-        if (model.origin.folder / name).exists():
+        if (origin.folder / name).exists():
             with files.replacing(folder / name) as scratch:
-                shutil.copyfile(model.origin.folder / name, scratch)
-    values = json.loads(model.origin.config_json)
+                shutil.copyfile(origin.folder / name, scratch)
+    values = json.loads(origin.config_json)
     values |= {"tie_word_embeddings": model.config.tie_word_embeddings, "dtype": dtype.name}
     if "torch_dtype" in values:
         values["torch_dtype"] = dtype.name

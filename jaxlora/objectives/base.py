@@ -1,10 +1,14 @@
 """What the training step asks of an objective."""
 
-from typing import Any, Protocol
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 from flax import struct
 
+from jaxlora.errors import InputError
 from jaxlora.stored_names import stored_as
 
 
@@ -18,10 +22,70 @@ class Loss:
     metrics: dict[str, jax.Array] = struct.field(default_factory=dict)
 
 
-class Objective(Protocol):
-    """A pure, hashable function of a batch. `key` drives dropout, and is None in evaluation.
+class Objective(abc.ABC):
+    """A pure, hashable function of a batch, with hooks that most objectives leave as they are."""
 
-    Rows that only fill out the batch must add exactly zero to the sums and to the gradient.
-    """
+    # Whether its work is the model's decoder, and relies on no thread-local JAX setting. It then gets every speed-up.
+    runs_the_decoder: ClassVar[bool] = True
 
-    def __call__(self, model: Any, adapter: Any, batch: Any, key: jax.Array | None) -> Loss: ...
+    @abc.abstractmethod
+    def __call__(self, model: Any, adapter: Any, batch: Any, key: jax.Array | None) -> Loss:
+        """`key` drives dropout, and is None in evaluation. Padding must add exactly zero to everything."""
+
+    @property
+    def kind(self) -> str | None:
+        """The data that it takes: "sft", "preference", or None for whatever the user gives."""
+        return None
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @property
+    def given(self) -> Any:
+        """What the user passed, which is what a run records."""
+        return self
+
+    def check(self, model: Any, adapter: Any, data: Any) -> None:  # noqa: B027
+        """Refuse bad input before anything compiles."""
+
+    def prepare(self, model: Any, adapter: Any, seed: int) -> Any:
+        """The adapter that training starts from."""
+        return adapter
+
+    def reference(self, model: Any, adapter: Any, batch: Any) -> jax.Array:
+        """A value for each sequence under the starting adapter, for an objective that `needs_reference`."""
+        raise InputError("An objective that sets needs_reference must have a method reference(model, adapter, batch).")
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomObjective(Objective):
+    """A user's function, or a callable object with any of the hooks."""
+
+    runs_the_decoder: ClassVar[bool] = False
+
+    function: Callable[..., Loss]
+
+    def __call__(self, model: Any, adapter: Any, batch: Any, key: jax.Array | None) -> Loss:
+        return self.function(model, adapter, batch, key)
+
+    @property
+    def kind(self) -> str | None:
+        return getattr(self.function, "kind", None)
+
+    @property
+    def needs_reference(self) -> bool:
+        return getattr(self.function, "needs_reference", False)
+
+    @property
+    def given(self) -> Any:
+        return self.function
+
+    def check(self, model: Any, adapter: Any, data: Any) -> None:
+        getattr(self.function, "check", super().check)(model, adapter, data)
+
+    def prepare(self, model: Any, adapter: Any, seed: int) -> Any:
+        return getattr(self.function, "prepare", super().prepare)(model, adapter, seed)
+
+    def reference(self, model: Any, adapter: Any, batch: Any) -> jax.Array:
+        return getattr(self.function, "reference", super().reference)(model, adapter, batch)

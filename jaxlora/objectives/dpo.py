@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jaxlora.batch import Batch
 from jaxlora.errors import check_choice, check_number
+from jaxlora.inference.checks import check_inputs
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.models.model import Model
-from jaxlora.objectives.base import Loss
-from jaxlora.objectives.checks import check_inputs
+from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
 from jaxlora.objectives.pairs import over_pairs, sides
 from jaxlora.objectives.ranking import bradley_terry, hinge
@@ -21,7 +21,7 @@ _DEFAULT_BETA = {"sigmoid": 0.1, "ipo": 0.1, "hinge": 0.1, "simpo": 2.0, "orpo":
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DPO:
+class DPO(Objective):
     """Train the policy itself on pairs. The loss is a mean over the pairs of a whole update.
 
     "sigmoid", "ipo" and "hinge" compare the policy with the one that training started from. "simpo" and "orpo" need

@@ -13,6 +13,7 @@ from jaxlora.lora.apply import Module, bind, project
 from jaxlora.models.config import HEAD
 from jaxlora.models.decoder import Bound, module_of, packed_states
 from jaxlora.models.model import Model
+from jaxlora.parallel.sharded import gathered
 
 
 def batch_states(model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> tuple[Bound, jax.Array]:
@@ -46,7 +47,10 @@ def _read_head(
     targets = jnp.ravel(batch.label_token).at[order].get(mode="clip").reshape(chunks, size)
     needed = -(-used.sum() // size)
 
-    head = module_of(model, bound, HEAD)
+    head = dict(module_of(model, bound, HEAD))
+    head["weight"] = gathered(
+        head["weight"]
+    )  # Now, since devices would wait for each other forever in the loops below.
     if HEAD in bound:
         logprobs = _trained_head(model.kernels, head, inputs, targets, needed, dropout, key)
     else:

@@ -4,42 +4,21 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from jaxlora.batch import Batch
-from jaxlora.errors import InputError, check_number
-from jaxlora.kernels import Kernels
+from jaxlora.errors import check_number
+from jaxlora.inference.checks import check_inputs, check_scores
+from jaxlora.inference.scoring import read_scores
 from jaxlora.lora.adapter import Adapter, add_head
-from jaxlora.lora.apply import project
-from jaxlora.lora.sites import SCORE
-from jaxlora.models.decoder import Bound
 from jaxlora.models.model import Model
-from jaxlora.objectives.base import Loss
-from jaxlora.objectives.checks import check_inputs
+from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.logprobs import batch_states
 from jaxlora.objectives.pairs import over_pairs, sides
 from jaxlora.objectives.ranking import bradley_terry
 
 
-def check_scores(adapter: Adapter | None) -> None:
-    """Refuse an adapter that does not give one score a sequence."""
-    if not isinstance(adapter, Adapter) or not adapter.has_head:
-        raise InputError(
-            "Scoring needs a reward adapter, which has a head. Train one with the reward objective, "
-            "or load a PEFT adapter whose task_type is SEQ_CLS."
-        )
-    if (labels := adapter.weights[SCORE]["weight"].shape[-2]) != 1:
-        raise InputError(f"This adapter classifies into {labels} labels; a reward adapter has num_labels=1.")
-
-
-def read_scores(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
-    """Float32 scores [R, S] from final hidden states [R, T, hidden]."""
-    last = jnp.take_along_axis(states, batch.last_slot[..., None], axis=1)
-    return project(Kernels(), bound[SCORE], last.astype(jnp.float32))[..., 0]
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reward:
+class Reward(Objective):
     """Bradley-Terry on the scores of each pair, less the pair's margin if the data gives one.
 
     `center` adds that multiple of (chosen + rejected)^2, which keeps scores near zero.

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.batch import Batch
+from jaxlora.inference.checks import check_inputs
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.models.model import Model
-from jaxlora.objectives.base import Loss
-from jaxlora.objectives.checks import check_inputs
+from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.logprobs import label_logprobs
 
 
 @dataclasses.dataclass(frozen=True)
-class SFT:
+class SFT(Objective):
     """Cross-entropy, as a mean over the labels of a whole update."""
 
     kind: ClassVar[str] = "sft"

@@ -39,6 +39,13 @@ def _end() -> NoReturn:
 _on_abort = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: _end())
 
 
+def end_at_once(message: str, code: int) -> NoReturn:
+    """End the process from any thread, whatever the others are waiting for."""
+    global _last_words
+    _last_words = message, code
+    _end()
+
+
 def explain_aborts() -> None:
     """From now on, an abort ends the process with a message and exit code 1."""
     if os.name == "posix":

@@ -27,7 +27,7 @@ class Program(NamedTuple):
     donate: tuple[int, ...] = ()
     # XLA fuses a program for several devices differently from one for a single device, which changes the rounding. This
     # gives each device the single-device program, with no collectives, at the price of compiling for each.
-    apart: bool = False
+    single_device: bool = False
     compiler_options: Options | None = None  # Only for a function with no collectives, which each process runs alone.
 
 
@@ -76,6 +76,11 @@ class Group:
     @functools.cached_property
     def stacked(self) -> NamedSharding:
         return NamedSharding(Mesh(np.array(self.local), (axis.AXIS,)), PartitionSpec(axis.AXIS))
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        """The devices of all processes."""
+        return Mesh(np.array(self.devices), (axis.AXIS,))
 
     def share(self, tree: Any) -> Any:
         """Place read-only arrays for `run(shared=...)`. Unplaced, they would be copied at every call."""
@@ -137,7 +142,7 @@ class Group:
         """
         health.raise_if_simulated(self.devices)
         program = Program(function, **settings)
-        if not program.apart:
+        if not program.single_device:
             return self._mapped(program, len(args))(*_boxed(args))
         parts = [_parts(args, program.static, device) for device in self.local]
         with ThreadPoolExecutor(len(parts), "jaxlora-device") as threads:
@@ -153,7 +158,7 @@ class Group:
     def lower(self, function: Callable[..., Any], *args: Any, **settings: Any) -> Any:
         """The program that `run` would start, for inspection. A stacked argument may be a shape from `outline`."""
         program = Program(function, **settings)
-        if program.apart:
+        if program.single_device:
             return _single(program).lower(*_parts(args, program.static, self.local[0]))
         return self._mapped(program, len(args)).lower(*_boxed(args))
 
@@ -189,7 +194,7 @@ def _parts(args: tuple[Any, ...], static: tuple[int, ...], device: Any) -> list[
     return [arg if i in static else jax.tree.map(lambda leaf: _part(leaf, device), arg) for i, arg in enumerate(args)]
 
 
-def _jitted(function: Callable[..., Any], program: Program) -> Any:
+def jit_program(function: Callable[..., Any], program: Program) -> Any:
     options = dict(program.compiler_options or ()) or None
     return jax.jit(
         function,
@@ -207,7 +212,7 @@ def _single(program: Program) -> Any:
         own = [arg if i in whole else jax.tree.map(lambda x: x[0], arg) for i, arg in enumerate(args)]
         return jax.tree.map(lambda x: x[None], program.function(*own))
 
-    return _jitted(on_one_device, program)
+    return jit_program(on_one_device, program)
 
 
 @functools.lru_cache(maxsize=256)
@@ -224,4 +229,4 @@ def _mapped(program: Program, devices: tuple[Any, ...], count: int) -> Any:
         devices=devices,
         axis_size=len(devices) if jax.process_count() > 1 else None,
     )
-    return mapped if program.compiler_options is None else _jitted(lambda *boxes: mapped(*boxes), program)
+    return mapped if program.compiler_options is None else jit_program(lambda *boxes: mapped(*boxes), program)

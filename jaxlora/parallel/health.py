@@ -5,7 +5,7 @@ import dataclasses
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +47,20 @@ def probe(devices: Sequence[Any] | None = None, *, timeout: float = 30.0) -> lis
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
     return list(found)
+
+
+def within(seconds: float, work: Callable[[], Any]) -> Any:
+    """The result of `work`, or None if it takes longer than `seconds` or a device fails. A slow one is left running."""
+    results = []
+
+    def attempt() -> None:
+        with contextlib.suppress(RuntimeError, ValueError):
+            results.append(work())
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return results[0] if results else None
 
 
 @contextlib.contextmanager

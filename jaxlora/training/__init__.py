@@ -1,10 +1,10 @@
 """Training: the pure step, the host loop around it, checkpoints and reporting."""
 
+from jaxlora.runs.run import Run
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.evaluation import evaluate
-from jaxlora.training.loop import train
+from jaxlora.training.launch import train
 from jaxlora.training.planning import plan
-from jaxlora.training.run import Run
 from jaxlora.training.state import TrainState, init_state, load_state, save_state, train_step
 from jaxlora.training.sweep_trials import Sweep, Trial
 from jaxlora.training.sweeps import sweep

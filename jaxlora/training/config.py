@@ -48,6 +48,7 @@ class TrainConfig:
 
     progress: bool = True
     tensorboard: bool = False
+    hang_timeout: float | None = None  # Seconds without a sign of life that end the run. None: automatic.
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -84,7 +85,7 @@ class TrainConfig:
             check_number(name, getattr(self, name), least=0)
         for name in ("epsilon", "lr_ratio"):
             check_number(name, getattr(self, name), above=0)
-        for name in ("epochs", "max_grad_norm"):
+        for name in ("epochs", "max_grad_norm", "hang_timeout"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), above=0)
         check_number("seed", self.seed, whole=True, least=0, below=2**32)

@@ -1,20 +1,23 @@
-"""The loss of a model, with or without an adapter, over a whole data set."""
+"""The loss of a model, with or without an adapter, over whole data sets."""
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxlora.data import prefetch
+from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
-from jaxlora.parallel.group import Devices, Group
+from jaxlora.objectives.base import Loss
+from jaxlora.parallel.group import Devices
 from jaxlora.training.config import TrainConfig
-from jaxlora.training.engine import Engine, means, no_reference
-from jaxlora.training.task import Plan, Task, checked, choose_plan, make_eval_loader
+from jaxlora.training.executor import Executor
+from jaxlora.training.task import Plan, Task, checked, choose_plan, devices_for, make_loader
 
 _ARRAY_EXAMPLES = 64  # At a time, over all devices.
 
@@ -30,30 +33,44 @@ def evaluate(
     row_length: int | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """`loss`, the objective's metrics, and the numbers of `examples` and `labels`. Every example counts once.
+    """Measure the loss over a data set, as `train` does for its validation data. Every example counts once.
 
-    For DPO, `reference` is the adapter that training started from; by default it is the base model alone.
+    Args:
+        model, data, objective: As for `train`.
+        adapter: Without one, the base model is measured.
+        reference: For DPO, the adapter that training started from. By default, the base model alone.
+        devices: How many devices to use, or which. By default, all.
+        row_length: Slots in a packed row. It changes speed and memory only.
+        progress: Show a progress bar.
+
+    Returns:
+        A dict with `loss`, the objective's metrics, and the numbers of `examples` and `labels`.
+
+    Example:
+        >>> jl.evaluate(model, held_out, adapter=run.adapter)["loss"]
     """
     task = checked(model, adapter, objective, data)
     if reference is not None:
-        if not task.needs_reference:
+        if not task.objective.needs_reference:
             raise InputError("This objective uses no reference policy; leave reference out.")
         checked(model, reference, objective, data)
-    config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length)
-    group = Group.of(devices)
-    loader = make_eval_loader(task.data, config, choose_plan(task, config, group), group.size)
-    table = no_reference(task.data) if task.needs_reference else None
+    config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length, devices=devices)
+    group = devices_for(model, config)
+    plan, table = choose_plan(task, config, group), reference_tables(task).get("data")
     with (
         advising("evaluating", group.local[0], "lower row_length or max_length", "quantise the model"),
         tqdm(total=len(task.data), unit=" examples", disable=not progress, leave=False) as bar,
     ):
-        return measure(Engine(group, model, task.objective, reference), group.replicate(adapter), loader, table, bar)
+        executor = Executor(group, model, task.objective, reference)
+        return _one_pass(executor, group.replicate(adapter), task.data, config, plan, table, bar.update)
 
 
 def reference_tables(task: Task) -> dict[str, np.ndarray]:
-    """Empty tables for `Engine.place`, under their names in a checkpoint, if the objective has a reference policy."""
-    sets = {"data": task.data} | {_table_name(name): data for name, data in task.eval_sets.items()}
-    return {name: no_reference(data) for name, data in sets.items()} if task.needs_reference else {}
+    """For `Executor.place`: each sequence's reference value, NaN until it is met, under its name in a checkpoint."""
+    if not task.objective.needs_reference:
+        return {}
+    sources = {"data": task.data} | {_table_name(name): source for name, source in task.eval_sets.items()}
+    return {name: np.full(source.sequences, np.nan, np.float32) for name, source in sources.items()}
 
 
 def _table_name(eval_set: str) -> str:
@@ -61,14 +78,12 @@ def _table_name(eval_set: str) -> str:
 
 
 def validate(
-    engine: Engine, adapter: Any, task: Task, config: TrainConfig, plan: Plan, tables: Mapping[str, np.ndarray]
+    executor: Executor, adapter: Any, task: Task, config: TrainConfig, plan: Plan, tables: Mapping[str, np.ndarray]
 ) -> dict[str, float]:
     """The loss and metrics as means over the validation sets, and each named set's own as NAME_loss and so on."""
     found = {
-        name: measure(
-            engine, adapter, make_eval_loader(data, config, plan, engine.group.size), tables.get(_table_name(name))
-        )
-        for name, data in task.eval_sets.items()
+        name: _one_pass(executor, adapter, source, config, plan, tables.get(_table_name(name)))
+        for name, source in task.eval_sets.items()
     }
     keys = [key for key in next(iter(found.values())) if key not in ("examples", "labels")]
     results = {key: sum(each[key] for each in found.values()) / len(found) for key in keys}
@@ -78,13 +93,33 @@ def validate(
     return results
 
 
-def measure(engine: Engine, adapter: Any, loader: Any, reference: np.ndarray | None, bar: Any = None) -> dict[str, Any]:
-    """`evaluate`, for a stacked adapter that is already on the engine's devices."""
+def _one_pass(
+    executor: Executor,
+    adapter: Any,
+    source: Source,
+    config: TrainConfig,
+    plan: Plan,
+    table: np.ndarray | None,
+    on_examples: Callable[[int], object] = lambda count: None,
+) -> dict[str, Any]:
+    """`evaluate`, for a stacked adapter that is already on the executor's devices."""
+    source, order = source.for_evaluation(config.batch_size)
+    loader = make_loader(source, config, plan, executor.group.size, order)
     parts, examples, labels = [], 0, 0
-    with contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates:
+    with contextlib.closing(source.updates(loader, range(loader.steps_per_epoch), lambda: adapter)) as updates:
         for update in updates:
-            parts += engine.measure(adapter, engine.place(update.batches, reference, same_rows=True))
+            parts += executor.losses(adapter, executor.place(update.batches, table, same_rows=True))
             examples, labels = examples + update.examples, labels + update.labels
-            if bar is not None:
-                bar.update(update.examples)
-    return means(parts) | {"examples": examples, "labels": labels}
+            on_examples(update.examples)
+    return _means(parts) | {"examples": examples, "labels": labels}
+
+
+def _means(parts: Sequence[Loss]) -> dict[str, float]:
+    """The loss and metrics of all `parts`. They are added exactly, so their order and grouping do not matter."""
+    total = jax.tree.map(lambda *leaves: _exact_sum(np.concatenate(leaves)), *parts)
+    sums = {"loss": total.total, **total.metrics}
+    return {name: value / total.weight if total.weight else math.nan for name, value in sums.items()}
+
+
+def _exact_sum(values: np.ndarray) -> float:
+    return math.fsum(values) if np.isfinite(values).all() else math.nan

@@ -1,169 +1,321 @@
-"""`train`: checking the inputs, starting or resuming a run, and ending it well whatever happens."""
+"""The one host loop, for a single run and for a sweep: updates, evaluation, saving, and what follows a failure."""
 
 import contextlib
 import dataclasses
 import logging
+import math
 import signal
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from jaxlora import files
-from jaxlora.errors import InputError, JaxloraError
-from jaxlora.parallel import health, use_deterministic_kernels
+from jaxlora.errors import StorageError, TrainingError
+from jaxlora.models.model import Model
+from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
-from jaxlora.training import checkpoints, failures, report
-from jaxlora.training.checkpoints import Progress, Snapshot
-from jaxlora.training.config import TrainConfig, checked_config, total_steps
-from jaxlora.training.evaluation import reference_tables
-from jaxlora.training.folder import Folder, describe, fingerprints
-from jaxlora.training.memory import fit_plan
-from jaxlora.training.optimizer import Optimizer, make_optimizer
-from jaxlora.training.run import Run
-from jaxlora.training.session import Session, Setup
-from jaxlora.training.signals import StopRequest
-from jaxlora.training.step import Learner, new_learner
-from jaxlora.training.task import Plan, checked, checked_objective, choose_plan, prepared
+from jaxlora.runs import failures
+from jaxlora.runs.checkpoints import Snapshot
+from jaxlora.runs.folder import Folder
+from jaxlora.runs.report import Watcher
+from jaxlora.runs.run import Run
+from jaxlora.runs.signals import StopRequest
+from jaxlora.runs.watchdog import Watchdog
+from jaxlora.training.config import TrainConfig
+from jaxlora.training.evaluation import validate
+from jaxlora.training.executor import Executor, Outcome
+from jaxlora.training.step import Learner, UpdateRule
+from jaxlora.training.task import Plan, Task, make_loader, planned
+
+_SAVE_SECONDS, _HANG_SECONDS = 300, 1800
+_LAST_FETCH_SECONDS = 5  # How long a device gets to hand over the state, once something has hung.
 
 logger = logging.getLogger("jaxlora")
 
 
-def train(
-    model: Any,
-    adapter: Any,
-    data: Any,
-    config: TrainConfig | None = None,
-    *,
-    objective: Any = "sft",
-    eval_data: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
-    callbacks: Sequence[Callable[[Run], object]] = (),
-    notes: Mapping[str, Any] | None = None,
-) -> Run:
-    """Train a copy of `adapter`. With `config.out` set, the same call resumes from the newest checkpoint.
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is settled before the first update of a process."""
 
-    `objective` is "sft", "dpo", "reward", an object from `jaxlora.objectives` or your own function. With your own,
-    `model` may be any pytree or NNX module, and `data` a pytree of arrays whose first axis runs over the examples.
-    `optimizer` takes the place of AdamW. Each callback is given the run after each update. `notes` are recorded with
-    the settings.
-    """
-    config = checked_config(config)
-    objective = checked_objective(objective)
-    task = checked(model, prepared(model, adapter, objective, config.seed), objective, data, eval_data)
-    _check_options(config, eval_data, callbacks)
-    group = Group.of(config.devices)
-    steps = total_steps(config, -(-len(task.data) // config.batch_size))
-    rule = make_optimizer(config, steps, task.adapter, optimizer)
-    settings = describe(task, config, notes)
-    folder = Folder(config, group, fingerprints(task, config, optimizer)) if config.out else None
-    references = reference_tables(task)
-    start = Snapshot(Progress(), _first_learner(task.adapter, rule))
-    setup = Setup(task, config, group, choose_plan(task, config, group), rule, settings, references, start, folder)
+    task: Task
+    config: TrainConfig
+    group: Group
+    plan: Plan
+    rule: UpdateRule
+    settings: dict[str, Any]
+    references: dict[str, np.ndarray]  # Filled as sequences are met.
+    start: Snapshot
+    folder: Folder | None
+    to_export: Callable[[Any, Run], Any]  # What goes to OUT/adapter, given the adapter that was trained.
 
-    with contextlib.ExitStack() as stack:
-        history: list[dict[str, Any]] = []
-        if folder is None:
-            setup = _fitted(setup, resumed=False)
-        else:
-            stack.enter_context(folder.locked())
-            setup, history = _open(setup, folder)
-        stop = stack.enter_context(StopRequest())
-        session = Session(setup, history, callbacks, stop)
-        if group.leads:
-            report.announce(task, group)
-            if config.progress:
-                session.watchers.append(stack.enter_context(report.progress(session.run)))
-            if config.tensorboard and folder is not None and not setup.ended:
-                session.watchers.append(
-                    stack.enter_context(report.tensorboard(folder.path / "tensorboard", session.run))
-                )
+    @property
+    def steps(self) -> int:
+        return int(self.rule.optimizer.steps)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.task.data) // self.config.batch_size)
+
+    @property
+    def ended(self) -> bool:
+        """Whether the run had nothing left to do when this process took it up."""
+        return self.start.progress.ending(self.steps, self.config.patience) is not None
+
+
+class Loop:
+    """One process's part of a run."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        history: list[dict[str, Any]],
+        callbacks: Sequence[Callable[[Run], object]],
+        stop: StopRequest,
+    ) -> None:
+        self.setup, self.config, self.folder, self.group = setup, setup.config, setup.folder, setup.group
+        self.watchers: list[Watcher] = []
+        self.terminated = False
+        self._callbacks, self._stop = callbacks, stop
+        self._safe = setup.start  # The last state that reached the host.
+        self._progress, self._best = setup.start.progress, setup.start.best
+        self._saved = self._progress if self._progress.step else None
+        self._saved_at = time.monotonic()
+        self._learner: Learner | None = None  # On the devices.
+        self._failed_at: float | None = None
+        self._diverged = False  # Nothing is saved then, since the cure is a change of settings.
+        # A lone CPU never waits for anything, and one long example can keep it busy for an hour.
+        can_hang = self.group.spans_processes or self.group.local[0].platform != "cpu"
+        self._hang_seconds = self.config.hang_timeout or (_HANG_SECONDS if can_hang else None)
+        self._watchdog = Watchdog(self._hang_seconds, stop, self._hang)
+        self.run = Run(setup.steps, setup.settings, lambda: self._deliver(self._fetch().learner.adapter))
+        self.run.history, self.run.step, self.run.best_step = history, self._progress.step, self._progress.best_step
+
+    def complete(self) -> None:
+        """Train to the end or to a stop, save, and leave `run` holding nothing but its results."""
         try:
-            session.complete()
-        except JaxloraError as error:
-            error.run = session.run  # A full disk should not cost a notebook its adapter.
+            self.run.status = self._train()
+            if self._progress.skipped == self._progress.step:  # A checkpoint may hold such a run's last step.
+                self._check_divergence()
+            with self._watchdog.watching():
+                self._save()
+                if self.folder is not None:
+                    self.folder.checkpoints.settle()
+        except BaseException as error:
+            self.run.status = "failed"
+            self._rescue(error)
             raise
-        except Exception as error:  # The last save waits for the other processes too.
-            if not health.is_device_error(error):
-                raise
-            out = folder.path if folder else None
-            failure = failures.device_failure(error, "", session.run.step, out, in_job=group.spans_processes)
-            failure.run = session.run
-            raise failure from error
-    if session.run.status == "interrupted":
-        advice = f"Run it again to resume from {folder.path}." if folder else "The adapter so far is run.adapter."
-        logger.warning("Interrupted at step %d of %d. %s", session.run.step, steps, advice)
-    if session.terminated or stop.signal == signal.SIGTERM:  # It may have come during the last save.
-        stop.terminate()
-    return session.run
+        finally:
+            adapter, step = self._result()
+            delivered = self._deliver(adapter)
+            self.run._adapter, self._learner = lambda: delivered, None
+        ended = self._ending() is not None
+        if ended and self.group.leads:
+            failures.warn_if_little_was_learnt(self._progress, self.setup.task.adapter, adapter)
+        if self.folder is not None:
+            self.folder.export(
+                self.setup.to_export(adapter, self.run), self.setup.settings, step, self._progress.step, ended
+            )
 
+    def _train(self) -> str:
+        while True:
+            try:
+                return self._ending() or self._advance()
+            except KeyboardInterrupt:
+                if self.group.spans_processes:  # The others are in mid-update, and cannot join a save.
+                    raise
+                self._fall_back(self.group.local)
+                return "interrupted"
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if not health.is_device_error(error):
+                    raise
+                self._recover(error)
 
-def _first_learner(adapter: Any, optimizer: Optimizer) -> Learner:
-    """It stays on the host as the state to fall back on, so its zeros are held in no memory."""
+    def _ending(self) -> str | None:
+        return self._progress.ending(self.setup.steps, self.config.patience)
 
-    def compact(leaf: jax.Array) -> np.ndarray:
-        host = np.asarray(leaf)
-        return host if host.reshape(-1).view(np.uint8).any() else np.broadcast_to(np.zeros((), host.dtype), host.shape)
+    def _check_divergence(self) -> None:
+        if error := failures.divergence(self._progress, self.config.max_skipped, ending=self._ending() is not None):
+            self._diverged = True
+            raise error
 
-    return jax.tree.map(compact, jax.jit(new_learner)(adapter, optimizer))
+    def _advance(self) -> str:
+        """Go on from the safe state, on the devices of `group`."""
+        task, config, plan, group = self.setup.task, self.config, self.setup.plan, self.group
+        model, beat = planned(task.model, plan), self._watchdog.beat
+        executor = Executor(group, model, task.objective, task.reference, config.reproducible, beat)
+        self._learner = group.replicate(self._safe.learner)
+        loader, steps = make_loader(task.data, config, plan, group.size), range(self._progress.step, self.setup.steps)
+        self._warm = False
+        with contextlib.closing(task.data.updates(loader, steps, lambda: self.run.adapter)) as updates:
+            while True:
+                with self._watchdog.watching():
+                    if self._progress.unfinished is None:
+                        self._update(executor, lambda: next(updates))
+                    record = self._finish_step(executor)
+                for watcher in self.watchers:
+                    watcher(record)
+                for callback in self._callbacks:  # These may take as long as they like.
+                    callback(self.run)
+                with self._watchdog.watching():
+                    if ending := self._between_updates():
+                        return ending
 
-
-def _check_options(config: TrainConfig, eval_data: Any, callbacks: Any) -> None:
-    for name in ("eval_every", "patience"):
-        if getattr(config, name) and eval_data is None:
-            raise InputError(f"{name} needs data to evaluate on; pass eval_data.")
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise InputError("callbacks must be a list of functions, each of which takes the run.")
-    if config.tensorboard:
-        report.tensorboard_writer()
-    if config.reproducible:
-        use_deterministic_kernels()
-
-
-def _fitted(setup: Setup, *, resumed: bool) -> Setup:
-    """`setup` with a plan that fits in memory. Finding it compiles the step, so a finished run is left as it is."""
-    if setup.ended:
-        return setup
-    earlier, step = setup.plan if resumed else None, setup.start.progress.step
-    return dataclasses.replace(setup, plan=fit_plan(setup.task, setup.config, setup.group, earlier, step=step))
-
-
-def _open(setup: Setup, folder: Folder) -> tuple[Setup, list[dict[str, Any]]]:
-    """The setup and the history to go on from. Nothing in the folder changes until every check has passed."""
-    with setup.group.together(), files.reading(folder.path):
-        found, damaged = folder.checkpoints.newest()
-        if found is None:
-            folder.check_free(damaged, setup.steps)
-        else:
-            setup = _resumed(setup, folder, *found)
-        progress = setup.start.progress
-        history = folder.read_history(progress.step - (progress.unfinished is not None))
-    if not setup.group.agree(progress.step):
-        raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
-    setup = _fitted(setup, resumed=found is not None)
-    with setup.group.together():
-        folder.begin(setup.settings, history, damaged, ended=setup.ended)
-    if found is not None:
-        logger.info("Resuming from step %d in %s.", progress.step, folder.path)
-    elif damaged:
-        logger.warning("%s has no earlier checkpoint, so the run starts over.", folder.path)
-    return setup, history
-
-
-def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Setup:
-    folder.check_same(metadata["fingerprints"])
-    config, progress = setup.config, Progress(**metadata["progress"])
-    plan = choose_plan(setup.task, config, setup.group, Plan(**metadata["plan"]))
-    if config.reproducible:
-        folder.check_same({"plan": metadata["plan"]}, {"plan": dataclasses.asdict(plan)})
-    if progress.step > setup.steps:
-        raise InputError(
-            f"The run in {folder.path} is already at step {progress.step}, past the {setup.steps} asked for. "
-            "Ask for at least as many, or choose another out."
+    def _update(self, executor: Executor, next_update: Callable[[], Any]) -> None:
+        assert self._learner is not None
+        started, update = time.perf_counter(), next_update()
+        batches = executor.place(update.batches, self.setup.references.get("data"))
+        self._learner, outcome = executor.update(self._learner, batches, self.setup.rule, self.config)
+        skipped, progress = bool(outcome.stats.skipped), self._progress
+        self._progress = dataclasses.replace(
+            progress,
+            step=progress.step + 1,
+            unfinished=self._record(update, outcome, started),
+            skipped=progress.skipped + skipped,
+            skipped_in_a_row=progress.skipped_in_a_row + 1 if skipped else 0,
         )
-    learner = checkpoints.section(arrays, "learner", setup.start.learner)
-    best = checkpoints.section(arrays, "best", learner.adapter if config.patience and progress.best_step else None)
-    references = jax.tree.map(lambda table: table.copy(), checkpoints.section(arrays, "reference", setup.references))
-    return dataclasses.replace(setup, plan=plan, references=references, start=Snapshot(progress, learner, best))
+        if skipped:
+            logger.warning("Step %d was skipped: it was not finite, or had nothing to learn from.", progress.step + 1)
+
+    def _record(self, update: Any, outcome: Outcome, started: float) -> dict[str, Any]:
+        now, stats, step = time.perf_counter(), outcome.stats, self._progress.step + 1
+        record = {"step": step, "epoch": step / self.setup.steps_per_epoch, "loss": float(stats.loss)}
+        record |= {"grad_norm": float(stats.grad_norm), "skipped": self._progress.skipped + int(stats.skipped)}
+        if outcome.rate is not None:
+            record["learning_rate"] = float(outcome.rate)
+        record |= {"examples": int(update.examples), "seconds": now - started}
+        if update.tokens:
+            record |= {"tokens": int(update.tokens), "labels": int(update.labels)}
+            record["tokens_per_second"] = record["tokens"] / record["seconds"]
+        if self.group.size > 1 and self._warm:  # The first exchange is mostly compiling.
+            record |= {"sync_seconds": outcome.sync_seconds, "sync_share": outcome.sync_seconds / record["seconds"]}
+        if self._failed_at is not None:
+            record |= {"recovery_seconds": now - self._failed_at, "devices": self.group.size}
+        self._warm, self._failed_at = True, None
+        return record | {f"{name}_metric" if name in record else name: float(x) for name, x in stats.metrics.items()}
+
+    def _finish_step(self, executor: Executor) -> dict[str, Any]:
+        """Evaluate if that is due, then log the step. Until the end of this, it can be done again."""
+        progress, config, setup = self._progress, self.config, self.setup
+        assert self._learner is not None and progress.unfinished is not None
+        record, best = dict(progress.unfinished), self._best
+        scheduled = progress.step % (config.eval_every or self.setup.steps_per_epoch) == 0
+        if setup.task.eval_sets and (scheduled or progress.step == setup.steps):
+            found = validate(executor, self._learner.adapter, setup.task, config, setup.plan, setup.references)
+            found["loss"] = setup.rule.validation_loss(found)
+            record |= {f"eval_{name}": value for name, value in found.items()}
+            # The extra evaluation at the end leaves no trace here, so a longer run could have gone the same way.
+            if scheduled and self._improves(found["loss"]):
+                progress = dataclasses.replace(progress, best_step=progress.step, best_loss=found["loss"], stale=0)
+                best = self.group.fetch(self._learner.adapter) if config.patience else None
+            elif scheduled:
+                progress = dataclasses.replace(progress, stale=progress.stale + 1)
+        if self.folder is not None:
+            self.folder.log(record)
+        self.run.history.append(record)
+        self._progress, self._best = dataclasses.replace(progress, unfinished=None), best
+        self.run.step, self.run.best_step = progress.step, progress.best_step
+        return record
+
+    def _improves(self, loss: float) -> bool:
+        best = self._progress.best_loss
+        return loss < (math.inf if best is None else best - self.config.min_delta)
+
+    def _between_updates(self) -> str | None:
+        """Save if that is due, and say why the run ends here if it does."""
+        progress, config, number = self._progress, self.config, self._stop.signal
+        self._check_divergence()
+        overdue = time.monotonic() - self._saved_at > _SAVE_SECONDS
+        due = progress.step % config.save_every == 0 if config.save_every else overdue
+        # Clocks, signals and disks differ between processes, and all must act alike.
+        due, busy, self.terminated, interrupted, stopped = self.group.any(
+            due or progress.best_step == progress.step,
+            self.folder is not None and self.folder.checkpoints.busy,
+            number == signal.SIGTERM,
+            number is not None,
+            self.run._stopping,
+        )
+        if due:
+            self._save()
+        elif self.folder is not None and not busy:
+            self.folder.checkpoints.settle()
+        return self._ending() or ("interrupted" if interrupted else "stopped" if stopped else None)
+
+    def _fetch(self, device: Any = None) -> Snapshot:
+        if self._learner is None:
+            return self._safe
+        return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best)
+
+    def _fetch_in_time(self, device: Any) -> Snapshot | None:
+        return health.within(_LAST_FETCH_SECONDS, lambda: self._fetch(device))
+
+    def _hang(self) -> TrainingError:
+        self._failed_at = time.perf_counter()
+        out = self.folder.path if self.folder else None
+        return failures.hang(self._hang_seconds, self.run.step, out, in_job=self.group.spans_processes)
+
+    def _save(self) -> None:
+        self._safe, self._saved_at = self._fetch(), time.monotonic()
+        if self.folder is not None and self._saved != self._progress:
+            self.folder.flush()
+            self.folder.checkpoints.start(self._safe, self.setup.references, self._metadata(self.folder))
+            self._saved = self._progress
+
+    def _metadata(self, folder: Folder) -> dict[str, Any]:
+        return folder.stored(self.setup.plan, self.setup.steps_per_epoch, self._safe.progress.step)
+
+    def _fall_back(self, devices: Sequence[Any]) -> None:
+        """Take the state from one of `devices`, or if it was lost in mid-update, go back to the last safe one."""
+        for device in devices:
+            with contextlib.suppress(RuntimeError, ValueError):  # Donated, or the result of a failed computation.
+                snapshot = self._fetch_in_time(device) if self._watchdog.fired else self._fetch(device)
+                if snapshot is not None and snapshot.learner.step == snapshot.progress.step:
+                    self._safe = snapshot
+                    break
+        self._progress, self._best, self._learner = self._safe.progress, self._safe.best, None
+        self.run.step, self.run.best_step = self._progress.step, self._progress.best_step
+        logged = self._progress.step - (self._progress.unfinished is not None)
+        if self.run.history and self.run.history[-1]["step"] > logged:
+            self.run.history[:] = [record for record in self.run.history if record["step"] <= logged]
+            if self.folder is not None:
+                self.folder.write_history(self.run.history)
+
+    def _recover(self, error: Exception) -> None:
+        """Leave out the devices that fail their probe, or raise if that cannot help."""
+        self._failed_at = time.perf_counter()
+        found = health.probe(self.group.local)
+        working = tuple(each.device for each in found if each.ok)
+        failed = "; ".join(f"{each.device} ({each.problem})" for each in found if not each.ok)
+        self._fall_back(working)
+        holds_a_shard = isinstance(self.setup.task.model, Model) and self.setup.task.model.mesh is not None
+        if failed and working and not self.group.spans_processes and not holds_a_shard:
+            logger.warning("Going on from step %d on %d device(s), without %s.", self.run.step, len(working), failed)
+            self.group = Group(working)
+            return
+        out, in_job = self.folder.path if self.folder else None, self.group.spans_processes
+        raise failures.device_failure(error, failed, self.run.step, out, in_job=in_job) from error
+
+    def _rescue(self, error: BaseException) -> None:
+        """Keep the work done so far, without hiding `error`."""
+        try:
+            self._fall_back(self.group.local)
+            worth_saving = self._progress.step or isinstance(error, TrainingError)
+            if self.folder is not None and worth_saving and not (self._diverged or isinstance(error, StorageError)):
+                self.folder.flush()
+                self.folder.checkpoints.rescue(self._safe, self.setup.references, self._metadata(self.folder))
+        except StorageError as failure:
+            logger.warning("%s", failure)
+
+    def _result(self) -> tuple[Any, int]:
+        """The adapter to hand over, and its step."""
+        progress, last = self._safe.progress, self.run.history[-1] if self.run.history else {}
+        if self.run.status == "finished" and self._improves(last.get("eval_loss", math.nan)):
+            self.run.best_step = progress.step
+        elif self._best is not None and progress.best_step and self.run.status in ("finished", "stopped early"):
+            return self._best, progress.best_step
+        return self._safe.learner.adapter, progress.step
+
+    def _deliver(self, adapter: Any) -> Any:
+        # After a failure the default device may be the broken one.
+        return jax.device_put(adapter) if self.group == self.setup.group and self._failed_at is None else adapter

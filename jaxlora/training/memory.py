@@ -14,18 +14,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlora.device_memory import ADAPTER_COPIES, bytes_of, is_out_of_memory, memory_limit, spelt_size, to_fit
+from jaxlora.device_memory import (
+    ADAPTER_COPIES,
+    SHARDING_ADVICE,
+    bytes_of,
+    is_out_of_memory,
+    memory_limit,
+    spelt_size,
+    to_fit,
+)
 from jaxlora.errors import InputError
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
-from jaxlora.training.arrays import ArrayData
 from jaxlora.training.config import TrainConfig
-from jaxlora.training.engine import Engine, working_bytes
+from jaxlora.training.executor import Executor, working_bytes
 from jaxlora.training.occupancy import filled, larger_batch_advice
 from jaxlora.training.task import PLAN_SETTINGS, Plan, Task, choose_plan, kernel_choice, make_loader, planned
-
-_SHORT_ROW, _SHORTEST_ROW = 512, 128  # Below the first, more recomputing costs less than shorter rows do.
 
 logger = logging.getLogger("jaxlora")
 
@@ -104,7 +109,6 @@ def search(
 
 def _leaner(first: Plan, task: Task, config: TrainConfig, group: Group) -> Iterator[Plan]:
     """`first`, and then plans that take ever less memory and more time."""
-    is_text = not isinstance(task.data, ArrayData)
     remats = [first.remat]
     if first.remat and not config.remat:
         remats += {"none": ["matmuls", "full"], "matmuls": ["full"], "full": []}[first.remat]
@@ -114,7 +118,7 @@ def _leaner(first: Plan, task: Task, config: TrainConfig, group: Group) -> Itera
         while plan.rows_per_device > 1 and not config.rows_per_device:
             yield (plan := dataclasses.replace(plan, rows_per_device=plan.rows_per_device // 2))
         length = plan.row_length or -(-config.batch_size // group.size)
-        shortest = (_SHORTEST_ROW if remat == remats[-1] else _SHORT_ROW) if is_text else 1
+        shortest = task.data.shortest_rows[remat == remats[-1]]
         while length // 2 >= shortest and not config.row_length:
             yield (plan := dataclasses.replace(plan, row_length=(length := length // 2)))
 
@@ -154,10 +158,7 @@ class _Scratch:
     def _batches(self, plan: Plan) -> tuple[Any, Any]:
         """The largest micro-batch of the next update, and of any update."""
         loader = self._loader(plan)
-        first = max(loader.update(self._step).batches, key=_slots)
-        if isinstance(self._task.data, ArrayData):
-            return first, max(loader.update(0).batches, key=_slots)
-        return first, loader.empty_batch(loader.row_lengths[-1])
+        return max(loader.update(self._step).batches, key=_slots), loader.largest_batch()
 
     def _measure(self, plan: Plan, batch: Any) -> float:
         self.program = None
@@ -172,10 +173,10 @@ class _Scratch:
 
     def _compile(self, plan: Plan, batch: Any) -> int:
         task, group = self._task, self._group
-        # Through the engine, so that the run finds this very program in JAX's cache.
-        engine = Engine(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
-        self.program = engine.compile_step(group.replicate(task.adapter), group.split(batch))
-        return working_bytes(self.program) * min(engine.lanes, self._examples)
+        # Through the executor, so that the run finds this very program in JAX's cache.
+        executor = Executor(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
+        self.program = executor.compile_step(group.replicate(task.adapter), group.split(batch))
+        return working_bytes(self.program) * min(executor.placement.lanes, self._examples)
 
 
 def _slots(batch: Any) -> int:
@@ -195,7 +196,7 @@ def _capacity(group: Group) -> float:
 
 
 def _spelt(plan: Plan, task: Task) -> str:
-    if isinstance(task.data, ArrayData):
+    if task.data.slots is None:
         return f"row_length={plan.row_length}" if plan.row_length else "its share of the batch at once"
     return ", ".join(f"{name}={value!r}" for name in PLAN_SETTINGS if (value := getattr(plan, name)) is not None)
 
@@ -205,7 +206,7 @@ def _smaller_steps(plan: Plan, task: Task, config: TrainConfig) -> list[str]:
     advice = [f"lower {name}" for name in fixed or ["row_length"] * config.reproducible]
     if plan.remat not in (None, "full"):
         advice.append('set remat="full"')
-    if not isinstance(task.data, ArrayData) and task.data.longest > (plan.row_length or 0):
+    if task.data.longest > (plan.row_length or 0):
         advice.append(f"lower max_length (the longest example has {task.data.longest} tokens)")
     if not isinstance(task.model, Model):
         advice.append("use jax.checkpoint in the objective")
@@ -214,6 +215,8 @@ def _smaller_steps(plan: Plan, task: Task, config: TrainConfig) -> list[str]:
 
 def _smaller_weights(task: Task, group: Group) -> list[str]:
     advice = []
+    if isinstance(task.model, Model) and group.local[0].platform != "cpu":
+        advice.append(SHARDING_ADVICE if task.model.mesh is None else "shard it over more devices")
     if isinstance(task.model, Model) and task.model.quantization != "nf4":
         advice.append('load the model with quantize="nf4"')
     if group.devices[0].platform == "cpu" and len(group.local) > 1:

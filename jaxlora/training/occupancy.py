@@ -5,7 +5,6 @@ import math
 
 from jaxlora.kernels import kernels_for
 from jaxlora.parallel.group import Group
-from jaxlora.training.arrays import ArrayData
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.task import Plan, Task, make_loader
 
@@ -19,17 +18,18 @@ def useful_slots(group: Group) -> int:
 
 def update_slots(task: Task, config: TrainConfig, group: Group) -> float:
     """How many tokens of one update fall to each device, in all but a few updates."""
-    slots, count = task.data.each("slots"), min(config.batch_size, len(task.data))
+    assert task.data.slots is not None
+    slots, count = task.data.slots, min(config.batch_size, len(task.data))
     return float(count * slots.mean() + 2 * math.sqrt(count) * slots.std()) / group.size
 
 
 def filled(plan: Plan, task: Task, config: TrainConfig, group: Group) -> Plan:
     """`plan` with enough rows at a time to take an update in one micro-batch, up to what keeps a device busy."""
-    if config.rows_per_device or config.reproducible or isinstance(task.data, ArrayData) or not plan.row_length:
+    if config.rows_per_device or config.reproducible or task.data.slots is None or not plan.row_length:
         return plan
     rows = min(math.ceil(update_slots(task, config, group) / plan.row_length), useful_slots(group) // plan.row_length)
     # Where the usual example outgrows the row, each row is that much longer, and fewer fill the device.
-    rows //= max(1, round(task.data.each("slots").mean() / plan.row_length))
+    rows //= max(1, round(task.data.slots.mean() / plan.row_length))
     return dataclasses.replace(plan, rows_per_device=max(1, rows))
 
 
@@ -44,12 +44,12 @@ def occupancy(task: Task, config: TrainConfig, plan: Plan, group: Group) -> tupl
 def larger_batch_advice(task: Task, config: TrainConfig, plan: Plan, group: Group) -> str | None:
     """If the run leaves accelerators mostly empty, a sentence with the batch size that would fill them."""
     kernels = kernels_for(group.local[0])
-    if isinstance(task.data, ArrayData) or kernels.platform == "cpu":
+    if task.data.slots is None or kernels.platform == "cpu":
         return None
     share, tokens = occupancy(task, config, plan, group)
     if share >= 0.5 and tokens >= kernels.row_length / 2:
         return None
-    slots = task.data.each("slots")
+    slots = task.data.slots
     # A device should get a usual row's worth, and as much as the long examples that another device is busy with.
     wanted = max(kernels.row_length, slots.mean() + 2 * slots.std())
     batch_size = math.ceil(wanted / slots.mean()) * group.size

@@ -22,13 +22,14 @@ from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.models.loading import outline_model
 from jaxlora.models.model import Model
 from jaxlora.objectives import Reward
+from jaxlora.objectives.base import Objective
 from jaxlora.parallel.group import Group, OutlineGroup
 from jaxlora.training import memory
 from jaxlora.training.config import TrainConfig, checked_config
 from jaxlora.training.occupancy import larger_batch_advice, occupancy, useful_slots
-from jaxlora.training.task import checked, checked_objective, make_loader
+from jaxlora.training.task import checked, checked_objective, devices_for, make_loader
 
-_LONGEST, _MOST_DEVICES = 2**20, 1024
+_LONGEST, _MOST_DEVICES, _MOST_MADE_UP = 2**20, 1024, 4096
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,6 +42,7 @@ class RunPlan(Summarised):
     weight_bytes: int
     device: str
     devices: int
+    sharded: bool
     dtype: str
     remat: str
     attention: str
@@ -58,7 +60,7 @@ class RunPlan(Summarised):
         available = "" if self.available_bytes is None else f" of {spelt_size(self.available_bytes)}"
         return {
             "fits": "yes" if self.fits else "no",
-            "devices": f"{self.devices} x {self.device}",
+            "devices": f"{self.devices} x {self.device}" + (", with the base sharded" if self.sharded else ""),
             "memory": f"{spelt_size(self.device_bytes)}{available} on each device",
             "weights": f"{spelt_size(self.weight_bytes)}, computing in {self.dtype}",
             "remat": self.remat,
@@ -85,6 +87,7 @@ def plan(
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    shard: bool = False,
 ) -> RunPlan:
     """Say whether a run fits, by compiling the step that `train` would run. No weights are read, and no GPU is needed.
 
@@ -96,7 +99,7 @@ def plan(
         gpu: "h100", "a100", "l4", or a file with XLA's description of a card. By default, this machine's devices.
         lora: The adapter. By default, rank 16 on all linear layers, as for `jaxlora train`.
         objective: As for `train`.
-        dtype, quantize, revision: As for `load_model`.
+        dtype, quantize, revision, shard: As for `load_model`.
 
     Returns:
         A record with `fits`, `device_bytes`, `remat`, `attention`, the rows, and `advice` if there is any.
@@ -115,19 +118,34 @@ def plan(
         check_number("length", length, whole=True, least=2, most=_LONGEST)
     group = _target(gpu, config)
     with contextlib.nullcontext() if gpu is None else compiling_offline():
-        base = outline_model(model, group.devices[0], dtype=dtype, quantize=quantize, revision=revision)
+        base = outline_model(
+            model,
+            group.devices[0],
+            dtype=dtype,
+            quantize=quantize,
+            revision=revision,
+            mesh=group.mesh if shard else None,
+        )
         return _compile(base, lora, objective, data, length, config, group)
 
 
 def _compile(
-    base: Model, lora: LoraConfig, objective: Any, data: Any, length: int | None, config: TrainConfig, group: Group
+    base: Model,
+    lora: LoraConfig,
+    objective: Objective,
+    data: Any,
+    length: int | None,
+    config: TrainConfig,
+    group: Group,
 ) -> RunPlan:
     if isinstance(objective, Reward):
         lora = dataclasses.replace(lora, task_type="SEQ_CLS")
     if length is not None:
-        count = min(config.batch_size, group.size * math.ceil(useful_slots(group) / length))
-        data = _made_up(count, length, base.config.vocab_size, getattr(objective, "kind", "sft"))
+        count = min(group.size * math.ceil(useful_slots(group) / length), max(config.batch_size, _MOST_MADE_UP))
+        data = _made_up(count, length, base.config.vocab_size, objective.kind)
     task = checked(base, outline_adapter(base, lora), objective, data)
+    if config.reproducible and base.mesh is not None:
+        devices_for(base, config)
     fit = memory.search(task, config, group, exact=True)
     return RunPlan(
         fits=fit.problem is None,
@@ -136,11 +154,12 @@ def _compile(
         weight_bytes=bytes_of(jax.tree.leaves(base)),
         device=group.devices[0].device_kind,
         devices=group.size,
+        sharded=base.mesh is not None,
         dtype=base.dtype.name,
         remat=str(fit.plan.remat),
         attention=base.kernels.attention,
         rows_per_device=fit.plan.rows_per_device,
-        row_lengths=list(make_loader(task.data, config, fit.plan, group.size).row_lengths),
+        row_lengths=list(getattr(make_loader(task.data, config, fit.plan, group.size), "row_lengths", ())),
         filled=occupancy(task, config, fit.plan, group)[0],
         advice=fit.problem or larger_batch_advice(task, config, fit.plan, group),
         hlo=fit.program.as_text() if fit.program else None,
@@ -155,7 +174,7 @@ def _target(gpu: PathLike | None, config: TrainConfig) -> OutlineGroup:
     return OutlineGroup(described_devices(gpu, count))
 
 
-def _made_up(count: int, length: int, vocabulary: int, kind: str) -> Any:
+def _made_up(count: int, length: int, vocabulary: int, kind: str | None) -> Any:
     """Examples, or pairs of answers to a prompt of one token, that differ from their first token on."""
 
     def tokens(number: int, size: int) -> list[int]:

@@ -21,7 +21,8 @@ from jaxlora.models.decoder import check_tokens
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Loss
 from jaxlora.parallel import all_reduce
-from jaxlora.training import checkpoints, fingerprint, step
+from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.training import step
 from jaxlora.training.config import TrainConfig, checked_config
 from jaxlora.training.optimizer import Optimizer, make_optimizer
 from jaxlora.training.step import Learner, Stats, Sums
@@ -75,9 +76,9 @@ def init_state(
     adapter = prepared(model, adapter, objective, config.seed)
     rule = make_optimizer(config, config.steps or 1, adapter, optimizer)
     learner, pending = _start(adapter, rule)
-    reference = adapter if getattr(objective, "needs_reference", False) else None
+    reference = adapter if objective.needs_reference else None
     seed, calls = np.array(config.seed, np.uint32), np.array(accumulate, np.int32)
-    return TrainState(learner, pending, reference, seed, calls, rule, objective, config.remat)
+    return TrainState(learner, pending, reference, seed, calls, rule, objective.given, config.remat)
 
 
 @jax.jit
@@ -99,13 +100,13 @@ def train_step(
     if isinstance(model, Model):
         model = dataclasses.replace(model, remat=state.remat or model.remat)
         batch = _checked_batch(model, state.objective, batch)
-    elif hasattr(state.objective, "kind"):
+    elif checked_objective(state.objective).kind is not None:
         raise InputError("The built-in objectives need a model from load_model; give init_state your own objective.")
     return _train_step(model, state, batch, update, axis_name)
 
 
 def _checked_batch(model: Model, objective: Any, batch: Any) -> Any:
-    kind = getattr(objective, "kind", None)
+    kind = checked_objective(objective).kind
     if isinstance(batch, Batch):
         check_tokens(model, batch.tokens)
         return batch

@@ -1,5 +1,6 @@
 """The pure pieces of an update, for any model, adapter and objective: differentiate, accumulate, apply."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +12,11 @@ from flax import struct
 from jaxlora.batch import Array
 from jaxlora.errors import InputError
 from jaxlora.kernels.scopes import stage
-from jaxlora.objectives.base import Loss, Objective
+from jaxlora.objectives.base import Loss
 from jaxlora.stored_names import stored_as
 from jaxlora.training.optimizer import Optimizer
+
+LossFunction = Callable[[Any, Any, Any, jax.Array | None], Loss]  # (model, adapter, batch, key)
 
 # Sums are divided by their weight in `apply`, and the caller says when that is, so this never emits by itself.
 _ACCUMULATOR = optax.MultiSteps(optax.identity(), np.iinfo(np.int32).max, use_grad_mean=False)
@@ -61,7 +64,7 @@ def dropout_key(seed: Array, step: Array, part: Array) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), step), part)
 
 
-def measure(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array | None = None) -> Loss:
+def loss_sums(objective: LossFunction, model: Any, adapter: Any, batch: Any, key: jax.Array | None = None) -> Loss:
     """The objective's sums, as float32 scalars."""
     loss = objective(model, adapter, batch, key)
     if not isinstance(loss, Loss) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(loss)):
@@ -70,11 +73,11 @@ def measure(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), Loss(loss.total, loss.weight, metrics))
 
 
-def differentiate(objective: Objective, model: Any, adapter: Any, batch: Any, key: jax.Array) -> tuple[Sums, Any]:
+def differentiate(objective: LossFunction, model: Any, adapter: Any, batch: Any, key: jax.Array) -> tuple[Sums, Any]:
     """The sums, and the function from `jax.vjp`, which holds what the forward pass saved."""
 
     def total(adapter: Any) -> tuple[jax.Array, Loss]:
-        loss = measure(objective, model, adapter, batch, key)
+        loss = loss_sums(objective, model, adapter, batch, key)
         return loss.total, loss
 
     value, backward, loss = jax.vjp(total, adapter, has_aux=True)
@@ -115,3 +118,24 @@ def apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, 
         Learner(adapter=adapter, moments=moments, step=learner.step + 1, skipped=learner.skipped + ~good),
         Stats(loss=loss, stepped=good, skipped=~good, grad_norm=norm, metrics=metrics),
     )
+
+
+@struct.dataclass
+class UpdateRule:
+    """How the training loop turns an update's sums into a new adapter. A sweep has its own, for many at once."""
+
+    optimizer: Optimizer
+
+    def start(self, adapter: Any) -> Learner:
+        return new_learner(adapter, self.optimizer)
+
+    def apply(self, learner: Learner, sums: Sums) -> tuple[Learner, Stats]:
+        return apply(self.optimizer, learner, sums)
+
+    def rate(self, step: Array) -> jax.Array | None:
+        """The learning rate to report, if there is just one."""
+        return self.optimizer.rate(step) if self.optimizer.custom is None else None
+
+    def validation_loss(self, found: dict[str, float]) -> float:
+        """The figure that chooses the best step."""
+        return found["loss"]

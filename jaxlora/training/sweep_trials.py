@@ -8,6 +8,7 @@ from jaxlora.display import escaped
 from jaxlora.errors import InputError, TrainingError, check_number, suggest
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.config import LoraConfig
+from jaxlora.runs.run import Run
 from jaxlora.training.config import TrainConfig
 
 
@@ -28,6 +29,7 @@ class Sweep:
     """The trials, from the lowest validation loss up, with those that diverged last."""
 
     trials: list[Trial]
+    run: Run  # Its `status`, and a `history` in which trial K's columns start with "K/" or "eval_K/".
 
     @property
     def best(self) -> Trial:

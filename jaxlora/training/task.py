@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlora.batch import Layout
-from jaxlora.data import Dataset, Loader
+from jaxlora.data import Dataset
+from jaxlora.data.arrays import ArraySource
+from jaxlora.data.source import Order, Source, TextSource, Updates
 from jaxlora.errors import InputError
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
+from jaxlora.objectives.base import CustomObjective, Objective
 from jaxlora.objectives.named import resolve
 from jaxlora.parallel.group import Group
-from jaxlora.training.arrays import ArrayData, ArrayLoader
 from jaxlora.training.config import TrainConfig
 
 PLAN_SETTINGS = ("remat", "row_length", "rows_per_device")  # What a TrainConfig may fix of a plan.
-_REPRODUCIBLE_BLOCKS = 8  # An update of array data is cut in this many, however many devices there are.
-_EVALUATION_EXAMPLES = 256  # Packed together, which wastes fewer slots than a training batch does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +30,10 @@ class Task:
 
     model: Any
     adapter: Any
-    objective: Any
-    data: Any
-    eval_sets: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By name. A lone set has the name "".
-
-    @property
-    def needs_reference(self) -> bool:
-        return getattr(self.objective, "needs_reference", False)
+    objective: Objective
+    data: Source
+    eval_sets: Mapping[str, Source] = dataclasses.field(default_factory=dict)  # By name. A lone set has the name "".
+    reference: Any = None  # The adapter of the reference policy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,16 +57,13 @@ def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any 
                 "Give a model from load_model, an NNX module or a pytree of arrays."
             )
 
-    def usable(given: Any, name: str) -> Any:
-        if hasattr(objective, "check"):
-            objective.check(model, adapter, given)
-        return given if isinstance(given, Dataset) else ArrayData.of(given, name)
+    def source(given: Any, name: str) -> Source:
+        objective.check(model, adapter, given)
+        return TextSource(given) if isinstance(given, Dataset) else ArraySource.of(given, name)
 
-    data, eval_sets = (
-        usable(data, "data"),
-        {name: usable(each, "eval_data") for name, each in _named(eval_data).items()},
-    )
-    return Task(model, adapter, objective, data, eval_sets)
+    training = source(data, "data")
+    eval_sets = {name: source(each, "eval_data") for name, each in _named(eval_data).items()}
+    return Task(model, adapter, objective, training, eval_sets, reference=adapter)
 
 
 def _named(eval_data: Any) -> Mapping[str, Any]:
@@ -82,16 +76,16 @@ def _named(eval_data: Any) -> Mapping[str, Any]:
     return eval_data
 
 
-def checked_objective(objective: Any) -> Any:
-    objective = resolve(objective)
+def checked_objective(objective: Any) -> Objective:
+    given = objective = resolve(objective)
     if isinstance(objective, type):
         raise InputError(f"objective is the class {objective.__name__}; give an instance: {objective.__name__}().")
     if not isinstance(objective, Hashable):
         raise InputError("The objective must be hashable; make it a function or a frozen dataclass.")
-    return objective
+    return objective if isinstance(objective, Objective) else CustomObjective(given)
 
 
-def prepared(model: Any, adapter: Any, objective: Any, seed: int) -> Any:
+def prepared(model: Any, adapter: Any, objective: Objective, seed: int) -> Any:
     """The adapter that training starts from."""
     leaves = jax.tree.leaves_with_path(adapter)
     if not leaves:
@@ -102,7 +96,26 @@ def prepared(model: Any, adapter: Any, objective: Any, seed: int) -> Any:
                 f"adapter{jax.tree_util.keystr(path)} is not a floating-point array. "
                 "Give an adapter from init_adapter or load_adapter, or a pytree of such arrays."
             )
-    return objective.prepare(model, adapter, seed) if hasattr(objective, "prepare") else adapter
+    return objective.prepare(model, adapter, seed)
+
+
+def devices_for(model: Any, config: TrainConfig) -> Group:
+    """The devices that a run uses. For a sharded model, they are those that it was loaded on."""
+    if not isinstance(model, Model) or model.mesh is None:
+        return Group.of(config.devices)
+    if config.reproducible:
+        raise InputError(
+            "reproducible and shard cannot be used together: a sharded step is one program for all its devices, and "
+            "rounds differently on another number of them. Leave one out. On the same devices, a sharded run resumes "
+            "to the same bits anyway."
+        )
+    group = Group(tuple(model.mesh.devices.flat))
+    if config.devices is not None and Group.of(config.devices) != group:
+        raise InputError(
+            f"The model is sharded over {group.size} devices, and devices names others. "
+            "Leave it out, or give load_model the same."
+        )
+    return group
 
 
 def choose_plan(task: Task, config: TrainConfig, group: Group, earlier: Plan | None = None) -> Plan:
@@ -110,12 +123,9 @@ def choose_plan(task: Task, config: TrainConfig, group: Group, earlier: Plan | N
     if config.remat and not isinstance(task.model, Model):
         raise InputError("remat applies to models from load_model; for your own, use jax.checkpoint in the objective.")
     kernels = kernels_for(group.local[0])
-    if isinstance(task.data, ArrayData):
-        if config.rows_per_device:
-            raise InputError("For array data, row_length sets how many examples a device takes; drop rows_per_device.")
-        row_length = -(-config.batch_size // _REPRODUCIBLE_BLOCKS) if config.reproducible else None
-    else:
-        row_length = kernels.row_length
+    if config.rows_per_device and task.data.slots is None:
+        raise InputError("For array data, row_length sets how many examples a device takes; drop rows_per_device.")
+    row_length = task.data.usual_row_length(kernels.row_length, config.batch_size, reproducible=config.reproducible)
     plan = earlier or Plan(
         task.model.remat if isinstance(task.model, Model) else None, row_length, 1, kernels.max_shapes
     )
@@ -131,17 +141,9 @@ def planned(model: Any, plan: Plan) -> Any:
     return dataclasses.replace(model, remat=plan.remat) if isinstance(model, Model) and plan.remat else model
 
 
-def make_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any:
-    """Gives `steps_per_epoch`, and `update(step)` cut for this many devices."""
-    order: dict[str, Any] = {"batch_size": config.batch_size, "seed": config.seed, "shuffle": config.shuffle}
-    if isinstance(data, ArrayData):
-        return ArrayLoader(data, block=plan.row_length or -(-config.batch_size // devices), devices=devices, **order)
-    assert plan.row_length is not None
-    layout = Layout(plan.row_length, plan.rows_per_device, devices, config.reproducible, max_shapes=plan.max_shapes)
-    return Loader(data, layout=layout, **order)
-
-
-def make_eval_loader(data: Any, config: TrainConfig, plan: Plan, devices: int) -> Any:
-    """A loader whose first epoch holds every example once, in order."""
-    size, data = (config.batch_size, data) if isinstance(data, ArrayData) else (_EVALUATION_EXAMPLES, data.unweighted())
-    return make_loader(data, dataclasses.replace(config, batch_size=size, shuffle=False), plan, devices)
+def make_loader(source: Source, config: TrainConfig, plan: Plan, devices: int, order: Order | None = None) -> Updates:
+    """The updates of `source`, cut for this many devices. `order` takes the place of the config's."""
+    order = order or Order(config.batch_size, config.seed, config.shuffle)
+    row_length = plan.row_length or -(-order.batch_size // devices)
+    layout = Layout(row_length, plan.rows_per_device, devices, config.reproducible, max_shapes=plan.max_shapes)
+    return source.loader(order, layout)

@@ -122,9 +122,12 @@ def test_growth_shows_memory_that_is_not_linear():
 
 
 def test_the_gpu_preset_runs_at_a_tiny_shape_and_agrees_with_peft(tmp_path):
-    assert command.main(["gpu", "--quick", "--only", "jaxlora-1b,peft-defaults-1b", "--out", str(tmp_path)]) == 0
+    assert (
+        command.main(["gpu", "--quick", "--only", "jaxlora-uneven-1b,peft-defaults-uneven-1b", "--out", str(tmp_path)])
+        == 0
+    )
     result = json.loads((tmp_path / "gpu.json").read_text())
-    assert result["contestants"]["jaxlora-1b"]["summary"]["tokens/s"]["median"] > 0
-    if reason := result["contestants"]["peft-defaults-1b"].get("skipped"):
+    assert result["contestants"]["jaxlora-uneven-1b"]["summary"]["tokens/s"]["median"] > 0
+    if reason := result["contestants"]["peft-defaults-uneven-1b"].get("skipped"):
         pytest.skip(reason)
     assert [check["agrees"] for check in result["agreement"]] == [True]

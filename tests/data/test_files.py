@@ -6,10 +6,11 @@ import random
 
 import pytest
 
-from jaxlora.data import json_files, load_data, load_inputs, text_files
+from jaxlora.data import load_data, load_inputs
 from jaxlora.data.events import Log
 from jaxlora.data.limits import RECORD_CHARACTERS
-from jaxlora.data.text_files import TextFile
+from jaxlora.data.read import json_files, text_files
+from jaxlora.data.read.text_files import TextFile
 from jaxlora.errors import InputError
 from tests.data.toy import chat, read, shown, toy_tokenizer, turns, warnings
 

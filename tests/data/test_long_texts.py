@@ -3,7 +3,8 @@ import random
 import pytest
 import tokenizers
 
-from jaxlora.data import Tokenizer, load_data, load_inputs, load_tokenizer, windows
+from jaxlora.data import Tokenizer, load_data, load_inputs, load_tokenizer
+from jaxlora.data.text import windows
 from jaxlora.errors import InputError
 from tests.data.toy import read, shown, toy_tokenizer, turns, warnings, write_tokenizer
 

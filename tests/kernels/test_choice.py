@@ -155,7 +155,7 @@ def test_running_out_of_memory_at_any_stage_gives_advice(tmp_path, monkeypatch):
     one, trials = jl.TrainConfig(devices=1, progress=False), {"trials": [{}], "eval_data": data}
     stages = {
         "loading": ("jaxlora.models.loading._read_stack", lambda: jl.load_model(folder)),
-        "sweeping": ("jaxlora.training.engine.Engine.place", lambda: jl.sweep(model, None, data, one, **trials)),
+        "sweeping": ("jaxlora.training.executor.Executor.place", lambda: jl.sweep(model, None, data, one, **trials)),
         "evaluating": ("jaxlora.parallel.group.Group.share", lambda: jl.evaluate(model, data)),
         "generating": ("jaxlora.inference.decoding.read_prompts", lambda: jl.generate(model, None, [1, 2])),
         "hashing": ("jaxlora.models.model.host_pieces", lambda: model.replace().fingerprint),
@@ -177,7 +177,7 @@ def test_devices_that_hold_their_thread_up_still_start_together(monkeypatch):
 
     monkeypatch.setattr("jaxlora.parallel.group._single", lambda program: blocking)
     group = Group.of(2)
-    assert group.fetch_all(group.run(abs, group.replicate(1), apart=True, threaded=True)).tolist() == [2, 2]
+    assert group.fetch_all(group.run(abs, group.replicate(1), single_device=True, threaded=True)).tolist() == [2, 2]
 
 
 def test_dpo_in_bfloat16_starts_each_epoch_at_ln_2(tmp_path):

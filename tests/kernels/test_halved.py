@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora import files
+from jaxlora import files, store
 from jaxlora.kernels.cpu import decoding
 from jaxlora.kernels.cpu.halved import Halved
-from jaxlora.training import fingerprint
 from tests.tiny import tiny_model, trained_adapter
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 20))
@@ -42,7 +41,7 @@ def test_it_is_the_same_model_in_half_the_memory(models, folder, tmp_path):
     halved, plain = models
     assert size(halved) < 0.51 * size(plain)
     assert (halved.dtype, halved.quantization, halved.fingerprint) == (np.float32, None, plain.fingerprint)
-    assert fingerprint.of_arrays([halved]) == fingerprint.of_arrays([plain])
+    assert store.hash_tree([halved]) == store.hash_tree([plain])
     jl.save_model(halved, tmp_path)
     assert (tmp_path / "model.safetensors").read_bytes() == (folder / "float32" / "model.safetensors").read_bytes()
 

@@ -8,7 +8,7 @@ from jaxlora.data import Loader
 from jaxlora.kernels.cpu import workspace
 from jaxlora.objectives import SFT
 from jaxlora.parallel.group import Group
-from jaxlora.training import engine
+from jaxlora.training import executor
 from tests import tiny
 from tests.compiles import counting_compiles
 from tests.training import toy
@@ -56,8 +56,8 @@ def test_reproducible_bits_do_not_depend_on_the_devices(monkeypatch, rooms):
 def test_a_fresh_room_a_used_one_and_the_memory_plan_share_one_program(monkeypatch, rooms, reproducible):
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
     train(reproducible=reproducible)
-    real = engine.gradients
-    monkeypatch.setattr(engine, "gradients", lambda *args: real(*args))  # The only program not yet compiled.
+    real = executor.gradients
+    monkeypatch.setattr(executor, "gradients", lambda *args: real(*args))  # The only program not yet compiled.
     with counting_compiles() as programs:
         train(reproducible=reproducible)
     assert len(programs) == 1 and len(rooms) > 2
@@ -67,9 +67,9 @@ def test_the_memory_plan_counts_the_room(monkeypatch):
     model, group = tiny.tiny_model(num_hidden_layers=12), Group.of(1)
     adapter = group.replicate(tiny.trained_adapter(model, target_modules=["v_proj"]))
     batch = group.split(Loader(toy.text([9] * 9), batch_size=9).update(0).batches[0])
-    without = engine.working_bytes(engine.Engine(group, model, SFT()).compile_step(adapter, batch))
+    without = executor.working_bytes(executor.Executor(group, model, SFT()).compile_step(adapter, batch))
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
-    assert engine.working_bytes(engine.Engine(group, model, SFT()).compile_step(adapter, batch)) == pytest.approx(
+    assert executor.working_bytes(executor.Executor(group, model, SFT()).compile_step(adapter, batch)) == pytest.approx(
         without, rel=0.2
     )
 

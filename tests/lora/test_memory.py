@@ -56,13 +56,13 @@ def measured(monkeypatch):
 def test_a_run_that_fits_says_what_it_needs_and_compiles_its_step_once(caplog):
     task = text_task([4] * 16 + [300])
     with caplog.at_level(logging.INFO, "jaxlora"):
-        jl.train(task.model, task.adapter, task.data, CONFIG)
+        jl.train(task.model, task.adapter, task.data.dataset, CONFIG)
     assert re.search(r"A step needs up to [\d.]+ MiB of [\d.]+ GiB on each device, with remat=", caplog.text)
 
     events = []
     jax.monitoring.register_event_duration_secs_listener(note := lambda event, *_, **__: events.append(event))
     try:  # With a new objective, the step is the only program that is not yet compiled.
-        jl.train(task.model, task.adapter, task.data, CONFIG, objective=lambda *args: SFT()(*args))
+        jl.train(task.model, task.adapter, task.data.dataset, CONFIG, objective=lambda *args: SFT()(*args))
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
     assert sum(event.endswith("backend_compile_duration") for event in events) == 1
@@ -153,8 +153,10 @@ def test_an_absurd_rank_is_refused_before_memory_is_taken():
 
 def test_a_resume_with_other_kernels_says_so(tmp_path, caplog):
     task, config = text_task([9] * 4), dataclasses.replace(CONFIG, out=tmp_path)
-    jl.train(task.model, task.adapter, task.data, config)
-    jl.train(task.model, task.adapter, task.data, dataclasses.replace(config, steps=2))
+    jl.train(task.model, task.adapter, task.data.dataset, config)
+    jl.train(task.model, task.adapter, task.data.dataset, dataclasses.replace(config, steps=2))
     assert "kernels" not in caplog.text
-    jl.train(task.model.replace(kernels=Kernels()), task.adapter, task.data, dataclasses.replace(config, steps=3))
+    jl.train(
+        task.model.replace(kernels=Kernels()), task.adapter, task.data.dataset, dataclasses.replace(config, steps=3)
+    )
     assert "used the kernels cpu/portable and goes on with portable/portable" in caplog.text

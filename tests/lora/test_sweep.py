@@ -1,4 +1,5 @@
 import dataclasses
+import signal
 
 import jax
 import numpy as np
@@ -6,7 +7,9 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.objectives import SFT, Loss
+from jaxlora.training import sweeps
 from tests.tiny import tiny_model
+from tests.training import toy
 
 LORA = jl.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "down_proj"])
 CONFIG = jl.TrainConfig(steps=6, batch_size=4, learning_rate=1e-2, warmup=1, max_skipped=2, devices=1, progress=False)
@@ -117,3 +120,26 @@ def test_when_every_trial_diverges_the_sweep_ends_early_and_has_no_best(capsys):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(jl.InputError, match=message):
         sweep_net(**options)
+
+
+def test_a_sweep_evaluates_as_it_goes_stops_on_a_signal_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
+    trials = [{"learning_rate": 1e30}, {"learning_rate": 3e-2, "r": 3}, {}]
+    config = dataclasses.replace(CONFIG, eval_every=2, out=tmp_path)
+    unbroken = sweep_net(trials, dataclasses.replace(config, out=None))
+    assert [record["step"] for record in unbroken.run.history if "eval_1/loss" in record] == [2, 4, 6]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            sweeps._Divergence, "__call__", lambda _, run: run.step == 3 and signal.raise_signal(signal.SIGINT)
+        )
+        stopped = sweep_net(trials, config)
+    assert (stopped.run.status, len(stopped.best.losses)) == ("interrupted", 3) and np.isfinite(stopped.best.eval_loss)
+    with pytest.raises(jl.InputError, match="the list of trials differs"):
+        sweep_net([*trials[:2], {"learning_rate": 0.5}], config)
+
+    resumed = sweep_net(trials, config)
+    assert str(resumed.table) == str(unbroken.table) and resumed.trials[-1].diverged
+    assert toy.bits([trial.adapter for trial in resumed.trials]) == toy.bits(
+        [trial.adapter for trial in unbroken.trials]
+    )
+    assert toy.bits(jl.load_adapter(tmp_path / "adapter", NET)) == toy.bits(resumed.best.adapter)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxlora as jl
-from jaxlora.training import fingerprint
+from jaxlora.runs import fingerprint
 from tests.training import toy
 
 

@@ -9,9 +9,10 @@ import pytest
 import jaxlora as jl
 from jaxlora.cli import main
 from jaxlora.data import Loader
+from jaxlora.data.source import TextSource
 from jaxlora.kernels.gpu import GpuKernels, cards
 from jaxlora.parallel.group import Group
-from jaxlora.training import engine, occupancy, task
+from jaxlora.training import executor, occupancy, task
 from tests.objectives.packed import pairs
 from tests.tiny import write_model
 
@@ -41,12 +42,12 @@ def test_it_compiles_the_step_that_train_runs_without_reading_weights(
     config = jl.TrainConfig(steps=1, devices=devices, progress=False)
     plan = jl.plan(tmp_path, data, config, lora=LORA, objective=objective, quantize=quantize)
 
-    programs, compile_step = [], engine.Engine.compile_step
+    programs, compile_step = [], executor.Executor.compile_step
     monkeypatch.setattr(
-        engine.Engine, "compile_step", lambda *args: programs.append(compile_step(*args)) or programs[-1]
+        executor.Executor, "compile_step", lambda *args: programs.append(compile_step(*args)) or programs[-1]
     )
     jl.train(model, jl.init_adapter(model, LORA), data, config, objective=objective)
-    assert plan.fits and plan.device_bytes > plan.weight_bytes + engine.working_bytes(programs[0])
+    assert plan.fits and plan.device_bytes > plan.weight_bytes + executor.working_bytes(programs[0])
     assert instructions(plan.hlo) == instructions(programs[0].as_text())
 
 
@@ -100,7 +101,7 @@ def test_with_few_shapes_every_example_still_has_a_row(seed):
 def test_a_run_that_leaves_accelerators_empty_is_told_a_batch_size_that_fills_them(monkeypatch):
     for module in (task, occupancy):
         monkeypatch.setattr(module, "kernels_for", lambda device: GpuKernels)
-    work, group = task.Task(None, None, None, uneven(1024, 100, 300)), Group.of(8)
+    work, group = task.Task(None, None, None, TextSource(uneven(1024, 100, 300))), Group.of(8)
 
     def advice(batch_size):
         config = jl.TrainConfig(batch_size=batch_size)

@@ -14,14 +14,14 @@ import numpy as np
 
 import jaxlora as jl
 from jaxlora import store
-from jaxlora.training import session
+from jaxlora.training import loop
 from tests.training import toy, worker
 
 
-def start(role, folder, *job):
+def start(role, folder, *job, module="tests.training.worker"):
     # gRPC would send even loopback traffic to a proxy.
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    command = [sys.executable, "-m", "tests.training.worker", role, *map(str, (folder, *job))]
+    command = [sys.executable, "-m", module, role, *map(str, (folder, *job))]
     root = Path(__file__).parents[2]
     return subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
@@ -36,10 +36,10 @@ def finish(*children):
         return [child.returncode for child in children], outputs
 
 
-def run_job(role, folder):
+def run_job(role, folder, **options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    return finish(*(start(role, folder, port, rank) for rank in range(2)))
+    return finish(*(start(role, folder, port, rank, **options) for rank in range(2)))
 
 
 def test_five_steps_a_save_and_three_more_in_a_fresh_process(tmp_path):
@@ -83,7 +83,7 @@ def test_a_checkpoint_from_mid_evaluation_survives_a_kill_in_its_second_save(tmp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(session, "measure", interrupt)
+        patch.setattr(loop, "validate", interrupt)
         assert toy.train(out=tmp_path / "out", **worker.JOB).step == 3  # It is saved before its evaluation.
     statuses, outputs = run_job("die_saving_again", tmp_path)
     assert (tmp_path / "saved-0").exists() and -signal.SIGKILL in statuses, outputs

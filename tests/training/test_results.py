@@ -12,7 +12,7 @@ import pytest
 import jaxlora as jl
 from jaxlora import store
 from jaxlora.parallel.group import Group
-from jaxlora.training.checkpoints import Checkpoints, Progress, Snapshot
+from jaxlora.runs.checkpoints import Checkpoints, Progress, Snapshot
 from tests.training import toy
 
 WEIGHTS = "adapter/weights.safetensors"

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxlora as jl
 from jaxlora import parallel
-from jaxlora.training.checkpoints import Checkpoints
+from jaxlora.runs.checkpoints import Checkpoints
 from tests.training import toy
 
 JOB = {"data": toy.examples(38), "batch_size": 18, "eval_data": toy.HELD_OUT, "steps": 6, "reproducible": True}

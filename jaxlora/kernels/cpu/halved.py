@@ -10,7 +10,7 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from jaxlora.errors import InputError
-from jaxlora.kernels.weights import Compact, host_pieces
+from jaxlora.kernels.weights import Compact, Reader
 
 _WIDENED_AT_ONCE = 2**20
 
@@ -25,7 +25,7 @@ class Halved(Compact):
     lossless: ClassVar[bool] = True
 
     bits: jax.Array | np.ndarray  # uint16: the upper half of each value
-    layer: jax.Array | None = None  # If set, it stands for this one of a stack, which is read where it lies.
+    layer: jax.Array | int | None = None  # If set, it stands for this one of a stack, which is read where it lies.
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
@@ -53,10 +53,10 @@ class Halved(Compact):
     def expand(self) -> jax.Array:
         return self.block((0,) * len(self.shape), self.shape)
 
-    def at_layer(self, index: jax.Array) -> "Halved":
+    def at_layer(self, index: jax.Array | int) -> "Halved":
         return Halved(self.bits, index)
 
-    def stored_pieces(self) -> Iterator[np.ndarray]:
-        for bits in map(np.ravel, host_pieces(self.bits)):
+    def stored_pieces(self, read: Reader) -> Iterator[np.ndarray]:
+        for bits in map(np.ravel, read(self.bits)):
             for start in range(0, bits.size, _WIDENED_AT_ONCE):
                 yield np.asarray(Halved(bits[start : start + _WIDENED_AT_ONCE]))

@@ -1,0 +1,200 @@
+"""Updates addressed by step, and building them ahead of the training loop."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from jaxlora.batch import Batch, Layout
+from jaxlora.data.dataset import Dataset
+from jaxlora.data.pack.forest import fill_row
+from jaxlora.data.pack.packing import Round, to_items
+from jaxlora.data.pack.row_lengths import plan
+from jaxlora.errors import InputError, check_choice, check_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """The micro-batches of one optimiser step."""
+
+    step: int  # Counted from 0, on through the epochs.
+    examples: int
+    tokens: int  # In the examples as they stand, before any is shared.
+    labels: int
+    slots: int  # In the rows, padding included.
+    batches: list[Any] = dataclasses.field(repr=False)
+    padding: int = 0  # The slots that hold no token.
+
+
+class Loader:
+    """Each update is a function of the data, the settings and its step, so resuming needs no replay.
+
+    Which examples an update holds does not depend on `layout`. An epoch's last update may be short.
+    `reference` is float32 [data.n_sequences], and reaches the objective as `Batch.reference`.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        *,
+        batch_size: int,
+        layout: Layout | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        reference: np.ndarray | None = None,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise InputError(
+                f"Expected data from load_data, not a {type(data).__name__}. Call load_data(it, tokenizer)."
+            )
+        layout = layout or Layout()
+        check_number("batch_size", batch_size, whole=True, least=1)
+        check_number("seed", seed, whole=True, least=0)
+        for field in ("row_length", "rows_per_device", "devices"):
+            check_number(field, getattr(layout, field), whole=True, least=1)
+        check_choice("max_shapes", layout.max_shapes, (None, 1, 2))
+        if reference is not None and (reference := np.asarray(reference, np.float32)).shape != (data.n_sequences,):
+            raise InputError(
+                f"reference has shape {reference.shape}; it needs one value for each of {data.n_sequences} sequences."
+            )
+        self.data, self.batch_size, self.layout, self._reference = data, batch_size, layout, reference
+        self.steps_per_epoch = -(-len(data) // batch_size)
+        self._width = layout.devices * layout.rows_per_device
+        self._packer = plan(data, batch_size, layout)
+        self._order = functools.lru_cache(2)(functools.partial(data.order, seed, shuffle=shuffle))
+
+    @property
+    def row_lengths(self) -> tuple[int, ...]:
+        """Every length that a row may have, shortest first."""
+        return tuple(sorted(self._packer.usual + self._packer.long))
+
+    def indices(self, step: int) -> list[int]:
+        """The examples of an update."""
+        check_number("step", step, whole=True, least=0)
+        if not self.steps_per_epoch:
+            raise InputError("The data holds no examples.")
+        epoch, place = divmod(step, self.steps_per_epoch)
+        part = slice(place * self.batch_size, (place + 1) * self.batch_size)
+        return self._order(epoch)[part].tolist()
+
+    def update(self, step: int) -> Update:
+        examples = [self.data[index] for index in self.indices(step)]
+        rounds = self._packer.pack(to_items(examples, share=self.layout.share_prefixes))
+        if self.layout.fixed_rows:
+            rounds = _regroup(rounds, self._width)
+        batches, numbers, used = [], itertools.count(), 0
+        for length, rows in rounds:
+            batch = self.empty_batch(length)
+            for index, members in enumerate(rows):
+                batch.row[index] = next(numbers)
+                row = {name: values[index] for name, values in vars(batch).items()}
+                used += fill_row(row, members, share=self.layout.share_prefixes, reference=self._reference)
+            batches.append(batch)
+        tokens = sum(len(ids) for example in examples for ids in example.tokens)
+        slots = sum(batch.tokens.size for batch in batches)
+        return Update(step, len(examples), tokens, sum(e.labels for e in examples), slots, batches, slots - used)
+
+    def largest_batch(self) -> Batch:
+        return self.empty_batch(self.row_lengths[-1])
+
+    def empty_batch(self, length: int) -> Batch:
+        """A micro-batch of padding only, with the shapes of all that have rows of this length."""
+        labels, sequences, pairs = self._packer.capacity(length)
+
+        def full(size: int, value: int = 0, dtype: type = np.int32) -> np.ndarray:
+            return np.full((self._width, size), value, dtype)
+
+        return Batch(
+            row=np.full(self._width, -1, np.int32),
+            tokens=full(length),
+            positions=full(length),
+            end=full(length) + np.arange(1, length + 1, dtype=np.int32),
+            label_slot=full(labels),
+            label_token=full(labels),
+            label_weight=full(labels, dtype=np.float32),
+            label_sequence=full(labels),
+            sequence_id=full(sequences, -1),
+            last_slot=full(sequences),
+            reference=full(sequences, dtype=np.float32),
+            chosen=full(pairs),
+            rejected=full(pairs),
+            margin=full(pairs, dtype=np.float32),
+            pair_weight=full(pairs, dtype=np.float32),
+        )
+
+
+def _regroup(single: list[Round], width: int) -> list[Round]:
+    """Rows cut one at a time, in micro-batches of `width`. Their order is the same for any width."""
+    rounds = []
+    for length in sorted({each.length for each in single}, reverse=True):
+        rows = [each.rows[0] for each in single if each.length == length]
+        rounds += [Round(length, rows[start : start + width]) for start in range(0, len(rows), width)]
+    return rounds
+
+
+def prefetch(
+    loader: Loader,
+    steps: Iterable[int],
+    *,
+    workers: int = 1,
+    depth: int = 2,
+    place: Callable[[Batch], Any] | None = None,
+) -> Generator[Update, None, None]:
+    """The updates of `steps`, in order, built up to `depth` ahead for each of `workers` threads.
+
+    `place`, such as `jax.device_put`, is applied to each micro-batch on the worker. With no workers, each update is
+    built when it is asked for. The threads end when the generator is exhausted or closed.
+    """
+    check_number("workers", workers, whole=True, least=0)
+    check_number("depth", depth, whole=True, least=0)
+
+    def make(step: int) -> Update:
+        update = loader.update(step)
+        return dataclasses.replace(update, batches=list(map(place, update.batches))) if place else update
+
+    def run() -> Generator[Update, None, None]:
+        if not workers or not depth:
+            yield from map(make, steps)
+            return
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="jaxlora-data")
+        ahead: collections.deque[Future[Update]] = collections.deque()
+        try:
+            for step in steps:
+                ahead.append(pool.submit(make, step))
+                if len(ahead) > workers * depth:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    return run()
+
+
+def batches(
+    data: Dataset,
+    *,
+    batch_size: int = 8,
+    epochs: int = 1,
+    start: int = 0,
+    seed: int = 0,
+    shuffle: bool = True,
+    layout: Layout | None = None,
+    reference: np.ndarray | None = None,
+    workers: int = 1,
+    depth: int = 2,
+    place: Callable[[Batch], Any] | None = None,
+) -> Generator[Update, None, None]:
+    """Packed updates of `batch_size` examples for your own loop, from step `start` to the end of `epochs`.
+
+    Each update's `batches` are the micro-batches to accumulate before the optimiser steps.
+    """
+    check_number("epochs", epochs, whole=True, least=1)
+    check_number("start", start, whole=True, least=0)
+    loader = Loader(data, batch_size=batch_size, layout=layout, seed=seed, shuffle=shuffle, reference=reference)
+    return prefetch(loader, range(start, epochs * loader.steps_per_epoch), workers=workers, depth=depth, place=place)

@@ -1,0 +1,129 @@
+"""Records from files and from objects in memory, each with the place it came from."""
+
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxlora.data.events import Log
+from jaxlora.data.read import verdicts
+from jaxlora.data.read.json_files import read_json
+from jaxlora.data.read.paths import ALIGNED, AS_DOCUMENTS, JSON, PARQUET, PROSE, SUFFIXES, TABLES, suffix
+from jaxlora.data.read.prose import is_table, read_document, read_lines
+from jaxlora.data.read.shapes import KNOWN_FIELDS
+from jaxlora.data.read.tables import find_header, read_table
+from jaxlora.data.read.text_files import Oversize, TextFile
+from jaxlora.data.read.values import TOO_LARGE, field_name, plain_value
+from jaxlora.errors import InputError
+
+Records = Iterator[tuple[str, Any]]  # (where, record), with an InputError in place of a record that cannot be read.
+
+_ROWS = 256  # Converted at a time from a table in columns.
+
+
+def read_files(
+    paths: list[Path], columns: Mapping[str, str], encoding: str | None, text_as: str | None, log: Log
+) -> Records:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"encoding is {encoding!r}, which Python does not know. Try one such as 'cp1251'.") from None
+    fields = KNOWN_FIELDS | set(columns.values())
+    remaining = iter(paths)
+    for path in remaining:
+        file = TextFile(path, encoding, log)
+        if suffix(path) in ALIGNED:
+            yield from _read_aligned(file, TextFile(next(remaining), encoding, log))
+        elif suffix(path) in PARQUET:
+            yield from _read_parquet(path, fields)
+        else:
+            yield from _read_text(file, fields, columns, "table" if suffix(path) in TABLES else text_as)
+
+
+def _read_text(file: TextFile, fields: Collection[str], columns: Mapping[str, str], text_as: str | None) -> Records:
+    ending = suffix(file.path)
+    if ending in JSON:
+        return read_json(file, fields)
+    if text_as in ("lines", "documents"):
+        return read_lines(file) if text_as == "lines" else read_document(file)
+    if re.match(r'\s*(\[\s*)*\{\s*"', "".join(itertools.islice(filter(str.strip, file.pieces()), 3))):
+        return read_json(file, fields)
+    header = find_header(file, fields)
+    if header is None:
+        return iter(())
+    if text_as == "table" or is_table(file, header, columns.values()):
+        texts = {column for name, column in columns.items() if name != "margin"}
+        return read_table(file, header, fields, {columns.get("margin", "margin")} - texts)
+    if ending in (".txt", ".text"):
+        return read_lines(file)
+    advice = AS_DOCUMENTS if ending in PROSE else f"Give its name one of the endings {', '.join(SUFFIXES)}."
+    raise InputError(f"The format of {file.path} is not clear. {advice}")
+
+
+def _read_aligned(sources: TextFile, targets: TextFile) -> Records:
+    # Blank lines that do not line up shift every later pair, so the counts must agree before any is trusted.
+    counts = [
+        max((n for n, line in enumerate(file.lines(), 1) if line.strip()), default=0) for file in (sources, targets)
+    ]
+    if counts[0] != counts[1]:
+        raise InputError(f"{sources.path} has {counts[0]} lines and {targets.path} has {counts[1]}. They must line up.")
+    for number, (source, target) in enumerate(zip(sources.lines(), targets.lines(), strict=False), 1):
+        if isinstance(source, Oversize) or isinstance(target, Oversize):
+            yield (sources if isinstance(source, Oversize) else targets).where(number), InputError(TOO_LARGE)
+        elif source.strip() or target.strip():
+            record = {"source": source.removesuffix("\n"), "target": target.removesuffix("\n")}
+            yield (sources if target.strip() else targets).where(number), record
+
+
+def _read_parquet(path: Path, fields: Collection[str]) -> Records:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise InputError(f"Reading {path} needs pyarrow: pip install pyarrow.") from error
+    try:
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+            names = file.schema_arrow.names
+            flags = [column.name for column in file.schema_arrow if column.type == pyarrow.bool_()]
+            wanted = [name for name in names if field_name(name) in {*fields, *verdicts.FIELDS} or name in flags]
+            wanted = wanted or names[:1]
+            unread = dict.fromkeys(names, "(not read)")  # Other columns may be images, and only their names are of use.
+            rows = (unread | row for batch in file.iter_batches(_ROWS, columns=wanted) for row in batch.to_pylist())
+            yield from _converted(enumerate(rows, 1), f"{path}, row", columnar=True)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{path} is not a readable Parquet file ({error}). Copy or download it again.") from error
+
+
+def read_objects(source: Any) -> Records:
+    """The rows of a pandas or Polars DataFrame, an Arrow table or a `datasets.Dataset`, or any iterable's items."""
+    if isinstance(source, Mapping):
+        raise InputError(
+            f"The data is a mapping with the keys {', '.join(map(repr, list(source)[:6]))}. Pass one split, as in "
+            "data['train'], or a list of records."
+        )
+    if hasattr(source, "itertuples"):
+        if source.columns.has_duplicates:
+            raise InputError(f"Two columns are named {source.columns[source.columns.duplicated()][0]!r}. Remove one.")
+        rows: Any = (dict(zip(source.columns, row, strict=True)) for row in source.itertuples(index=False, name=None))
+    elif hasattr(source, "iter_rows"):
+        rows = source.iter_rows(named=True)
+    elif hasattr(source, "to_batches"):
+        rows = (row for batch in source.to_batches(_ROWS) for row in batch.to_pylist())
+    elif isinstance(source, Iterable) and not isinstance(source, bytes):
+        rows = source
+    else:
+        raise InputError(f"The data must be a path, a list of records or a table, not a {type(source).__name__}.")
+    return _converted(
+        enumerate(rows), "The record at index", columnar=rows is not source or hasattr(source, "features")
+    )
+
+
+def _converted(rows: Iterable[tuple[int, Any]], place: str, *, columnar: bool) -> Records:
+    for number, row in rows:
+        try:
+            # Arrow gives every object in a column the keys of all the others, as nulls.
+            value = plain_value(row, keep_nulls=not columnar)
+        except InputError as error:
+            value = error
+        yield f"{place} {number}", value

@@ -1,0 +1,133 @@
+"""Records from CSV and TSV files. Every cell stays the text that it is."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from jaxlora.data.limits import RECORD_CHARACTERS
+from jaxlora.data.read.text_files import Oversize, TextFile
+from jaxlora.data.read.values import TOO_LARGE, field_name
+from jaxlora.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_TITLE_LINES = 20
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+
+
+class Header(NamedTuple):
+    known: int  # How many of its cells name a field.
+    line: int  # Counted from 0.
+    delimiter: str
+    cells: list[str]
+
+
+def find_header(file: TextFile, fields: Collection[str]) -> Header | None:
+    """The line near the top that names the most `fields`, under the delimiter that makes it so."""
+    lines = itertools.islice(((n, line) for n, line in enumerate(file.lines()) if line.strip()), _TITLE_LINES)
+    options = []
+    for (number, line), delimiter in itertools.product(lines, _DELIMITERS):
+        cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+        options.append(Header(len({field_name(cell) for cell in cells} & set(fields)), number, delimiter, cells))
+    return max(options, key=lambda each: (each.known, -each.line, len(each.cells)), default=None)
+
+
+def read_table(
+    file: TextFile, header: Header, fields: Collection[str], numbers: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """The rows under `header`. In the columns named in `numbers`, a decimal comma is read as a point."""
+    names = [field_name(cell) for cell in header.cells]
+    while names and not names[-1]:
+        names.pop()
+    if twice := [name for name in names if name in fields and names.count(name) > 1]:
+        raise InputError(f"{file.where(header.line + 1)}: Two columns are named {twice[0]!r}. Rename or remove one.")
+    above = [
+        list(filter(str.strip, line.split(header.delimiter))) for line in itertools.islice(file.lines(), header.line)
+    ]
+    if any(above):
+        report = file.log.warn if max(map(len, above)) >= len(names) else file.log.mention
+        report(f"{file.where(header.line + 1)} is taken as the header, and the lines above it are skipped.")
+    fenced = any(cells[0].startswith("```") for cells in above if cells)  # The table was pasted from Markdown.
+    numeric = [cell for cell in header.cells if field_name(cell) in numbers]
+
+    if len(header.cells) == 1 and ".tsv" in file.path.name.lower():
+        header = header._replace(delimiter="\t")
+    literal = header.delimiter == "\t" and _quotes_are_text(file, header)
+    last_may_be_blank = False
+    for number, cells in _rows(file, header, csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL):
+        if cells is None:
+            yield file.where(number), InputError(TOO_LARGE)
+            continue
+        if not "".join(cells).strip() or cells == header.cells:  # Joined files repeat the header.
+            continue
+        if fenced and cells == ["```"]:
+            continue
+        width = len(header.cells)
+        # A spare delimiter at a row's end is harmless, unless an unquoted one has pushed text into a blank column.
+        shifted = last_may_be_blank and len(cells) > width and cells[width - 1].strip()
+        last_may_be_blank = last_may_be_blank or (len(cells) == width and not cells[-1].strip())
+        if shifted or "".join(cells[len(names) :]).strip():
+            fault = (
+                f"The row has {len(cells)} cells for {len(names)} columns. Quote cells that hold {header.delimiter!r}."
+            )
+            yield file.where(number), InputError(fault)
+        else:
+            record = dict(zip(header.cells[: len(names)], cells, strict=False))
+            for name in numeric:
+                if name in record:
+                    record[name] = _with_point(record[name], header.delimiter)
+            yield file.where(number), record
+
+
+def _with_point(cell: str, delimiter: str) -> str:
+    """Spreadsheets write semicolons where the comma is the decimal mark. Elsewhere 1,500 is unclear, and is left."""
+    clear = _DECIMAL_COMMA.fullmatch(cell) and (delimiter == ";" or not _THOUSANDS.fullmatch(cell))
+    return cell.replace(",", ".") if clear else cell
+
+
+def _rows(file: TextFile, header: Header, quoting: Any) -> Iterator[tuple[int, list[str] | None]]:
+    """The rows under the header, each with the line it starts on. A row over the size limit is None."""
+    # The module keeps one limit for the whole process, and its default is too low for long documents.
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
+    top = list(itertools.islice(file.lines(), header.line, header.line + _TITLE_LINES))
+    # A space after a comma is padding if it is typed everywhere. Otherwise it may be the start of an answer.
+    rows = [next(csv.reader([line], delimiter=header.delimiter), []) for line in top if '"' not in line]
+    padded = (
+        all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell) and f"{header.delimiter} " in top[0]
+    )
+    number, oversize = header.line + 2, False
+
+    def lines() -> Iterator[str]:
+        nonlocal oversize
+        for line in itertools.islice(file.lines(), header.line + 1, None):
+            if isinstance(line, Oversize):
+                oversize = True
+                if line.quotes % 2 and quoting != csv.QUOTE_NONE:  # Where the next row starts cannot be known.
+                    raise InputError(f"{file.where(number)}: {TOO_LARGE}")
+            yield line
+
+    reader = csv.reader(lines(), delimiter=header.delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
+    try:
+        for cells in reader:
+            yield number, None if oversize else cells
+            oversize = False
+            number = header.line + 2 + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{file.where(number)}: A quoted cell is not closed properly ({error}). Double each quote inside a cell."
+        ) from error
+
+
+def _quotes_are_text(file: TextFile, header: Header) -> bool:
+    """Scripts write TSV with no quoting at all. Then each line is a whole row, and reading quotes would break some."""
+    count, quoted = 0, False
+    for line in itertools.islice(file.lines(), header.line + 1, None):
+        if line.strip() and not isinstance(line, Oversize) and line.count("\t") != len(header.cells) - 1:
+            return False
+        count, quoted = count + 1, quoted or '"' in line
+    try:
+        return quoted and len(header.cells) > 1 and sum(1 for _ in _rows(file, header, csv.QUOTE_MINIMAL)) != count
+    except InputError:
+        return True

@@ -1,0 +1,119 @@
+"""From parsed records to tokens and labels."""
+
+from bisect import bisect_left, bisect_right
+from operator import itemgetter
+
+from jaxlora.data.events import Log
+from jaxlora.data.read.values import common_start
+from jaxlora.data.text.chats import ChatRenderer
+from jaxlora.data.text.sides import Chat, Plain, Rendered, Side, Tokens
+from jaxlora.data.text.template import SetupFault
+from jaxlora.data.text.tokenizer import Tokenizer
+from jaxlora.data.text.windows import WINDOW, encode_windows
+from jaxlora.errors import InputError
+
+_START, _END = itemgetter(0), itemgetter(1)
+LONG = 2 * WINDOW  # Characters. A longer text is tokenised in windows, and only as far as it is needed.
+
+
+class Encoder:
+    """`labels` is "answers", "last" or "all", or None where no labels are wanted.
+
+    `needed` is the most tokens of a sequence that can be used. A longer one may come back with its end missing.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, labels: str | None, needed: int | None, keep_reasoning: bool, log: Log
+    ) -> None:
+        self._tokenizer, self._labels, self._needed = tokenizer, labels, needed
+        self._chats = ChatRenderer(tokenizer, labels, keep_reasoning, log) if tokenizer else None
+
+    def render(self, side: Side, *, alone: bool) -> list[Rendered] | list[Tokens]:
+        """One sequence, or several for a conversation that is `alone` and has to be split to keep its reasoning."""
+        tokenizer = self._tokenizer
+        if isinstance(side, Tokens):
+            if tokenizer is not None and max(side.ids) >= tokenizer.vocab_size:
+                raise InputError(
+                    f"The token id {max(side.ids)} is outside the vocabulary of {tokenizer.vocab_size}. "
+                    "Tokenise the data with this model's tokenizer."
+                )
+            return [side]
+        if tokenizer is None or self._chats is None:
+            raise SetupFault("This record holds text, which needs a tokenizer. Pass one from load_tokenizer.")
+        if isinstance(side, Chat):
+            return self._chats.render(side, alone=alone)
+        return [self._render_plain(side, tokenizer)]
+
+    def _render_plain(self, side: Plain, tokenizer: Tokenizer) -> Rendered:
+        if tokenizer.eos_id is None:
+            raise SetupFault(f"{tokenizer.name} names no EOS token. Set eos_token in its tokenizer_config.json.")
+        # A BOS or EOS written out at either end is in its proper place.
+        found = tokenizer.control_tokens.finditer(side.text)
+        inner = next((match[0] for match in found if match.start() > 0 and match.end() < len(side.text)), None)
+        return Rendered(side.text, [(side.answer, len(side.text))], True, inner)
+
+    def encode(self, sides: list[Rendered | Tokens]) -> list[Tokens]:
+        """Tokenise whole texts, never a prompt and its answer apart, so that the ids are those of transformers."""
+        texts = [side.text for side in sides if isinstance(side, Rendered) and len(side.text) <= LONG]
+        encodings = iter(self._tokenizer.encode_many(texts) if self._tokenizer else ())
+        results = []
+        for side in sides:
+            if isinstance(side, Tokens):
+                ids, trained = side
+                if self._labels == "last":
+                    start = trained.rfind(0, 0, max(trained.rfind(1), 0)) + 1
+                    trained[:start] = bytes(start)
+            else:
+                if len(side.text) <= LONG:
+                    encoding = next(encodings)
+                    ids, trained = encoding.ids, _labels(encoding.offsets, side.spans)
+                else:
+                    ids, trained = self._encode_long(side)
+                if side.plain:
+                    ids, trained = self._enclose(ids, trained)
+            if self._labels in (None, "all"):
+                trained = bytearray([self._labels == "all"]) * len(ids)
+            trained[:1] = bytes(min(1, len(ids)))  # Nothing comes before the first token to predict it.
+            results.append(Tokens(ids, trained))
+        return results
+
+    def _encode_long(self, side: Rendered) -> Tokens:
+        assert self._tokenizer is not None
+        ids, trained = [], bytearray()
+        for run, offsets in encode_windows(self._tokenizer, side.text):
+            ids += run
+            trained += _labels(offsets, side.spans)
+            if self._needed is not None and len(ids) > self._needed:
+                break
+        return Tokens(ids, trained)
+
+    def _enclose(self, ids: list[int], trained: bytearray) -> Tokens:
+        assert self._tokenizer is not None and self._tokenizer.eos_id is not None
+        start = self._tokenizer.missing_start(ids)
+        end = [] if ids[-1:] == [self._tokenizer.eos_id] else [self._tokenizer.eos_id]
+        return Tokens(start + ids + end, bytearray(len(start)) + trained + b"\1" * len(end))
+
+
+def _labels(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> bytearray:
+    trained = bytearray(len(offsets))
+    for start, end in spans:
+        # A token that straddles the start of an answer is a label: it holds the answer's first letters.
+        first, last = bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
+        trained[first:last] = b"\1" * (last - first)
+    return trained
+
+
+def start_together(sides: list[Rendered | Tokens], sequences: list[Tokens]) -> None:
+    """Make the labels of answers to one prompt start at the same token.
+
+    The end of a prompt can join the first token of one answer and not of another. Both are then scored from the last
+    token that they share, so that their probabilities are of the same text given the same text.
+    """
+    prompts = {side.text[: side.spans[0][0]] if isinstance(side, Rendered) and side.spans else None for side in sides}
+    firsts = [trained.find(1) for _, trained in sequences]
+    if len(prompts) > 1 or None in prompts or min(firsts) < 0:
+        return
+    heads = [ids[: min(firsts)] for ids, _ in sequences]
+    start = max(len(heads[0] if heads.count(heads[0]) == len(heads) else common_start(heads)), 1)
+    for (_, trained), first in zip(sequences, firsts, strict=True):
+        trained[start:first] = b"\1" * (first - start)

@@ -1,0 +1,106 @@
+"""Taking records one after another: the shape of each, and the fields that its shape leaves unread."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxlora.data.events import Log
+from jaxlora.data.read import unread, verdicts
+from jaxlora.data.read.shapes import Shape, detect
+from jaxlora.data.read.values import describe, field_name
+from jaxlora.data.text.records import Reading
+from jaxlora.data.text.sides import Chat, Record
+from jaxlora.errors import InputError
+
+_WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
+_CLASS = re.compile(r"(^|_)(labels?|class|sentiment)($|_)")
+
+
+class _Known(NamedTuple):
+    """What is worked out once for all the records with the same fields."""
+
+    shape: Shape
+    name: str
+    watched: list[str]  # Unused fields that are to be reported once a record has something new in them.
+    verdicts: list[str]  # Unused fields that may mark the answer as bad.
+
+
+@dataclasses.dataclass
+class Parser:
+    columns: Mapping[str, str]
+    system: str | None
+    chat: bool
+    for_training: bool
+    log: Log
+    seen: Counter[str] = dataclasses.field(default_factory=Counter)
+    _known: dict[tuple[str, ...], _Known] = dataclasses.field(default_factory=dict)
+    _verdicts: dict[str, verdicts.Verdicts] = dataclasses.field(default_factory=dict)
+
+    def parse(self, value: Any) -> Record:
+        if isinstance(value, str):
+            value = {"text": value}
+        elif isinstance(value, list):
+            value = {"input_ids" if value and isinstance(value[0], int) else "messages": value}
+        elif not isinstance(value, dict):
+            raise InputError(f"A record must be an object, a conversation or text, not {describe(value)}.")
+        keys = tuple([key for key, each in value.items() if each is not None])
+        known = self._known.get(keys) or self._learn(keys, value)
+        shape = known.shape
+        values = {role: value[key] for role, key in shape.keys.items()}
+        record = Reading(shape, values, self.system, self.chat, self.for_training, self.log).record()
+        for key in known.verdicts:
+            side = record.sides[0]
+            answer = side.messages[-1]["content"] if isinstance(side, Chat) else values.get("answer")
+            self._verdicts[key].check(value[key], answer, self.log.where)
+        if known.watched:
+            self._report_unread(known, value, list(values.values()))
+        self.seen[known.name] += 1
+        if shape.form == "prompt" and len(value) > len(shape.keys):
+            self.log.flag("no_answer")
+        for role in ("prompt", "answer", "chosen"):
+            if role in values and isinstance(values[role], str) and _WRITTEN_MESSAGES.match(values[role]):
+                self.log.flag("messages_as_text")
+        return record
+
+    def finish(self) -> None:
+        """Refuse what only all the records together can show."""
+        for each in self._verdicts.values():
+            each.finish()
+
+    def _learn(self, keys: tuple[str, ...], value: dict[str, Any]) -> _Known:
+        shape = detect(keys, self.columns, needs_answer=self.for_training)
+        for key in shape.unused:
+            self.log.unused(key)
+        # When inputs are scored, a label beside them changes nothing.
+        watched = [
+            key
+            for key in shape.unused
+            if key in value
+            and (unread.matters(key) or isinstance(value[key], bool) or field_name(key) in verdicts.FIELDS)
+            and (self.for_training or (unread.matters(key) and not unread.is_judgement(key)))
+        ]
+        judged = self.for_training and shape.form in ("messages", "pair")
+        marks = [key for key in watched if judged and field_name(key) in verdicts.FIELDS]
+        for key in marks:
+            self._verdicts.setdefault(key, verdicts.Verdicts(key))
+        if len(self._known) > 1000:
+            self._known.clear()
+        self._known[keys] = _Known(shape, str(shape), watched, marks)
+        return self._known[keys]
+
+    def _report_unread(self, known: _Known, value: dict[str, Any], read: list[Any]) -> None:
+        for key in list(known.watched):
+            if unread.is_blank(value[key]) or (not unread.is_judgement(key) and unread.repeats(value[key], read)):
+                continue
+            known.watched.remove(key)
+            advice = f"If it judges the answer: {verdicts.KTO}" if key in known.verdicts else ""
+            if known.shape.form in ("text", "tokens") and _CLASS.search(field_name(key)):
+                text = known.shape.keys.get("text", "text")
+                advice = (
+                    "Texts with labels are data for classification, and as it stands a language model is trained on "
+                    f"the texts alone. To train it to answer with the label, pass columns={{'question': {text!r}, "
+                    f"'answer': {key!r}}} (--column question={text} --column answer={key})."
+                )
+            unread.report_field(self.log, key, advice)

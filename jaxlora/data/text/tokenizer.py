@@ -1,0 +1,236 @@
+"""A Hugging Face tokenizer with its special tokens and chat template."""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxlora import files
+from jaxlora.data.events import Log
+from jaxlora.data.read.values import as_text, plain_value
+from jaxlora.data.text.messages import read_messages
+from jaxlora.data.text.template import PLAIN, SetupFault, Template, read_variables
+from jaxlora.display import Summarised, printable
+from jaxlora.errors import InputError, suggest
+
+logger = logging.getLogger("jaxlora")
+
+_SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+class Tokenizer(Summarised):
+    """Text to token ids and back. Make one with `load_tokenizer`."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special: Mapping[str, str],
+        templates: Mapping[str, tuple[str, str]],
+        stop_ids: Iterable[int],
+        name: str,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        # What the post-processor puts in front is added here instead, so that it is never added twice.
+        marked = backend.post_process(backend.encode("a", add_special_tokens=False))
+        lead = marked.special_tokens_mask.index(0) if 0 in marked.special_tokens_mask else 1
+        self._start = marked.ids[:lead]
+        backend.post_processor = None  # It would also trim the offsets that labels are placed by.
+
+        self.name = name
+        self._backend, self._special, self._sources = backend, dict(special), dict(templates)
+        self._variables = dict(variables or {})
+        self._templates: dict[str, Template] = {}
+        self.eos_id: int | None = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
+        self.stop_ids = tuple(dict.fromkeys(each for each in (self.eos_id, *stop_ids) if each is not None))
+        if self.eos_id is None and self.stop_ids:
+            self.eos_id = self.stop_ids[0]
+        self.vocab_size: int = backend.get_vocab_size()
+        # The id of characters outside the vocabulary. A tokenizer that falls back on bytes has no such characters.
+        unknown = None if getattr(backend.model, "byte_fallback", False) else getattr(backend.model, "unk_token", None)
+        self.unknown_id: int | None = backend.token_to_id(unknown) if unknown else None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._sources)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, after one BOS if this tokenizer uses one. No EOS is added."""
+        ids = self._backend.encode(as_text(text, "text"), add_special_tokens=False).ids
+        return self.missing_start(ids) + ids if add_special_tokens else ids
+
+    def encode_prompt(self, prompt: str | Sequence[Mapping[str, Any]], *, tools: Any = None) -> list[int]:
+        """Ids to generate from: a string as it stands, or messages followed by the header of an answer."""
+        if isinstance(prompt, str):
+            return self.encode(prompt)
+        if not (messages := read_messages(plain_value(prompt), "prompt", Log())):
+            raise InputError("The prompt has no messages. Give at least one.")
+        template = self.template(tools)
+        return self.encode(template.render(template.adapted(messages), tools, prompt=True), add_special_tokens=False)
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        return self._backend.decode([int(each) for each in ids], skip_special_tokens=skip_special_tokens)
+
+    def encode_many(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """Ids and character offsets with no token added, computed on all cores."""
+        return self._backend.encode_batch(texts, add_special_tokens=False)
+
+    def missing_start(self, ids: list[int]) -> list[int]:
+        """The BOS that plain text with these ids still needs."""
+        return [] if ids[: len(self._start)] == self._start else self._start
+
+    def template(self, tools: Any = None) -> Template:
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        if name not in self._templates:
+            if name not in self._sources:
+                raise SetupFault(
+                    f"{self.name} has no chat template, and conversations need one. Use the model's instruct "
+                    "version, or pass chat_template='plain' (--chat-template plain) or a .jinja file, both to "
+                    "train and to generate. Records of text, or of prompt and completion strings, need none."
+                )
+            source, origin = self._sources[name]
+            self._templates[name] = Template(source, self._special | self._variables, origin)
+            template = self._templates[name]
+            for key in sorted(self._variables.keys() - template.names):
+                unread = f"chat_template_kwargs sets {key!r}, which the chat template from {origin} does not read."
+                logger.warning("%s", printable(unread + suggest(key, template.names)))
+        return self._templates[name]
+
+    @property
+    def template_origins(self) -> list[str]:
+        return [origin for _, origin in self._sources.values()]
+
+    @functools.cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        """Matches the special tokens, such as those that open and close a turn."""
+        added = self._backend.get_added_tokens_decoder().values()
+        texts = {token.content for token in added if token.special} | set(self._special.values())
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        sources = {name: source for name, (source, _) in self._sources.items()}
+        settings = json.dumps([self._start, self.eos_id, self._special, sources], sort_keys=True)
+        settings += repr(self._variables) if self._variables else ""
+        return hashlib.sha256((self._backend.to_str() + settings).encode()).hexdigest()
+
+    def _summary(self) -> Mapping[str, object]:
+        template = "yes" if self.has_chat_template else "none"
+        return {"name": self.name, "vocabulary": f"{self.vocab_size:,}", "chat template": template}
+
+
+def load_tokenizer(
+    source: files.PathLike,
+    *,
+    chat_template: files.PathLike | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+) -> Tokenizer:
+    """The tokenizer in a folder or a Hub repository.
+
+    `chat_template` replaces the model's own: Jinja text, a .jinja file, another model's folder, or "plain", a
+    simple built-in one for base models. `chat_template_kwargs` are variables for the template, such as
+    `{"enable_thinking": False}`, in training and in generation. A record's own `chat_template_kwargs` override them.
+    """
+    variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
+    wanted = [*files.TOKENIZER_FILES, "config.json", "chat_template.json", "additional_chat_templates/*.jinja"]
+    folder = files.locate(source, wanted, revision=revision)
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise InputError(
+            f"{source} has no tokenizer.json. To write one, load the tokenizer with transformers.AutoTokenizer "
+            "and call save_pretrained."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_str(_read(path))
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise InputError(f"{path} is not a usable tokenizer ({error}). Copy or download it again.") from error
+
+    config = _optional(folder / "tokenizer_config.json")
+    named = config if "added_tokens_decoder" in config else config | _optional(folder / "special_tokens_map.json")
+    texts = {key: value.get("content") if isinstance(value := named.get(key), dict) else value for key in _SPECIAL}
+    special = {key: text for key, text in texts.items() if text and isinstance(text, str)}
+    _add_tokens(backend, config, special, folder)
+    if _optional(folder / "config.json").get("model_type", "llama") == "llama":
+        _update_splitting(backend, config)
+
+    stop_ids = []
+    for name in ("generation_config.json", "config.json"):
+        given = _optional(folder / name).get("eos_token_id")
+        stop_ids += [each for each in (given if isinstance(given, list) else [given]) if type(each) is int]
+        if stop_ids:
+            break
+    templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
+    tokenizer = Tokenizer(backend, special, templates, stop_ids, str(source), variables)
+    if chat_template is not None or variables:
+        tokenizer.template()
+    return tokenizer
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], special: dict[str, str], folder: Path) -> None:
+    """Add the tokens that only tokenizer_config.json lists, as transformers does."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    try:
+        listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+        backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed if token["content"] not in known])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{folder / 'tokenizer_config.json'} has a broken added_tokens_decoder: {error}.") from error
+    backend.add_special_tokens([text for text in special.values() if text not in known])
+
+
+def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """For some classes, transformers takes the rule for splitting text from the config, not from tokenizer.json."""
+    kind = str(config.get("tokenizer_class"))
+    if kind.startswith("GPT2Tokenizer"):  # SmolLM2's file splits at digits, which changes the spaces before them.
+        prefix = bool(config.get("add_prefix_space"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    elif kind.startswith("LlamaTokenizer") and getattr(backend.model, "byte_fallback", False):  # Llama 2 and its kin.
+        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = tokenizers.normalizers.Sequence([])
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return files.read_json(path) if path.is_file() else {}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path} as UTF-8 text: {error}.") from error
+
+
+def _own_templates(folder: Path) -> dict[str, tuple[str, str]]:
+    """{name: (Jinja text, where it came from)}."""
+    if (main := folder / "chat_template.jinja").is_file():
+        others = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+        return {name: (_read(path), str(path)) for name, path in (others | {"default": main}).items()}
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if given := _optional(path).get("chat_template"):
+            listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+            if not all(isinstance(each, dict) and isinstance(each.get("template"), str) for each in listed):
+                raise InputError(f"chat_template in {path} must be Jinja text or a list of named templates.")
+            return {str(each.get("name")): (each["template"], str(path)) for each in listed}
+    return {}
+
+
+def _given_templates(given: files.PathLike) -> dict[str, tuple[str, str]]:
+    if given == "plain":
+        return {"default": (PLAIN, "jaxlora")}
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return {"default": (given, "the chat_template argument")}
+    path = Path(os.path.expanduser(given))
+    if os.path.isfile(path):
+        return {"default": (_read(path), str(path))}
+    if os.path.isdir(path) and (templates := _own_templates(path)):
+        return templates
+    raise InputError(f"chat_template is {str(given)!r}; give 'plain', Jinja text, or a file or folder that holds one.")

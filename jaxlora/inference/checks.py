@@ -1,0 +1,55 @@
+"""Refusing a model, adapter and data set that do not go together, before anything is compiled."""
+
+import logging
+from typing import Any
+
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.apply import check_fits
+from jaxlora.lora.sites import SCORE
+from jaxlora.models.model import Model
+
+logger = logging.getLogger("jaxlora")
+
+_WRONG_KIND = {
+    "sft": "This is preference data, but the objective is sft. Choose the objective dpo or reward.",
+    "preference": "This objective needs records with chosen and rejected answers. For this data, choose sft.",
+}
+
+
+def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(
+            f"The built-in objectives need a model from load_model, not a {type(model).__name__}. "
+            "For another model, pass your own objective."
+        )
+    if adapter is not None:
+        check_fits(model, adapter)
+    if not hasattr(data, "max_token_id"):
+        raise InputError(f"Expected data from load_data, not a {type(data).__name__}. Call load_data(it, tokenizer).")
+    if data.kind == "inputs" != kind:
+        raise InputError("This data was read for scoring. Read it with load_data.")
+    if data.kind != kind:
+        raise InputError(_WRONG_KIND[kind])
+    if data.max_token_id >= model.config.vocab_size:
+        raise InputError(
+            f"The data holds token id {data.max_token_id}, outside the model's vocabulary of "
+            f"{model.config.vocab_size}. Use the tokenizer that belongs to this model."
+        )
+    if data.longest > model.config.max_position_embeddings:
+        logger.warning(
+            "The longest example has %d tokens, but the model was made for %d. Consider a lower max_length.",
+            data.longest,
+            model.config.max_position_embeddings,
+        )
+
+
+def check_scores(adapter: Adapter | None) -> None:
+    """Refuse an adapter that does not give one score a sequence."""
+    if not isinstance(adapter, Adapter) or not adapter.has_head:
+        raise InputError(
+            "Scoring needs a reward adapter, which has a head. Train one with the reward objective, "
+            "or load a PEFT adapter whose task_type is SEQ_CLS."
+        )
+    if (labels := adapter.weights[SCORE]["weight"].shape[-2]) != 1:
+        raise InputError(f"This adapter classifies into {labels} labels; a reward adapter has num_labels=1.")

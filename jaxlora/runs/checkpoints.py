@@ -1,0 +1,223 @@
+"""A run's checkpoints: what one holds, and keeping a folder of them."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlora import files, store
+from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
+from jaxlora.files import PathLike
+from jaxlora.lora.adapter import Adapter
+from jaxlora.parallel.group import Group
+from jaxlora.runs import fingerprint
+
+FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 1}
+_NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
+_SET_ASIDE = re.compile(r"(?:damaged|incomplete)-[0-9a-f]{8}-" + _NAME.pattern)
+_LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")
+
+logger = logging.getLogger("jaxlora")
+
+
+class IncompleteError(MissingFileError):
+    """One process's part of a checkpoint is absent, as it is when a job is killed in the middle of a save."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Where the host loop is. The step is also the position in the data."""
+
+    step: int = 0
+    unfinished: dict[str, Any] | None = None  # This step's line of history, until it has been evaluated and logged.
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale: int = 0  # Evaluations since the best one.
+
+    def ending(self, steps: int, patience: int | None) -> str | None:
+        """The status of a run that has nothing left to do."""
+        if self.unfinished is not None:
+            return None
+        if self.step >= steps:
+            return "finished"
+        return "stopped early" if patience and self.stale >= patience else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A run at the edge of an update, on the host."""
+
+    progress: Progress
+    learner: Any  # The adapter and the optimiser's state.
+    best: Any = None  # The adapter at `best_step`, when early stopping may have to go back to it.
+
+
+def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
+    """The fingerprints that a run and a low-level state share."""
+    return {
+        "lora_config": adapter.config.to_dict() if isinstance(adapter, Adapter) else None,
+        "objective": fingerprint.of_code(objective),
+        "optimizer": fingerprint.of_code(optimizer),
+    }
+
+
+def read(folder: PathLike) -> tuple[store.Arrays, dict[str, Any]]:
+    """The arrays and metadata of one checkpoint, with the parts that other processes wrote."""
+    arrays, metadata = store.load(folder, **FORMAT)
+    for index in range(1, metadata.get("parts", 1)):
+        part = _part(Path(folder).expanduser().resolve(), index)
+        _check_part(part)
+        more, its = store.load(part, **FORMAT)
+        if (its["parts"], its["step"]) != (metadata["parts"], metadata["step"]):
+            raise store.damaged(folder, f"{part.name} belongs to another save")
+        arrays |= more
+    return arrays, metadata
+
+
+def section(arrays: Mapping[str, np.ndarray], name: str, template: Any) -> Any:
+    """The tree that was stored under `name`."""
+    return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
+
+
+def _check_part(folder: Path) -> None:
+    with files.reading(folder):
+        if not files.is_present(folder):
+            raise IncompleteError(f"The checkpoint {folder.with_suffix('')} is incomplete ({folder.name} is missing).")
+    store.check_present(folder)
+
+
+def without_advice(error: DamageError) -> str:
+    """What is wrong with a checkpoint, for a message that gives advice of its own."""
+    return str(error).partition(" Restore it")[0]
+
+
+def _part(folder: Path, index: int) -> Path:
+    return folder.with_name(f"{folder.name}.part-{index}") if index else folder
+
+
+class Checkpoints:
+    """The folder OUT/checkpoints. With several processes each saves a part, and only the first moves or removes."""
+
+    def __init__(self, folder: Path, keep: int, group: Group) -> None:
+        self.folder, self._keep, self._group = folder, keep, group
+        self._pending: store.PendingSave | None = None
+        self._saving: Progress | None = None  # Of the save that the processes have begun and not yet settled.
+        self._whole: int | None = None  # The newest step that is known to have a whole checkpoint.
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _entries(self, pattern: re.Pattern[str] = _NAME) -> list[tuple[re.Match[str], Path]]:
+        with files.reading(self.folder):
+            found = sorted(self.folder.iterdir()) if files.is_present(self.folder) else []
+        return [(match, entry) for entry in found if (match := pattern.fullmatch(entry.name))]
+
+    def steps(self) -> list[int]:
+        return sorted({int(match[1]) for match, _ in self._entries()})
+
+    def ever_saved(self) -> bool:
+        """Whether there is a checkpoint, whole or damaged."""
+        return bool(self._entries() or self._entries(_SET_ASIDE))
+
+    def newest(self) -> tuple[tuple[store.Arrays, dict[str, Any]] | None, dict[int, DamageError]]:
+        """The newest checkpoint that is whole, and what is wrong with each one after it. Nothing is changed.
+
+        A checkpoint that cannot be read may well be whole, so its StorageError is raised and it is not passed over.
+        """
+        damaged = {}
+        for step in reversed(self.steps()):
+            try:
+                _check_part(self.path(step))
+                arrays, metadata = read(self.path(step))
+            except DamageError as error:
+                damaged[step] = error
+                continue
+            if "progress" not in metadata:
+                raise InputError(f"{self.path(step)} was written by save_state, not by train. Choose another out.")
+            self._whole = step
+            return (arrays, metadata), damaged
+        if len(damaged) > 1:  # More likely a fault of the disk, the permissions or the installation.
+            raise StorageError(
+                f"None of the {len(damaged)} checkpoints in {self.folder} can be read, and nothing has been changed. "
+                f"To start over, choose another out. The newest: {damaged[max(damaged)]}"
+            )
+        return None, damaged
+
+    def tidy(self, damaged: Mapping[int, DamageError]) -> None:
+        """Set damaged checkpoints aside, and remove what a kill left half written or half removed."""
+        for step, error in damaged.items():
+            name = f"{'incomplete' if isinstance(error, IncompleteError) else 'damaged'}-{uuid.uuid4().hex[:8]}"
+            # The first part goes last, so that a kill in between leaves the same fault to be found again.
+            parts = [entry for match, entry in reversed(self._entries()) if int(match[1]) == step]
+            moved = [entry.rename(entry.with_name(f"{name}-{entry.name}")) for entry in parts]
+            logger.warning("%s It has been set aside as %s.", without_advice(error), moved[-1].name)
+        for _, entry in self._entries(_LITTER):
+            shutil.rmtree(entry, ignore_errors=True)
+
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
+    def start(self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+        """Begin a save in the background. Every process must call it."""
+        self.settle()
+        # Parts cannot all be replaced in one move, so a step that has a checkpoint is saved again by the first process
+        # alone. Every process holds the whole state.
+        if self._group.spans_processes and snapshot.progress.step != self._whole:
+            self._pending = self._write(snapshot, references, metadata, jax.process_index(), jax.process_count())
+        elif self._group.leads:
+            self._pending = self._write(snapshot, references, metadata, 0, 1)
+        self._saving = snapshot.progress
+
+    def settle(self) -> None:
+        """Wait for the save in progress, and only when it has succeeded everywhere remove older checkpoints."""
+        if (saved := self._saving) is None:
+            return
+        with self._group.together():
+            if self._pending is not None:
+                self._pending.wait()
+        self._pending, self._saving, self._whole = None, None, saved.step
+        if self._group.leads:
+            self._prune(saved)
+
+    def rescue(self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+        """Save the whole of a run that is failing, without the other processes, which may be gone."""
+        self.abandon()
+        if self._group.leads:
+            self._write(snapshot, references, metadata, 0, 1).wait()
+
+    def abandon(self) -> None:
+        """Let the save in progress end, so that nothing is being written once the folder is unlocked."""
+        if self._pending is not None:
+            with contextlib.suppress(StorageError):
+                self._pending.wait()
+        self._pending, self._saving = None, None
+
+    def _write(
+        self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any], part: int, parts: int
+    ) -> store.PendingSave:
+        arrays = store.flatten({"learner": snapshot.learner, "best": snapshot.best, "reference": dict(references)})
+        step = snapshot.progress.step
+        described = {"step": step, "parts": parts, "progress": dataclasses.asdict(snapshot.progress), **metadata}
+        own = dict(list(arrays.items())[part::parts])
+        return store.save_async(_part(self.path(step), part), own, described, **FORMAT)
+
+    def _prune(self, saved: Progress) -> None:
+        # Another process may already have written its part of the next checkpoint, which must not count as one.
+        older = [step for step in self.steps() if step <= saved.step][: -self._keep]
+        for match, entry in self._entries():
+            if int(match[1]) in older and int(match[1]) != saved.best_step:
+                # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+                doomed = entry.with_name(f".{entry.name}.{uuid.uuid4().hex[:8]}.removed")
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(entry.rename(doomed))
