@@ -1,4 +1,4 @@
-"""Counts, not timings: the steps of large Llamas in bf16, compiled for an H100. It needs the cuda13 extra and no GPU."""
+"""Counts, not timings: large Llamas' bf16 steps, compiled for an H100. It needs the cuda13 extra and no GPU."""
 
 import dataclasses
 import json

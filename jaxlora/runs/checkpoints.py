@@ -20,7 +20,8 @@ from jaxlora.lora.adapter import Adapter
 from jaxlora.parallel.group import Group
 from jaxlora.runs import fingerprint
 
-FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 1}
+# Version 2 adds max_shapes and kernels to the plan. Version 1 reads as a plan in which both are None.
+FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 2}
 _NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
 _SET_ASIDE = re.compile(r"(?:damaged|incomplete)-[0-9a-f]{8}-" + _NAME.pattern)
 _LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")

@@ -231,13 +231,13 @@ def test_an_error_in_a_callback_loses_nothing(tmp_path):
 
 
 def test_a_checkpoint_holds_no_base_weights(three_steps):
-    arrays, metadata = store.load(three_steps / "checkpoints" / "step-00000003", kind="checkpoint", version=1)
+    arrays, metadata = store.load(three_steps / "checkpoints" / "step-00000003", kind="checkpoint", version=2)
     assert sum(array.size for array in arrays.values()) == 3 * 18 + 3
     assert metadata["position"] == {"epoch": 1, "update": 0}
 
 
 def stored_run(out, steps):
-    """The run that made tests/stored/checkpoint-v1, with steps=2."""
+    """The run that made tests/stored/checkpoint-v1 and checkpoint-v2, with steps=2."""
     model = tiny.tiny_model()
     adapter = jl.init_adapter(model, jl.LoraConfig(r=4, target_modules=tiny.ATTENTION))
     config = jl.TrainConfig(steps=steps, batch_size=4, learning_rate=0.01, row_length=16, devices=1, out=out)
@@ -254,9 +254,10 @@ def test_a_checkpoint_does_not_load_as_a_state_with_another_alpha():
         jl.load_state(STORED / "checkpoints" / "step-00000002", like(16))
 
 
-def test_the_stored_checkpoint_still_resumes(tmp_path):
-    folder = shutil.copytree(STORED, tmp_path / "out")
+@pytest.mark.parametrize("stored", [STORED, STORED.with_name("checkpoint-v2")], ids=lambda path: path.name)
+def test_the_stored_checkpoint_still_resumes(tmp_path, stored):
+    folder = shutil.copytree(stored, tmp_path / "out")
     resumed, fresh = stored_run(folder, 4), stored_run(None, 4)
-    assert toy.column(resumed, "seconds")[:2] == toy.logged(STORED, "seconds")
+    assert toy.column(resumed, "seconds")[:2] == toy.logged(stored, "seconds")
     np.testing.assert_allclose(toy.column(resumed), toy.column(fresh), rtol=1e-4)
     toy.assert_close(resumed.adapter, fresh.adapter, atol=1e-4)
