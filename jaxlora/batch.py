@@ -17,6 +17,27 @@ class Batch:
     order, so slot `i` attends to slot `j` exactly when `j <= i < end[j]`. A padding slot holds token 0 at position 0
     and sees only itself. Labels, sequences and pairs fill their lists from the front; unused entries are 0, or -1
     where stated. Every index counts within its own row.
+
+    Args:
+        row: [R] int32, each row's number within its update, or -1 for a row that only fills out the shape.
+        tokens: [R, T] int32, the token in each slot.
+        positions: [R, T] int32, each token's place in its own sequence.
+        end: [R, T] int32, one past the last slot that sees this one.
+        label_slot: [R, L] int32, the slot whose output predicts each label. Several labels may share one.
+        label_token: [R, L] int32, the token to predict.
+        label_weight: [R, L] float32, each label's weight in the loss.
+        label_sequence: [R, L] int32, the sequence that each label belongs to.
+        sequence_id: [R, S] int32, each sequence's number in its data set, or -1.
+        last_slot: [R, S] int32, the slot of each sequence's last real token.
+        reference: [R, S] float32, the summed log-probability of each sequence's labels under the reference policy.
+        chosen: [R, P] int32, the preferred sequence of each pair.
+        rejected: [R, P] int32, the other sequence of each pair.
+        margin: [R, P] float32, the margin that the data gives each pair.
+        pair_weight: [R, P] float32, each pair's weight in the loss.
+
+    Example:
+        >>> batch = jl.data.Loader(data, batch_size=8).update(0).batches[0]
+        >>> rows, slots = batch.tokens.shape
     """
 
     row: Array  # [R] int32: the row's number within its update, or -1 for a row that only fills out the shape
@@ -44,6 +65,19 @@ class Layout:
     """How an update's examples are cut into micro-batches. It changes speed and memory, never the maths.
 
     A micro-batch has `devices * rows_per_device` rows of one length; device `d` takes the `d`-th block of them.
+
+    Args:
+        row_length: The tokens in a usual row. Shorter rows take what is left over; an example that needs more gets
+            more.
+        rows_per_device: The number of rows that each device takes at once.
+        devices: The number of devices that share a micro-batch.
+        fixed_rows: Cut the same rows, in the same order, for any number of devices.
+        share_prefixes: Hold only once the tokens that sequences in a row start with in common.
+        max_shapes: 1 or 2 allows only that many usual row lengths, for devices on which compiling is slow. None allows
+            up to four.
+
+    Example:
+        >>> updates = jl.batches(data, layout=jl.Layout(row_length=1024, rows_per_device=2))
     """
 
     row_length: int = 512  # The usual row. Shorter ones take what is left over; an example that needs more gets more.

@@ -85,10 +85,30 @@ def fit(
     seed: int = 0,
     optimizer: Optimizer = optax.sgd,
 ) -> LinearFit:
-    """Train copies of `A` and `B` on `inputs` [N, in] and `targets` [N, out], all the epochs in one compiled program.
+    """Fit y = W x + alpha * A (B x) by training copies of `A` and `B`, all the epochs in one compiled program.
 
-    The objective is half the squared error, summed over outputs and averaged over the batch. `optimizer` is a function
-    of the learning rate, such as `optax.adam`, or a built one such as `optax.adam(1e-3)`, which needs no rate here.
+    The objective is half the squared error, summed over outputs and averaged over the batch.
+
+    Args:
+        base: The frozen matrix W, [out, in].
+        A: The starting value of the factor that is applied second, [out, r].
+        B: The starting value of the factor that is applied first, [r, in]. `A` and `B` cannot both be zero.
+        inputs: The vectors x, [N, in].
+        targets: The vectors y, [N, out].
+        alpha: The scale of the low-rank term. It is not divided by the rank.
+        learning_rate: It is required, unless the optimiser is already built and so has its own. Then leave it out.
+        batch_size: The number of samples in an update. An epoch's last batch may be short.
+        epochs: How many times to go through the samples.
+        shuffle: Draw a new order for each epoch, instead of taking the samples as they come.
+        seed: Sets the shuffled orders.
+        optimizer: A function of the learning rate, such as `optax.adam`, or a built optimiser such as
+            `optax.adam(1e-3)`. The default is plain SGD.
+
+    Returns:
+        A `LinearFit` with the trained `A` and `B`, and each epoch's mean squared error in `losses`.
+
+    Example:
+        >>> result = jl.linear.fit(W, A, B, x, y, alpha=0.5, learning_rate=0.05, batch_size=16, epochs=200)
     """
     started = time.perf_counter()
     problem = _checked(base, A, B, inputs, targets, batch_size, optimizer)
@@ -113,7 +133,24 @@ def fit(
 def init_state(
     base: Any, A: Any, B: Any, inputs: Any, targets: Any, *, batch_size: int, optimizer: Optimizer = optax.sgd
 ) -> LinearState:
-    """Copy the data to the device for `train_batch`, which will take up to `batch_size` indices. See `fit`."""
+    """Copy the data to the device for your own loop over `train_batch`. The problem is the one that `fit` solves.
+
+    Args:
+        base: The frozen matrix W, [out, in].
+        A: The starting value of the factor that is applied second, [out, r].
+        B: The starting value of the factor that is applied first, [r, in]. `A` and `B` cannot both be zero.
+        inputs: The vectors x, [N, in].
+        targets: The vectors y, [N, out].
+        batch_size: The most indices that one `train_batch` will take.
+        optimizer: A function of the learning rate, such as `optax.adam`, or a built optimiser such as
+            `optax.adam(1e-3)`. The default is plain SGD.
+
+    Returns:
+        A `LinearState` at step 0.
+
+    Example:
+        >>> state = jl.linear.init_state(W, A, B, x, y, batch_size=16)
+    """
     problem = _checked(base, A, B, inputs, targets, batch_size, optimizer)
     _check_all_finite(problem)
     # The caller may change its arrays once this returns.
@@ -127,7 +164,20 @@ def init_state(
 def train_batch(
     state: LinearState, indices: Any, *, alpha: float, learning_rate: float | None = None
 ) -> tuple[LinearState, jax.Array]:
-    """One update on the samples at `indices`. Returns the new state and their mean squared error before it."""
+    """Make one update on the samples at `indices`.
+
+    Args:
+        state: From `init_state` or an earlier `train_batch`. It stays usable.
+        indices: From 1 to `batch_size` sample numbers, each between 0 and N - 1.
+        alpha: The scale of the low-rank term. It is not divided by the rank.
+        learning_rate: It is required, unless the optimiser is already built and so has its own. Then leave it out.
+
+    Returns:
+        The new state, and the mean squared error of those samples before the update.
+
+    Example:
+        >>> state, loss = jl.linear.train_batch(state, range(16), alpha=0.5, learning_rate=0.05)
+    """
     rows, samples = numeric(indices, "indices"), len(state._inputs)
     if rows.ndim != 1 or not 1 <= len(rows) <= state.batch_size or rows.dtype.kind not in "iu":
         raise InputError(

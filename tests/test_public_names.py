@@ -3,12 +3,16 @@
 The indented lines are the members of a class that are public. Its others are private, with or without an underscore.
 """
 
+import ast
+import doctest
 import inspect
+import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import typer
 
 import jaxlora
@@ -55,6 +59,16 @@ def surface():
     return [*describe("jaxlora", jaxlora, {}), *(" ".join(["jaxlora", name, *flags[name]]) for name in sorted(flags))]
 
 
+def callables():
+    """The pinned functions and methods, and the classes that users make."""
+    return re.findall(r"^ *(jaxlora[\w.]+)\(", PINNED.read_text(), re.MULTILINE)
+
+
+def section(thing, title):
+    found = re.search(rf"^{title}:\n((?:    .*\n?)+)", inspect.getdoc(thing) or "", re.MULTILINE)
+    return found[1] if found else ""
+
+
 def test_the_public_names_signatures_and_flags_are_those_pinned():
     pinned = PINNED.read_text().splitlines()
     assert [line for line in surface() if line in pinned or not line.startswith(" ")] == pinned
@@ -64,6 +78,21 @@ def test_the_reference_page_has_every_public_name():
     page = (DOCS / "api.md").read_text()
     modules = [jaxlora, *filter(inspect.ismodule, (getattr(jaxlora, name) for name in jaxlora.__all__))]
     assert not [name for module in modules for name in module.__all__ if f"{name}`" not in page]
+
+
+@pytest.mark.parametrize("name", callables())
+def test_help_gives_every_argument_and_an_example_that_fits_the_signatures(name):
+    thing = pkgutil.resolve_name(name)
+    entries = re.findall(r"^    ([\w*, ]+):", section(thing, "Args"), re.MULTILINE)
+    described = {word for entry in entries if entry[0] != " " for word in re.findall(r"\w+", entry)}
+    assert described == set(inspect.signature(thing).parameters) - {"self"}
+
+    examples = doctest.DocTestParser().get_examples(section(thing, "Example"))
+    assert examples, "There is no Example with a >>> line."
+    for node in ast.walk(ast.parse("".join(example.source for example in examples))):
+        if isinstance(node, ast.Call) and (path := re.fullmatch(r"jl(\.[\w.]+)", ast.unparse(node.func))):
+            called = inspect.signature(pkgutil.resolve_name("jaxlora" + path[1]))
+            called.bind(*node.args, **{keyword.arg: keyword.value for keyword in node.keywords})
 
 
 def test_importing_changes_no_settings_and_loads_no_torch():

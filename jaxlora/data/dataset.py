@@ -98,7 +98,18 @@ class Dataset(Summarised):
         return digest.hexdigest()
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """(training, validation), with `fraction` of the examples, and at least one, drawn for validation."""
+        """Hold out some examples, drawn at random, for validation.
+
+        Args:
+            fraction: The share to hold out, between 0 and 1. Each part gets at least one example.
+            seed: The same seed holds out the same examples.
+
+        Returns:
+            The training data and the validation data.
+
+        Example:
+            >>> training, held_out = data.split(0.1)
+        """
         check_number("fraction", fraction, above=0, below=1)
         check_number("seed", seed, whole=True, least=0)
         if len(self) < 2:

@@ -28,11 +28,28 @@ class Inspection:
     _facts: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for JSON."""
+        """Give the report's figures.
+
+        Returns:
+            A dict of plain values, ready for JSON.
+
+        Example:
+            >>> jl.inspect_data(data, tokenizer).to_dict()["lengths"]
+        """
         return copy.deepcopy(self._facts)
 
     def text(self, *, color: bool = False) -> str:
-        """The report for a terminal, with trained tokens in green, or else between « and »."""
+        """Write the report for a terminal.
+
+        Args:
+            color: Show trained tokens in green, instead of between « and ».
+
+        Returns:
+            The report as one string.
+
+        Example:
+            >>> print(jl.inspect_data(data, tokenizer).text(color=True))
+        """
         start, end = ("\x1b[4;32m", "\x1b[0m") if color else ("«", "»")
         lines = [printable(f"{name:<16}{value}") for name, value in self._rows()]
         if self._facts["samples"]:
@@ -105,9 +122,23 @@ def inspect_data(
     show: int = 3,
     **options: Any,
 ) -> Inspection:
-    """Report on `source`: a data set from `load_data`, or anything that `load_data` reads with `options`.
+    """Report what data will be trained as: its lengths, what was cut or dropped, duplicates and padding.
 
-    `validation` is a second source, or a fraction to split off with `seed`. `show` examples are printed.
+    Args:
+        source: A data set from `load_data`, or anything that `load_data` reads.
+        tokenizer: From `load_tokenizer`. Without one, examples are shown as token ids.
+        validation: A second source, or a fraction to split off. Its overlap with the training data is reported.
+        batch_size: The number of examples in an update, for measuring the padding.
+        layout: How updates are cut into micro-batches, for measuring the padding. The default is `Layout()`.
+        seed: Sets the split and the order in which examples are packed.
+        show: How many examples to print, with their trained tokens marked.
+        **options: Options of `load_data`, for a source that is not loaded yet.
+
+    Returns:
+        An `Inspection`, which prints as a report and gives its figures through `to_dict()`.
+
+    Example:
+        >>> print(jl.inspect_data("train.jsonl", tokenizer, validation=0.1, max_length=1024))
     """
     check_number("show", show, whole=True, least=0)
     if isinstance(source, Dataset) and options and isinstance(validation, Dataset | float | None):

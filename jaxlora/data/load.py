@@ -57,6 +57,12 @@ def load_data(
             several examples.
         cache: Keep the tokens of large files on disk for the next run.
         progress: Show a progress bar on a terminal when reading takes a while.
+
+    Returns:
+        A `Dataset` for `train`, `evaluate` or `batches`. Its `counts` say what was truncated, dropped or skipped.
+
+    Example:
+        >>> data = jl.load_data("train.jsonl", tokenizer, max_length=1024)
     """
     check_choice("overlong", overlong, ["truncate", "drop", "error", "split"])
     check_choice("labels", labels, ["answers", "last", "all"])
@@ -94,10 +100,28 @@ def load_inputs(
     keep_reasoning: bool = False,
     progress: bool = True,
 ) -> Dataset:
-    """Texts, conversations or records to score or embed: one sequence each, in order, with none left out.
+    """Read texts, conversations or records to score or embed.
 
-    Each is tokenised as an answer with the same content is in preference data. A list of strings is a list of texts;
-    to name several files, use `pathlib.Path`. The options are those of `load_data`.
+    Each is tokenised as an answer with the same content is in preference data. The options are those of `load_data`.
+
+    Args:
+        source: Anything that `load_data` reads. A list of strings is a list of texts; to name several files, use
+            `pathlib.Path`.
+        tokenizer: From `load_tokenizer`. Records that are already token ids need none.
+        max_length: The most tokens in a sequence, or None for no limit. A longer one has its end cut off.
+        columns: Your name for each field, such as `{"question": "Q", "answer": "A"}`.
+        system: A system prompt for each conversation that has none. It implies `chat`.
+        chat: Put a `prompt` string through the chat template, as a user's turn, instead of continuing it.
+        encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        text_as: Read each .txt or .md file as "lines", as one of the "documents", or as a "table".
+        keep_reasoning: Keep reasoning that the chat template leaves out.
+        progress: Show a progress bar on a terminal when reading takes a while.
+
+    Returns:
+        A `Dataset` for `score` or `embed`, with one sequence for each input, in order, and none left out.
+
+    Example:
+        >>> vectors = jl.embed(model, tokenizer, jl.data.load_inputs("texts.jsonl", tokenizer, max_length=512))
     """
     if isinstance(source, list | tuple):
         source = [{"text": each} if isinstance(each, str) else each for each in source]

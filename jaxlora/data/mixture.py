@@ -65,7 +65,18 @@ class Mixture(Dataset):
         return hashlib.sha256(" ".join(["mixture", *parts]).encode()).hexdigest()
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple[Dataset, Dataset]:
-        """Each source is split, so that no validation example is ever drawn for training."""
+        """Hold out some examples. Each source is split, so that no validation example is ever drawn for training.
+
+        Args:
+            fraction: The share of each source to hold out, between 0 and 1.
+            seed: The same seed holds out the same examples.
+
+        Returns:
+            The training data, with the same weights, and the validation data.
+
+        Example:
+            >>> training, held_out = jl.mix_data([chats, maths], [3, 1]).split(0.1)
+        """
         training, validation = zip(*(source.split(fraction, seed=seed) for source in self.sources), strict=True)
         return Mixture(training, self._weights), Mixture(validation, list(map(len, validation)))
 

@@ -39,17 +39,28 @@ def generate(
     seed: int = 0,
     batch_size: int = 16,
 ) -> Any:
-    """The new text for each prompt, in order. One prompt that is not in a list gives one answer.
+    """Write an answer to each prompt.
 
     Args:
-        tokenizer: With None, prompts and answers are lists of token ids.
-        prompts: Strings, which are continued as they stand; lists of messages, which go through the chat template;
-            or lists of token ids.
+        model: From `load_model`.
+        tokenizer: From `load_tokenizer`. With None, prompts and answers are lists of token ids.
+        prompts: Strings, which are continued as they stand; lists of messages, which go through the chat template; or
+            lists of token ids.
         adapter: One adapter, or a list with an adapter or None for each prompt.
+        max_new_tokens: The most tokens in an answer.
         temperature: 0 is greedy. Above 0 tokens are drawn, from those that `top_k` and then `top_p` leave.
+        top_k: Draw only from this many of the likeliest tokens. It needs a temperature above 0.
+        top_p: Draw only from the fewest likeliest tokens whose probabilities add up to this. It needs a temperature
+            above 0 too.
         stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
         seed: The same seed draws the same answers. Equal prompts in one call get different draws.
         batch_size: How many prompts are continued at once.
+
+    Returns:
+        A list with the new text for each prompt, in order. One prompt that is not in a list gives one answer.
+
+    Example:
+        >>> jl.generate(model, tokenizer, [{"role": "user", "content": "Name three rivers."}], adapter=adapter)
     """
     check_number("batch_size", batch_size, whole=True, least=1)
     listed, single = list_prompts(prompts)
@@ -77,9 +88,28 @@ def stream(
     stop_tokens: StopTokens = None,
     seed: int = 0,
 ) -> Iterator[Any]:
-    """The answer to one prompt in pieces, as it is made. Joined, they are what `generate` gives for the same options.
+    """Give the answer to one prompt in pieces, as it is made.
 
-    Without a tokenizer the pieces are token ids.
+    Args:
+        model: From `load_model`.
+        tokenizer: From `load_tokenizer`. With None, the prompt and the pieces are token ids.
+        prompt: A string, which is continued as it stands; a list of messages, which goes through the chat template; or
+            a list of token ids.
+        adapter: The adapter to answer with, or None for the base alone.
+        max_new_tokens: The most tokens in an answer.
+        temperature: 0 is greedy. Above 0 tokens are drawn, from those that `top_k` and then `top_p` leave.
+        top_k: Draw only from this many of the likeliest tokens. It needs a temperature above 0.
+        top_p: Draw only from the fewest likeliest tokens whose probabilities add up to this. It needs a temperature
+            above 0 too.
+        stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
+        seed: The same seed draws the same answer.
+
+    Returns:
+        An iterator over the pieces. Joined, they are what `generate` gives for the same options.
+
+    Example:
+        >>> for piece in jl.stream(model, tokenizer, "Once upon a time", adapter=adapter):
+        ...     print(piece, end="", flush=True)
     """
     listed, _ = list_prompts(prompt)
     if len(listed) != 1:

@@ -32,10 +32,21 @@ Reader = Callable[[Bound, jax.Array, Batch], jax.Array]
 def score(
     model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Adapter, progress: bool = False
 ) -> np.ndarray:
-    """Float32 scores [inputs] from a reward adapter, in order, each read at its input's last token.
+    """Rate each input with a reward adapter.
 
-    `inputs` is a list of texts, conversations or records, any source that `load_data` reads, or the result of
-    `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
+    Args:
+        model: From `load_model`.
+        tokenizer: From `load_tokenizer`. Inputs that are already tokenised need none.
+        inputs: A list of texts, conversations or records, any source that `load_data` reads, or the result of
+            `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
+        adapter: A reward adapter, such as `train` gives with `objective="reward"`.
+        progress: Show a progress bar.
+
+    Returns:
+        A float32 NumPy array [inputs] of scores, in order, each read at its input's last token.
+
+    Example:
+        >>> jl.score(model, tokenizer, [{"prompt": "2 + 2 =", "completion": " 4"}], adapter=reward)
     """
     check_scores(adapter)
     return _read_each(model, tokenizer, inputs, adapter, read_scores, progress)
@@ -50,9 +61,22 @@ def embed(
     pooling: str = "mean",
     progress: bool = False,
 ) -> np.ndarray:
-    """Float32 vectors [inputs, hidden]: the "mean" of each input's final hidden states, or the "last" one.
+    """Turn each input into one vector, made from the model's final hidden states.
 
-    `inputs` is as for `score`.
+    Args:
+        model: From `load_model`.
+        tokenizer: From `load_tokenizer`. Inputs that are already tokenised need none.
+        inputs: A list of texts, conversations or records, any source that `load_data` reads, or the result of
+            `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
+        adapter: The adapter to apply, or None for the base alone.
+        pooling: Take the "mean" of each input's final hidden states, or the "last" one.
+        progress: Show a progress bar.
+
+    Returns:
+        A float32 NumPy array [inputs, hidden], in order.
+
+    Example:
+        >>> vectors = jl.embed(model, tokenizer, ["A calm sea.", "A storm at night."])
     """
     check_choice("pooling", pooling, _POOLS)
     return _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], progress)

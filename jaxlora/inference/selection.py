@@ -41,10 +41,32 @@ def best_of_n(
     seed: int = 0,
     batch_size: int = 16,
 ) -> Any:
-    """A `Best` for each prompt, out of `n` answers drawn with `adapter`. The other options are those of `generate`.
+    """Draw `n` answers to each prompt, and keep the one that `reward` scores highest.
 
-    `reward` is a reward adapter for the same base, or a value function: anything with `score_many(vectors)`. A value
-    function is given `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on those.
+    Args:
+        model: From `load_model`.
+        tokenizer: From `load_tokenizer`.
+        prompts: Strings or lists of messages, as for `generate`. Token ids are refused.
+        reward: A reward adapter for the same base, or a value function: anything with `score_many(vectors)`. A value
+            function is given `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on
+            those.
+        n: How many answers to draw for each prompt.
+        adapter: The adapter that writes the answers, or None for the base alone.
+        max_new_tokens: The most tokens in an answer.
+        temperature: Higher gives more varied answers. It must be above 0 when `n` is more than 1.
+        top_k: Draw only from this many of the likeliest tokens. It needs a temperature above 0.
+        top_p: Draw only from the fewest likeliest tokens whose probabilities add up to this. It needs a temperature
+            above 0 too.
+        stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
+        seed: The same seed draws the same answers.
+        batch_size: How many answers are drawn at once.
+
+    Returns:
+        A list with a `Best` for each prompt, or one `Best` for a prompt that is not in a list. It has the winner's
+        `text` and `score`, and all the `answers` and `scores`.
+
+    Example:
+        >>> jl.best_of_n(model, tokenizer, "Once upon a time", adapter=adapter, reward=reward, n=4).text
     """
     check_number("n", n, whole=True, least=1)
     _check_reward(model, reward)

@@ -57,7 +57,14 @@ class Adapter(Summarised):
         return SCORE in self.weights and self.config.task_type == "SEQ_CLS"
 
     def tensors(self) -> dict[str, np.ndarray]:
-        """Host copies of the trainable tensors, by their names in a PEFT file."""
+        """Copy the trainable tensors to the host.
+
+        Returns:
+            A dict of NumPy arrays, by their names in a PEFT file.
+
+        Example:
+            >>> shapes = {name: array.shape for name, array in adapter.tensors().items()}
+        """
         host = jax.device_get(self.weights)
         return {
             entry.key: np.array(host[entry.site.name][entry.part][entry.index])
@@ -65,6 +72,14 @@ class Adapter(Summarised):
         }
 
     def parameter_count(self) -> int:
+        """Count the trainable parameters.
+
+        Returns:
+            The total size of `tensors()`. The zeros that pad `weights` are not counted.
+
+        Example:
+            >>> adapter.parameter_count()
+        """
         return sum(math.prod(entry.shape) for entry in entries(self.config, self.sites))
 
     def _summary(self) -> Mapping[str, object]:
@@ -159,9 +174,18 @@ def check_adapter(adapter: object) -> None:
 
 
 def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0) -> Adapter:
-    """A new adapter for a model from `load_model`, an NNX module or a pytree of parameters.
+    """Make a new adapter for a model.
 
-    By default it changes nothing until it is trained.
+    Args:
+        model: A model from `load_model`, an NNX module or a pytree of parameters.
+        config: The rank, the modules to adapt and so on. The default is `LoraConfig()`.
+        seed: Sets the random starting values.
+
+    Returns:
+        The adapter. By default it changes nothing until it is trained.
+
+    Example:
+        >>> adapter = jl.init_adapter(model, jl.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     """
     check_number("seed", seed, whole=True, least=0)
     config = checked_config(config)

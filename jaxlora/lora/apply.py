@@ -177,7 +177,18 @@ def _merge_site(frozen: Module, bound: Module, transposed: bool) -> dict[str, We
 
 
 def merge(model: Any, adapter: Adapter) -> Any:
-    """A copy of `model` with the adapter folded into its weights: added in float32, then rounded once."""
+    """Fold an adapter into its base's weights. The change is added in float32, then rounded once.
+
+    Args:
+        model: A model from `load_model`, an NNX module or a pytree of parameters.
+        adapter: An adapter for `model`. A reward adapter cannot be merged.
+
+    Returns:
+        A copy of `model` that needs no adapter. The original is not changed.
+
+    Example:
+        >>> jl.save_model(jl.merge(model, adapter), "merged")
+    """
     base = as_base(model)
     check_fits(base, adapter)
     if adapter.has_head:

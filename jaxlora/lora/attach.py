@@ -11,10 +11,19 @@ from jaxlora.lora.sites import Base
 
 
 def with_adapter(model: Any, adapter: Adapter, *, key: jax.Array | None = None) -> Any:
-    """A copy of your NNX module or parameter pytree that computes with `adapter`. Call it inside your loss.
+    """Apply an adapter to your own model. Call it inside your loss: it is pure, and works under jit and grad.
 
-    It is pure, and works under jit and grad. `key` turns on `lora_dropout`, and reseeds the module's own random
-    streams, which would otherwise repeat at every step.
+    Args:
+        model: Your NNX module or pytree of parameters. For a model from `load_model`, use `forward` instead.
+        adapter: An adapter for `model`.
+        key: A JAX random key. It turns on `lora_dropout`, and reseeds the module's own random streams, which would
+            otherwise repeat at every step.
+
+    Returns:
+        A copy of `model` that computes with `adapter`.
+
+    Example:
+        >>> logits = jl.with_adapter(classifier, adapter, key=key)(batch["x"])
     """
     from jaxlora.lora.nnx_layers import swap_layers  # NNX is slow to import.
 

@@ -17,9 +17,20 @@ logger = logging.getLogger("jaxlora")
 
 
 def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | None = None) -> Adapter:
-    """One adapter whose change to the base is the weighted sum of the changes of `adapters`. Weights default to 1.
+    """Add adapters together.
 
     The factors are set side by side, so the sum is exact and each module's rank is the sum of their ranks.
+
+    Args:
+        adapters: A list of adapters for one base. Their ranks, alphas and targets may differ. DoRA, `modules_to_save`
+            and reward heads are refused.
+        weights: A number for each adapter, which may be negative. They default to 1.
+
+    Returns:
+        One adapter whose change to the base is the weighted sum of the changes of `adapters`.
+
+    Example:
+        >>> both = jl.combine_adapters([maths, style], weights=[1.0, 0.5])
     """
     weights = _checked(adapters, weights)
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)

@@ -29,8 +29,28 @@ _HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the 
 class LoraConfig:
     """Which modules get an adapter, and of what kind. Fields and defaults are those of `peft.LoraConfig`.
 
-    >>> LoraConfig(r=16, lora_alpha=32, target_modules="all-linear").r
-    16
+    Args:
+        r: The rank. A matrix W becomes W + (lora_alpha / r) B A.
+        lora_alpha: Sets the scale of the adapter's change, which is lora_alpha / r.
+        lora_dropout: The rate of dropout on the adapter's input, in training only.
+        target_modules: A list of names or dotted suffixes, a regex for whole paths, or "all-linear", which leaves out
+            the head. None means q_proj and v_proj.
+        exclude_modules: A list or a regex of modules to leave out, even if they are targets.
+        layers_to_transform: The number of a layer to adapt, or a list of them. The default is all layers. It cannot go
+            with a string as `target_modules`.
+        layers_pattern: The name before a layer's number in a path, such as "layers", for `layers_to_transform`.
+        rank_pattern: Other ranks for some modules, as `{regex: rank}`. A regex is matched at the end of a path, and the
+            first match wins.
+        alpha_pattern: Other alphas for some modules, in the same form.
+        use_rslora: Make the scale lora_alpha / sqrt(r).
+        use_dora: Also learn the length of each output row, as DoRA does.
+        modules_to_save: A list of modules to train whole, such as `["lm_head", "norm"]`.
+        init_lora_weights: With True or "gaussian" a new adapter has no effect. With False it starts at random.
+        task_type: "SEQ_CLS" puts a scalar head in place of `lm_head`. None and "CAUSAL_LM" keep `lm_head`.
+
+    Example:
+        >>> jl.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear").r
+        16
     """
 
     r: int = 8
@@ -96,7 +116,14 @@ class LoraConfig:
         object.__setattr__(self, field, {key: _plain(value) for key, value in pattern.items()})
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON values."""
+        """Give the settings in a form that can be saved.
+
+        Returns:
+            A dict of the fields as JSON values.
+
+        Example:
+            >>> adapter.config.to_dict()
+        """
         return json.loads(self._json())
 
     def _json(self) -> str:

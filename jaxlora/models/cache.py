@@ -61,11 +61,20 @@ class Cache(Summarised):
 def prefill(
     model: Model, token_ids: Any, *, adapter: Adapters = None, capacity: int | None = None
 ) -> tuple[jax.Array, Cache]:
-    """Read prompts. Returns the float32 logits [rows, vocabulary] that follow each, and a cache for `decode_step`.
+    """Read prompts, to start a decoding loop of your own.
 
-    `token_ids` is [rows, T], a list of prompts of any lengths, or one prompt [T], whose logits are [vocabulary].
-    `adapter` is one adapter, or a list with an adapter or None for each row. `capacity` is how many tokens a row can
-    hold, its prompt included; the default leaves room for at least 256 more.
+    Args:
+        model: From `load_model`.
+        token_ids: An array [rows, T], a list of prompts of any lengths, or one prompt [T].
+        adapter: One adapter, or a list with an adapter or None for each row.
+        capacity: How many tokens a row can hold, its prompt included. The default leaves room for at least 256 more.
+
+    Returns:
+        The float32 logits [rows, vocabulary] that follow each prompt, and a cache for `decode_step`. For one prompt
+        [T], the logits are [vocabulary].
+
+    Example:
+        >>> logits, cache = jl.prefill(model, [[1, 5, 9], [1, 7]], adapter=adapter, capacity=64)
     """
     uneven = isinstance(token_ids, list | tuple) and all(np.ndim(row) == 1 for row in token_ids)
     if uneven and token_ids and not is_traced(token_ids):
@@ -87,11 +96,20 @@ def prefill(
 
 
 def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[jax.Array, Cache]:
-    """Add one token [rows] to each row. Returns the logits that follow it, and a new cache.
+    """Add one token to each row of a cache.
 
-    The cache given stays valid, so a search can branch from it, at the price of a copy. `donate=True` reuses its memory
-    instead, after which it cannot be used. Inside a compiled loop nothing is copied either way. A full cache is an
-    error; under jit, where nothing can be raised, it gives NaN logits.
+    Args:
+        cache: From `prefill` or an earlier step. A full cache is an error; under jit, where nothing can be raised, it
+            gives NaN logits.
+        token_ids: One token for each row, [rows]. For a cache of one row it may be a scalar.
+        donate: Reuse the memory of `cache`, after which it cannot be used. Otherwise it stays valid, so a search can
+            branch from it, at the price of a copy. Inside a compiled loop nothing is copied either way.
+
+    Returns:
+        The logits [rows, vocabulary] that follow the tokens, or [vocabulary] for a scalar, and a new cache.
+
+    Example:
+        >>> logits, cache = jl.decode_step(cache, logits.argmax(-1), donate=True)
     """
     if not isinstance(cache, Cache):
         raise InputError(f"Expected a cache from prefill, not a {type(cache).__name__}.")

@@ -206,9 +206,18 @@ def check_predicts_tokens(adapter: Adapter | None) -> None:
 
 
 def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> jax.Array:
-    """Float32 logits [..., T, vocabulary] for token ids [..., T]. Pure: it works under jit, grad and vmap.
+    """Compute the logits of the next token at every position. It is pure, and works under jit, grad and vmap.
 
-    Gradients reach the adapter only. Attention is causal, so padding on the right changes nothing before it.
+    Args:
+        model: From `load_model`.
+        token_ids: Token ids [..., T]. Attention is causal, so padding on the right changes nothing before it.
+        adapter: The adapter to apply, or None for the base alone. Gradients reach the adapter only.
+
+    Returns:
+        Float32 logits [..., T, vocabulary].
+
+    Example:
+        >>> logits = jl.forward(model, tokenizer.encode("Once upon a time"), adapter=adapter)
     """
     tokens = jnp.atleast_1d(check_tokens(model, token_ids))
     check_predicts_tokens(adapter)

@@ -98,6 +98,14 @@ class Model(Summarised):
         return dataclasses.replace(self, kernels=kind.choose(device, self.config.heads, self.dtype))
 
     def parameter_count(self) -> int:
+        """Count the model's parameters.
+
+        Returns:
+            The number of weights and biases. A head that is tied to the embedding is counted once.
+
+        Example:
+            >>> model.parameter_count()
+        """
         return sum(math.prod(array.shape) for module in self.weights.values() for array in module.values())
 
     @functools.cached_property

@@ -15,7 +15,18 @@ from jaxlora.stored_names import stored_as
 @stored_as(total="total", weight="weight", metrics="metrics")
 @struct.dataclass
 class Loss:
-    """Float32 sums over a batch. They are added over rows, micro-batches and devices, then divided by `weight` once."""
+    """What an objective returns: float32 sums over a batch.
+
+    They are added over rows, micro-batches and devices, then divided by `weight` once.
+
+    Args:
+        total: The sum of the losses, as a scalar.
+        weight: How many things the loss is a mean over: labels, pairs or examples.
+        metrics: Other scalar sums to report, by name. They are divided by `weight` too.
+
+    Example:
+        >>> loss = jl.objectives.Loss((errors**2).sum(), len(errors), metrics={"absolute": abs(errors).sum()})
+    """
 
     total: jax.Array
     weight: jax.Array  # How many things the loss is a mean over: labels, pairs or examples.

@@ -24,8 +24,15 @@ _DEFAULT_BETA = {"sigmoid": 0.1, "ipo": 0.1, "hinge": 0.1, "simpo": 2.0, "orpo":
 class DPO(Objective):
     """Train the policy itself on pairs. The loss is a mean over the pairs of a whole update.
 
-    "sigmoid", "ipo" and "hinge" compare the policy with the one that training started from. "simpo" and "orpo" need
-    no reference. `beta` defaults to 0.1, or 2 for SimPO; `gamma` is SimPO's target margin.
+    Args:
+        loss: "sigmoid", "ipo" and "hinge" compare the policy with the one that training started from. "simpo" and
+            "orpo" need no reference.
+        beta: Scales the log-probabilities into rewards or, for ORPO, weighs the odds term. It defaults to 0.1, or 2 for
+            SimPO.
+        gamma: SimPO's target margin. The other losses ignore it.
+
+    Example:
+        >>> run = jl.train(model, adapter, pairs, objective=jl.objectives.DPO(loss="ipo", beta=0.2))
     """
 
     kind: ClassVar[str] = "preference"

@@ -19,9 +19,15 @@ from jaxlora.objectives.ranking import bradley_terry
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reward(Objective):
-    """Bradley-Terry on the scores of each pair, less the pair's margin if the data gives one.
+    """Train a reward model on pairs. An adapter that has no scoring head gains one.
 
-    `center` adds that multiple of (chosen + rejected)^2, which keeps scores near zero.
+    The loss is Bradley-Terry on the scores of each pair, less the pair's margin if the data gives one.
+
+    Args:
+        center: Adds this multiple of (chosen + rejected)^2 to the loss, which keeps scores near zero.
+
+    Example:
+        >>> reward = jl.train(model, adapter, pairs, objective=jl.objectives.Reward(center=0.01)).adapter
     """
 
     kind: ClassVar[str] = "preference"

@@ -17,7 +17,11 @@ from jaxlora.objectives.logprobs import label_logprobs
 
 @dataclasses.dataclass(frozen=True)
 class SFT(Objective):
-    """Cross-entropy, as a mean over the labels of a whole update."""
+    """Supervised fine-tuning. The loss is cross-entropy, as a mean over the labels of a whole update.
+
+    Example:
+        >>> run = jl.train(model, adapter, data, objective=jl.objectives.SFT())  # The same as objective="sft".
+    """
 
     kind: ClassVar[str] = "sft"
 

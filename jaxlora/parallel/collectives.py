@@ -18,17 +18,40 @@ from jaxlora.parallel.group import Devices, Group
 
 
 def shard(tree: Any, *, devices: Devices = None) -> Any:
-    """Put slice `i` of each [ranks, ...] leaf on device `i`."""
+    """Put slice `i` of each [ranks, ...] leaf on device `i`.
+
+    Args:
+        tree: A pytree of arrays whose first axis has one slice for each device.
+        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
+
+    Returns:
+        The same values on the devices, ready for `all_reduce` and the other collectives.
+
+    Example:
+        >>> values = jl.parallel.shard({"w": np.arange(1.0, 9.0)})  # One number on each of 8 devices.
+    """
     return jax.device_put(tree, _group(tree, devices).stacked) if jax.tree.leaves(tree) else tree
 
 
 def all_reduce(
     tree: Any, op: str = "sum", *, method: str = "xla", devices: Devices = None, axis_name: str | None = None
 ) -> Any:
-    """Give every rank the "sum", "mean", "max" or "min" over ranks.
+    """Combine the values of all ranks, and give every rank the result. A rank is one device.
 
-    `method` is "xla" (the compiler's own), "ring" (reduce-scatter then all-gather between neighbours) or "ordered"
-    (gather, then combine in rank order).
+    Args:
+        tree: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard` places
+            it. With `axis_name`, each is one rank's own, with no extra axis.
+        op: Take the "sum", "mean", "max" or "min" over ranks.
+        method: "xla" (the compiler's own), "ring" (reduce-scatter then all-gather between neighbours) or "ordered"
+            (gather, then combine in rank order).
+        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
+        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
+
+    Returns:
+        A pytree with the shapes of `tree`, in which every rank holds the same result.
+
+    Example:
+        >>> jl.parallel.all_reduce(jl.parallel.shard(np.arange(1.0, 9.0)), "sum")  # 36 on each of 8 devices.
     """
     check_choice("op", op, axis.OPS)
     check_choice("method", method, axis.METHODS)
@@ -38,13 +61,42 @@ def all_reduce(
 def sync_gradients(
     gradients: Any, *, method: str = "xla", devices: Devices = None, axis_name: str | None = None
 ) -> Any:
-    """Give every rank the mean gradient. For ranks with unequal weights, `all_reduce` the sums and divide once."""
+    """Give every rank the mean gradient. For ranks with unequal weights, `all_reduce` the sums and divide once.
+
+    Args:
+        gradients: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard`
+            places it. With `axis_name`, each is one rank's own, with no extra axis.
+        method: "xla" (the compiler's own), "ring" (reduce-scatter then all-gather between neighbours) or "ordered"
+            (gather, then combine in rank order).
+        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
+        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
+
+    Returns:
+        A pytree with the shapes of `gradients`, in which every rank holds the mean.
+
+    Example:
+        >>> mean = jl.parallel.sync_gradients(jl.parallel.shard(gradients))
+    """
     check_choice("method", method, axis.METHODS)
     return _call(axis.all_reduce, gradients, ("mean", method), devices, axis_name)
 
 
 def broadcast(tree: Any, root: int = 0, *, devices: Devices = None, axis_name: str | None = None) -> Any:
-    """Give every rank the values of rank `root`."""
+    """Give every rank the values of rank `root`.
+
+    Args:
+        tree: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard` places
+            it. With `axis_name`, each is one rank's own, with no extra axis.
+        root: The rank to copy from, counted from 0.
+        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
+        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
+
+    Returns:
+        A pytree with the shapes of `tree`, in which every rank holds what `root` held.
+
+    Example:
+        >>> jl.parallel.broadcast(jl.parallel.shard(np.arange(1.0, 9.0)), root=2)  # 3 on each of 8 devices.
+    """
     if jax.tree.leaves(tree):
         ranks = _group(tree, devices).size if axis_name is None else jax.lax.axis_size(axis_name)
         check_number("root", root, whole=True, least=0, below=ranks)
@@ -52,7 +104,20 @@ def broadcast(tree: Any, root: int = 0, *, devices: Devices = None, axis_name: s
 
 
 def all_gather(tree: Any, *, devices: Devices = None, axis_name: str | None = None) -> Any:
-    """Give every rank the values of all ranks: from the host, [ranks, ...] becomes [ranks, ranks, ...]."""
+    """Give every rank the values of all ranks.
+
+    Args:
+        tree: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard` places
+            it. With `axis_name`, each is one rank's own, with no extra axis.
+        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
+        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
+
+    Returns:
+        A pytree whose arrays have one more axis: from the host, [ranks, ...] becomes [ranks, ranks, ...].
+
+    Example:
+        >>> jl.parallel.all_gather(jl.parallel.shard(np.arange(8.0)))  # Its shape is [8, 8].
+    """
     return _call(axis.all_gather, tree, (), devices, axis_name)
 
 

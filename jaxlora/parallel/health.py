@@ -30,7 +30,18 @@ class Health:
 
 
 def probe(devices: Sequence[Any] | None = None, *, timeout: float = 30.0) -> list[Health]:
-    """Have each local device compute a small product, and check the answer. One that hangs fails after `timeout` s."""
+    """Have each device compute a small product, and check the answer.
+
+    Args:
+        devices: A list of this process's devices. The default is all of them.
+        timeout: The seconds after which a device that hangs counts as failed.
+
+    Returns:
+        A report for each device, with its `device`, whether it is `ok`, its `problem` or None, and the `seconds` taken.
+
+    Example:
+        >>> broken = [each.device for each in jl.parallel.probe() if not each.ok]
+    """
     devices = jax.local_devices() if devices is None else devices
     found = [Health(device, timeout, f"no answer in {timeout:g} s") for device in devices]
 
@@ -65,7 +76,19 @@ def within(seconds: float, work: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def simulate_failure(*devices: Any) -> Iterator[None]:
-    """Within the block, these devices fail their probe, and jaxlora's work on them raises JAX's runtime error."""
+    """Make devices seem broken within a `with` block, to rehearse recovery.
+
+    Args:
+        *devices: Devices from `jax.devices()`.
+
+    Returns:
+        A context manager. Within it these devices fail their probe, and jaxlora's work on them raises JAX's runtime
+        error.
+
+    Example:
+        >>> with jl.parallel.simulate_failure(jax.devices()[0]):
+        ...     assert not jl.parallel.probe()[0].ok
+    """
     _simulated.extend(devices)
     try:
         yield

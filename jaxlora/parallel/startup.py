@@ -21,7 +21,16 @@ _MOST_SECONDS = 10**7
 
 
 def use_cpu_devices(count: int) -> None:
-    """Split the CPU into `count` virtual devices, which share its cores. With a GPU or TPU in use it has no effect."""
+    """Split the CPU into virtual devices, which share its cores. With a GPU or TPU in use it has no effect.
+
+    Call it before any other use of JAX.
+
+    Args:
+        count: How many devices to make, from 1 to 1024.
+
+    Example:
+        >>> jl.parallel.use_cpu_devices(8)
+    """
     check_number("devices", count, whole=True, least=1, most=_MOST_CPU_DEVICES)
     if not _started():
         jax.config.update("jax_num_cpu_devices", count)
@@ -36,6 +45,9 @@ def use_deterministic_kernels() -> None:
     """Call it before any other use of JAX, for `reproducible` to give the same bits from one process to the next.
 
     It turns on XLA's deterministic GPU kernels, and gives the CPU one number of threads for up to eight devices.
+
+    Example:
+        >>> jl.parallel.use_deterministic_kernels()
     """
     _fix_cpu_threads()
     _use_deterministic_gpu()
@@ -80,10 +92,19 @@ def start_distributed(
 ) -> None:
     """Join the other processes of one job. Call it in each of them, before any other use of JAX.
 
-    `coordinator` is the "host:port" of process 0. What is left out comes from JAX_COORDINATOR_ADDRESS,
-    JAX_NUM_PROCESSES and JAX_PROCESS_ID; then from MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK, as torchrun sets
-    them; then from what JAX detects (Slurm, Open MPI, Kubernetes, Cloud TPU). The processes that a launcher starts on
-    one host share its GPUs equally. When a peer has been silent for `timeout` seconds, a process exits with code 1.
+    What is left out comes from JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID; then from MASTER_ADDR,
+    MASTER_PORT, WORLD_SIZE and RANK, as torchrun sets them; then from what JAX detects (Slurm, Open MPI, Kubernetes,
+    Cloud TPU). The processes that a launcher starts on one host share its GPUs equally.
+
+    Args:
+        coordinator: The "host:port" of process 0.
+        processes: The number of processes in the job.
+        process_id: This process's number, counted from 0.
+        timeout: When a peer has been silent for this many seconds, the process exits with code 1.
+        start_timeout: How many seconds to wait for all the processes to join.
+
+    Example:
+        >>> jl.parallel.start_distributed(coordinator="host0:1234", processes=2, process_id=rank)
     """
     if jax.distributed.is_initialized():
         return

@@ -30,11 +30,26 @@ class Run(Summarised):
         return self._adapter()
 
     def stop(self) -> None:
-        """From a callback: save and end the run after this update."""
+        """From a callback: save and end the run after this update.
+
+        Example:
+            >>> jl.train(model, adapter, data, callbacks=[lambda run: run.stop() if run.step == 10 else None])
+        """
         self._stopping = True
 
     def plot(self, metric: str = "loss", *, ax: Any = None) -> Any:
-        """Draw a column of the history, with its validation values, and return the matplotlib axes."""
+        """Draw a column of the history against the step, with its validation values. It needs matplotlib.
+
+        Args:
+            metric: The column's name, such as "loss" or "grad_norm".
+            ax: The matplotlib axes to draw on. The default is a new figure.
+
+        Returns:
+            The matplotlib axes.
+
+        Example:
+            >>> run.plot("loss")
+        """
         try:
             from matplotlib import pyplot, ticker
         except ImportError as error:

@@ -13,7 +13,45 @@ from jaxlora.files import PathLike
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """How to train. A step is one optimiser update over `batch_size` examples; docs/training.md has each field."""
+    """How to train. A step is one optimiser update over `batch_size` examples; docs/training.md has more detail.
+
+    Args:
+        epochs: How many times to go through the data. It is one when `steps` is not given either.
+        steps: The number of updates, in place of `epochs`.
+        batch_size: The number of examples in an update, on all devices together.
+        seed: Sets the order of each epoch, dropout and a new reward head.
+        shuffle: Draw a new order for each epoch.
+        learning_rate: AdamW's peak rate.
+        schedule: "constant", or "cosine" or "linear", which decay to 0.
+        warmup: How long the rate takes to rise from 0: a number of steps or, below 1, a share of the run.
+        weight_decay: AdamW's weight decay.
+        betas: AdamW's two decay rates for its moments.
+        epsilon: The small number in AdamW's denominator.
+        lr_ratio: How many times faster the B matrices learn than everything else, as in LoRA+.
+        max_grad_norm: The whole update's gradient is clipped to this norm. None turns clipping off.
+        max_skipped: An update that is not finite is skipped. This many in a row fail the run.
+        eval_every: The steps between evaluations of `eval_data`. None evaluates after each epoch.
+        patience: Stop after this many evaluations without improvement. The result is then the best adapter.
+        min_delta: How much an evaluation must beat the best loss by to count as an improvement.
+        out: The folder for the adapter, checkpoints and metrics, from which the run can resume. None writes nothing.
+        save_every: The steps between checkpoints. None saves every five minutes.
+        keep: How many checkpoints to keep besides the best.
+        devices: A number of devices in each process, or a list of devices. None uses all.
+        reproducible: Give the same bytes on any number of devices. Call `jaxlora.parallel.use_deterministic_kernels`
+            before any other use of JAX.
+        all_reduce: How devices exchange gradients: "xla" or "ring".
+        remat: What the backward pass recomputes to save memory: "none", all but the products ("matmuls"), or "full".
+            For this and the next two, None chooses a value that fits the device's memory.
+        row_length: The usual number of tokens in a row of a micro-batch. A longer example gets a longer row.
+        rows_per_device: The number of rows that each device takes at once.
+        progress: Show a progress bar.
+        tensorboard: Write TensorBoard event files in the folder "tensorboard" inside `out`.
+        hang_timeout: End the run after this many seconds without a sign of life. None means 30 minutes, or no limit
+            for a single process on a CPU.
+
+    Example:
+        >>> config = jl.TrainConfig(epochs=3, learning_rate=1e-4, schedule="cosine", warmup=0.05, out="runs/a")
+    """
 
     epochs: float | None = None  # One, when `steps` is not given either.
     steps: int | None = None
@@ -100,7 +138,14 @@ class TrainConfig:
             check_number("devices", self.devices, whole=True, least=1)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as JSON values that `TrainConfig(**values)` takes back. Listed devices become their number."""
+        """Give the settings in a form that can be saved.
+
+        Returns:
+            A dict of JSON values that `TrainConfig(**values)` takes back. Listed devices become their number.
+
+        Example:
+            >>> jl.TrainConfig(epochs=3).to_dict()
+        """
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return values | {
             "betas": list(self.betas),

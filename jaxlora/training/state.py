@@ -64,9 +64,21 @@ def init_state(
     optimizer: optax.GradientTransformation | None = None,
     accumulate: int = 1,
 ) -> TrainState:
-    """The state before the first `train_step`. The optimiser steps once in `accumulate` calls.
+    """Prepare your own training loop over `train_step`.
 
-    Of `config`, the optimiser's settings, `seed` and `remat` apply, and `steps` gives the length of the schedule.
+    Args:
+        model: From `load_model`. With your own objective, it may be any pytree or NNX module.
+        adapter: The adapter to start from. It is not changed.
+        config: Of this, the optimiser's settings, `seed` and `remat` apply, and `steps` gives the schedule's length.
+        objective: "sft", "dpo", "reward", an object from `jaxlora.objectives`, or your own function.
+        optimizer: An optax transformation in place of AdamW.
+        accumulate: The optimiser steps once in this many calls of `train_step`.
+
+    Returns:
+        The `TrainState` before the first `train_step`.
+
+    Example:
+        >>> state = jl.init_state(model, adapter, jl.TrainConfig(learning_rate=1e-3), accumulate=2)
     """
     config = checked_config(config)
     check_number("accumulate", accumulate, whole=True, least=1)
@@ -91,9 +103,20 @@ def train_step(
 ) -> tuple[TrainState, Stats]:
     """Take in one micro-batch, and update the adapter if that is due. It is pure, compiled, and donates nothing.
 
-    For a model from `load_model`, `batch` is a `Batch` or token ids [B, T] without padding, in which every token but
-    the first is a label. For another model it is whatever the objective reads. `update` says whether the optimiser
-    steps now, in place of counting to `accumulate`. Inside `jax.pmap`, give `axis_name`.
+    Args:
+        model: The model that `init_state` was given.
+        state: From `init_state` or the last `train_step`.
+        batch: For a model from `load_model`, a `Batch` or token ids [B, T] without padding, in which every token but
+            the first is a label. For another model it is whatever the objective reads.
+        update: Whether the optimiser steps now. None counts the calls up to `accumulate` instead.
+        axis_name: Inside `jax.pmap`, the name of the mapped axis.
+
+    Returns:
+        The new state, whose `adapter` is the one trained so far, and statistics: `loss` (the mean over the update so
+        far), `stepped`, `skipped`, `grad_norm` and this micro-batch's `metrics`.
+
+    Example:
+        >>> state, stats = jl.train_step(model, state, token_ids)
     """
     if not isinstance(state, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
@@ -173,7 +196,15 @@ def _train_step(model: Any, state: TrainState, batch: Any, due: Any, axis_name: 
 
 
 def save_state(state: TrainState, folder: PathLike) -> None:
-    """Write `state`, atomically and with checksums. An earlier one in `folder` is replaced."""
+    """Write the state of your own loop, atomically and with checksums, for `load_state` to read.
+
+    Args:
+        state: From `init_state` or `train_step`.
+        folder: Where to write. An earlier state there is replaced.
+
+    Example:
+        >>> jl.save_state(state, "state")
+    """
     if not isinstance(state, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
     arrays = store.flatten({"learner": state.learner, "pending": state.pending, "start": state.reference})
@@ -181,9 +212,18 @@ def save_state(state: TrainState, folder: PathLike) -> None:
 
 
 def load_state(folder: PathLike, like: TrainState) -> TrainState:
-    """The state in `folder`. `like` comes from `init_state` with the same arguments, and says what to expect.
+    """Read the state of your own loop.
 
-    A checkpoint that `train` wrote gives its adapter and optimiser state, with nothing accumulated.
+    Args:
+        folder: What `save_state` wrote, or a checkpoint that `train` wrote. A checkpoint gives its adapter and
+            optimiser state, with nothing accumulated.
+        like: A state from `init_state` with the same arguments as the saved one. It says what to expect.
+
+    Returns:
+        The saved `TrainState`, ready for `train_step`.
+
+    Example:
+        >>> state = jl.load_state("state", jl.init_state(model, adapter, config))
     """
     if not isinstance(like, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(like).__name__}.")

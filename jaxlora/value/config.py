@@ -7,7 +7,25 @@ from jaxlora.errors import check_choice, check_number
 
 @dataclasses.dataclass(frozen=True)
 class ValueConfig:
-    """`method` is "dense" (Adam on every weight), "span" (see `jaxlora.value.training`) or "auto" (the faster)."""
+    """The settings of a value function.
+
+    Args:
+        hidden_dim: The width of a sample once it is pooled to one vector.
+        pooling: "mean" averages a sample over its tokens. "adaptive" flattens a latent of any size and averages it in
+            `hidden_dim` windows.
+        members: The number of networks in the ensemble.
+        buffer_size: How many of the latest ratings are kept. Half as many preferences are kept beside them.
+        steps: The number of Adam steps for each rating.
+        pairs_per_step: How many pairs each member learns from in each step.
+        learning_rate: Adam's learning rate.
+        min_samples: How many samples must be held before `is_ready()` is true.
+        method: "dense" runs Adam on every weight. "span" trains the first layer in the span of the buffered samples
+            (see `jaxlora.value.training`). "auto" takes the faster, which is "span" if `hidden_dim` is at least twice
+            `buffer_size`.
+
+    Example:
+        >>> config = jl.value.ValueConfig(512, members=5)
+    """
 
     hidden_dim: int
     _: dataclasses.KW_ONLY

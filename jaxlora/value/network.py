@@ -68,6 +68,14 @@ class ValueState(Summarised):
     config: ValueConfig = struct.field(pytree_node=False)
 
     def parameter_count(self) -> int:
+        """Count the weights.
+
+        Returns:
+            The number of parameters in all the members of the ensemble together.
+
+        Example:
+            >>> taste.state.parameter_count()
+        """
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
 
     def _summary(self) -> dict[str, object]:
@@ -82,7 +90,18 @@ class ValueState(Summarised):
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_state(config: ValueConfig, key: jax.Array) -> ValueState:
-    """An untrained ensemble whose members start from different weights."""
+    """Make an untrained ensemble whose members start from different weights.
+
+    Args:
+        config: A `ValueConfig`.
+        key: A JAX random key, which sets the starting weights.
+
+    Returns:
+        The state that `update`, `score` and the other functions in `jaxlora.value` take.
+
+    Example:
+        >>> state = jl.value.init_state(jl.value.ValueConfig(512), jax.random.key(0))
+    """
     blank = jnp.zeros(config.hidden_dim, jnp.float32)
     params = jax.vmap(Member(config.hidden_dim).init, (0, None))(jax.random.split(key, config.members), blank)["params"]
     moments = optax.adam(config.learning_rate).init(params if config.method == "dense" else later_layers(params))

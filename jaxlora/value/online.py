@@ -32,11 +32,17 @@ _RATINGS_A_ROUND = 10
 class OnlineValueFunction(Summarised):
     """A model of one person's taste that learns from each rating as it is given.
 
-    A sample is an array [D], [T, D] or [1, T, D], averaged over T. `settings` are the fields of `ValueConfig`.
+    A sample is an array [D], [T, D] or [1, T, D] from NumPy, JAX or torch. It is averaged over its T tokens.
 
-    >>> taste = OnlineValueFunction(5120)
-    >>> taste.train_on(embedding, reward=4)  # doctest: +SKIP
-    >>> steered = taste.ascend(prompt_embedding)  # doctest: +SKIP
+    Args:
+        hidden_dim: D, the width of a sample.
+        seed: Sets the starting weights and the pairs that are drawn for training.
+        **settings: Any fields of `jaxlora.value.ValueConfig` except `pooling`, such as `members` or `buffer_size`.
+
+    Example:
+        >>> taste = jl.OnlineValueFunction(5120)
+        >>> taste.train_on(embedding, reward=4)
+        >>> steered = taste.ascend(prompt_embedding)
     """
 
     _pooling = "mean"
@@ -73,20 +79,59 @@ class OnlineValueFunction(Summarised):
         return jax.device_get(self._state.params)
 
     def parameter_count(self) -> int:
+        """Count the weights.
+
+        Returns:
+            The number of parameters in all the members of the ensemble together.
+
+        Example:
+            >>> taste.parameter_count()
+        """
         return self._state.parameter_count()
 
     def is_ready(self) -> bool:
-        """Whether the buffer holds `min_samples` samples, or is full. A preference counts as two."""
+        """Say whether there has been enough feedback to use the scores.
+
+        Returns:
+            True if the buffer holds `min_samples` samples, or is full. A preference counts as two.
+
+        Example:
+            >>> taste.is_ready()
+        """
         held = len(self.buffer_c) + 2 * len(self.preferences)
         return held >= min(self.config.min_samples, self.config.buffer_size)
 
     def train_on(self, sample: Any, reward: Any, *, mask: Any = None) -> float | None:
-        """Keep a rating and train. Returns the mean loss, or None while there are no two different rewards."""
+        """Keep a rating, and train on the feedback in the buffer.
+
+        Args:
+            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+            reward: A number on any scale, where higher is better. Only the order of the rewards counts.
+            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+        Returns:
+            The mean loss, or None while there are no two different rewards and no preference to learn from.
+
+        Example:
+            >>> loss = taste.train_on(embedding, reward=4)
+        """
         new = Feedback([host_features(self.config, sample, mask)], [host_reward(reward, "reward")], [])
         return self._learn((self._feedback() + new).latest(self.config.buffer_size), [sample])
 
     def train_on_pair(self, better: Any, worse: Any, *, masks: Sequence[Any] | None = None) -> float | None:
-        """Keep "`better` beats `worse`", which says nothing about any other sample, and train."""
+        """Keep the preference "`better` beats `worse`", which says nothing about any other sample, and train.
+
+        Args:
+            better: The sample that was preferred.
+            worse: The other sample. The two must differ once they are pooled.
+            masks: A mask or None for each of the two.
+
+        Returns:
+            The mean loss.
+
+        Example:
+            >>> loss = taste.train_on_pair(liked, disliked)
+        """
         winner, loser = self._pool_each([better, worse], masks)
         if np.array_equal(winner, loser):
             raise InputError("better and worse are the same once pooled. Give two different samples.")
@@ -96,9 +141,20 @@ class OnlineValueFunction(Summarised):
     def train_on_many(
         self, samples: Iterable[Any], rewards: Iterable[Any], *, masks: Any = None, rounds: int | None = None
     ) -> float | None:
-        """Train on a rated set, all of it even if it outgrows the buffer. Returns the last round's loss.
+        """Train on a rated set, all of it even if it outgrows the buffer.
 
-        A round is the training of one `train_on`. The default is one round for every ten samples.
+        Args:
+            samples: A list of samples of any lengths, or an array whose first axis runs over the samples.
+            rewards: A number for each sample, where higher is better.
+            masks: A mask or None for each sample.
+            rounds: How long to train. A round is the training of one `train_on`. The default is one round for every ten
+                samples.
+
+        Returns:
+            The last round's mean loss, or None while there are no two different rewards and no preference.
+
+        Example:
+            >>> loss = taste.train_on_many(embeddings, ratings)
         """
         given = samples if hasattr(samples, "shape") else _listed(samples, "samples")
         features = self._pool_each(given, masks)
@@ -111,36 +167,115 @@ class OnlineValueFunction(Summarised):
         return self._learn(feedback, given if isinstance(given, list) else [given], rounds)
 
     def score(self, sample: Any, *, mask: Any = None) -> float:
-        """Higher is better. The samples last trained on average 0."""
+        """Predict how much one sample will be liked.
+
+        Args:
+            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+        Returns:
+            The mean of the members' scores, where higher is better. The samples last trained on average 0.
+
+        Example:
+            >>> taste.score(embedding)
+        """
         return float(self._member_scores([host_features(self.config, sample, mask)]).mean(0)[0])
 
     def score_many(self, samples: Iterable[Any], *, masks: Any = None) -> np.ndarray:
-        """Scores [N] of a list of samples, of any lengths, or of an array whose first axis runs over samples."""
+        """Predict how much each of several samples will be liked.
+
+        Args:
+            samples: A list of samples of any lengths, or an array whose first axis runs over the samples.
+            masks: A mask or None for each sample.
+
+        Returns:
+            A NumPy array [N] with the `score` of each sample, in order.
+
+        Example:
+            >>> scores = taste.score_many(candidates)
+        """
         return self._member_scores(self._pool_each(samples, masks)).mean(0)
 
     def rank(self, samples: Iterable[Any], *, masks: Any = None) -> list[int]:
-        """The positions of `samples`, the best first."""
+        """Order samples by their scores.
+
+        Args:
+            samples: A list of samples of any lengths, or an array whose first axis runs over the samples.
+            masks: A mask or None for each sample.
+
+        Returns:
+            The positions of `samples`, the best first.
+
+        Example:
+            >>> best = candidates[taste.rank(candidates)[0]]
+        """
         return np.argsort(-self.score_many(samples, masks=masks), kind="stable").tolist()
 
     def uncertainty(self, sample: Any, *, mask: Any = None) -> float:
-        """The standard deviation of the members' scores."""
+        """Measure how much the members of the ensemble disagree about a sample.
+
+        Args:
+            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+        Returns:
+            The standard deviation of the members' scores.
+
+        Example:
+            >>> taste.uncertainty(embedding)
+        """
         return float(self._member_scores([host_features(self.config, sample, mask)]).std())
 
     def most_informative_pair(self, samples: Iterable[Any], *, masks: Any = None) -> tuple[int, int]:
-        """The positions of the two samples whose order would say most about which members are right."""
+        """Choose the comparison that is most worth asking a person for.
+
+        Args:
+            samples: Two or more samples, in a list or along the first axis of an array.
+            masks: A mask or None for each sample.
+
+        Returns:
+            The positions of the two samples whose order would say most about which members are right.
+
+        Example:
+            >>> first, second = taste.most_informative_pair(candidates)
+        """
         scores = self._member_scores(self._pool_each(samples, masks)).astype(np.float64)
         if scores.shape[1] < 2:
             raise InputError(f"A pair needs at least 2 samples; there are {scores.shape[1]}.")
         return most_informative_pair(scores)
 
     def gradient(self, sample: Any, *, mask: Any = None) -> np.ndarray:
-        """The score's gradient, shaped like `sample`, damped by how well the members' gradients agree."""
+        """Find the direction in which a sample's score rises fastest.
+
+        Args:
+            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+        Returns:
+            The score's gradient, shaped like `sample`, damped by how well the members' gradients agree.
+
+        Example:
+            >>> direction = taste.gradient(embedding)
+        """
         return np.array(steering.gradient(self._state, host_array(sample, "sample"), mask=host_mask(mask)))
 
     def ascend(
         self, sample: Any, *, mask: Any = None, steps: int = 10, max_displacement: float | None = None
     ) -> np.ndarray:
-        """`sample` moved uphill by at most `max_displacement` (Euclidean; default: a tenth of its norm)."""
+        """Move a sample uphill, towards a higher score.
+
+        Args:
+            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+            steps: How many steps to try.
+            max_displacement: The furthest it may move, as a Euclidean distance. The default is a tenth of its norm.
+
+        Returns:
+            A new array shaped like `sample`, whose score is no lower. Skipped tokens are not moved.
+
+        Example:
+            >>> steered = taste.ascend(embedding, max_displacement=1.0)
+        """
         check_number("steps", steps, whole=True, least=0, most=INT32_MAX)
         start, weights, cap = self._neighbourhood(sample, mask, max_displacement)
         return np.array(steering.ascend(self._state, start, mask=weights, steps=steps, max_displacement=cap))
@@ -154,10 +289,21 @@ class OnlineValueFunction(Summarised):
         max_displacement: float | None = None,
         seed: int = 0,
     ) -> Any:
-        """The best of `n` candidates.
+        """Score several candidates and keep the best.
 
-        They are `source(0)` to `source(n - 1)` if `source` is a function. If it is a sample, they are the sample and
-        random points `max_displacement` away from it. If it is a list of arrays, they are those.
+        Args:
+            source: Where the candidates come from. If it is a function, they are `source(0)` to `source(n - 1)`. If it
+                is a sample, they are the sample and random points around it. If it is a list of arrays, they are those.
+            n: The number of candidates. A list is searched whole, whatever `n` is.
+            mask: One mask for all the candidates, as in `score`.
+            max_displacement: How far the random points are from the sample. The default is a tenth of its norm.
+            seed: Sets the random points.
+
+        Returns:
+            The candidate with the highest score.
+
+        Example:
+            >>> best = taste.search(embedding, n=32, max_displacement=1.0)
         """
         check_number("n", n, whole=True, least=1)
         check_number("seed", seed, whole=True, least=0)
@@ -178,7 +324,14 @@ class OnlineValueFunction(Summarised):
         return max(candidates, key=lambda candidate: self.score(candidate, mask=mask))
 
     def save(self, path: PathLike) -> None:
-        """Write everything to the folder `path`, replacing an earlier save only once the new one is whole."""
+        """Write the weights, buffers and settings, for `load` to read.
+
+        Args:
+            path: The folder to write. An earlier save there is replaced only once the new one is whole.
+
+        Example:
+            >>> taste.save("taste")
+        """
         feedback, width = self._feedback(), self.config.hidden_dim
         arrays = {
             **store.flatten(self._state),
@@ -196,7 +349,17 @@ class OnlineValueFunction(Summarised):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """The function saved in `path`. It goes on exactly as the original would have; damage raises StorageError."""
+        """Read a value function that was saved by the same class.
+
+        Args:
+            path: The folder that `save` wrote. A damaged one raises `StorageError`.
+
+        Returns:
+            The value function, which goes on exactly as the original would have.
+
+        Example:
+            >>> taste = jl.OnlineValueFunction.load("taste")
+        """
         arrays, metadata = store.load(path, kind=_KIND, version=_VERSION)
         settings = metadata["config"]
         pooling = settings.pop("pooling")
@@ -286,7 +449,19 @@ class OnlineValueFunction(Summarised):
 
 
 class LatentValueFunction(OnlineValueFunction):
-    """A value function of latents of any shape and size, flattened and averaged in `hidden_dim` windows."""
+    """A value function of latents of any shape and size, flattened and averaged in `hidden_dim` windows.
+
+    It has the methods of `OnlineValueFunction`, but a latent takes no mask.
+
+    Args:
+        hidden_dim: How many numbers each latent is reduced to.
+        seed: Sets the starting weights and the pairs that are drawn for training.
+        **settings: Any fields of `jaxlora.value.ValueConfig` except `pooling`, such as `members` or `buffer_size`.
+
+    Example:
+        >>> taste = jl.LatentValueFunction()
+        >>> taste.train_on(latent, reward=4)
+    """
 
     _pooling = "adaptive"
 

@@ -11,18 +11,54 @@ DEFAULT_REACH = 0.1  # How far a sample may be moved, as a share of its own norm
 
 
 def member_scores(state: ValueState, sample: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-    """Each member's score [members]."""
+    """Score a sample with each member of the ensemble. It works under jit, grad and vmap.
+
+    Args:
+        state: A value function's `state`, or a state from `init_state` or `update`.
+        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+    Returns:
+        Each member's score, as an array [members].
+
+    Example:
+        >>> spread = jl.value.member_scores(taste.state, embedding).std()
+    """
     return score_features(state, pool(state.config, sample, mask))
 
 
 def score(state: ValueState, sample: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-    """The mean of the members' scores. A lead of d means odds of e^d of being preferred."""
+    """Score a sample. It works under jit, grad and vmap.
+
+    Args:
+        state: A value function's `state`, or a state from `init_state` or `update`.
+        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+    Returns:
+        The mean of the members' scores, as a scalar. A lead of d means odds of e^d of being preferred.
+
+    Example:
+        >>> jl.value.score(taste.state, embedding)
+    """
     return member_scores(state, sample, mask=mask).mean()
 
 
 @jax.jit
 def gradient(state: ValueState, sample: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-    """The gradient of `score`, shaped like `sample`, times the members' agreement, which is between 0 and 1."""
+    """Find the direction in which a sample's score rises fastest. It works under jit, grad and vmap.
+
+    Args:
+        state: A value function's `state`, or a state from `init_state` or `update`.
+        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+
+    Returns:
+        The gradient of `score`, shaped like `sample`, times the members' agreement, which is between 0 and 1.
+
+    Example:
+        >>> direction = jl.value.gradient(taste.state, embedding)
+    """
     direction, agreement = _consensus(state, jnp.asarray(sample, jnp.float32), mask)
     return agreement * direction
 
@@ -36,9 +72,23 @@ def ascend(
     steps: int = 10,
     max_displacement: ArrayLike | None = None,
 ) -> jax.Array:
-    """`sample` moved uphill by a Euclidean distance of at most `max_displacement`. Its score never falls.
+    """Move a sample uphill, towards a higher score.
 
-    Each step covers its share of that distance times the members' agreement. One that overshoots is undone and halved.
+    Each step covers its share of `max_displacement` times the members' agreement. One that overshoots is undone and
+    halved.
+
+    Args:
+        state: A value function's `state`, or a state from `init_state` or `update`.
+        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
+        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+        steps: How many steps to try.
+        max_displacement: The furthest it may move, as a Euclidean distance. The default is a tenth of its norm.
+
+    Returns:
+        The moved sample, in the same shape. Its score never falls.
+
+    Example:
+        >>> steered = jl.value.ascend(taste.state, embedding, max_displacement=1.0)
     """
     start = jnp.asarray(sample, jnp.float32)
     cap = reach(start, mask) if max_displacement is None else max_displacement

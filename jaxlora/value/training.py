@@ -24,10 +24,20 @@ _STANDARD_SPREAD = 0.15  # The first layer starts as if the features were centre
 
 @jax.jit
 def update(state: ValueState, features: jax.Array, count: jax.Array, pairs: jax.Array) -> tuple[ValueState, jax.Array]:
-    """Train on the first `count` rows of `features` [rows, hidden_dim]; the rest are padding, which keeps one shape.
+    """Train the ensemble on ranked pairs of samples.
 
-    `pairs` [steps, members, pairs a step, 2] holds row numbers, the better first. Returns the new state and the mean
-    loss over the steps, which is NaN if a pair is out of range or training diverged.
+    Args:
+        state: From `init_state` or an earlier `update`. It is not changed.
+        features: The pooled samples, as an array [rows, hidden_dim].
+        count: How many rows, from the first, hold samples. The rest are padding, which keeps one shape.
+        pairs: An array [steps, members, pairs a step, 2] of row numbers, the better of each pair first.
+
+    Returns:
+        The new state and the mean loss over the steps, which is NaN if a pair is out of range or training diverged.
+
+    Example:
+        >>> pairs = np.tile([0, 1], (20, state.config.members, 1, 1))  # For 20 steps, row 0 beats row 1.
+        >>> state, loss = jl.value.update(state, features, 2, pairs)
     """
     config = state.config
     if features.shape[1:] != (config.hidden_dim,) or pairs.ndim != 4 or pairs.shape[1::2] != (config.members, 2):

@@ -32,10 +32,20 @@ class Update:
 
 
 class Loader:
-    """Each update is a function of the data, the settings and its step, so resuming needs no replay.
+    """Packs any update on request.
 
-    Which examples an update holds does not depend on `layout`. An epoch's last update may be short.
-    `reference` is float32 [data.n_sequences], and reaches the objective as `Batch.reference`.
+    Each update is a function of the data, the settings and its step, so resuming needs no replay.
+
+    Args:
+        data: From `load_data`.
+        batch_size: The number of examples in an update. An epoch's last update may be short.
+        layout: How an update is cut into micro-batches. Which examples it holds does not depend on this.
+        seed: Sets the order of each epoch.
+        shuffle: Draw a new order for each epoch, instead of taking the examples as they come.
+        reference: A float32 array [data.n_sequences], which reaches the objective as `Batch.reference`.
+
+    Example:
+        >>> loader = jl.data.Loader(data, batch_size=8)
     """
 
     def __init__(
@@ -83,6 +93,17 @@ class Loader:
         return self._order(epoch)[part].tolist()
 
     def update(self, step: int) -> Update:
+        """Pack the examples of one optimiser step.
+
+        Args:
+            step: The update's number, counted from 0 and on through the epochs.
+
+        Returns:
+            An `Update`, whose `batches` are the micro-batches to accumulate before the optimiser steps.
+
+        Example:
+            >>> update = jl.data.Loader(data, batch_size=8).update(100)
+        """
         examples = [self.data[index] for index in self.indices(step)]
         rounds = self._packer.pack(to_items(examples, share=self.layout.share_prefixes))
         if self.layout.fixed_rows:
@@ -145,10 +166,21 @@ def prefetch(
     depth: int = 2,
     place: Callable[[Batch], Any] | None = None,
 ) -> Generator[Update, None, None]:
-    """The updates of `steps`, in order, built up to `depth` ahead for each of `workers` threads.
+    """Build updates in the background, ahead of the loop that uses them.
 
-    `place`, such as `jax.device_put`, is applied to each micro-batch on the worker. With no workers, each update is
-    built when it is asked for. The threads end when the generator is exhausted or closed.
+    Args:
+        loader: The `Loader` that packs them.
+        steps: The numbers of the updates to build.
+        workers: How many threads build updates ahead. With none, each update is built when it is asked for.
+        depth: How many updates may be built ahead for each worker.
+        place: A function, such as `jax.device_put`, that is applied to each micro-batch on the worker.
+
+    Returns:
+        A generator of the updates of `steps`, in order. The threads end when it is exhausted or closed.
+
+    Example:
+        >>> for update in jl.data.prefetch(loader, range(100), place=jax.device_put):
+        ...     print(update.step, update.tokens)
     """
     check_number("workers", workers, whole=True, least=0)
     check_number("depth", depth, whole=True, least=0)
@@ -190,9 +222,28 @@ def batches(
     depth: int = 2,
     place: Callable[[Batch], Any] | None = None,
 ) -> Generator[Update, None, None]:
-    """Packed updates of `batch_size` examples for your own loop, from step `start` to the end of `epochs`.
+    """Pack data into updates for your own loop, from step `start` to the end of `epochs`.
 
-    Each update's `batches` are the micro-batches to accumulate before the optimiser steps.
+    Args:
+        data: From `load_data`.
+        batch_size: The number of examples in an update. An epoch's last update may be short.
+        epochs: How many times to go through the data.
+        start: The first step, counted from 0 and on through the epochs. Use it to resume.
+        seed: Sets the order of each epoch.
+        shuffle: Draw a new order for each epoch, instead of taking the examples as they come.
+        layout: How an update is cut into micro-batches. Which examples it holds does not depend on this.
+        reference: A float32 array [data.n_sequences], which reaches the objective as `Batch.reference`.
+        workers: How many threads build updates ahead. With none, each update is built when it is asked for.
+        depth: How many updates may be built ahead for each worker.
+        place: A function, such as `jax.device_put`, that is applied to each micro-batch on the worker.
+
+    Returns:
+        A generator of updates. Each update's `batches` are the micro-batches to accumulate before the optimiser steps.
+
+    Example:
+        >>> for update in jl.batches(data, batch_size=8):
+        ...     for batch in update.batches:
+        ...         state, stats = jl.train_step(model, state, batch, update=batch is update.batches[-1])
     """
     check_number("epochs", epochs, whole=True, least=1)
     check_number("start", start, whole=True, least=0)

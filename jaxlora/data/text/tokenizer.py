@@ -63,12 +63,35 @@ class Tokenizer(Summarised):
         return bool(self._sources)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, after one BOS if this tokenizer uses one. No EOS is added."""
+        """Turn text into token ids.
+
+        Args:
+            text: The string to encode.
+            add_special_tokens: Start with one BOS, if this tokenizer uses one.
+
+        Returns:
+            A list of token ids. No EOS is added.
+
+        Example:
+            >>> ids = tokenizer.encode("Once upon a time")
+        """
         ids = self._backend.encode(as_text(text, "text"), add_special_tokens=False).ids
         return self.missing_start(ids) + ids if add_special_tokens else ids
 
     def encode_prompt(self, prompt: str | Sequence[Mapping[str, Any]], *, tools: Any = None) -> list[int]:
-        """Ids to generate from: a string as it stands, or messages followed by the header of an answer."""
+        """Turn a prompt into the token ids to generate from.
+
+        Args:
+            prompt: A string, which is encoded as it stands, or a list of messages, which go through the chat template
+                and are followed by the header of an answer.
+            tools: Descriptions of tools for the chat template. They are ignored for a string.
+
+        Returns:
+            A list of token ids.
+
+        Example:
+            >>> ids = tokenizer.encode_prompt([{"role": "user", "content": "Name three rivers."}])
+        """
         if isinstance(prompt, str):
             return self.encode(prompt)
         if not (messages := read_messages(plain_value(prompt), "prompt", Log())):
@@ -77,6 +100,18 @@ class Tokenizer(Summarised):
         return self.encode(template.render(template.adapted(messages), tools, prompt=True), add_special_tokens=False)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """Turn token ids into text.
+
+        Args:
+            ids: The token ids of one sequence.
+            skip_special_tokens: Leave out special tokens, such as BOS and EOS.
+
+        Returns:
+            The text.
+
+        Example:
+            >>> tokenizer.decode(tokenizer.encode("Once upon a time"))
+        """
         return self._backend.decode([int(each) for each in ids], skip_special_tokens=skip_special_tokens)
 
     def encode_many(self, texts: list[str]) -> list[tokenizers.Encoding]:
@@ -134,11 +169,21 @@ def load_tokenizer(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     revision: str | None = None,
 ) -> Tokenizer:
-    """The tokenizer in a folder or a Hub repository.
+    """Read a model's tokenizer and chat template.
 
-    `chat_template` replaces the model's own: Jinja text, a .jinja file, another model's folder, or "plain", a
-    simple built-in one for base models. `chat_template_kwargs` are variables for the template, such as
-    `{"enable_thinking": False}`, in training and in generation. A record's own `chat_template_kwargs` override them.
+    Args:
+        source: A folder or a Hub repository that has a tokenizer.json.
+        chat_template: Replaces the model's own template. It is Jinja text, a .jinja file, another model's folder, or
+            "plain", a simple built-in one for base models.
+        chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`, in training and in
+            generation. A record's own `chat_template_kwargs` override them.
+        revision: The branch, tag or commit of a Hub repository.
+
+    Returns:
+        The `Tokenizer` that `load_data` and `generate` take.
+
+    Example:
+        >>> tokenizer = jl.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
     wanted = [*files.TOKENIZER_FILES, "config.json", "chat_template.json", "additional_chat_templates/*.jinja"]
