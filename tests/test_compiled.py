@@ -1,6 +1,7 @@
 """Steps compiled for an H100 by XLA's real GPU compiler, which needs no GPU. `make test-compiled` runs these."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -177,3 +178,12 @@ def test_the_command_plans_from_a_config_alone_and_says_which_batch_would_fill_t
     assert (found["fits"], found["remat"], found["attention"]) == (True, "matmuls", "cudnn")
     assert "batch_size=88 would fill them" in found["advice"]
     assert "__cudnn$fmha" in (tmp_path / "step.txt").read_text()
+
+
+@pytest.mark.parametrize("first", ["", "jax.devices();"], ids=["before JAX starts", "after"])
+def test_python_needs_no_setting_to_plan_without_a_gpu(tmp_path, first):
+    script = f"import sys, jax, jaxlora as jl; {first} print(jl.plan(sys.argv[1], length=64, gpu='l4').attention)"
+    env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    command = [sys.executable, "-c", script, write_config(tmp_path)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert done.stdout == "cudnn\n" and (first or not done.stderr), done.stderr

@@ -57,7 +57,8 @@ def train(
     progress: Annotated[bool | None, option("Default: show a bar.", "--progress/--no-progress")] = None,
     devices: f.Devices = None,
     hang_timeout: Annotated[
-        float | None, option("Seconds until a device or peer that hangs ends the run. Default: 1800.")
+        float | None,
+        option("Seconds until a device or peer that hangs ends the run. Default: 1800, but none on a lone CPU."),
     ] = None,
     all_reduce: Annotated[str | None, option("How gradients are summed: xla (default) or ring.")] = None,
 ) -> None:

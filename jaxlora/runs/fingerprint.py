@@ -15,12 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlora import store
-from jaxlora import __version__
-from jaxlora.arrays import key_bits
-from jaxlora.kernels.weights import Compact
+from jaxlora import __version__, store
 from jaxlora.objectives.named import built_in_name
-from jaxlora.stored_names import named_leaves
 
 # Only the values that their functions hold are of interest, and not their code.
 _LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")

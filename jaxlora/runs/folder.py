@@ -13,14 +13,10 @@ from typing import Any
 
 import filelock
 
-from jaxlora import store
 from jaxlora import files
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
-from jaxlora.lora import Adapter
-from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
-from jaxlora.runs import checkpoints
-from jaxlora.runs import fingerprint
+from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.runs.results import Results
 
 _FORMAT, _VERSION = "jaxlora run", 1

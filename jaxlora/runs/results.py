@@ -11,13 +11,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlora import store
 from jaxlora import files, store
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter, save_adapter
 from jaxlora.lora.card import CARD_FILE
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
-from jaxlora.runs import fingerprint
 
 _PLAIN_WEIGHTS = "weights.safetensors"  # For an adapter that is the user's own pytree.
 

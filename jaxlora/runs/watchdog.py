@@ -15,7 +15,7 @@ GRACE_SECONDS = 15
 
 
 class Watchdog:
-    """Within `watching`, work must end or `beat` every `seconds`. If it does not, `failure()` is raised in the caller."""
+    """Within `watching`, work must end or `beat` every `seconds`. If not, `failure()` is raised in the caller."""
 
     def __init__(self, seconds: float | None, stop: StopRequest, failure: Callable[[], TrainingError]) -> None:
         self.fired = False

@@ -80,7 +80,7 @@ class TrainConfig:
     devices: int | Sequence[Any] | None = None  # None: all.
     reproducible: bool = False
     all_reduce: str = "xla"  # Or "ring".
-    remat: str | None = None  # This and the next two change speed and memory only. None: automatic.
+    remat: str | None = None  # This and the next two change speed, memory and rounding. None: automatic.
     row_length: int | None = None
     rows_per_device: int | None = None
 

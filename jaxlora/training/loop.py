@@ -130,6 +130,8 @@ class Loop:
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if not health.is_device_error(error):
                     raise
+                if self._watchdog.fired:  # Its error was raised inside XLA, which wrapped it.
+                    raise self._hang() from error
                 self._recover(error)
 
     def _ending(self) -> str | None:

@@ -1,6 +1,7 @@
 """GPUs that are described to XLA's compiler, so that a step can be compiled for them on a machine that has none."""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -45,17 +46,11 @@ class Card(NamedTuple):
               shared_memory_per_block_optin: {self.shared_memory - 1024}
               registers_per_core_limit: 65536 registers_per_block_limit: 65536
               block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-              {_newer_fields()}
+              thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64 dnn_version: "9.29.0"
+              driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
             }}
             platform_name: "CUDA" device_description_str: "{self.name}" dnn_version_info {{ major: 9 minor: 29 }}
         """
-
-
-def _newer_fields() -> str:
-    return """
-        thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-        driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0" dnn_version: "9.29.0"
-    """
 
 
 _HOPPER = "major: 9 feature_extension: ACCELERATED_FEATURES"
@@ -76,9 +71,19 @@ def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
             "Planning for a GPU needs XLA's GPU compiler, but no GPU. In a clone of jaxlora, on Linux, run "
             f"pip install '.[cuda13]'. Elsewhere, run {_INSTALL}."
         )
-    jax.devices()  # Starting JAX is what finds its plugins.
+    describe = functools.partial(
+        topologies.get_topology_desc, "card", "cuda", target_config=text, topology=f"1x1x{count}"
+    )
     try:
-        found = topologies.get_topology_desc("card", "cuda", target_config=text, topology=f"1x1x{count}").devices
+        # Told to use the CPU, the plugin registers its compiler without looking for a driver. No backend starts here.
+        with _setting("jax_platforms", "cpu"):
+            try:
+                found = describe().devices
+            except NotImplementedError:  # JAX has started already, and gave the plugin up for lack of a GPU.
+                for plugin in metadata.entry_points(group="jax_plugins"):
+                    if "cuda" in plugin.name:
+                        plugin.load().initialize()
+                found = describe().devices
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"XLA cannot compile for {card} ({first_line(error)}). A description file holds a GpuTargetConfigProto as "
@@ -90,19 +95,25 @@ def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def compiling_offline() -> Iterator[None]:
     """Compile for a described card within this block. Such programs are not tuned, so they stay out of JAX's cache."""
-    setting = "jax_persistent_cache_min_compile_time_secs"
-    before = jax.config.values[setting]
-    jax.config.update(setting, math.inf)
     try:
-        yield
+        with _setting("jax_persistent_cache_min_compile_time_secs", math.inf):
+            yield
     except jax.errors.JaxRuntimeError as error:
         if "deviceless cuDNN" not in str(error):
             raise
         raise InputError(
             f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. To plan here, run {_INSTALL}."
         ) from error
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: object) -> Iterator[None]:
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
     finally:
-        jax.config.update(setting, before)
+        jax.config.update(name, before)
 
 
 def _description(card: PathLike) -> str:
