@@ -13,7 +13,6 @@ from typing import NamedTuple
 _ARRAY = re.compile(r"\b(pred|bf16|[usf]\d+)\[([\d,]*)\]")
 _COMPUTATION = re.compile(r"^(?:(ENTRY) )?%([\w.-]+) \(.*\{\n((?:  .*\n)+)", re.MULTILINE)
 _OPERATION = re.compile(r"  (ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
-_GATHERS = ("all-gather", "all-gather-start")
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
@@ -142,9 +141,16 @@ def product_flops(found: list[Kernel]) -> float:
     )
 
 
-def gathers(text: str) -> list[tuple[Op, bool]]:
-    """Each all-gather, and whether other kernels may run while it does."""
-    program = parse(text)
-    started = {op.attribute("calls"): op for ops in program.values() for op in ops if op.code == "async-start"}
-    found = [(op, started.get(name, op)) for name, ops in program.items() for op in ops if op.code in _GATHERS]
-    return [(op, start.code.endswith("-start") and '"is_sync":true' not in start.attributes) for op, start in found]
+class Gather(NamedTuple):
+    result: Array
+    is_async: bool  # Whether other kernels may run while it does.
+    is_in_loop: bool
+
+
+def gathers(text: str) -> list[Gather]:
+    return [
+        Gather(op.results[-1], op.code == "all-gather-start" and '"is_sync":true' not in op.attributes, name != "ENTRY")
+        for name, ops in parse(text).items()
+        for op in ops
+        if op.code in ("all-gather", "all-gather-start")
+    ]

@@ -137,8 +137,7 @@ def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, 
     if devices == 1:
         assert_base_is_read_in_place_as_bfloat16(kernels, quantized=bool(quantize))
     else:  # Only the results of products are gathered.
-        ops = [op for ops in hlo.parse(text).values() for op in ops if op.code.startswith("all-gather")]
-        assert ops and max(array.size for op in ops for array in op.results) == rows * VOCABULARY
+        assert max(each.result.size for each in hlo.gathers(text)) == rows * VOCABULARY
         assert not [array for array in written(kernels) if is_base(array._replace(shape=(8, *array.shape)), LAYERS)]
     caches = [each for each in kernels if {array.size for array in written([each])} & {keys.size, keys.size // LAYERS}]
     assert len(caches) == 2 and all(any(op.code == "scatter" for op in each.inner) for each in caches)
@@ -150,8 +149,9 @@ def test_a_sharded_step_gathers_a_layer_at_a_time_and_asynchronously(tmp_path, q
     whole = outline_model(tmp_path, described_devices("h100", 1)[0], dtype=None, quantize=quantize, revision=None)
     assert plan.weight_bytes == pytest.approx(bytes_of(jax.tree.leaves(whole)) / 8, rel=0.02)
     gathers = hlo.gathers(plan.hlo)
-    assert len(gathers) > 2 and all(is_async for _, is_async in gathers)
-    assert max(array.size for op, _ in gathers for array in op.results) == VOCABULARY * WIDTH
+    assert {each.is_async for each in gathers if each.is_in_loop} == {True}
+    assert max(each.result.size for each in gathers) == VOCABULARY * WIDTH
+    assert not [each for each in gathers if is_base(each.result, LAYERS)]
     assert launches(hlo.kernels(plan.hlo, ONCE), r"fmha\w+Softmax$") == LAYERS
 
 

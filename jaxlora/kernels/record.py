@@ -16,7 +16,7 @@ from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.matmul import KEEP, matmul
 from jaxlora.kernels.weights import Weight, dense
 
-Options = tuple[tuple[str, bool | int], ...]
+Options = tuple[tuple[str, bool | int | str], ...]
 
 
 class Heads(NamedTuple):
@@ -50,6 +50,10 @@ class Kernels:
     def choose(cls, device: Any, heads: Heads, dtype: np.dtype) -> Self:
         """The fastest record that is right on `device`."""
         return cls()
+
+    def for_sharding(self, device: Any) -> Self:
+        """This record, for a base that is divided among devices like `device`."""
+        return self
 
     @property
     def stored_name(self) -> str:

@@ -106,6 +106,7 @@ def outline_model(
     values = files.read_json(folder / "config.json")
     config = read_config(values, folder / "config.json")
     kernels = kernels_for(device).choose(device, config.heads, dtype)
+    kernels = kernels if mesh is None else kernels.for_sharding(device)
     stored = jnp.bfloat16 if (values.get("dtype") or values.get("torch_dtype")) == "bfloat16" else np.float32
 
     def outline(site: Site, part: str) -> Any:

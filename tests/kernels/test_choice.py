@@ -35,7 +35,7 @@ def card(version, limit=2**34):
 
 @pytest.fixture
 def no_probe(monkeypatch):
-    monkeypatch.setattr(gpu, "_known_options", lambda device: ())
+    monkeypatch.setattr(gpu, "_known_options", lambda *_: ())
     monkeypatch.setattr(gpu, "find_fault", lambda *_: None)
 
 
@@ -63,11 +63,10 @@ def test_a_gpu_whose_fused_kernel_fails_falls_back_and_says_why(caplog):
 
 def test_compiler_options_leave_the_users_flags_alone_and_survive_an_unknown_one(monkeypatch, caplog):
     find, device = gpu._known_options.__wrapped__, jax.devices()[0]
-    assert find(device) == gpu._OPTIONS
+    assert find(device, gpu._OPTIONS) == gpu._OPTIONS
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
-    assert find(device) == gpu._OPTIONS[1:]
-    monkeypatch.setattr(gpu, "_OPTIONS", (("xla_gpu_gone", True),))
-    assert find(device) == () and "xla_gpu_gone" in caplog.text
+    assert find(device, gpu._OPTIONS) == gpu._OPTIONS[1:]
+    assert find(device, (("xla_gpu_gone", True),)) == () and "xla_gpu_gone" in caplog.text
 
 
 def test_a_model_from_a_gpu_gets_a_cpus_kernels_there():

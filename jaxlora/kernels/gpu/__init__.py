@@ -39,7 +39,14 @@ class GpuKernels(Kernels):
         if not version[:1].isdigit():  # Another maker's GPU has a name here.
             return cls()
         is_fused = dtype == jnp.bfloat16 and _can_fuse(device, float(version), heads)
-        return cls(attention="cudnn" if is_fused else "portable", compiler_options=_known_options(device))
+        return cls(attention="cudnn" if is_fused else "portable", compiler_options=_known_options(device, _OPTIONS))
+
+    def for_sharding(self, device: Any) -> Self:
+        """The next layer is gathered while this one computes. Smaller tiles of logits make room for it."""
+        options = self.compiler_options + _known_options(
+            device, (("xla_gpu_pipeline_all_gather", "COLLECTIVE_PIPELINING_MODE_ON"),)
+        )
+        return dataclasses.replace(self, compiler_options=options, head_tile=(1024, self.head_tile[1]))
 
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         if x.size > x.shape[-1] or out_dtype in (None, x.dtype):
@@ -77,9 +84,9 @@ def _can_fuse(device: Any, compute_capability: float, heads: Heads) -> bool:
 
 
 @functools.cache
-def _known_options(device: Any) -> Options:
+def _known_options(device: Any, wanted: Options) -> Options:
     """The options that the user has not set in XLA_FLAGS, if this release of XLA still has them."""
-    options: dict[str, Any] = {name: value for name, value in _OPTIONS if name not in os.environ.get("XLA_FLAGS", "")}
+    options: dict[str, Any] = {name: value for name, value in wanted if name not in os.environ.get("XLA_FLAGS", "")}
     nothing = jax.ShapeDtypeStruct((), np.float32, sharding=jax.sharding.make_single_device_sharding(device))
     try:
         jax.jit(lambda x: x).lower(nothing).compile(options)
