@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +31,13 @@ def pytest_runtest_setup(item):
         pytest.skip("run `pytest -m gpu` on a machine with a GPU")
     if item.get_closest_marker("compiled") and item.config.getoption("markexpr") != "compiled":
         pytest.skip("run `make test-compiled`")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_compiled_programs():
+    """Each compiled kernel takes memory mappings of its own, and a process crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        import jax
+
+        jax.clear_caches()

@@ -103,14 +103,14 @@ def test_gpu_default_is_bfloat16_with_fused_attention_and_is_near_float32(tmp_pa
 
 
 @gpu
-@pytest.mark.parametrize(("length", "window"), [(2048, None), (12500, None), (12500, 5000)])
-def test_gpu_fused_attention_matches_the_portable_kernel_at_real_sizes(length, window):
+@pytest.mark.parametrize(("trials", "length", "window"), [(3, 2048, None), (1, 12500, None), (2, 12500, 5000)])
+def test_gpu_fused_attention_matches_the_portable_kernel_at_real_sizes(trials, length, window):
     random, slots = np.random.default_rng(0), np.arange(length)[None]
     fork, second = length // 2, length * 3 // 4  # A prompt with two answers.
     end = np.where((slots >= fork) & (slots < second), second, length)
     mask = Mask(end, np.where(slots < second, slots, slots - second + fork), window)
     shapes = [(128**-0.5, 8), (1, 2), (1, 2), (1, 8)]
-    arrays = [random.normal(0, scale, (1, 1, length, heads, 128)).astype(jnp.bfloat16) for scale, heads in shapes]
+    arrays = [random.normal(0, scale, (trials, 1, length, heads, 128)).astype(jnp.bfloat16) for scale, heads in shapes]
     fused, portable = (
         jax.jit(functools.partial(probe.both_passes, kernels.attend))(mask, *arrays)
         for kernels in (GpuKernels(attention="cudnn"), Kernels())

@@ -101,10 +101,12 @@ def merge(
         raise InputError("--out is empty; give the path of a folder.")
     import jax
 
+    from jaxlora.models.saving import save_merged
+
     flags = f.given(context)
     loading.start_shards(flags)
     # In float32 whatever is to be saved, so that weights are rounded once. Unless it is sharded, the host has the room.
     with jax.default_device(None if flags.get("shard") else "cpu"):
         base = loading.model(flags | {"dtype": "float32"})
-        jl.save_model(jl.merge(base, loading.adapter(flags, base)), out, dtype=dtype)
+        save_merged(base, loading.adapter(flags, base), out, dtype=dtype)
     logger.info("The merged model is in %s.", out)

@@ -1,7 +1,7 @@
 """The adapted projection and embedding, and merging an adapter into its base."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -190,13 +190,18 @@ def merge(model: Any, adapter: Adapter) -> Any:
         >>> jl.save_model(jl.merge(model, adapter), "merged")
     """
     base = as_base(model)
+    return base.with_modules({name: make() for name, make in site_mergers(base, adapter).items()})
+
+
+def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[[], dict[str, Weight]]]:
+    """For each site that `adapter` changes, a function that gives its merged arrays."""
     check_fits(base, adapter)
     if adapter.has_head:
         raise InputError("A reward adapter has a scoring head, which a merged language model cannot hold. Use score.")
     kinds = {site.name: site.kind for site in base.sites}
-    modules = {}
-    for name, bound in bind(base, adapter).items():
-        frozen = jax.lax.stop_gradient(base.module(name))
+
+    def merged(name: str, bound: Module) -> dict[str, Weight]:
         with advising("merging", default_device(), 'load and merge under jax.default_device("cpu")'):
-            modules[name] = _merge_site(frozen, bound, kinds[name] == "embedding")
-    return base.with_modules(modules)
+            return _merge_site(jax.lax.stop_gradient(base.module(name)), bound, kinds[name] == "embedding")
+
+    return {name: functools.partial(merged, name, bound) for name, bound in bind(base, adapter).items()}

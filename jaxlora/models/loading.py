@@ -69,6 +69,10 @@ def load_model(
     model = outline_model(source, device, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh)
     advice = ["shard it over more devices" if shard else SHARDING_ADVICE]
     advice += [*(['load it with quantize="nf4"'] * (quantize != "nf4")), "use a smaller model"]
+    if group and not group.agree(model.kernels.attention == "cudnn"):
+        raise InputError(
+            "Only some of the hosts can use cuDNN's attention, and their warnings say why. Make them alike."
+        )
     need, limit = bytes_of(jax.tree.leaves(model)), memory_limit(device)
     if need > limit and device.platform != "cpu":  # A host may swap, and its files decide how the weights are held.
         raise InputError(

@@ -1,11 +1,12 @@
 """Writing a model in the Hugging Face layout."""
 
-import collections
+import contextlib
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -13,11 +14,14 @@ from jax.typing import DTypeLike
 from jaxlora import files
 from jaxlora.errors import InputError
 from jaxlora.kernels import default_device
-from jaxlora.lora.adapter import base_array
+from jaxlora.lora.adapter import Adapter, base_array
+from jaxlora.lora.apply import site_mergers
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.loading import INDEX, SINGLE, checked_dtype, tensor_shapes
 from jaxlora.models.model import Model, Origin
 from jaxlora.parallel.group import Group
+
+Mergers = Mapping[str, Callable[[], Mapping[str, Any]]]
 
 _SHARD_BYTES = 4 * 10**9
 
@@ -34,6 +38,17 @@ def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None 
     Example:
         >>> jl.save_model(jl.merge(model, adapter), "merged", dtype="bfloat16")
     """
+    _save(model, folder, dtype, {})
+
+
+def save_merged(model: Model, adapter: Adapter, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
+    """`save_model(merge(model, adapter), ...)`, with only one site's merged weights held at a time."""
+    mergers = site_mergers(model, adapter)
+    # Putting the same modules back unties a head and an embedding that the adapter will make differ.
+    _save(model.with_modules({name: model.module(name) for name in mergers}), folder, dtype, mergers)
+
+
+def _save(model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers: Mergers) -> None:
     if not isinstance(model, Model) or model.origin is None:
         raise InputError("save_model needs a model that came from load_model, or from merging into one.")
     dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
@@ -43,16 +58,18 @@ def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None 
     with group.together():
         _check_destination(folder, model.origin, sharded=len(shards) > 1)
 
-    if len(shards) > 1:  # A tensor that overflows must be found before the first shard is written.
-        collections.deque(_host_tensors(model, dtype), maxlen=0)
-    tensors = _host_tensors(model, dtype)
-    for file, names in shards.items():
-        own = (next(tensors) for _ in names)  # Every process takes part in gathering them, and only one keeps them.
-        contents = dict(item for item in own if group.leads)
-        with group.together():
-            if group.leads:
-                files.write_tensors(folder / file, contents, {"format": "pt"})
-        del contents
+    tensors = _host_tensors(model, dtype, mergers)
+    # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
+    with contextlib.ExitStack() as staged:
+        for file, names in shards.items():
+            own = (next(tensors) for _ in names)  # Every process takes part in gathering them, and one keeps them.
+            contents = dict(item for item in own if group.leads)
+            with group.together():
+                if group.leads:
+                    files.write_tensors(
+                        staged.enter_context(files.replacing(folder / file)), contents, {"format": "pt"}
+                    )
+            del contents
     with group.together():
         if group.leads:
             _write_descriptions(model, model.origin, folder, dtype, shards)
@@ -103,12 +120,15 @@ def _check_destination(folder: Path, origin: Origin, *, sharded: bool) -> None:
         raise InputError(f"{folder} holds {', '.join(found)} from another model or adapter. Choose another folder.")
 
 
-def _host_tensors(model: Model, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[tuple[str, np.ndarray]]:
     for site in model.config.stored_sites:
+        own = model  # This lets go of the last site's merged weights before the next are made.
+        if site.name in mergers:
+            own = model.with_modules({site.name: mergers[site.name]()})
         for layer, path in enumerate(site.paths):
             for part in site.parts:
                 with np.errstate(over="ignore"):
-                    tensor = base_array(model, site, part, None if site.layers is None else layer).astype(dtype)
+                    tensor = base_array(own, site, part, None if site.layers is None else layer).astype(dtype)
                 if not np.isfinite(tensor).all():
                     raise InputError(f"{path}.{part} is not finite in {dtype.name}. Try bfloat16 or float32.")
                 yield f"{path}.{part}", tensor

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from jaxlora import files
+from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, JaxloraError
 from jaxlora.parallel import health, use_deterministic_kernels
 from jaxlora.parallel.group import Group
@@ -102,7 +103,8 @@ def launch(
     if config.out:
         identity = fingerprints(task, config, rule.optimizer.custom) | dict(must_match or {})
         folder = Folder(config.out, config.keep, group, identity)
-    plan, start = choose_plan(task, config, group), Snapshot(Progress(), _first_learner(task.adapter, rule))
+    with advising("making the optimiser's state", group.local[0], "use a smaller adapter", "quantise the model"):
+        plan, start = choose_plan(task, config, group), Snapshot(Progress(), _first_learner(task.adapter, rule))
     settings, references = describe(task, config, notes), reference_tables(task)
     setup = Setup(task, config, group, plan, rule, settings, references, start, folder, to_export)
 

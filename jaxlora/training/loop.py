@@ -146,8 +146,9 @@ class Loop:
         """Go on from the safe state, on the devices of `group`."""
         task, config, plan, group = self.setup.task, self.config, self.setup.plan, self.group
         model, beat = planned(task.model, plan), self._watchdog.beat
-        executor = Executor(group, model, task.objective, task.reference, config.reproducible, beat)
-        self._learner = group.replicate(self._safe.learner)
+        with self._watchdog.watching():
+            executor = Executor(group, model, task.objective, task.reference, config.reproducible, beat)
+            self._learner = group.replicate(self._safe.learner)
         loader, steps = make_loader(task.data, config, plan, group.size), range(self._progress.step, self.setup.steps)
         self._warm = False
         with contextlib.closing(task.data.updates(loader, steps, lambda: self.run.adapter)) as updates:
@@ -158,7 +159,7 @@ class Loop:
                     record = self._finish_step(executor)
                 for watcher in self.watchers:
                     watcher(record)
-                for callback in self._callbacks:  # These may take as long as they like.
+                for callback in self._callbacks:  # Unwatched here, though other processes wait for them under watch.
                     callback(self.run)
                 with self._watchdog.watching():
                     if ending := self._between_updates():
@@ -250,7 +251,8 @@ class Loop:
         return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best)
 
     def _fetch_in_time(self, device: Any) -> Snapshot | None:
-        return health.within(_LAST_FETCH_SECONDS, lambda: self._fetch(device))
+        seconds = _LAST_FETCH_SECONDS if self._watchdog.fired else self._hang_seconds
+        return self._fetch(device) if seconds is None else health.within(seconds, lambda: self._fetch(device))
 
     def _hang(self) -> TrainingError:
         self._failed_at = time.perf_counter()
@@ -271,7 +273,7 @@ class Loop:
         """Take the state from one of `devices`, or if it was lost in mid-update, go back to the last safe one."""
         for device in devices:
             with contextlib.suppress(RuntimeError, ValueError):  # Donated, or the result of a failed computation.
-                snapshot = self._fetch_in_time(device) if self._watchdog.fired else self._fetch(device)
+                snapshot = self._fetch_in_time(device)
                 if snapshot is not None and snapshot.learner.step == snapshot.progress.step:
                     self._safe = snapshot
                     break

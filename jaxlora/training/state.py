@@ -208,7 +208,7 @@ def save_state(state: TrainState, folder: PathLike) -> None:
     if not isinstance(state, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
     arrays = store.flatten({"learner": state.learner, "pending": state.pending, "start": state.reference})
-    store.save(folder, arrays, {"fingerprints": _fingerprints(state)}, **checkpoints.FORMAT | {"version": 1})
+    store.save(folder, arrays, {"fingerprints": _fingerprints(state)}, kind=checkpoints.FORMAT["kind"], version=1)
 
 
 def load_state(folder: PathLike, like: TrainState) -> TrainState:

@@ -106,8 +106,8 @@ def devices_for(model: Any, config: TrainConfig) -> Group:
     if config.reproducible:
         raise InputError(
             "reproducible and shard cannot be used together: a sharded step is one program for all its devices, and "
-            "rounds differently on another number of them. Leave one out. On the same devices, a sharded run resumes "
-            "to the same bits anyway."
+            "rounds differently on another number of them. Leave one out. For an exact resume on the same GPUs, set "
+            "XLA_FLAGS=--xla_gpu_deterministic_ops=true; a CPU needs nothing."
         )
     group = Group(tuple(model.mesh.devices.flat))
     if config.devices is not None and Group.of(config.devices) != group:

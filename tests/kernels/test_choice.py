@@ -151,10 +151,9 @@ def test_running_out_of_memory_at_any_stage_gives_advice(tmp_path, monkeypatch):
 
     model, data = tiny_model(), jl.load_data(TEXTS)
     adapter, folder = trained_adapter(model), write_model(tmp_path)
-    one, trials = jl.TrainConfig(devices=1, progress=False), {"trials": [{}], "eval_data": data}
     stages = {
         "loading": ("jaxlora.models.loading._read_stack", lambda: jl.load_model(folder)),
-        "sweeping": ("jaxlora.training.executor.Executor.place", lambda: jl.sweep(model, None, data, one, **trials)),
+        "making the optimiser": ("jaxlora.training.launch._first_learner", lambda: jl.train(model, adapter, data)),
         "evaluating": ("jaxlora.parallel.group.Group.share", lambda: jl.evaluate(model, data)),
         "generating": ("jaxlora.inference.decoding.read_prompts", lambda: jl.generate(model, None, [1, 2])),
         "hashing": ("jaxlora.models.model.host_pieces", lambda: model.replace().fingerprint),

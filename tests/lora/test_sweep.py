@@ -143,3 +143,12 @@ def test_a_sweep_evaluates_as_it_goes_stops_on_a_signal_and_resumes_to_the_same_
         [trial.adapter for trial in unbroken.trials]
     )
     assert toy.bits(jl.load_adapter(tmp_path / "adapter", NET)) == toy.bits(resumed.best.adapter)
+
+
+def test_running_out_of_memory_in_an_update_gives_advice(monkeypatch):
+    def exhausted(*args):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+
+    monkeypatch.setattr("jaxlora.training.executor.Executor.place", exhausted)
+    with pytest.raises(jl.TrainingError, match="Lower row_length"):
+        sweep_net([{}])

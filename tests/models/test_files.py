@@ -7,6 +7,7 @@ import safetensors.numpy
 
 import jaxlora as jl
 from jaxlora import files
+from jaxlora.models.saving import save_merged
 from tests.tiny import trained_adapter, write_model
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -143,3 +144,24 @@ def test_a_refused_export_writes_nothing(folder, tmp_path, small_shards):
     jl.save_adapter(trained_adapter(model), tmp_path / "out")
     with pytest.raises(jl.InputError, match=r"holds adapter_config\.json"):
         jl.save_model(model, tmp_path / "out")
+
+
+def test_a_save_that_fails_part_way_leaves_the_earlier_model_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxlora.models.saving._SHARD_BYTES", 20_000)
+    first, second = (jl.load_model(write_model(tmp_path / str(seed), seed)) for seed in range(2))
+    jl.save_model(first, tmp_path / "out", dtype="float16")
+    before = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    with pytest.raises(jl.InputError, match="not finite in float16"):
+        jl.save_model(
+            second.with_modules({"lm_head": {"weight": np.full((96, 32), 1e9)}}), tmp_path / "out", dtype="float16"
+        )
+    assert len(before) > 3 and {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+def test_merging_while_saving_gives_the_same_files_also_for_a_tied_head(tmp_path):
+    model = jl.load_model(write_model(tmp_path / "base", tie_word_embeddings=True))
+    adapter = trained_adapter(model, target_modules=["v_proj", "embed_tokens"])
+    jl.save_model(jl.merge(model, adapter), tmp_path / "held")
+    save_merged(model, adapter, tmp_path / "streamed")
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "streamed" / name).read_bytes() == (tmp_path / "held" / name).read_bytes()

@@ -41,8 +41,9 @@ def both_passes(attend: Callable[..., jax.Array], mask: Mask, *arrays: jax.Array
 def find_fault(kernel: FusedKernel, heads: Heads, device: Any) -> str | None:
     """Why `kernel` cannot stand in for the portable one on `device`, judged by bf16 outputs and gradients."""
     random = np.random.default_rng(0)
+    # One trial, so that the calls off the diagonal have a single tile as they do in training.
     arrays = [
-        (scale * random.standard_normal((3, 2, _LENGTH, count, heads.width), np.float32)).astype(jnp.bfloat16)
+        (scale * random.standard_normal((1, 2, _LENGTH, count, heads.width), np.float32)).astype(jnp.bfloat16)
         for count, scale in ((heads.queries, heads.width**-0.5), (heads.keys, 1), (heads.keys, 1), (heads.queries, 1))
     ]
 
