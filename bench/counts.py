@@ -1,13 +1,15 @@
-"""Counts, not timings: large Llamas' bf16 steps, compiled for an H100. It needs the cuda13 extra and no GPU."""
+"""Counts, not timings: large models' bf16 steps, compiled for an H100. It needs the cuda13 extra and no GPU."""
 
 import dataclasses
 import json
+import time
 from typing import Any
 
 from bench import hlo
 from bench.harness import Benchmark, Contestant, Job, Skip, Target
 from bench.lm import examples, generated
 from bench.lm import work as shared
+from bench.lm.published import PUBLISHED, deeper
 
 CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
 SMALL_CARD = 12 * 10**9
@@ -93,6 +95,21 @@ def sharded(job: Job, *, model: str, **options: Any) -> dict:
     return figures | {"memory GB": plan.device_bytes / 1e9, "plan": plan.to_dict()}
 
 
+def published(job: Job, *, model: str) -> dict:
+    """One example of 2,048 tokens on one card. The compiling is timed at the model's own depth, and at twice that."""
+    import jaxlora as jl
+
+    def plan(times: int) -> tuple[Any, float]:
+        values = deeper(PUBLISHED[model], times)
+        (job.scratch / "config.json").write_text(json.dumps(values))
+        start, config = time.perf_counter(), jl.TrainConfig(batch_size=1, remat="matmuls")
+        return jl.plan(job.scratch, config=config, length=2048, gpu="h100"), time.perf_counter() - start
+
+    (own, seconds), (_, twice) = plan(1), plan(2)
+    figures = {"weights GB": own.weight_bytes / 1e9, "memory GB": own.device_bytes / 1e9, "plan": own.to_dict()}
+    return figures | {"compile s": seconds, "at twice the depth": twice / seconds}
+
+
 CASES = {
     "row-2048": (count, {"length": 2048}),
     "example-32768": (count, {"length": 32768}),
@@ -101,6 +118,7 @@ CASES = {
     "batch-64-on-8": (slots, {"batch_size": 64, "devices": 8}),
     "70b-sharded": (sharded, {"model": "random-70b"}),
     "405b-nf4-sharded": (sharded, {"model": "random-405b", "quantize": "nf4"}),
+    **{name: (published, {"model": name}) for name in PUBLISHED},
 }
 
 BENCHMARK = Benchmark(

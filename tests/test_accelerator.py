@@ -17,7 +17,7 @@ from jaxlora.kernels.cpu import CpuKernels
 from jaxlora.kernels.gpu import GpuKernels, cudnn, probe
 from jaxlora.kernels.mask import Mask
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.config import read_config
+from jaxlora.models.families import read_config
 from jaxlora.objectives import DPO, SFT, Reward
 from tests.objectives.packed import assert_close, measure, micro_batches, pairs, tokens
 from tests.tiny import tiny_model, trained_adapter, write_model

@@ -131,7 +131,7 @@ def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, 
     model = outline_model(write_config(tmp_path), group.devices[0], **options)
     bound = group.share(jax.eval_shape(bind, model, outline_adapter(model, LORA)))
     keys, values = (jax.ShapeDtypeStruct((LAYERS, 2 * rows, *shape), model.dtype) for shape in [(128, 512), (512, 128)])
-    state = group.share((cache.KVCache((keys,), (values,), np.zeros(rows, np.int32)), np.zeros(rows, np.int32)))
+    state = group.share((cache.KVCache(((keys, values),), np.zeros(rows, np.int32), 512), np.zeros(rows, np.int32)))
     lowered = cache._advance_in_place.lower(Weights(model if devices > 1 else group.share(model), bound), *state)
     kernels = hlo.kernels(text := lowered.compile().as_text(), {})
     if devices == 1:
@@ -153,6 +153,39 @@ def test_a_sharded_step_gathers_a_layer_at_a_time_and_asynchronously(tmp_path, q
     assert max(each.result.size for each in gathers) == VOCABULARY * WIDTH
     assert not [each for each in gathers if is_base(each.result, LAYERS)]
     assert launches(hlo.kernels(plan.hlo, ONCE), r"fmha\w+Softmax$") == LAYERS
+
+
+EXPERTS = {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 1152, "num_hidden_layers": 3}
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_experts_are_read_a_few_at_a_time_and_nothing_is_sized_by_tokens_times_experts(tmp_path, quantize):
+    plan = planned(write_config(tmp_path, model_type="qwen3_moe", **EXPERTS), 4096, quantize=quantize)
+    assert plan.fits and plan.attention == "cudnn"
+    kernels = hlo.kernels(plan.hlo, ONCE | {"expert_tiles": 1})
+    one_layer, pairs = 64 * 2 * 1152 * WIDTH, 2 * 4096
+    in_loops = [each for each in kernels if "expert_tiles" in each.op.attributes]
+    assert max(array.size for array in written(in_loops) if array.dtype == "bf16") <= 2**26 < one_layer
+    # The largest array is what the layers keep of the gates and ups, whose tiles are at most half as many again.
+    assert max(array.size for array in written(kernels) if array.dtype == "bf16") <= 3 * 1.5 * pairs * 2 * 1152
+
+
+@pytest.mark.parametrize(
+    ("changes", "attention"),
+    [
+        ({"model_type": "qwen3_5_text", "num_hidden_layers": 8, "head_dim": 128}, "cudnn"),
+        ({"model_type": "gpt_oss", "num_experts": 8}, "cudnn"),
+        ({"model_type": "gemma2"}, "portable"),
+    ],
+    ids=["delta rule", "sinks", "capped scores"],
+)
+def test_other_blocks_compile_and_copy_no_stack_of_weights(tmp_path, changes, attention):
+    plan = planned(write_config(tmp_path, **changes))
+    assert (plan.fits, plan.attention) == (True, attention)
+    model = outline_model(tmp_path, described_devices("h100", 1)[0], dtype=None, quantize=None, revision=None)
+    stacks = {each.size for each in jax.tree.leaves(model) if each.ndim == 3 and each.shape[1] > 1000}
+    loops = ONCE | {"expert_tiles": 1, "delta_rule": 1, "attention": 1}
+    assert not stacks & {array.size for array in written(hlo.kernels(plan.hlo, loops))}
 
 
 def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):

@@ -4,6 +4,7 @@ Four settings recur. `compile` is "layers" (torch.compile on each decoder layer)
 `huge_pages` tune glibc's allocator through the environment. `onednn` chooses the library for float32 products.
 """
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -63,6 +64,7 @@ def set_up(*, onednn: bool) -> str:
     """
     import torch
 
+    sys.modules.setdefault("bitsandbytes", None)  # No peer uses it, and PEFT would spend seconds on importing it.
     if torch.cuda.is_available():
         return "cuda"
     if onednn:

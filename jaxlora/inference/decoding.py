@@ -73,9 +73,9 @@ def _start(request: Request, members: list[int]) -> tuple[Weights, KVCache, jax.
     tokens, lengths = pad_prompts(model, distinct)
     bound = bind_rows(model, adapters, len(adapters))
     weights = lay_out(model, bound)
-    logits, keys, values = read_prompts(model, bound, tokens, lengths)
+    logits, states = read_prompts(model, bound, tokens, lengths)
     capacity = round_up(int(lengths.max()) + request.max_new_tokens, _LEAST_CAPACITY)
-    return weights, remember(weights, keys, values, lengths, sources, capacity), logits[sources]
+    return weights, remember(weights, states, lengths, sources, capacity), logits[sources]
 
 
 def _batch(request: Request, members: list[int], rows: int, stride: int) -> Iterator[tuple[int, list[int]]]:

@@ -15,13 +15,36 @@ from jaxlora.kernels.mask import MASK_VALUE, Mask
 from jaxlora.kernels.matmul import KEEP, matmul
 
 
-def attend_to_cache(q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+def capped(scores: jax.Array, softcap: float | None) -> jax.Array:
+    return scores if softcap is None else softcap * jnp.tanh(scores / softcap)
+
+
+def cap_slope(capped_scores: jax.Array, softcap: float) -> jax.Array:
+    """The derivative of `capped`, from its result. It is zero for a score that was then masked."""
+    return 1 - jnp.maximum(capped_scores / softcap, -1) ** 2
+
+
+def attend_to_cache(
+    q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, sinks: jax.Array | None, softcap: float | None
+) -> jax.Array:
     """Two plain batched products, for which XLA has no reason to transpose, and so copy, the cache."""
-    scores = matmul(q, keys, jnp.float32)
-    return matmul(jax.nn.softmax(jnp.where(visible, scores, MASK_VALUE)).astype(values.dtype), values)
+    scores = jnp.where(visible, capped(matmul(q, keys, jnp.float32), softcap), MASK_VALUE)
+    if sinks is None:
+        return matmul(jax.nn.softmax(scores).astype(values.dtype), values)
+    weights = jnp.exp(scores - jnp.logaddexp(jax.nn.logsumexp(scores, -1), sinks)[..., None])
+    return matmul(weights.astype(values.dtype), values)
 
 
-def attend_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, block: int) -> jax.Array:
+def attend_in_blocks(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    sinks: jax.Array | None = None,
+    softcap: float | None = None,
+    *,
+    block: int,
+) -> jax.Array:
     """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
     rows, length, heads, width = q.shape
     key_heads = k.shape[2]
@@ -34,7 +57,9 @@ def attend_in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, bl
         x = jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).reshape(rows * per_row, size, -1, width)
         return x.swapaxes(1, 2).reshape(rows * per_row, key_heads, -1, width)
 
-    out = _attend(split(q), split(k), split(v), mask.padded(extra), size)
+    if sinks is not None:
+        sinks = jnp.repeat(jnp.repeat(sinks, size, 1), per_row, 0).reshape(rows * per_row, key_heads, -1, 1)
+    out = _attend(split(q), split(k), split(v), sinks, mask.padded(extra), size, softcap)
     out = out.reshape(rows * per_row, heads, size, width).swapaxes(1, 2)
     return out.reshape(rows, -1, heads, width)[:, :length]
 
@@ -59,23 +84,24 @@ def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(equation, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    return jnp.where(jnp.tile(visible, (q.shape[1] // len(visible), 1)), _product("hqd,hkd->hqk", q, k), MASK_VALUE)
+def _scores(q: jax.Array, k: jax.Array, visible: jax.Array, softcap: float | None) -> jax.Array:
+    scores = capped(_product("hqd,hkd->hqk", q, k), softcap)
+    return jnp.where(jnp.tile(visible, (q.shape[1] // len(visible), 1)), scores, MASK_VALUE)
 
 
 def put(stack: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(stack, value, index, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, size: int) -> jax.Array:
-    return _forward(q, k, v, mask, size)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask, size: int, softcap: Any) -> jax.Array:
+    return _forward(q, k, v, sinks, mask, size, softcap)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, size: int) -> tuple[jax.Array, Any]:
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask, size: int, softcap: Any) -> Any:
     def step(carry: Any, i: jax.Array, j: jax.Array, visible: jax.Array) -> Any:
         out, running_max, total = carry
-        scores = _scores(q[i], k[j], visible)
+        scores = _scores(q[i], k[j], visible, softcap)
         new_max = jnp.maximum(running_max[i], scores.max(-1, keepdims=True))
         # What a query gathered while it saw nothing fades to zero at its first real score.
         fade, weights = jnp.exp(running_max[i] - new_max), jnp.exp(scores - new_max)
@@ -86,21 +112,24 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, size: int) ->
         )
 
     column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    out, running_max, total = over_pairs(
-        step, (jnp.zeros(q.shape, jnp.float32), column + MASK_VALUE, column), mask, mask.visible_blocks(size)[0]
-    )
+    softmax = (column + MASK_VALUE, column) if sinks is None else (sinks, column + 1)
+    start = (jnp.zeros(q.shape, jnp.float32), *softmax)
+    out, running_max, total = over_pairs(step, start, mask, mask.visible_blocks(size)[0])
     out, log_total = checkpoint_name(((out / total).astype(q.dtype), running_max + jnp.log(total)), KEEP)
-    return out, (q, k, v, mask, out, log_total)
+    return out, (q, k, v, sinks, mask, out, log_total)
 
 
-def _backward(size: int, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, mask, out, log_total = saved
+def _backward(size: int, softcap: float | None, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, sinks, mask, out, log_total = saved
     mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
 
     def step(carry: Any, i: jax.Array, j: jax.Array, visible: jax.Array) -> Any:
         dq, dk, dv = carry
-        weights = jnp.exp(_scores(q[i], k[j], visible) - log_total[i])
+        scores = _scores(q[i], k[j], visible, softcap)
+        weights = jnp.exp(scores - log_total[i])
         d_scores = weights * (_product("hqd,hkd->hqk", d_out[i], v[j]) - mean[i])
+        if softcap is not None:
+            d_scores *= cap_slope(scores, softcap)
         return (
             put(dq, i, dq[i] + _product("hqk,hkd->hqd", d_scores, k[j])),
             put(dk, j, dk[j] + _product("hqk,hqd->hkd", d_scores, q[i])),
@@ -110,7 +139,8 @@ def _backward(size: int, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
     gradients = over_pairs(
         step, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), mask, mask.visible_blocks(size)[0]
     )
-    return (*(gradient.astype(q.dtype) for gradient in gradients), None)
+    d_sinks = None if sinks is None else -jnp.exp(sinks - log_total) * mean
+    return (*(gradient.astype(q.dtype) for gradient in gradients), d_sinks, None)
 
 
 _attend.defvjp(_forward, _backward)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlora.kernels.attention import cap_slope, capped
 from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Weight, slice_rows, take_rows
@@ -18,7 +19,14 @@ def _even_block(vocabulary: int, most: int) -> int:
 
 
 def _over_vocabulary(
-    block: int, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array, *, with_grads: bool
+    block: int,
+    softcap: float | None,
+    weight: Weight,
+    states: jax.Array,
+    labels: jax.Array,
+    chunks: jax.Array,
+    *,
+    with_grads: bool,
 ) -> tuple[jax.Array, Any]:
     """Log-probabilities by a running softmax over blocks of the vocabulary, each block read once for all chunks.
 
@@ -33,13 +41,14 @@ def _over_vocabulary(
 
         def add(n: jax.Array, sums: Any) -> Any:
             running_max, total, expected = sums
-            logits = matmul(states[n], rows.T, jnp.float32)
+            logits = capped(matmul(states[n], rows.T, jnp.float32), softcap)
             if vocabulary % block:  # The last block reaches back into the one before.
                 logits = jnp.where(start + jnp.arange(block) >= b * block, logits, MASK_VALUE)
             new_max = jnp.maximum(running_max[n], logits.max(-1, keepdims=True))
             fade, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
             if with_grads:
-                expected = expected.at[n].set(expected[n] * fade + matmul(shares.astype(rows.dtype), rows, jnp.float32))
+                pulls = shares if softcap is None else shares * cap_slope(logits, softcap)
+                expected = expected.at[n].set(expected[n] * fade + matmul(pulls.astype(rows.dtype), rows, jnp.float32))
             total = total.at[n].set(total[n] * fade + shares.sum(-1, keepdims=True))
             return running_max.at[n].set(new_max), total, expected
 
@@ -50,17 +59,22 @@ def _over_vocabulary(
     empty = (ones * MASK_VALUE, ones, jnp.zeros(states.shape, jnp.float32) if with_grads else None)
     largest, total, expected = jax.lax.fori_loop(0, -(-vocabulary // block), over_chunks, empty)
     wanted = take_rows(weight, labels).astype(jnp.float32)
-    logprobs = (wanted * states).sum(-1) - largest[..., 0] - jnp.log(total[..., 0])
+    own_logits = capped((wanted * states).sum(-1), softcap)
+    logprobs = own_logits - largest[..., 0] - jnp.log(total[..., 0])
+    if softcap is not None:
+        wanted *= cap_slope(own_logits, softcap)[..., None]
     return logprobs, (wanted - expected / total).astype(states.dtype) if with_grads else None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def label_logprobs(block: int, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def label_logprobs(
+    block: int, softcap: float | None, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array
+) -> jax.Array:
     """[N, size] for states [N, size, hidden], of which the first `chunks` count, in blocks of the vocabulary."""
-    return _over_vocabulary(block, weight, states, labels, chunks, with_grads=False)[0]
+    return _over_vocabulary(block, softcap, weight, states, labels, chunks, with_grads=False)[0]
 
 
-def _backward(_: int, input_grads: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
+def _backward(_: int, __: float | None, input_grads: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
     return None, (input_grads * d_logprobs[..., None]).astype(input_grads.dtype), None, None
 
 

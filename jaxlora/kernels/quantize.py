@@ -29,6 +29,8 @@ def _normal_levels() -> np.ndarray:
 
 
 NF4_LEVELS = _normal_levels()
+_FP4_LEVELS = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+MXFP4_BLOCK = 32
 _NF4_BOUNDARIES = (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2
 
 
@@ -48,7 +50,7 @@ class Quantized(Compact):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.scheme == "nf4" else 1))
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * (1 if self.scheme == "int8" else 2))
 
     def expand(self) -> jax.Array:
         codes = jnp.reshape(self.codes, (*self.scales.shape, -1))
@@ -64,9 +66,37 @@ class Quantized(Compact):
         yield from read(self.scales)
 
 
+@stored_as(codes="codes", scales="scales")
+@struct.dataclass
+class Mxfp4(Quantized):
+    """The four-bit floats that gpt-oss is published in, held as they lie in its files.
+
+    Neighbours share a byte, the first in the low bits. `scales` are uint8: 127 plus each block's power of two.
+    """
+
+    @property
+    def scheme(self) -> str:
+        return "mxfp4"
+
+    def expand(self) -> jax.Array:
+        codes = jnp.reshape(self.codes, (*self.scales.shape, -1))
+        values = jnp.asarray(_FP4_LEVELS).at[jnp.stack([codes & 15, codes >> 4], -1)].get(mode="promise_in_bounds")
+        scales = jax.lax.bitcast_convert_type(self.scales.astype(jnp.uint32) << 23, jnp.float32)
+        return (values * scales[..., None, None]).reshape(self.shape)
+
+
+def pack_nf4(indices: np.ndarray) -> np.ndarray:
+    """The codes of blocks [..., block] of indices into `NF4_LEVELS`."""
+    low, high = np.split(indices, 2, axis=-1)
+    return low | high << 4
+
+
 def quantized_outline(shape: tuple[int, ...], scheme: str, dtype: np.dtype) -> Quantized:
     """The shapes and types that an array [..., out, in] has once it is quantised."""
     *rows, width = shape
+    if scheme == "mxfp4":
+        arrays = (jax.ShapeDtypeStruct((*rows, width // count), np.uint8) for count in (2, MXFP4_BLOCK))
+        return Mxfp4(*arrays, dtype=dtype)  # type: ignore[arg-type, misc]
     if scheme == "nf4" and width % 2:
         raise InputError(f"nf4 needs matrices of even width, and this model has one of width {width}. Use int8.")
     codes = ((*rows, width // 2), np.uint8) if scheme == "nf4" else (shape, np.int8)
@@ -103,5 +133,4 @@ def _quantize_blocks(blocks: np.ndarray, scheme: str) -> tuple[np.ndarray, np.nd
     nearest = np.zeros(blocks.shape, np.uint8)
     for boundary in _NF4_BOUNDARIES:
         nearest += (blocks > boundary).view(np.uint8)
-    low, high = np.split(nearest, 2, axis=-1)
-    return low | high << 4, peak
+    return pack_nf4(nearest), peak

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jaxlora.kernels import attention, head
+from jaxlora.kernels import attention, delta_rule, experts, head
 from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.matmul import KEEP, matmul
 from jaxlora.kernels.weights import Weight, dense
@@ -25,6 +25,7 @@ class Heads(NamedTuple):
     queries: int
     keys: int
     width: int
+    softcap: float | None = None  # Scores become softcap x tanh(score / softcap).
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +42,17 @@ class Kernels:
     lanes: ClassVar[int] = 1  # Micro-batches that one device can usefully run at once.
     reuses_activations: ClassVar[bool] = False  # Whether a step should overwrite the saved activations of the last.
     launch_blocks: ClassVar[bool] = True  # Whether starting a loop of data-dependent length holds up the host thread.
+    delta_chunk: ClassVar[int] = 64  # Slots in a chunk of the delta rule.
+    expert_tile: ClassVar[tuple[int, int]] = (64, 512)  # The fewest and the most tokens in one product of an expert.
+    expert_weights_at_once: ClassVar[int] = 2**26  # The experts of several tiles are read together, up to this size.
 
     attention: str = "portable"
     head_tile: tuple[int, int] = (2048, 2**17)  # Labels by vocabulary entries in one block of logits.
     compiler_options: Options = ()  # For the programs that jaxlora compiles itself.
 
     @classmethod
-    def choose(cls, device: Any, heads: Heads, dtype: np.dtype) -> Self:
-        """The fastest record that is right on `device`."""
+    def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype) -> Self:
+        """The fastest record that is right on `device`, for a model with attention of these shapes."""
         return cls()
 
     def for_sharding(self, device: Any) -> Self:
@@ -85,17 +89,46 @@ class Kernels:
         """Mark arrays that are dear to recompute in the backward pass."""
         return checkpoint_name(values, KEEP)
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
-        """Scaled queries [R, T, heads, d] of packed rows against keys and values [R, T, key heads, d]."""
-        return attention.attend_in_blocks(q, k, v, mask, block=512)
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: Any = None, softcap: float | None = None
+    ) -> jax.Array:
+        """Scaled queries [R, T, heads, d] of packed rows against keys and values [R, T, key heads, d].
 
-    def attend_to_cache(self, q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+        `sinks` [R, heads] are the float32 scores of one more key that every query sees, whose value is zero.
+        """
+        return attention.attend_in_blocks(q, k, v, mask, sinks, softcap, block=self._attention_block(q.shape[1]))
+
+    def _attention_block(self, length: int) -> int:
+        return 512
+
+    def attend_to_cache(
+        self, q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, sinks: Any, softcap: float | None
+    ) -> jax.Array:
         """Queries [N, group, d] against keys [N, d, capacity] and values [N, capacity, d], where `visible` allows."""
-        return attention.attend_to_cache(q, keys, values, visible)
+        return attention.attend_to_cache(q, keys, values, visible, sinks, softcap)
 
-    def label_logprobs(self, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array) -> jax.Array:
+    def delta_rule(
+        self, inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The gated delta rule along each sequence of packed rows, and the states after the slots `last`."""
+        return delta_rule.in_chunks(inputs, parents, end, last, chunk=self.delta_chunk)
+
+    def route(self, groups: jax.Array, count: int) -> experts.Tiles:
+        """Tiles for N tokens that each go to k of `count` groups. The usual group fills two to four."""
+        fewest, most = self.expert_tile
+        half = 1 << max(groups.size // count // 2, 1).bit_length() - 1
+        return experts.sort_into_tiles(groups, count, min(max(half, fewest), most, len(groups)))
+
+    def tiled_linear(self, x: jax.Array, matrices: Weight, chosen: jax.Array, span: experts.Span) -> jax.Array:
+        """A span of the tiles of x [tiles, size, in], each through its `chosen` one of [count, out, in]."""
+        at_once = max(1, self.expert_weights_at_once // (matrices.shape[1] * matrices.shape[2]))
+        return experts.tiled_linear(at_once, matrices, x, chosen, span)
+
+    def label_logprobs(
+        self, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array, softcap: float | None = None
+    ) -> jax.Array:
         """Log-probabilities of labels [N, size] under a frozen head. Only the first `chunks` of the N are computed."""
-        return head.label_logprobs(self.head_tile[1], weight, states, labels, chunks)
+        return head.label_logprobs(self.head_tile[1], softcap, weight, states, labels, chunks)
 
     def unstack(self, stacks: Mapping[str, Any], layers: int) -> tuple[Any, ...]:
         """Arrays of its own for each layer, if decoding is faster that way. Otherwise the layers are scanned."""

@@ -44,6 +44,18 @@ def dense(weight: Weight, dtype: DTypeLike) -> jax.Array:
     return (weight.expand() if isinstance(weight, Compact) else jnp.asarray(weight)).astype(dtype)
 
 
+def layer_of(stack: Weight, index: jax.Array | int) -> Weight:
+    """One layer of a stack of either kind."""
+    if isinstance(stack, Compact):
+        return stack.at_layer(index)
+    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+
+def as_matrices(weight: Weight, rows: int) -> Weight:
+    """A matrix or a stack of them, cut into [count, rows, columns]. Nothing is copied."""
+    return jax.tree.map(lambda array: array.reshape(-1, rows, array.shape[-1]), weight)
+
+
 def slice_rows(weight: Weight, start: jax.Array | int, count: int) -> jax.Array:
     """Consecutive rows of a matrix, as an ordinary array."""
     return dense(jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, count), weight), weight.dtype)

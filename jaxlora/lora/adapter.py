@@ -17,6 +17,7 @@ from jaxlora.errors import InputError, check_number
 from jaxlora.kernels import default_device
 from jaxlora.kernels.weights import dense
 from jaxlora.lora.config import LoraConfig, checked_config
+from jaxlora.lora.expert_targets import with_experts_named
 from jaxlora.lora.sites import (
     SCORE,
     Base,
@@ -38,8 +39,9 @@ class Adapter(Summarised):
     """A pytree whose leaves are the trainable arrays and nothing else, in float32.
 
     `weights[site]` holds "A" [r, in] and "B" [out, r], with DoRA "magnitude" [out], and for a module trained whole
-    "weight" and "bias". A site inside the layers stacks them on a first axis. Layers of lower rank, or left out, are
-    padded with zeros that get no gradient. `tensors()` gives the arrays one by one, as PEFT names them.
+    "weight" and "bias". Experts have an axis of experts before those. A site inside the layers stacks them on a first
+    axis. Layers of lower rank, or left out, are padded with zeros that get no gradient. `tensors()` gives the arrays
+    one by one, as PEFT names them.
     """
 
     weights: dict[str, dict[str, jax.Array]]
@@ -67,7 +69,7 @@ class Adapter(Summarised):
         """
         host = jax.device_get(self.weights)
         return {
-            entry.key: np.array(host[entry.site.name][entry.part][entry.index])
+            entry.key: entry.to_file(np.array(host[entry.site.name][entry.part][entry.index]))
             for entry in entries(self.config, self.sites)
         }
 
@@ -100,7 +102,30 @@ class Entry(NamedTuple):
     site: Site
     layer: int | None
     part: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # In `Adapter.weights`. See `file_shape`.
+
+    def to_file(self, array: np.ndarray) -> np.ndarray:
+        """PEFT lays experts' A one under another, and their B side by side with the experts alternating."""
+        if self.part in self.site.parts:
+            return self.site.to_file(self.part, array)
+        if not self.site.experts:
+            return array
+        return (
+            array.reshape(-1, self.shape[2])
+            if self.part == "A"
+            else array.transpose(1, 2, 0).reshape(self.shape[1], -1)
+        )
+
+    def from_file(self, tensor: np.ndarray) -> np.ndarray:
+        if self.part in self.site.parts:
+            return self.site.from_file(self.part, tensor)
+        if self.site.experts and self.part == "B":
+            return tensor.reshape(*self.shape[1:], -1).transpose(2, 0, 1)
+        return tensor.reshape(self.shape)
+
+    @property
+    def file_shape(self) -> tuple[int, ...]:
+        return self.to_file(np.broadcast_to(np.False_, self.shape)).shape
 
     @property
     def index(self) -> tuple[Any, ...]:  # type: ignore[override]
@@ -110,18 +135,29 @@ class Entry(NamedTuple):
 
 def entries(config: LoraConfig, sites: tuple[Site, ...]) -> Iterator[Entry]:
     """Every tensor that an adapter with this config holds."""
-    for target in find_targets(config, sites):
+    targets = find_targets(config, sites)
+    adapted = [
+        path for each in targets if each.site.experts for path, r in zip(each.site.paths, each.ranks, strict=True) if r
+    ]
+    last = {path.rpartition(".")[0]: path for path in adapted}
+    for target in targets:
         site = target.site
         factor = "lora_embedding_{}" if site.kind == "embedding" else "lora_{}.weight"
         for layer, (path, rank, replaced) in enumerate(zip(site.paths, target.ranks, target.replaced, strict=True)):
-            parts = [(part, part, shape) for part, shape in site.parts.items()] if replaced else []
+            parts = (
+                [(part, site.tensor_name(path, part), shape) for part, shape in site.parts.items()] if replaced else []
+            )
             if rank:
-                outputs, inputs = site.features
-                parts += [("A", factor.format("A"), (rank, inputs)), ("B", factor.format("B"), (outputs, rank))]
+                (outputs, inputs), experts = site.features, (site.experts,) if site.experts else ()
+                if experts:  # PEFT wraps the experts' module once for each of its matrices, the first one innermost.
+                    holder = path.rpartition(".")[0]
+                    path = holder if last[holder] == path else f"{holder}.base_layer"
+                parts.append(("A", f"{path}.{factor.format('A')}", (*experts, rank, inputs)))
+                parts.append(("B", f"{path}.{factor.format('B')}", (*experts, outputs, rank)))
                 if config.use_dora:
-                    parts.append(("magnitude", "lora_magnitude_vector", (outputs,)))
-            for part, suffix, shape in parts:
-                yield Entry(f"{PREFIX}{path}.{suffix}", site, None if site.layers is None else layer, part, shape)
+                    parts.append(("magnitude", f"{path}.lora_magnitude_vector", (outputs,)))
+            for part, name, shape in parts:
+                yield Entry(PREFIX + name, site, None if site.layers is None else layer, part, shape)
 
 
 def from_tensors(
@@ -132,7 +168,7 @@ def from_tensors(
     def filled(shape: tuple[int, ...], group: list[Entry]) -> jax.Array:
         stack = np.zeros(shape, np.float32)
         for entry in group:
-            stack[entry.index] = tensors[entry.key]
+            stack[entry.index] = entry.from_file(np.asarray(tensors[entry.key]))
         return jax.device_put(stack)
 
     return Adapter(_stacks(config, sites, filled), config, sites, base_name)
@@ -141,6 +177,7 @@ def from_tensors(
 def outline_adapter(base: Base, config: LoraConfig) -> Adapter:
     """What `init_adapter` would give, with shapes in place of arrays."""
     sites = adaptable_sites(base, config)
+    config = with_experts_named(config, sites)
     check_every_name_matches(config, sites)
     weights = _stacks(config, sites, lambda shape, _: jax.ShapeDtypeStruct(shape, np.float32))
     return Adapter(weights, config, sites, base.name)
@@ -192,7 +229,7 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
     base = as_base(model)
     outline = outline_adapter(base, config)
     _check_trainable(outline)
-    sites = outline.sites
+    config, sites = outline.config, outline.sites
     tensors: dict[str, np.ndarray] = {}
     factors: dict[str, np.ndarray] = {}  # The latest A and B, which a magnitude follows.
     scales = {target.site: target.scales for target in find_targets(config, sites)}
@@ -206,7 +243,7 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
                 (weight.T if entry.site.kind == "embedding" else weight) + delta, axis=1
             )
         else:
-            tensors[entry.key] = base_array(base, entry.site, entry.part, entry.layer)
+            tensors[entry.key] = entry.to_file(base_array(base, entry.site, entry.part, entry.layer))
     return from_tensors(tensors, config, sites, base.name)
 
 
@@ -241,15 +278,15 @@ def base_array(base: Base, site: Site, part: str, layer: int | None) -> np.ndarr
 def _draw(entry: Entry, config: LoraConfig, seed: int) -> np.ndarray:
     """A starting value. It depends on the tensor's own name, not on which others the adapter holds."""
     random = np.random.default_rng([seed, zlib.crc32(entry.key.encode())])
-    is_embedding = entry.site.kind == "embedding"
+    is_embedding, shape = entry.site.kind == "embedding", entry.file_shape
     if entry.site.kind == "score":
-        values = random.normal(0, _HEAD_DEVIATION, entry.shape)
+        values = random.normal(0, _HEAD_DEVIATION, shape)
     elif config.init_lora_weights and entry.part == ("A" if is_embedding else "B"):
-        values = np.zeros(entry.shape)
+        values = np.zeros(shape)
     elif is_embedding:
-        values = random.normal(0, 1, entry.shape)
+        values = random.normal(0, 1, shape)
     elif config.init_lora_weights == "gaussian":
-        values = random.normal(0, 1 / entry.shape[0], entry.shape)
+        values = random.normal(0, 1 / entry.shape[-2 if entry.part == "A" else 0], shape)
     else:
-        values = random.uniform(-1, 1, entry.shape) / math.sqrt(entry.shape[1])
+        values = random.uniform(-1, 1, shape) / math.sqrt(shape[1])
     return values.astype(np.float32)

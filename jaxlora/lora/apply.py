@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.kernels import Kernels, default_device
+from jaxlora.kernels.experts import Tiles
 from jaxlora.kernels.matmul import matmul
-from jaxlora.kernels.weights import Weight, dense, take_rows
+from jaxlora.kernels.weights import Weight, as_matrices, dense, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.sites import Base, Target
 from jaxlora.parallel.sharded import Sharded
@@ -28,10 +29,12 @@ def check_fits(base: Base, adapter: Adapter) -> None:
     """Refuse an adapter that was made for a model of another shape."""
     check_adapter(adapter)
     have = {site.name: (site.layers, site.shape) for site in base.sites}
+    numbers = {site.name: site.indices for site in base.sites}
     wrong = [
         f"{site.name} has (layers, shape) {(site.layers, site.shape)}, the model {have.get(site.name, 'none')}"
         for site in (target.site for target in adapter.targets)
-        if site.kind != "score" and have.get(site.name) != (site.layers, site.shape)
+        if site.kind != "score"
+        and (have.get(site.name) != (site.layers, site.shape) or numbers[site.name] != site.indices)
     ]
     if wrong:
         raise InputError(
@@ -136,6 +139,29 @@ def project(
     return y
 
 
+def project_experts(kernels: Kernels, module: Module, x: jax.Array, tiles: Tiles, count: int) -> jax.Array:
+    """Each tile of x [tiles, size, in] through its own one of a module's `count` experts.
+
+    If the module has a "layer", its weight is the whole stack, from which only the experts in use are read.
+    """
+    weight, layer = module["weight"], module.get("layer", 0)
+    outputs, experts = weight.shape[-2] // count, tiles.group % count
+    if isinstance(weight, Sharded):
+        y = weight.tiled_linear(kernels, x, layer, experts, tiles.used, count)
+    else:
+        y = kernels.tiled_linear(x, as_matrices(weight, outputs), layer * count + experts, (0, tiles.used))
+
+    def by_tile(array: jax.Array, *shape: int) -> jax.Array:
+        """An array has an entry for each expert, or for each row's copy of each."""
+        array = array.reshape(-1, *shape)
+        return array[tiles.group % len(array)]
+
+    if "A" in module:
+        a, b = (by_tile(module[part], *module[part].shape[-2:]) for part in ("A", "B"))
+        y = y + matmul(kernels.keep(matmul(x, a.mT)), b)
+    return y + by_tile(module["bias"], 1, outputs).astype(y.dtype) if "bias" in module else y
+
+
 def reduce_together(kernels: Kernels, modules: Mapping[str, Module], x: jax.Array) -> dict[str, jax.Array]:
     """x through the A of each adapted module, in one product. The backward pass then writes x's gradient only once."""
     factors = {name: module["A"] for name, module in modules.items() if "A" in module}
@@ -165,7 +191,8 @@ def _merge_site(frozen: Module, bound: Module, transposed: bool) -> dict[str, We
     def merged(original: Weight, parts: Module) -> jax.Array:
         weight = dense(parts.get("weight", original), jnp.float32)
         if "A" in parts:
-            weight = (weight.mT if transposed else weight) + _delta(parts["A"], parts["B"])
+            weight = weight.mT if transposed else weight
+            weight = weight + _delta(parts["A"], parts["B"]).reshape(weight.shape)
             if "gain" in parts:
                 weight = weight * parts["gain"][..., None]
             weight = weight.mT if transposed else weight

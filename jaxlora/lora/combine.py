@@ -33,22 +33,28 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
         >>> both = jl.combine_adapters([maths, style], weights=[1.0, 0.5])
     """
     weights = _checked(adapters, weights)
-    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
-    axes: dict[str, int] = {}
+    pieces: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
     ranks: dict[str, int] = defaultdict(int)
+    first, parameters = adapters[0], []
     for adapter, weight in zip(adapters, weights, strict=True):
         tensors = adapter.tensors()
         scales = {target.site: target.scales for target in adapter.targets}
         for entry in entries(adapter.config, adapter.sites):
+            site, layer, factor = entry.site, entry.layer or 0, entry.from_file(tensors[entry.key])
+            path = site.paths[layer]
             if entry.part == "A":
-                pieces[entry.key].append(tensors[entry.key])
-                ranks[entry.site.paths[entry.layer or 0]] += entry.shape[0]
+                pieces[path, "A"].append(factor)
+                if site.kind in ("router", "experts"):
+                    parameters.append(path := site.tensor_name(path, "weight"))
+                ranks[path] += entry.shape[-2]
             else:
-                pieces[entry.key].append(tensors[entry.key] * (weight * scales[entry.site][entry.layer or 0]))
-            axes[entry.key] = 0 if entry.part == "A" else 1
-    first = adapters[0]
-    joined = {key: np.concatenate(parts, axes[key]) for key, parts in pieces.items()}
-    return from_tensors(joined, _unscaled_config(ranks, first.sites), first.sites, first.base_name)
+                pieces[path, "B"].append(factor * (weight * scales[site][layer]))
+    config = _unscaled_config(ranks, list(dict.fromkeys(parameters)), first.sites)
+    joined = {
+        e.key: e.to_file(np.concatenate(pieces[e.site.paths[e.layer or 0], e.part], -2 if e.part == "A" else -1))
+        for e in entries(config, first.sites)
+    }
+    return from_tensors(joined, config, first.sites, first.base_name)
 
 
 def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> list[float]:
@@ -75,11 +81,19 @@ def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> li
     return [float(weight) for weight in weights]
 
 
-def _unscaled_config(ranks: Mapping[str, int], sites: tuple[Site, ...]) -> LoraConfig:
-    """The config that gives exactly these module paths these ranks, each with a scale of 1."""
+def _unscaled_config(ranks: Mapping[str, int], parameters: list[str], sites: tuple[Site, ...]) -> LoraConfig:
+    """The config that gives exactly these modules and `parameters` these ranks, each with a scale of 1."""
     usual = statistics.mode(ranks.values())
     pattern = {f"^{re.escape(path)}": rank for path, rank in ranks.items() if rank != usual}
-    names = list(dict.fromkeys(path.rpartition(".")[2] for path in ranks))
+    modules = [path for path in ranks if path not in parameters]
+    names = list(dict.fromkeys(path.rpartition(".")[2] for path in modules))
     named = {path for site in sites for path in site.paths if path.rpartition(".")[2] in names}
-    targets = names if named == set(ranks) else path_regex(ranks)
-    return LoraConfig(r=usual, lora_alpha=usual, target_modules=targets, rank_pattern=pattern, alpha_pattern=pattern)
+    targets = names if named == set(modules) else path_regex(modules)
+    return LoraConfig(
+        r=usual,
+        lora_alpha=usual,
+        target_modules=targets,
+        target_parameters=parameters or None,
+        rank_pattern=pattern,
+        alpha_pattern=pattern,
+    )

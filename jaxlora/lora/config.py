@@ -21,6 +21,8 @@ _IGNORED = {
     "runtime_config",
 }
 _REQUIRED = {"peft_type": "LORA", "bias": "none"}
+# Fields that stored runs do not have. They are left out of the JSON unless they are set, so that those runs resume.
+_LATER_FIELDS = ("target_parameters",)
 _INITS = (True, False, "gaussian")
 _HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the base weights alone.
 
@@ -34,7 +36,8 @@ class LoraConfig:
         lora_alpha: Sets the scale of the adapter's change, which is lora_alpha / r.
         lora_dropout: The rate of dropout on the adapter's input, in training only.
         target_modules: A list of names or dotted suffixes, a regex for whole paths, or "all-linear", which leaves out
-            the head. None means q_proj and v_proj.
+            the head. None means q_proj and v_proj, or the one map that gives q, k and v, unless there are
+            `target_parameters`.
         exclude_modules: A list or a regex of modules to leave out, even if they are targets.
         layers_to_transform: The number of a layer to adapt, or a list of them. The default is all layers. It cannot go
             with a string as `target_modules`.
@@ -46,6 +49,8 @@ class LoraConfig:
         use_dora: Also learn the length of each output row, as DoRA does.
         modules_to_save: A list of modules to train whole, such as `["lm_head", "norm"]`.
         init_lora_weights: With True or "gaussian" a new adapter has no effect. With False it starts at random.
+        target_parameters: A list of names or dotted suffixes of experts and routers, such as `"experts.down_proj"` and
+            `"gate.weight"`. Each expert gets factors of its own. It cannot go with `lora_dropout` or `use_dora`.
         task_type: "SEQ_CLS" puts a scalar head in place of `lm_head`. None and "CAUSAL_LM" keep `lm_head`.
 
     Example:
@@ -67,6 +72,7 @@ class LoraConfig:
     modules_to_save: Sequence[str] | None = None
     init_lora_weights: bool | str = True
     task_type: str | None = None  # "SEQ_CLS" adds a scalar head.
+    target_parameters: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check_number("r", self.r, whole=True, least=1)
@@ -76,13 +82,18 @@ class LoraConfig:
         check_choice("task_type", self.task_type, (None, "CAUSAL_LM", "SEQ_CLS"))
         check_choice("use_rslora", self.use_rslora, (False, True))
         check_choice("use_dora", self.use_dora, (False, True))
-        for field in ("target_modules", "exclude_modules", "layers_pattern", "modules_to_save"):
+        for field in ("target_modules", "exclude_modules", "layers_pattern", "modules_to_save", "target_parameters"):
             self._freeze_list(field, str)
         self._freeze_list("layers_to_transform", int)
         for field in ("rank_pattern", "alpha_pattern"):
             self._copy_pattern(field)
-        if isinstance(self.modules_to_save, str):
-            raise InputError(f"modules_to_save must be a list; write [{self.modules_to_save!r}].")
+        for field in ("modules_to_save", "target_parameters"):
+            if isinstance(getattr(self, field), str):
+                raise InputError(f"{field} must be a list; write [{getattr(self, field)!r}].")
+        if self.target_parameters and (self.lora_dropout or self.use_dora):
+            raise InputError(
+                "target_parameters can go with neither lora_dropout nor use_dora, as in PEFT. Turn those off."
+            )
         if isinstance(self.target_modules, str) and self.layers_to_transform is not None:
             raise InputError("layers_to_transform needs target_modules to be a list of names, not a string.")
         if self.layers_pattern and self.layers_to_transform is None:
@@ -127,7 +138,8 @@ class LoraConfig:
         return json.loads(self._json())
 
     def _json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        values = dataclasses.asdict(self)
+        return json.dumps({name: value for name, value in values.items() if value or name not in _LATER_FIELDS})
 
     # The order of a pattern's keys matters, and dictionaries compare without it.
     def __eq__(self, other: object) -> bool:

@@ -15,12 +15,31 @@ from jaxlora.errors import InputError
 from jaxlora.lora.adapter import PREFIX, Adapter, as_base, base_array, check_adapter, entries, from_tensors
 from jaxlora.lora.card import write_card
 from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
-from jaxlora.lora.sites import ALL_LINEAR, SCORE, Base, adaptable_sites, find_targets, path_regex
+from jaxlora.lora.expert_targets import with_experts_named
+from jaxlora.lora.sites import (
+    ALL_LINEAR,
+    SCORE,
+    TEXT_MODEL,
+    Base,
+    Site,
+    adaptable_sites,
+    find_targets,
+    has_suffix,
+    path_regex,
+)
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
 _READABLE = ("F32", "BF16", "F16", "F64")
+
+# Modules of transformers that have no weights, by the last name of the module that holds them.
+_WEIGHTLESS = {
+    "mlp": ("act_fn", "act", "activation_fn", "dropout"),
+    "attn": ("attn_dropout", "resid_dropout"),
+    "model": ("rotary_emb",),
+    "gpt_neox": ("rotary_emb", "emb_dropout"),
+}
 
 logger = logging.getLogger("jaxlora")
 
@@ -39,6 +58,8 @@ def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[
     check_adapter(adapter)
     folder = Path(folder).expanduser()
     config = peft_config(_spelt_out(adapter), adapter.base_name)
+    if any(target.site.transposed and target.site.kind == "linear" and any(target.ranks) for target in adapter.targets):
+        config["fan_in_fan_out"] = True
     metadata = {"format": "pt"} | {name: json.dumps(config[name]) for name in ("r", "lora_alpha", "target_modules")}
     files.write_tensors(folder / WEIGHTS_FILE, adapter.tensors(), metadata | {"adapter_config": json.dumps(config)})
     files.write_json(folder / CONFIG_FILE, config)
@@ -47,20 +68,54 @@ def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[
 
 def _spelt_out(adapter: Adapter) -> LoraConfig:
     """The config with its shorthands resolved, as PEFT saves it; servers that read adapters expect that."""
-    config = adapter.config
-    if config.target_modules is None or str(config.target_modules).lower() == ALL_LINEAR:
-        names = [target.site.name.rpartition(".")[2] for target in adapter.targets if any(target.ranks)]
-        listed = dataclasses.replace(config, target_modules=list(dict.fromkeys(names)))
-        if find_targets(listed, adapter.sites) == adapter.targets:
-            config = listed
-    elif isinstance(config.target_modules, str) and _matches_other_modules(config.target_modules, adapter):
-        paths = [p for t in adapter.targets for p, rank in zip(t.site.paths, t.ranks, strict=True) if rank]
-        config = dataclasses.replace(config, target_modules=path_regex(paths))
+    config = dataclasses.replace(adapter.config, **_spelt_targets(adapter))
+    if _has_towers(adapter.sites) and config.modules_to_save:
+        whole = [p for t in adapter.targets for p, replaced in zip(t.site.paths, t.replaced, strict=True) if replaced]
+        config = dataclasses.replace(config, modules_to_save=whole)
     if config.task_type is None and any(site.kind == "head" for site in adapter.sites):
         config = dataclasses.replace(config, task_type="CAUSAL_LM")
     if adapter.has_head and SCORE not in (config.modules_to_save or ()):
         config = dataclasses.replace(config, modules_to_save=[*(config.modules_to_save or ()), SCORE])
     return config
+
+
+def _spelt_targets(adapter: Adapter) -> dict[str, Any]:
+    """The fields that make PEFT adapt the same modules, also among the modules that only its model has."""
+    config = adapter.config
+    paths = [
+        path
+        for target in adapter.targets
+        for path, rank in zip(target.site.paths, target.ranks, strict=True)
+        if rank and not has_suffix(target.site.tensor_name(path, "weight"), config.target_parameters or ())
+    ]
+
+    def first_right(*options: Any) -> dict[str, Any]:
+        fields = ({"target_modules": each, "layers_to_transform": None, "layers_pattern": None} for each in options)
+        return next(
+            own for own in fields if find_targets(dataclasses.replace(config, **own), adapter.sites) == adapter.targets
+        )
+
+    names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+    if _has_towers(adapter.sites) and paths:  # The towers have modules of the same names.
+        in_any_layer = dict.fromkeys(re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(path)) for path in paths)
+        return first_right("|".join(in_any_layer), path_regex(paths))
+    is_shorthand = config.target_modules is None or str(config.target_modules).lower() == ALL_LINEAR
+    if any(
+        site.pieces for site in adapter.sites
+    ):  # PEFT takes a bare name or a regex to mean the experts of all layers.
+        everywhere = dataclasses.replace(config, target_modules=names, layers_to_transform=None, layers_pattern=None)
+        is_same = find_targets(with_experts_named(everywhere, adapter.sites), adapter.sites) == adapter.targets
+        return first_right(names if is_same and not config.exclude_modules else paths)
+    if is_shorthand:
+        listed = dataclasses.replace(config, target_modules=names)
+        return {"target_modules": names} if find_targets(listed, adapter.sites) == adapter.targets else {}
+    if isinstance(config.target_modules, str) and _matches_other_modules(config.target_modules, adapter):
+        return {"target_modules": path_regex(paths)}
+    return {}
+
+
+def _has_towers(sites: tuple[Site, ...]) -> bool:
+    return sites[0].name.startswith(TEXT_MODEL)
 
 
 def _matches_other_modules(pattern: str, adapter: Adapter) -> bool:
@@ -69,7 +124,9 @@ def _matches_other_modules(pattern: str, adapter: Adapter) -> bool:
         return False
     paths = [path for site in adapter.sites for path in site.paths]
     holders = {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
-    others = holders | {f"{holder}.act_fn" for holder in holders if holder.endswith(".mlp")} | {"model.rotary_emb"}
+    others = holders | {
+        f"{holder}.{name}" for holder in holders for name in _WEIGHTLESS.get(holder.rpartition(".")[2], ())
+    }
     return any(re.fullmatch(pattern, other) for other in others)
 
 
@@ -98,15 +155,19 @@ def load_adapter(
         types = {key: reader.get_slice(key).get_dtype() for key in reader.keys()}  # noqa: SIM118
         tensors = {key: reader.get_tensor(key) for key, kind in types.items() if kind in _READABLE}
         metadata = reader.metadata() or {}
+    if _has_towers(base.sites):
+        types, tensors = _of_text_model(types), _of_text_model(tensors, path)
     made_for = None
     if config is None:
         values, where = _saved_config(path, metadata)
         config, made_for = read_config(values, where), values.get("base_model_name_or_path")
     config = checked_config(config)
+    if _has_towers(base.sites) and isinstance(config.target_modules, tuple):
+        config = dataclasses.replace(config, target_modules=list(map(_in_whole_model, config.target_modules)))
 
     head = tensors.get(f"{PREFIX}{SCORE}.weight")
     sites = adaptable_sites(base, config, labels=len(head) if head is not None and head.ndim else 1)
-    expected = {entry.key: entry.shape for entry in entries(config, sites)}
+    expected = {entry.key: entry.file_shape for entry in entries(config, sites)}
     problems = _take_base_copies(tensors, base, expected)
     problems += [f"{key}: missing" for key in expected if key not in types]
     problems += [f"{key}: type {types[key]}, not one of {_READABLE}" for key in types if types[key] not in _READABLE]
@@ -129,6 +190,34 @@ def load_adapter(
     if made_for and base.name and Path(str(made_for)).name != Path(base.name).name:
         logger.warning("%s was made for %r, but is being used with %r.", path, made_for, base.name)
     return from_tensors(tensors, config, sites, base.name)
+
+
+def _in_whole_model(path: str) -> str:
+    """An adapter that was made for the text model alone, or by transformers 4, has other paths for the same modules."""
+    path = re.sub(
+        r"^(language_model\.model|model(?!\.language_model))\.(?=layers|embed_tokens|norm|per_layer)", TEXT_MODEL, path
+    )
+    return path.replace("language_model.lm_head", "lm_head")
+
+
+def _of_text_model(tensors: Mapping[str, Any], warn_of: Path | None = None) -> dict[str, Any]:
+    """An adapter's tensors for a multimodal base, under today's names and without those of the other towers."""
+    own, towers = {}, []
+    for key, tensor in tensors.items():
+        name = key.removeprefix(PREFIX)
+        if re.match(
+            r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.", name
+        ):
+            towers += [name] if warn_of and "lora_A" not in name and tensor.any() else []
+        else:
+            own[key.removesuffix(name) + _in_whole_model(name)] = tensor
+    if towers:
+        logger.warning(
+            "%s also changes the vision or audio tower (%s and %d more). jaxlora runs text only, and leaves that part "
+            "out of what it saves or merges.",
+            *(warn_of, towers[0], len(towers) - 1),
+        )
+    return own
 
 
 def _weights_path(source: files.PathLike, revision: str | None) -> Path:

@@ -7,42 +7,85 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
+import numpy as np
+
 from jaxlora.errors import InputError, suggest
 from jaxlora.lora.config import LoraConfig
 
 ALL_LINEAR = "all-linear"
 SCORE = "score"
-_DEFAULT_TARGETS = ("q_proj", "v_proj")
+TEXT_MODEL = "model.language_model."  # Where a multimodal model has its text model.
+_DEFAULT_TARGETS = (("q_proj", "v_proj"), ("c_attn",), ("query_key_value",), ("qkv_proj",))
+_NO_MATRIX = {"norm": "a norm", "convolution": "a convolution"}
+
+Kind = Literal[
+    "linear", "head", "embedding", "norm", "convolution", "score", "router", "experts", "parameter", "matrix", "array"
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """A module, or with `*` in its name the same module of every layer, its arrays stacked along a first axis."""
+    """A module, or with `*` in its name the same module of several layers, its arrays stacked along a first axis.
+
+    PEFT adapts a "router" and "experts" through `target_parameters`. These two and a "parameter" are not linear modules
+    to transformers. Only a user's own model has a "matrix", which all-linear leaves out, or an "array".
+    """
 
     name: str
-    # Only a user's own model has a "matrix", which all-linear leaves out, or an "array", which is never a target.
-    kind: Literal["linear", "head", "embedding", "norm", "score", "matrix", "array"]
-    shape: tuple[int, ...]  # One layer's weight: [out, in], [vocabulary, hidden] or [width].
-    layers: int | None = None
+    kind: Kind
+    # One layer's weight: [out, in], [vocabulary, hidden], [width], [width, 1, taps] or [experts x out, in].
+    shape: tuple[int, ...]
+    indices: tuple[int, ...] | None = None  # The numbers of the layers in the stack.
     bias: bool = False
     padding: int | None = None  # The row of an embedding that gets no gradient, as with torch's padding_idx.
+    experts: int | None = None
+    transposed: bool = False  # Whether transformers holds its matrices as [in, out].
+    pieces: tuple[str, ...] = ()  # The linear modules of one expert that transformers fuses into this site.
+
+    @property
+    def layers(self) -> int | None:
+        """The length of the stack."""
+        return None if self.indices is None else len(self.indices)
 
     @property
     def paths(self) -> list[str]:
         """Hugging Face module paths, one a layer."""
-        if self.layers is None:
+        if self.indices is None:
             return [self.name]
-        return [self.name.replace("*", str(layer), 1) for layer in range(self.layers)]
+        return [re.sub(r"\*\d*", str(layer), self.name, count=1) for layer in self.indices]
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2
 
     @property
     def features(self) -> tuple[int, ...]:
-        """(out, in). An embedding counts as a linear map from one-hot tokens."""
+        """(out, in), of one expert if it has several. An embedding counts as a linear map from one-hot tokens."""
+        if self.experts:
+            return self.shape[0] // self.experts, self.shape[1]
         return self.shape[::-1] if self.kind == "embedding" else self.shape
 
     @property
     def parts(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of one layer's arrays."""
         return {"weight": self.shape, "bias": self.shape[:1]} if self.bias else {"weight": self.shape}
+
+    def tensor_name(self, path: str, part: str) -> str:
+        """What transformers calls one layer's array."""
+        if self.kind in ("experts", "parameter"):
+            return path if part == "weight" else f"{path}_{part}"
+        return f"{path}.{part}"
+
+    def to_file(self, part: str, array: np.ndarray) -> np.ndarray:
+        """One layer's array in the shape that transformers holds it in."""
+        array = array.reshape(self.experts, -1, *array.shape[1:]) if self.experts else array
+        return array.mT if self.transposed and part == "weight" else array
+
+    def from_file(self, part: str, array: np.ndarray) -> np.ndarray:
+        return (array.mT if self.transposed and part == "weight" else array).reshape(self.parts[part])
+
+    def file_shape(self, part: str) -> tuple[int, ...]:
+        return self.to_file(part, np.broadcast_to(np.False_, self.parts[part])).shape
 
 
 @runtime_checkable
@@ -72,12 +115,12 @@ class Target:
     replaced: tuple[bool, ...]  # Where the whole module is trained in place of the base's.
 
 
-def _has_suffix(path: str, names: Iterable[str]) -> bool:
+def has_suffix(path: str, names: Iterable[str]) -> bool:
     return any(path == name or path.endswith(f".{name}") for name in names)
 
 
 def _matches(path: str, pattern: str | Sequence[str]) -> bool:
-    return bool(re.fullmatch(pattern, path)) if isinstance(pattern, str) else _has_suffix(path, pattern)
+    return bool(re.fullmatch(pattern, path)) if isinstance(pattern, str) else has_suffix(path, pattern)
 
 
 def path_regex(paths: Iterable[str]) -> str:
@@ -110,33 +153,54 @@ def _in_chosen_layer(path: str, config: LoraConfig) -> bool:
     return found is not None and int(found["layer"]) in layers
 
 
-def _is_target(path: str, site: Site, config: LoraConfig) -> bool:
-    targets = _DEFAULT_TARGETS if config.target_modules is None else config.target_modules
-    if site.kind == "array" or (config.exclude_modules and _matches(path, config.exclude_modules)):
+def selects(targets: str | Sequence[str], path: str, config: LoraConfig) -> bool:
+    if config.exclude_modules and _matches(path, config.exclude_modules):
         return False
     if isinstance(targets, str):
-        return site.kind == "linear" if targets.lower() == ALL_LINEAR else _matches(path, targets)
-    return path in targets or (_has_suffix(path, targets) and _in_chosen_layer(path, config))
+        return targets.lower() == ALL_LINEAR or _matches(path, targets)
+    return path in targets or (has_suffix(path, targets) and _in_chosen_layer(path, config))
+
+
+def target_modules_of(config: LoraConfig, sites: tuple[Site, ...]) -> str | Sequence[str]:
+    if config.target_modules is not None or config.target_parameters:
+        return config.target_modules or ()
+    found = (names for names in _DEFAULT_TARGETS if any(has_suffix(site.name, names) for site in sites))
+    return next(found, ())
+
+
+def _matched_name(path: str, site: Site, config: LoraConfig, targets: str | Sequence[str]) -> str | None:
+    """If the config adapts this module, the name that its patterns are matched against."""
+    parameter = site.tensor_name(path, "weight")
+    if site.kind in ("linear", "router", "experts") and has_suffix(parameter, config.target_parameters or ()):
+        return parameter
+    if site.kind in ("array", "parameter", "router", "experts"):
+        return None
+    is_left_out = str(targets).lower() == ALL_LINEAR and site.kind != "linear"
+    return path if not is_left_out and selects(targets, path, config) else None
 
 
 @functools.lru_cache(maxsize=64)
 def find_targets(config: LoraConfig, sites: tuple[Site, ...]) -> tuple[Target, ...]:
     """Apply PEFT's matching rules to a model's sites."""
-    targets = []
+    targets, modules = [], target_modules_of(config, sites)
     for site in sites:
         ranks, scales, replaced = [], [], []
         for path in site.paths:
             whole = site.kind == "score" or any(_within(path, name) for name in config.modules_to_save or ())
-            chosen = not whole and _is_target(path, site, config)
-            if chosen and site.kind == "norm":
+            name = None if whole else _matched_name(path, site, config, modules)
+            if name and site.kind in _NO_MATRIX:
                 raise InputError(
-                    f"target_modules matches {path}, a norm, which has no matrix to adapt. "
-                    "Narrow target_modules, or train the norm through modules_to_save."
+                    f"target_modules matches {path}, {_NO_MATRIX[site.kind]}, which has no matrix to adapt. "
+                    "Narrow target_modules, or train it through modules_to_save."
                 )
-            rank = _own_value(path, config.rank_pattern, config.r)
-            alpha = _own_value(path, config.alpha_pattern, config.lora_alpha)
-            ranks.append(rank if chosen else 0)
-            scales.append(alpha / (math.sqrt(rank) if config.use_rslora else rank) if chosen else 0.0)
+            if whole and site.experts:
+                raise InputError(
+                    f"modules_to_save matches {path}, but experts cannot be trained whole. Use target_parameters."
+                )
+            rank = _own_value(name or path, config.rank_pattern, config.r)
+            alpha = _own_value(name or path, config.alpha_pattern, config.lora_alpha)
+            ranks.append(rank if name else 0)
+            scales.append(alpha / (math.sqrt(rank) if config.use_rslora else rank) if name else 0.0)
             replaced.append(whole)
         if any(ranks) or any(replaced):
             targets.append(Target(site, tuple(ranks), tuple(scales), tuple(replaced)))
@@ -150,9 +214,19 @@ def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1) -> tuple[Si
     return tuple(Site(SCORE, "score", (labels, site.shape[1])) if site.kind == "head" else site for site in base.sites)
 
 
+def _in_layer(path: str) -> str:
+    return re.sub(r".*\.\d+\.", "", path)
+
+
 def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> None:
     """Refuse a name or pattern that selects nothing, since it is most likely misspelt."""
-    paths = [path for site in sites if site.kind != "array" for path in site.paths]
+    paths = [path for site in sites if site.kind not in ("array", "parameter") for path in site.paths]
+    parameters = [
+        site.tensor_name(path, "weight")
+        for site in sites
+        if site.kind in ("linear", "router", "experts")
+        for path in site.paths
+    ]
     known = sorted({re.sub(r".*\.(?!\d+$)", "", path) for path in paths})  # A bare index is no name.
     if config.task_type == "SEQ_CLS" and not any(site.kind == "score" for site in sites):
         raise InputError("task_type SEQ_CLS needs a model from load_model. Train your own head with modules_to_save.")
@@ -166,21 +240,36 @@ def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> Non
     for field in ("target_modules", "exclude_modules"):
         value = getattr(config, field)
         if isinstance(value, str):
-            if value.lower() != ALL_LINEAR and not any(_matches(path, value) for path in paths):
+            is_used = value.lower() == ALL_LINEAR or any(_matches(path, value) for path in paths)
+            if not is_used and not (field == "target_modules" and config.target_parameters):
                 refuse(f"{field}, a regular expression for whole paths (pass a list for names),", value)
             continue
         for name in value or ():
             if name == ALL_LINEAR:
                 raise InputError(f"{field} lists {ALL_LINEAR!r}, which must stand alone as a string, not in a list.")
-            if not any(_has_suffix(path, [name]) for path in paths):
+            if not any(has_suffix(path, [name]) for path in paths):
                 refuse(field, name)
+    modules = [path for site in sites if site.kind not in ("router", "experts") for path in site.paths]
+    for name in () if isinstance(config.target_modules, str) else config.target_modules or ():
+        if not any(has_suffix(path, [name]) for path in modules):
+            (meant, *_) = (each for each in parameters if has_suffix(each.removesuffix(".weight"), [name]))
+            raise InputError(
+                f"target_modules holds {name!r}, not a linear module. Put {_in_layer(meant)!r} in target_parameters."
+            )
+    for name in config.target_parameters or ():
+        if not any(has_suffix(each, [name]) for each in parameters):
+            names = list(dict.fromkeys(map(_in_layer, parameters)))
+            raise InputError(
+                f"target_parameters holds {name!r}, which matches no matrix.{suggest(name, names)} "
+                f"The model has {', '.join(names)}."
+            )
     for name in config.modules_to_save or ():
         added_by_peft = config.task_type == "SEQ_CLS" and name in ("classifier", "pre_classifier")
         if not added_by_peft and not any(_within(path, name) for site in sites for path in site.paths):
             refuse("modules_to_save", name)
     for field in ("rank_pattern", "alpha_pattern"):
         for key in getattr(config, field):
-            if not any(_pattern_matches(path, key) for path in paths):
+            if not any(_pattern_matches(path, key) for path in paths + parameters):
                 refuse(field, key)
     for layer in _as_tuple(config.layers_to_transform):
         if not any(_within(path, str(layer)) for path in paths):

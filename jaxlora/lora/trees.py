@@ -131,4 +131,4 @@ class TreeBase:
 
 
 def _stacked(site: Site, layers: int) -> Site:
-    return dataclasses.replace(site, name=f"*.{site.name}", layers=layers)
+    return dataclasses.replace(site, name=f"*.{site.name}", indices=tuple(range(layers)))

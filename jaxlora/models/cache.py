@@ -13,9 +13,10 @@ from flax import struct
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels.compiling import KernelJit
-from jaxlora.kernels.mask import Mask
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.decoder import check_tokens, logits_of, run_decoder
+from jaxlora.models.config import ModelConfig
+from jaxlora.models.decoder import check_length, check_tokens, logits_of, run_decoder
+from jaxlora.models.layers.layer import Rows, State
 from jaxlora.models.model import Model
 from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out
 
@@ -25,16 +26,11 @@ _USUAL_ROOM = 256
 
 @struct.dataclass
 class KVCache:
-    """What each row has read. Slot `i` holds position `i`; slots from a row's length on hold nothing of use."""
+    """What each row has read: keys and values, and the states of mixers that have none."""
 
-    # One array for all layers or, when they run unrolled, one for each. Each lies as its product reads it fastest.
-    keys: tuple[jax.Array, ...]  # [layers, R x key heads, head, capacity]
-    values: tuple[jax.Array, ...]  # [layers, R x key heads, capacity, head]
+    states: tuple[State, ...]  # One for each stack or, when the layers run unrolled, for each layer.
     lengths: jax.Array  # [R] int32
-
-    @property
-    def capacity(self) -> int:
-        return self.keys[0].shape[-1]
+    capacity: int = struct.field(pytree_node=False)
 
 
 @struct.dataclass(repr=False)
@@ -85,13 +81,14 @@ def prefill(
             raise InputError(f"token_ids has shape {tokens.shape}; give one prompt [T] or several [rows, T].")
         lengths = np.full(len(jnp.atleast_2d(tokens)), tokens.shape[-1], np.int32)
     longest = int(lengths.max())
+    check_length(model, longest, "A prompt has")
     capacity = round_up(longest + _USUAL_ROOM) if capacity is None else capacity
     check_number("capacity", capacity, whole=True, least=longest)
 
     bound = bind_rows(model, adapter, len(lengths))
     weights = lay_out(model, bound)
-    logits, keys, values = read_prompts(model, bound, jnp.atleast_2d(tokens), lengths)
-    kv_cache = remember(weights, keys, values, lengths, np.arange(len(lengths)), capacity)
+    logits, states = read_prompts(model, bound, jnp.atleast_2d(tokens), lengths)
+    kv_cache = remember(weights, states, lengths, np.arange(len(lengths)), capacity)
     return logits[0] if tokens.ndim == 1 else logits, Cache(weights, kv_cache)
 
 
@@ -120,7 +117,9 @@ def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[
     if not is_traced(cache.lengths):
         if cache.lengths.is_deleted():
             raise InputError("This cache was donated to an earlier decode_step. Use the cache that call returned.")
-        if np.max(np.asarray(cache.lengths)) >= cache.capacity:
+        longest = int(np.max(np.asarray(cache.lengths)))
+        check_length(cache._weights.model, longest + 1, "This step would make")
+        if longest >= cache.capacity:
             raise InputError(f"The cache is full at {cache.capacity} tokens. Call prefill with a larger capacity.")
     logits, kv_cache = (_advance_in_place if donate else _advance)(
         cache._weights, cache._kv_cache, tokens.reshape(rows)
@@ -143,58 +142,58 @@ def pad_prompts(model: Model, prompts: Sequence[Any]) -> tuple[jax.Array, np.nda
     return check_tokens(model, [np.pad(prompt, (0, width - len(prompt))) for prompt in prompts]), lengths
 
 
+def _prompt_states(model: Model, rows: int, length: int) -> tuple[State, ...]:
+    """Zeros for each stack to fill with what it remembers of prompts."""
+    return tuple(
+        tuple(
+            jnp.zeros((len(stack.layers), *each.shape), each.dtype)
+            for each in stack.block.mixer.prompt_state(rows, length, model.config.hidden_size, model.dtype)
+        )
+        for stack in model.config.stacks
+    )
+
+
+def cache_bytes(model: Model, rows: int, capacity: int) -> int:
+    mixers = (block.mixer for block in model.config.blocks)
+    arrays = (
+        each for mixer in mixers for each in mixer.prompt_state(rows, capacity, model.config.hidden_size, model.dtype)
+    )
+    return sum(each.size * each.dtype.itemsize for each in arrays)
+
+
 @KernelJit
-def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array) -> tuple[jax.Array, ...]:
-    """The logits after each prompt, and keys and values [layers, R, key heads, T, head]."""
-    config, (rows, width) = model.config, tokens.shape
-    positions = jnp.broadcast_to(jnp.arange(width), tokens.shape)
-    end = jnp.maximum(lengths[:, None], positions + 1)
-
-    def attend(seen: Any, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[jax.Array, Any]:
-        seen = tuple(stack.at[layer].set(new.swapaxes(1, 2)) for stack, new in zip(seen, (k, v), strict=True))
-        return model.kernels.attend(q, k, v, Mask(end, positions, window)), seen
-
-    empty = jnp.zeros((config.num_hidden_layers, rows, config.num_key_value_heads, width, config.head_dim), model.dtype)
-    states, seen = run_decoder(model, bound, tokens, positions, attend, (empty, empty))
+def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Any]:
+    """The logits after each prompt, and what the layers remember of them."""
+    slots = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    positions = jnp.where(slots < lengths[:, None], slots, 0)
+    rows = Rows(positions, jnp.maximum(lengths[:, None], slots + 1), lengths, slots - 1)
+    states, seen = run_decoder(model, bound, tokens, rows, _prompt_states(model, *tokens.shape))
     last = jnp.take_along_axis(states, lengths[:, None, None] - 1, axis=1)
-    return logits_of(model, bound, last)[:, 0], *seen
+    return logits_of(model, bound, last)[:, 0], seen
 
 
-def remember(weights: Weights, keys: jax.Array, values: jax.Array, lengths: Any, rows: Any, capacity: int) -> KVCache:
+def remember(weights: Weights, states: Any, lengths: Any, rows: Any, capacity: int) -> KVCache:
     """A cache whose row `i` starts as prompt `rows[i]` of `read_prompts`."""
-    return _remember(keys, values, lengths, rows, capacity, len(weights.layers) or 1)
+    return _remember(states, lengths, rows, capacity, weights.model.config, bool(weights.layers))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _remember(keys: jax.Array, values: jax.Array, lengths: Any, rows: Any, capacity: int, groups: int) -> KVCache:
-    def widen(stack: jax.Array, axis: int) -> tuple[jax.Array, ...]:
-        chosen = jax.lax.collapse(stack[:, rows], 1, 3)
-        room = [(0, capacity - size if n == axis else 0, 0) for n, size in enumerate(chosen.shape)]
-        return tuple(jax.lax.pad(group, jnp.zeros((), stack.dtype), room) for group in jnp.split(chosen, groups))
-
-    return KVCache(widen(keys.mT, 3), widen(values, 2), lengths[rows])
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _remember(states: Any, lengths: Any, rows: Any, capacity: int, config: ModelConfig, unrolled: bool) -> KVCache:
+    groups = list(zip((stack.block for stack in config.stacks), states, strict=True))
+    if unrolled:
+        groups = [(groups[kind][0], [x[index : index + 1] for x in states[kind]]) for kind, index in config.places]
+    chosen = (block.mixer.to_cache(tuple(x[:, rows] for x in state), capacity) for block, state in groups)
+    return KVCache(tuple(chosen), lengths[rows], capacity)
 
 
 def advance(weights: Weights, kv_cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:
     """The logits [R, vocabulary] after one more token [R] in each row."""
-    config, positions = weights.model.config, kv_cache.lengths
-    slots = jnp.repeat(positions, config.num_key_value_heads)
-    heads, age = jnp.arange(len(slots)), slots[:, None, None] - jnp.arange(kv_cache.capacity)
-
-    def attend(held: KVCache, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[Any, KVCache]:
-        group, index = (layer, 0) if weights.layers else (0, layer)
-        keys, values = list(held.keys), list(held.values)
-        keys[group] = keys[group].at[index, heads, :, slots].set(k.reshape(len(heads), -1), unique_indices=True)
-        values[group] = values[group].at[index, heads, slots].set(v.reshape(len(heads), -1), unique_indices=True)
-        visible = age >= 0 if window is None else (age >= 0) & (age < window)
-        grouped = q.reshape(len(heads), -1, config.head_dim)
-        out = weights.kernels.attend_to_cache(grouped, keys[group][index], values[group][index], visible)
-        return out.reshape(q.shape), KVCache(tuple(keys), tuple(values), positions)
-
-    model, bound, layers = weights.model, weights.bound, weights.layers or None
-    states, kv_cache = run_decoder(model, bound, tokens[:, None], positions[:, None], attend, kv_cache, layers=layers)
-    logits = jnp.where(positions[:, None] < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
-    return logits, dataclasses.replace(kv_cache, lengths=positions + 1)
+    model, bound, positions = weights.model, weights.bound, kv_cache.lengths[:, None]
+    states, cache = run_decoder(
+        model, bound, tokens[:, None], Rows(positions), kv_cache.states, unrolled=weights.layers
+    )
+    logits = jnp.where(positions < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
+    return logits, dataclasses.replace(kv_cache, states=cache, lengths=kv_cache.lengths + 1)
 
 
 _advance = KernelJit(advance)

@@ -1,34 +1,44 @@
-"""A model's architecture, read from config.json."""
+"""A model's architecture: its blocks, what lies around them, and how its files name them."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
-import jax
-
-from jaxlora.errors import InputError, check_choice, check_number
 from jaxlora.kernels import Heads
 from jaxlora.lora.sites import Site
-from jaxlora.models.families import FAMILIES, Family
-from jaxlora.models.rope import Rope, read_rope
+from jaxlora.models.block import Block
+from jaxlora.models.layers import Attention, Norm
+from jaxlora.models.rope import Rope
 
-EMBEDDING = "model.embed_tokens"
-LAYER = "model.layers.*."
-FINAL_NORM = "model.norm"
-HEAD = "lm_head"
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
-_SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+class Names(NamedTuple):
+    """The module paths of transformers. All but the head's lie under `root`."""
+
+    root: str = "model."
+    embedding: str = "embed_tokens"
+    layers: str = "layers"
+    final_norm: str = "norm"
+    positions: str | None = None  # A learnt embedding of positions.
+
+
+class Storage(NamedTuple):
+    """How a family's files differ from its modules."""
+
+    renames: tuple[tuple[str, str], ...] = ()  # (a part of a module's path, how published files spell it)
+    aliases: tuple[tuple[str, str], ...] = ()  # Other spellings, which are read and never written.
+    transposed: tuple[str, ...] = ()  # The kinds of site whose matrices lie as [in, out].
+    unused: str = r".*rotary_emb\.inv_freq"  # A regex for tensors that old files carry, and that nothing reads.
+    # Whether the files also hold a vision or an audio tower. Every tensor outside `Names.root` is then one of theirs.
+    has_towers: bool = False
+    quantized: str | None = None  # "bitsandbytes" or "mxfp4"
+
+
+class Stack(NamedTuple):
+    """The layers that have one kind of block. Their weights are stacked."""
+
+    block: Block
+    layers: tuple[int, ...]
+    prefix: str  # Its sites' names start with this: "model.layers.*.", and "model.layers.*2." for a second kind.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,158 +49,120 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
     max_position_embeddings: int
-    rms_norm_eps: float
     tie_word_embeddings: bool
-    activation: str
-    attention_scale: float
-    biased: tuple[str, ...]
+    pad_token_id: int | None
+    blocks: tuple[Block, ...] = dataclasses.field(repr=False)
     windows: tuple[int | None, ...]  # For each layer, how many positions a query sees, its own included.
-    rope: Rope = dataclasses.field(repr=False)
-    windowed_rope: Rope = dataclasses.field(repr=False)
-    pad_token_id: int | None = None
+    rope: Rope | None = dataclasses.field(repr=False)
+    windowed_rope: Rope | None = dataclasses.field(repr=False)
+    unrotated: tuple[int, ...] = ()  # Layers without RoPE.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    names: Names = dataclasses.field(default=Names(), repr=False)
+    storage: Storage = dataclasses.field(default=Storage(), repr=False)
 
     @property
-    def family(self) -> Family:
-        return FAMILIES[self.model_type]
+    def num_hidden_layers(self) -> int:
+        return len(self.blocks)
 
     @property
-    def heads(self) -> Heads:
-        return Heads(self.num_attention_heads, self.num_key_value_heads, self.head_dim)
+    def norm(self) -> Norm:
+        return self.blocks[0].norm
+
+    @property
+    def rms_norm_eps(self) -> float:
+        return self.norm.eps
+
+    @property
+    def activation(self) -> str | None:
+        return getattr(self.blocks[0].mlp, "activation", None)
+
+    @property
+    def attention_scale(self) -> float | None:
+        return next((mixer.scale for mixer in self._attentions), None)
+
+    @property
+    def biased(self) -> tuple[str, ...]:
+        """The names of the linear maps that have a bias."""
+        names = (site.name.rpartition(".")[2] for site in self.sites if site.kind == "linear" and site.bias)
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def heads(self) -> tuple[Heads, ...]:
+        """The shapes of its attention."""
+        return tuple(dict.fromkeys(mixer.heads for mixer in self._attentions))
+
+    @property
+    def _attentions(self) -> list[Attention]:
+        return [stack.block.mixer for stack in self.stacks if isinstance(stack.block.mixer, Attention)]
+
+    @property
+    def embedding(self) -> str:
+        """The name of the token embedding's site."""
+        return self.names.root + self.names.embedding
+
+    @property
+    def head(self) -> str:
+        """The name of the head's site."""
+        return "lm_head"
+
+    @property
+    def position_limit(self) -> int | None:
+        """The most positions that the model can read at all. One with RoPE only gets worse past its maximum."""
+        return self.max_position_embeddings if self.names.positions else None
+
+    @property
+    def long_after(self) -> int | None:
+        """With long RoPE, the length past which a whole sequence is rotated in another way."""
+        return self.rope.long_after if self.rope else None
+
+    def rope_of(self, layer: int) -> Rope | None:
+        rope = self.windowed_rope if self.windows[layer] else self.rope
+        return rope.still() if rope and layer in self.unrotated else rope
+
+    @functools.cached_property
+    def stacks(self) -> tuple[Stack, ...]:
+        return tuple(
+            Stack(
+                block,
+                tuple(layer for layer, own in enumerate(self.blocks) if own == block),
+                f"{self.names.root}{self.names.layers}.*{number if number > 1 else ''}.",
+            )
+            for number, block in enumerate(dict.fromkeys(self.blocks), 1)
+        )
+
+    @functools.cached_property
+    def places(self) -> tuple[tuple[int, int], ...]:
+        """For each layer, the number of its stack and its index there."""
+        found = {layer: (n, i) for n, stack in enumerate(self.stacks) for i, layer in enumerate(stack.layers)}
+        return tuple(found[layer] for layer in range(len(found)))
 
     @functools.cached_property
     def sites(self) -> tuple[Site, ...]:
-        width, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        linear = {
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-            "self_attn.o_proj": (width, queries),
-            "mlp.gate_proj": (inner, width),
-            "mlp.up_proj": (inner, width),
-            "mlp.down_proj": (width, inner),
-        }
-        norms = {"input_layernorm": width, "post_attention_layernorm": width}
-        if self.family.head_norms:
-            norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
-        if self.family.sandwich_norms:
-            norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
-        depth = self.num_hidden_layers
+        names, width = self.names, self.hidden_size
+        before = [Site(names.embedding, "embedding", (self.vocab_size, width), padding=self.pad_token_id)]
+        if names.positions:
+            before.append(Site(names.positions, "embedding", (self.max_position_embeddings, width)))
+        if inputs := self.blocks[0].layer_inputs:
+            before += inputs.model_sites(width, self.num_hidden_layers, self.pad_token_id)
+
+        def placed(site: Site, prefix: str = names.root, layers: tuple[int, ...] | None = None) -> Site:
+            transposed = site.kind in self.storage.transposed
+            return dataclasses.replace(site, name=prefix + site.name, indices=layers, transposed=transposed)
+
         return (
-            Site(EMBEDDING, "embedding", (self.vocab_size, width), padding=self.pad_token_id),
-            *(Site(LAYER + name, "linear", shape, depth, name.endswith(self.biased)) for name, shape in linear.items()),
-            *(Site(LAYER + name, "norm", (size,), depth) for name, size in norms.items()),
-            Site(FINAL_NORM, "norm", (width,)),
-            Site(HEAD, "head", (self.vocab_size, width)),
+            *map(placed, before),
+            *(placed(site, stack.prefix, stack.layers) for stack in self.stacks for site in stack.block.sites(width)),
+            placed(self.norm.site(names.final_norm, width)),
+            Site(self.head, "head", (self.vocab_size, width)),
         )
 
     @property
     def stored_sites(self) -> tuple[Site, ...]:
         """The sites with arrays of their own: all but a tied head."""
-        return tuple(site for site in self.sites if not (site.name == HEAD and self.tie_word_embeddings))
-
-
-def read_config(given: Mapping[str, Any], where: object) -> ModelConfig:
-    """The architecture that config.json's values describe. What is not implemented is refused by name."""
-    try:
-        return _read(given)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from error
-
-
-def _read(given: Mapping[str, Any]) -> ModelConfig:
-    check_choice("model_type", given.get("model_type"), FAMILIES)
-    family = FAMILIES[given["model_type"]]
-    values = {**family.defaults, **given}
-    _refuse_unsupported(values)
-    for field in (*_SIZES, "max_position_embeddings"):
-        check_number(field, values[field], whole=True, least=1)
-    heads = values["num_attention_heads"]
-    key_heads = values.get("num_key_value_heads") or heads
-    head_dim = values.get("head_dim") or values["hidden_size"] // heads
-    check_number("num_key_value_heads", key_heads, whole=True, least=1)
-    check_number("head_dim", head_dim, whole=True, least=2)
-    check_number("rms_norm_eps", values["rms_norm_eps"], least=0)
-    check_choice(family.activation_key, values[family.activation_key], ACTIVATIONS)
-    for field in _SWITCHES:
-        check_choice(field, values.get(field, False), (False, True))
-    if heads % key_heads or head_dim % 2:
-        raise InputError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim must be even.")
-    rope, windowed_rope = (
-        read_rope(each, head_dim, values["max_position_embeddings"]) for each in _ropes(values, family)
-    )
-    scalar = values["query_pre_attn_scalar"] if "query_pre_attn_scalar" in family.defaults else head_dim
-    check_number("query_pre_attn_scalar", scalar, above=0)
-    pad, vocabulary = values.get("pad_token_id"), values["vocab_size"]
-    return ModelConfig(
-        model_type=values["model_type"],
-        **{field: values[field] for field in _SIZES},
-        num_key_value_heads=key_heads,
-        head_dim=head_dim,
-        max_position_embeddings=values["max_position_embeddings"],
-        rms_norm_eps=values["rms_norm_eps"],
-        tie_word_embeddings=bool(values["tie_word_embeddings"]),
-        activation=values[family.activation_key],
-        attention_scale=scalar**-0.5,
-        biased=family.biased(values),
-        windows=_windows(values, family),
-        rope=rope,
-        windowed_rope=windowed_rope,
-        pad_token_id=pad % vocabulary if isinstance(pad, int) and -vocabulary <= pad < vocabulary else None,
-    )
-
-
-def _refuse_unsupported(values: Mapping[str, Any]) -> None:
-    if quantised := values.get("quantization_config") or values.get("quantization"):  # The second is MLX's.
-        method = quantised.get("quant_method", quantised) if isinstance(quantised, dict) else quantised
-        raise InputError(
-            f"the checkpoint is already quantised (quantization_config: {method}), in a format jaxlora cannot read. "
-            "Load the unquantised model with quantize='nf4' or 'int8'."
-        )
-    for field in _UNSUPPORTED:
-        if values.get(field):
-            raise InputError(f"{field} is {values[field]!r}, and jaxlora implements only models without it.")
-    if not values.get("is_causal", True):
-        raise InputError("is_causal is false, and jaxlora implements only causal attention.")
-    if values.get("attention_dropout"):
-        raise InputError("attention_dropout is not implemented. It acts in training only; set it to 0 to go without.")
-
-
-def _windows(values: Mapping[str, Any], family: Family) -> tuple[int | None, ...]:
-    depth = values["num_hidden_layers"]
-    if kinds := values.get("layer_types"):
-        if not isinstance(kinds, list) or len(kinds) != depth:
-            raise InputError(f"layer_types is {kinds!r}; it must list one type for each of the {depth} layers.")
-        for kind in kinds:
-            check_choice("an entry of layer_types", kind, ("full_attention", "sliding_attention"))
-        if values["model_type"] == "mistral":
-            raise InputError("a mistral config with layer_types is a Ministral model, which is not supported.")
-    windows = tuple(values["sliding_window"] if family.windowed(values, layer) else None for layer in range(depth))
-    for window in windows:
-        if window is not None:
-            check_number("sliding_window", window, whole=True, least=1)
-    return windows
-
-
-def _ropes(values: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], dict[str, Any]]:
-    """RoPE parameters of the full and the windowed layers, from the old or the new spelling."""
-    old, new = values.get("rope_scaling") or {}, values.get("rope_parameters") or {}
-    if not isinstance(old, dict) or not isinstance(new, dict):
-        raise InputError("rope_scaling and rope_parameters must be JSON objects or null.")
-    outside = {name: values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    if family.local_rope:
-        if not all(isinstance(value, dict | None) for value in new.values()):
-            raise InputError("rope_parameters must hold an object each for full_attention and sliding_attention.")
-        local = outside | {"rope_theta": values["rope_local_base_freq"]} | (new.get("sliding_attention") or {})
-        return outside | (new.get("full_attention") or {}) | old, local
-    if any(isinstance(value, dict) for value in new.values()):
-        raise InputError(f"rope_parameters by layer type are not supported for {values['model_type']}.")
-    rope = outside | (old or new)
-    if "original_max_position_embeddings" in values:
-        rope["original_max_position_embeddings"] = values["original_max_position_embeddings"]
-    return rope, rope
+        return tuple(site for site in self.sites if not (site.kind == "head" and self.tie_word_embeddings))

@@ -1,8 +1,6 @@
 """The one decoder that serves every family, for packed rows and for a cache alike."""
 
 import functools
-import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,19 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlora.errors import InputError, check_choice
-from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.attention import capped
+from jaxlora.kernels.forest import parents_of, tree_depths
 from jaxlora.kernels.matmul import KEEP
 from jaxlora.kernels.scopes import stage
-from jaxlora.kernels.weights import Compact
+from jaxlora.kernels.weights import Compact, layer_of
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import Module, bind, look_up, project, reduce_together, spread
-from jaxlora.models.config import ACTIVATIONS, EMBEDDING, FINAL_NORM, HEAD, LAYER, ModelConfig
+from jaxlora.lora.apply import Module, bind, look_up, project
+from jaxlora.models.config import ModelConfig, Stack
+from jaxlora.models.layers import Attention
+from jaxlora.models.layers.layer import Layer, Rows, State
 from jaxlora.models.model import Model
-from jaxlora.models.rope import rotate
+from jaxlora.models.rope import Rope
+from jaxlora.models.schedule import scan_layers
 
 Bound = Mapping[str, Module]  # What `bind` makes of an adapter.
-# (carry, layer, q, k, v, window) -> (output, carry). The carry is a cache's keys and values, or None.
-Attend = Callable[[Any, Any, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 REMATS = ("none", "matmuls", "full")
 _NO_WINDOW = np.iinfo(np.int32).max
@@ -34,119 +34,134 @@ def module_of(model: Model, bound: Bound, name: str) -> Module:
     return {**jax.lax.stop_gradient(model.module(name)), **bound.get(name, {})}
 
 
-def stacked_layers(model: Model, bound: Bound) -> dict[str, Module]:
-    """The layers' modules by their names within a layer, each array with the layers on its first axis."""
-    return {name.removeprefix(LAYER): module_of(model, bound, name) for name in model.weights if LAYER in name}
-
-
-@stage("norm")
-def _norm(config: ModelConfig, module: Module, x: jax.Array) -> jax.Array:
-    weight = spread(module["weight"].astype(jnp.float32) + config.family.norm_offset, x)
-    wide = x.astype(jnp.float32)
-    scale = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.rms_norm_eps)
-    return (wide * scale * weight).astype(x.dtype)
-
-
-def _layer(
-    model: Model,
-    modules: Mapping[str, Module],
-    x: jax.Array,
-    rope: jax.Array,
-    attend: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]],
-    dropout: float,
-    key: jax.Array | None,
-) -> tuple[jax.Array, Any]:
-    config, kernels = model.config, model.kernels
-
-    def linear(name: str, x: jax.Array, reduced: jax.Array | None = None) -> jax.Array:
-        own_key = None if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()))
-        with jax.named_scope(name):
-            return project(kernels, modules[name], x, dropout=dropout, key=own_key, reduced=reduced)
-
-    def linears(names: Sequence[str], x: jax.Array) -> tuple[jax.Array, ...]:
-        """Several maps of one input. With dropout, each adapter sees another input."""
-        together = kernels.joins_adapters and key is None
-        reduced = reduce_together(kernels, {name: modules[name] for name in names}, x) if together else {}
-        return tuple(linear(name, x, reduced.get(name)) for name in names)
-
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        return _norm(config, modules[name], x)
-
-    # Where a norm follows a product, the backward pass needs its input. Elsewhere, keeping a later value saves work.
-    head_norms, sandwich = config.family.head_norms, config.family.sandwich_norms
-    h = norm("input_layernorm", x)
-    q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in linears([f"self_attn.{n}_proj" for n in "qkv"], h))
-    if head_norms:
-        q, k = norm("self_attn.q_norm", kernels.keep(q)), norm("self_attn.k_norm", kernels.keep(k))
-    with jax.named_scope("rope"):
-        q, k = rotate(q, rope * config.attention_scale), rotate(k, rope)
-    with jax.named_scope("attention"):
-        q, k = (q, k) if head_norms else kernels.keep((q, k))
-        h, carry = attend(q, k, kernels.keep(v))
-    h = linear("self_attn.o_proj", h.reshape(len(x), -1))
-    x = x + norm("post_attention_layernorm", kernels.keep(h)) if sandwich else kernels.keep(x + h)
-
-    h = norm("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm", x)
-    gate, up = kernels.keep(linears(["mlp.gate_proj", "mlp.up_proj"], h))
-    with jax.named_scope("activation"):
-        h = ACTIVATIONS[config.activation](gate) * up
-    h = linear("mlp.down_proj", h)
-    return x + (norm("post_feedforward_layernorm", kernels.keep(h)) if sandwich else h), carry
+def modules_under(model: Model, bound: Bound, prefix: str) -> dict[str, Module]:
+    """The modules whose names start with `prefix`, by the rest of their names."""
+    names = (name for name in model.weights if name.startswith(prefix))
+    return {name.removeprefix(prefix): module_of(model, bound, name) for name in names}
 
 
 def run_decoder(
     model: Model,
     bound: Bound,
     tokens: jax.Array,
-    positions: jax.Array,
-    attend: Attend,
-    carry: Any = None,
+    rows: Rows,
+    cache: Sequence[State] = (),
     *,
     dropout: float = 0.0,
     key: jax.Array | None = None,
-    layers: Sequence[Mapping[str, Module]] | None = None,
-) -> tuple[jax.Array, Any]:
-    """Final hidden states [R, T, hidden] for tokens [R, T], and `attend`'s carry after the last layer.
+    unrolled: Sequence[Mapping[str, Module]] = (),
+) -> tuple[jax.Array, tuple[State, ...]]:
+    """Final hidden states [R, T, hidden] for tokens [R, T], and the cache after the last layer.
 
-    The model's layers run under `scan`. Given `layers`, one entry a layer, those run unrolled in their place.
+    The layers run under `scan`, and `cache` has a state for each stack. Given the modules of each layer as `unrolled`,
+    those run one after another, and `cache` has a state for each layer.
     """
-    config = model.config
-    # Rows are joined end to end: on a CPU, XLA sums over [1, T, hidden] some twenty times slower than over [T, hidden].
-    with jax.named_scope("embedding"):
-        x = look_up(module_of(model, bound, EMBEDDING), tokens, model.dtype).reshape(tokens.size, -1)
-    if config.family.scaled_embedding:
-        x = x * math.sqrt(config.hidden_size)
-    rope, windowed_rope = (each.tables(jnp.ravel(positions)) for each in (config.rope, config.windowed_rope))
-    windows = np.array([window or _NO_WINDOW for window in config.windows], np.int32) if any(config.windows) else None
-    stacks = stacked_layers(model, bound)
-    # These are read inside the step, from their stacks, which lets a kernel read a layer where it lies.
-    compact = {name: module["weight"] for name, module in stacks.items() if isinstance(module["weight"], Compact)}
+    config, key = model.config, key if dropout else None
+    outer = modules_under(model, bound, config.names.root)
+    x = _embed(model, outer, tokens, rows.positions)
+    own_inputs = None
+    if layer_inputs := config.blocks[0].layer_inputs:
+        own_key = None if key is None else jax.random.fold_in(key, config.num_hidden_layers)
+        own_inputs = layer_inputs.of_tokens(Layer(model.kernels, rows, outer, dropout, own_key), tokens, x)
+    if rows.parents is None and not rows.is_decoding and any(block.mixer.follows_parents for block in config.blocks):
+        rows = rows._replace(parents=parents_of(rows.positions))
+    tables = _rope_tables(config, rows)
+    places = [(layer, 0) for layer in range(len(unrolled))] or config.places
 
-    def step(state: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
-        (x, carry), (index, modules, window) = state, layer
-        modules = modules | {name: modules[name] | {"weight": stack.at_layer(index)} for name, stack in compact.items()}
-        own_rope = rope if window is None else jnp.where(window < _NO_WINDOW, windowed_rope, rope)
-        own_key = jax.random.fold_in(key, index) if dropout and key is not None else None
+    def run(stack: Stack, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
+        x, cache, lent = carry
+        own_key = None if key is None else jax.random.fold_in(key, own["number"])
+        layer = Layer(model.kernels, rows, modules, dropout, own_key, own.get("window"), own_input=own.get("input"))
+        layer.cache, layer.places, layer.place, layer.lent = list(cache), places, place, dict(lent)
+        for number, rope in enumerate(_ropes(config, stack)):
+            layer.rope = jnp.where(own["rope"] == number, tables[rope], layer.rope) if number else tables[rope]
+        return stack.block(layer, x), tuple(layer.cache), layer.lent
 
-        def own_attend(*heads: jax.Array) -> tuple[jax.Array, Any]:
-            q, k, v = (each.reshape(*tokens.shape, *each.shape[1:]) for each in heads)
-            return attend(carry, index, q, k, v, window)
+    def scanned(kind: int, stack: Stack, facts: Any) -> tuple[Callable[..., Any], Any]:
+        modules, lying = _split_stack(model, bound, stack)
 
-        return _layer(model, modules, x, own_rope, own_attend, dropout, own_key), None
+        def step(carry: Any, inputs: Any) -> tuple[Any, None]:
+            given, own = inputs
+            read = {name: given[name] | get(own["index"]) for name, get in lying.items()}
+            return run(stack, carry, given | read, (kind, own["index"]), own), None
 
-    if layers is None:
-        indices = np.arange(config.num_hidden_layers, dtype=np.int32)
-        (x, carry), _ = jax.lax.scan(_with_remat(model, step), (x, carry), (indices, stacks, windows))
+        return _with_remat(model, step, bool(lying)), (modules, facts)
+
+    carry = (x, tuple(cache), {} if rows.is_decoding else _room_to_lend(config, x))
+    facts = [_layer_facts(config, stack, own_inputs) for stack in config.stacks]
+    if unrolled:
+        for modules, place, (kind, index) in zip(unrolled, places, config.places, strict=True):
+            own = {name: values[index] for name, values in facts[kind].items()}
+            carry = run(config.stacks[kind], carry, modules, place, own)
     else:
-        for index, modules in enumerate(layers):
-            (x, carry), _ = step((x, carry), (index, modules, config.windows[index]))
-    return _norm(config, module_of(model, bound, FINAL_NORM), x).reshape(*tokens.shape, -1), carry
+        steps, inputs = zip(*map(scanned, range(len(facts)), config.stacks, facts), strict=True)
+        carry = scan_layers(steps, carry, inputs, [kind for kind, _ in config.places])
+    return rows.split(config.norm(outer[config.names.final_norm], carry[0])), carry[1]
 
 
-def _with_remat(model: Model, step: Callable[..., Any]) -> Callable[..., Any]:
+@stage("embedding")
+def _embed(model: Model, modules: Mapping[str, Module], tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    config = model.config
+    x = look_up(modules[config.names.embedding], tokens, model.dtype)
+    if config.embedding_scale != 1:
+        x = x * config.embedding_scale
+    if config.names.positions:
+        x = x + look_up(modules[config.names.positions], positions, model.dtype)
+    # Rows are joined end to end: on a CPU, XLA sums over [1, T, hidden] some twenty times slower than over [T, hidden].
+    return x.reshape(tokens.size, -1)
+
+
+def _ropes(config: ModelConfig, stack: Stack) -> list[Rope]:
+    return list(dict.fromkeys(filter(None, map(config.rope_of, stack.layers))))
+
+
+def _rope_tables(config: ModelConfig, rows: Rows) -> dict[Rope, jax.Array]:
+    last = tree_depths(rows.positions).ravel() if config.long_after and not rows.is_decoding else None
+    ropes = dict.fromkeys(rope for stack in config.stacks for rope in _ropes(config, stack))
+    return {rope: rope.tables(rows.positions.ravel(), last) for rope in ropes}
+
+
+def _layer_facts(config: ModelConfig, stack: Stack, own_inputs: jax.Array | None) -> dict[str, Any]:
+    """What the layers of a stack differ in besides their weights, each with a first axis of layers."""
+    numbers, ropes = np.array(stack.layers, np.int32), _ropes(config, stack)
+    facts: dict[str, Any] = {"number": numbers, "index": np.arange(len(numbers), dtype=np.int32)}
+    if any(windows := [config.windows[layer] for layer in stack.layers]):
+        facts["window"] = np.array([window or _NO_WINDOW for window in windows], np.int32)
+    if len(ropes) > 1:
+        facts["rope"] = np.array([ropes.index(config.rope_of(layer)) for layer in stack.layers], np.int32)  # type: ignore[arg-type]
+    return facts if own_inputs is None else facts | {"input": own_inputs[numbers]}
+
+
+def _split_stack(model: Model, bound: Bound, stack: Stack) -> tuple[dict[str, Module], dict[str, Callable[..., Any]]]:
+    """A stack's arrays for `scan` to slice, and functions that read the other weights where they lie.
+
+    Slicing copies a weight if it is compact, or if only some of it is used: a few experts, or a run of its layers.
+    """
+    modules, lying = modules_under(model, bound, stack.prefix), {}
+    for site in stack.block.sites(model.config.hidden_size):
+        module = dict(modules[site.name])
+        weight = module.pop("weight")
+        if "weight" in bound.get(stack.prefix + site.name, {}) or not site.is_matrix:
+            continue
+        if site.kind == "experts":
+            lying[site.name] = lambda index, weight=weight: {"weight": weight, "layer": index}
+        elif isinstance(weight, Compact) or len(model.config.stacks) > 1:
+            lying[site.name] = lambda index, weight=weight: {"weight": layer_of(weight, index)}
+        if site.name in lying:
+            modules[site.name] = module
+    return modules, lying
+
+
+def _room_to_lend(config: ModelConfig, x: jax.Array) -> dict[int, State]:
+    mixers = (stack.block.mixer for stack in config.stacks)
+    shapes = {each.lender: each.heads for each in mixers if isinstance(each, Attention) and each.lender is not None}
+    return {lender: (jnp.zeros((len(x), heads.keys, heads.width), x.dtype),) * 2 for lender, heads in shapes.items()}
+
+
+def _with_remat(model: Model, step: Callable[..., Any], reads_weights: bool) -> Callable[..., Any]:
     check_choice("remat", model.remat, REMATS)
-    # Keeping everything would keep every layer's expanded weights.
-    if model.remat == "none" and not model.is_compact:
+    # Keeping everything would keep a copy of each weight that the step reads for itself.
+    if model.remat == "none" and not reads_weights:
         return step
     policy = None if model.remat == "full" else jax.checkpoint_policies.save_only_these_names(KEEP)
     return jax.checkpoint(step, policy=policy, prevent_cse=False)
@@ -163,17 +178,26 @@ def packed_states(
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Final hidden states [R, T, hidden] of packed rows, laid out as in `Batch`."""
+    return run_decoder(model, bound, tokens, Rows(positions, end), dropout=dropout, key=key)[0]
 
-    def attend(_: None, layer: Any, q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> tuple[jax.Array, None]:
-        return model.kernels.attend(q, k, v, Mask(end, positions, window)), None
 
-    return run_decoder(model, bound, tokens, positions, attend, dropout=dropout, key=key)[0]
+def head_inputs(config: ModelConfig, states: jax.Array) -> jax.Array:
+    """The head has no bias, so a scale on its logits can be put on its much smaller input."""
+    return states if config.logit_scale == 1 else states * config.logit_scale
 
 
 @stage("head")
 def logits_of(model: Model, bound: Bound, states: jax.Array) -> jax.Array:
     """Float32 logits [R, T, vocabulary] of final hidden states."""
-    return project(model.kernels, module_of(model, bound, HEAD), states, out_dtype=jnp.float32)
+    config = model.config
+    head, inputs = module_of(model, bound, config.head), head_inputs(config, states)
+    return capped(project(model.kernels, head, inputs, out_dtype=jnp.float32), config.logit_softcap)
+
+
+def check_length(model: Model, length: int, subject: str) -> None:
+    """Refuse a sequence that a model with learnt positions cannot read."""
+    if (limit := model.config.position_limit) and length > limit:
+        raise InputError(f"{subject} {length} tokens, but this model has learnt only {limit} positions.")
 
 
 def check_tokens(model: Model, token_ids: Any) -> jax.Array:
@@ -221,6 +245,7 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
     """
     tokens = jnp.atleast_1d(check_tokens(model, token_ids))
     check_predicts_tokens(adapter)
+    check_length(model, tokens.shape[-1], "A row of token_ids has")
     return _forward(model, bind(model, adapter), tokens)
 
 

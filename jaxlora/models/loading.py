@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +18,17 @@ from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels import Kernels, default_device, kernels_for
 from jaxlora.kernels import quantize as quantizing
 from jaxlora.lora.sites import Site
-from jaxlora.models.config import EMBEDDING, HEAD, ModelConfig, read_config
+from jaxlora.models.config import ModelConfig
+from jaxlora.models.families import read_config
 from jaxlora.models.model import Model, Origin
+from jaxlora.models.tensors import INDEX, Checkpoint, Piece, read_rows
 from jaxlora.parallel import sharded
 from jaxlora.parallel.group import Devices, Group
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_READABLE = ("F32", "BF16", "F16")
+# What a multimodal model prepares its other inputs with. `save_model` copies them.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
-
-class _Home(NamedTuple):
-    """Where a tensor is, and as what."""
-
-    path: Path
-    key: str
-    dtype: str
+logger = logging.getLogger("jaxlora")
 
 
 def load_model(
@@ -49,7 +45,7 @@ def load_model(
     Args:
         source: A Hub id or a folder.
         dtype: "float32" or "bfloat16". The default is float32 on a CPU and bfloat16 elsewhere.
-        quantize: "nf4" or "int8", for the layers' matrices.
+        quantize: "nf4" or "int8", for the layers' matrices. Files that are already in NF4 or MXFP4 need none.
         revision: A branch, tag or commit on the Hub.
         shard: Divide the matrices among the devices, for a model that is too large for one.
         devices: With `shard`: how many devices of each process to use, or which. By default, all.
@@ -68,7 +64,7 @@ def load_model(
     # The config comes first, so that a model we cannot run or hold is refused before its weights are downloaded.
     model = outline_model(source, device, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh)
     advice = ["shard it over more devices" if shard else SHARDING_ADVICE]
-    advice += [*(['load it with quantize="nf4"'] * (quantize != "nf4")), "use a smaller model"]
+    advice += [*(['load it with quantize="nf4"'] * (model.quantization in (None, "int8"))), "use a smaller model"]
     if group and not group.agree(model.kernels.attention == "cudnn"):
         raise InputError(
             "Only some of the hosts can use cuDNN's attention, and their warnings say why. Make them alike."
@@ -79,11 +75,21 @@ def load_model(
             f"The weights of {source} need {spelt_size(need)} on a device, but JAX can use only "
             f"{spelt_size(limit)} of the {device.device_kind}. {to_fit(advice, device)}"
         )
-    folder = files.locate(source, ["model*.safetensors", INDEX, *files.TOKENIZER_FILES], revision=revision)
-    homes = _find_tensors(folder, model.config)
+    wanted = ["model*.safetensors", INDEX, *files.TOKENIZER_FILES, *PROCESSOR_FILES]
+    folder = files.locate(source, wanted, revision=revision)
+    checkpoint = Checkpoint(folder, model.config)
+    assert model.origin is not None
+    if model.config.tie_word_embeddings and checkpoint.has_own_head():
+        # Some multimodal configs leave the key out though their head is untied. transformers follows the files.
+        if not model.config.storage.has_towers or "tie_word_embeddings" in json.loads(model.origin.config_json):
+            raise InputError(
+                f"The weights in {folder} do not fit its config.json:\n  {model.config.head}.weight: differs from the "
+                "embedding; set tie_word_embeddings to false in config.json"
+            )
+        model = model.with_modules({model.config.head: model.module(model.config.head)})
     with advising("loading the model", device, *advice):
         weights = {
-            site.name: {part: _read_stack(homes, site, part, model, quantize) for part in site.parts}
+            site.name: {part: _read_stack(checkpoint, site, part, model, quantize) for part in site.parts}
             for site in model.config.stored_sites
         }
     assert model.origin is not None
@@ -109,15 +115,17 @@ def outline_model(
         raise InputError(f"{source} holds an adapter. Load its base model, and then pass this to load_adapter.")
     values = files.read_json(folder / "config.json")
     config = read_config(values, folder / "config.json")
+    if config.storage.quantized == "bitsandbytes" and quantize not in (None, "nf4"):
+        raise InputError(f"{source} is already quantised to NF4. Leave quantize out, or load the unquantised model.")
     kernels = kernels_for(device).choose(device, config.heads, dtype)
     kernels = kernels if mesh is None else kernels.for_sharding(device)
     stored = jnp.bfloat16 if (values.get("dtype") or values.get("torch_dtype")) == "bfloat16" else np.float32
 
     def outline(site: Site, part: str) -> Any:
         shape = site.parts[part] if site.layers is None else (site.layers, *site.parts[part])
-        if quantize and _is_quantized(site, part):
-            return quantizing.quantized_outline(shape, quantize, dtype)
-        sample = _held(np.zeros((1,) * len(site.parts[part]), stored), kernels, dtype)
+        if scheme := _scheme(config, site, part, quantize):
+            return quantizing.quantized_outline(shape, scheme, dtype)
+        sample = _held(np.zeros((1,) * len(site.parts[part]), stored), site, kernels, dtype)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype), sample)
 
     def placed(site: Site, part: str) -> Any:
@@ -134,12 +142,19 @@ def outline_model(
     return Model(weights, config, Origin(name, folder.resolve(), json.dumps(values)), kernels=kernels)
 
 
-def _is_quantized(site: Site, part: str) -> bool:
-    return site.kind == "linear" and part == "weight"
+def _scheme(config: ModelConfig, site: Site, part: str, quantize: str | None) -> str | None:
+    """How an array is quantised, by the user's wish or as such files usually have it."""
+    if part != "weight" or site.kind not in ("linear", "experts"):
+        return None
+    if config.storage.quantized == "mxfp4" and site.kind == "experts":
+        return "mxfp4"
+    return "nf4" if config.storage.quantized == "bitsandbytes" and site.kind == "linear" else quantize
 
 
-def _held(tensor: np.ndarray, kernels: Kernels, dtype: np.dtype) -> Any:
-    return kernels.hold(tensor, dtype) if tensor.ndim == 2 else tensor.astype(dtype)
+def _held(tensor: np.ndarray, site: Site, kernels: Kernels, dtype: np.dtype) -> Any:
+    if tensor.ndim == 2:
+        return kernels.hold(tensor, dtype)
+    return tensor.astype(np.float32 if site.kind == "parameter" else dtype)
 
 
 def checked_dtype(given: DTypeLike, choices: tuple[str, ...]) -> np.dtype:
@@ -151,83 +166,45 @@ def checked_dtype(given: DTypeLike, choices: tuple[str, ...]) -> np.dtype:
     return jnp.dtype(name)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
-    if not (folder / INDEX).exists():
-        raise InputError(
-            f"{folder} has neither {SINGLE} nor {INDEX}. Weights saved as pytorch_model.bin are a pickle, which "
-            "jaxlora does not open: if you trust them, load them with transformers and call save_pretrained."
-        )
-    shards = files.read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
-        raise InputError(f"{folder / INDEX} needs a weight_map from tensor names to files in the same folder.")
-    return [folder / name for name in sorted(set(shards.values()))]
-
-
-def tensor_shapes(sites: tuple[Site, ...]) -> dict[str, tuple[int, ...]]:
-    return {f"{path}.{part}": shape for site in sites for path in site.paths for part, shape in site.parts.items()}
-
-
-def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, _Home]:
-    """For each tensor the model needs, its file and its name there. All that are wrong are named in one error."""
-    needed, allowed = tensor_shapes(config.stored_sites), tensor_shapes(config.sites)
-    homes, problems = {}, []
-    for path in _weight_files(folder):
-        with files.open_tensors(path) as reader:
-            for key in reader.keys():  # noqa: SIM118
-                name = f"model.{key}" if f"model.{key}" in allowed else key  # A model saved without its head.
-                header = reader.get_slice(key)
-                homes[name] = _Home(path, key, header.get_dtype())
-                if name.endswith("rotary_emb.inv_freq"):  # A table that old checkpoints carry; the config decides it.
-                    continue
-                if name not in allowed:
-                    problems.append(f"{key}: not part of this architecture")
-                elif header.get_dtype() not in _READABLE:
-                    problems.append(f"{key}: type {header.get_dtype()}; only {', '.join(_READABLE)} can be read")
-                elif tuple(header.get_shape()) != allowed[name]:
-                    problems.append(f"{key}: shape {header.get_shape()}, but the config needs {list(allowed[name])}")
-    embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
-    if config.tie_word_embeddings and head in homes and not problems:
-        homes.setdefault(embedding, homes[head])
-        if homes[embedding] != homes[head] and not np.array_equal(_read(homes[embedding]), _read(homes[head])):
-            problems.append(f"{head}: differs from the embedding; set tie_word_embeddings to false in config.json")
-    problems += [f"{name}: missing" for name in needed if name not in homes]
-    if problems:
-        raise InputError(f"The weights in {folder} do not fit its config.json:\n  " + "\n  ".join(problems))
-    return homes
-
-
-def _read(home: _Home, rows: slice | None = None) -> np.ndarray:
-    """A tensor, or only some rows of it. Rows past the last are zeros."""
-    with files.open_tensors(home.path) as reader:
-        if rows is None:
-            return reader.get_tensor(home.key)
-        stored = reader.get_slice(home.key)
-        count = stored.get_shape()[0]
-        found = stored[rows.start : min(rows.stop, count)] if rows.start < count else stored[:1][:0]
-    return np.pad(found, ((0, rows.stop - rows.start - len(found)), (0, 0)))
-
-
-def _read_stack(homes: dict[str, _Home], site: Site, part: str, model: Model, scheme: str | None) -> Any:
+def _read_stack(checkpoint: Checkpoint, site: Site, part: str, model: Model, quantize: str | None) -> Any:
     """One site's weight or bias on the device, read and converted a layer at a time."""
-    own = [homes[f"{path}.{part}"] for path in site.paths]
-    mixed = len({home.dtype for home in own}) > 1  # All the layers of a stack must be held in one form.
+    own = [checkpoint.pieces[path, part] for path in site.paths]
+    forms = {piece.form for pieces in own for piece in pieces}
+    is_mixed = len(forms) > 1  # All the layers of a stack must be held in one form.
+    can_quantize = _scheme(model.config, site, part, "any") is not None
+    if is_mixed and "nf4" in forms and not quantize:
+        logger.warning(
+            'Only some layers of %s are quantised, so all are held expanded. quantize="nf4" saves memory.', site.name
+        )
 
-    def converted(home: _Home, rows: slice | None = None) -> Any:
-        tensor = _read(home, rows).astype(np.float32) if mixed else _read(home, rows)
-        if scheme and _is_quantized(site, part):
-            return quantizing.quantize(tensor, scheme, model.dtype)
-        return _held(tensor, model.kernels, model.dtype)
+    def held(found: Any) -> Any:
+        if isinstance(found, quantizing.Quantized):
+            if can_quantize and (quantize or not is_mixed):
+                return dataclasses.replace(found, dtype=model.dtype)
+            found = np.asarray(found.expand())
+        if can_quantize and quantize:
+            return quantizing.quantize(found, quantize, model.dtype)
+        return _held(found.astype(np.float32) if is_mixed else found, site, model.kernels, model.dtype)
+
+    def converted(pieces: list[Piece], rows: slice | None = None) -> Any:
+        """Rows past the last are zeros."""
+        rows = rows or slice(0, site.shape[0])
+        count = max(0, min(rows.stop, site.shape[0]) - rows.start)
+
+        def joined(*arrays: np.ndarray) -> np.ndarray:
+            zeros = np.zeros((rows.stop - rows.start - count, *arrays[0].shape[1:]), arrays[0].dtype)
+            return arrays[0] if len(arrays) == 1 and not len(zeros) else np.concatenate([*arrays[:count], zeros])
+
+        return jax.tree.map(joined, *map(held, read_rows(pieces, rows if count else slice(0, 1))))
 
     def on_device(rows: slice | None = None) -> Any:
         if site.layers is None:
             return jax.block_until_ready(model.kernels.place(converted(own[0], rows)))
-        return model.kernels.stack((converted(home, rows) for home in own), site.layers)
+        return model.kernels.stack((converted(pieces, rows) for pieces in own), site.layers)
 
     if model.mesh is None:
         return on_device()
     if len(site.parts[part]) == 2:
         return sharded.assemble(on_device, site.shape[0], model.mesh)
-    vectors = np.stack([converted(home) for home in own])
+    vectors = np.stack([converted(pieces) for pieces in own])
     return sharded.on_every_device(vectors[0] if site.layers is None else vectors, model.mesh)

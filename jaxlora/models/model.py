@@ -19,7 +19,8 @@ from jaxlora.kernels import Kernels, default_device, kernels_for
 from jaxlora.kernels.quantize import Quantized
 from jaxlora.kernels.weights import Compact, host_pieces, stored_pieces
 from jaxlora.lora.sites import Site
-from jaxlora.models.config import EMBEDDING, HEAD, LAYER, ModelConfig
+from jaxlora.models.config import ModelConfig
+from jaxlora.models.fingerprint import architecture
 from jaxlora.parallel.sharded import Sharded
 from jaxlora.stored_names import stored_as
 
@@ -38,8 +39,9 @@ class Origin:
 class Model(Summarised):
     """A pytree of weights, by Hugging Face module path: `weights["model.layers.*.mlp.up_proj"]["weight"]`.
 
-    A `*` stands for every layer, stacked on the first axis. A tied head has no entry. A matrix that is held in fewer
-    bits is a `Compact`, and not an array.
+    A `*` stands for every layer, stacked on the first axis. If the layers are of several kinds, it stands for those of
+    the first kind, `*2` for those of the second, and so on. A tied head has no entry. The matrices of a layer's experts
+    lie one under another. A matrix that is held in fewer bits is a `Compact`, and not an array.
     """
 
     weights: dict[str, dict[str, Any]]
@@ -55,7 +57,7 @@ class Model(Summarised):
     @property
     def dtype(self) -> np.dtype:
         """The type of the weights, and of the inputs to matrix products."""
-        return self.weights[EMBEDDING]["weight"].dtype
+        return self.weights[self.config.embedding]["weight"].dtype
 
     @property
     def quantization(self) -> str | None:
@@ -72,7 +74,7 @@ class Model(Summarised):
     @property
     def is_compact(self) -> bool:
         """Whether some of the layers' weights are held in fewer bits, and expanded for each product."""
-        layers = (module for name, module in self.weights.items() if LAYER in name)
+        layers = (module for name, module in self.weights.items() if "*" in name)
         return any(isinstance(module["weight"], Compact) for module in layers)
 
     @property
@@ -80,12 +82,13 @@ class Model(Summarised):
         return self.config.sites
 
     def module(self, name: str) -> dict[str, Any]:
-        return self.weights[EMBEDDING if name == HEAD and self.config.tie_word_embeddings else name]
+        config = self.config
+        return self.weights[config.embedding if name == config.head and config.tie_word_embeddings else name]
 
     def with_modules(self, modules: Mapping[str, Mapping[str, Any]]) -> "Model":
         weights, config = dict(self.weights), self.config
-        if HEAD in modules or EMBEDDING in modules:
-            weights[HEAD] = self.module(HEAD)
+        if config.head in modules or config.embedding in modules:
+            weights[config.head] = self.module(config.head)
             config = dataclasses.replace(config, tie_word_embeddings=False)
         weights |= {name: dict(module) for name, module in modules.items()}
         return dataclasses.replace(self, weights=weights, config=config)
@@ -111,12 +114,7 @@ class Model(Summarised):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the architecture and of every weight, whatever the model's name or folder."""
-        config = self.config
-        # Spelt out, so that a field added to the config later does not change what stored checkpoints expect.
-        shape = [(site.name, site.layers, site.shape) for site in config.stored_sites]
-        ropes = [(rope.frequencies, rope.gain) for rope in (config.rope, config.windowed_rope)]
-        settings = (config.model_type, config.head_dim, config.rms_norm_eps, config.activation, config.attention_scale)
-        digest = hashlib.sha256(repr((shape, settings, config.windows, ropes, self.dtype.name)).encode())
+        digest = hashlib.sha256(architecture(self.config, self.dtype).encode())
         weights = [module[part] for _, module in sorted(self.weights.items()) for part in sorted(module)]
         with advising("hashing the model", default_device(), "quantise the model"):
             for piece in itertools.chain.from_iterable(stored_pieces(weight, host_pieces) for weight in weights):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlora import files
-from jaxlora.models.config import read_config
+from jaxlora.models.families import read_config
 
 
 def write_random_model(folder: Path, values: dict[str, Any], *, seed: int = 0) -> None:
@@ -17,8 +17,9 @@ def write_random_model(folder: Path, values: dict[str, Any], *, seed: int = 0) -
     for site in config.stored_sites:
         for path in site.paths:
             for part, shape in site.parts.items():
-                mean = 1 - config.family.norm_offset if site.kind == "norm" else 0
+                mean = 1 - config.norm.offset if site.kind == "norm" and part == "weight" else 0
                 deviation = shape[-1] ** -0.5 if len(shape) == 2 else 0.1
-                tensors[f"{path}.{part}"] = random.normal(mean, deviation, shape).astype(np.float32)
+                tensor = random.normal(mean, deviation, shape).astype(np.float32)
+                tensors[site.tensor_name(path, part)] = site.to_file(part, tensor)
     files.write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
     files.write_json(folder / "config.json", values)

@@ -1,6 +1,7 @@
 """Writing a model in the Hugging Face layout."""
 
 import contextlib
+import itertools
 import json
 import math
 import shutil
@@ -16,14 +17,19 @@ from jaxlora.errors import InputError
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter, base_array
 from jaxlora.lora.apply import site_mergers
+from jaxlora.lora.sites import Site
+from jaxlora.models import bitsandbytes
 from jaxlora.models.config import ModelConfig
-from jaxlora.models.loading import INDEX, SINGLE, checked_dtype, tensor_shapes
+from jaxlora.models.families import read_config
+from jaxlora.models.loading import PROCESSOR_FILES, checked_dtype
 from jaxlora.models.model import Model, Origin
+from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_names
 from jaxlora.parallel.group import Group
 
 Mergers = Mapping[str, Callable[[], Mapping[str, Any]]]
 
 _SHARD_BYTES = 4 * 10**9
+_OLD_KEYS = {"torch_dtype": "dtype", "tie_embedding": "tie_word_embeddings"}
 
 
 def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
@@ -53,14 +59,19 @@ def _save(model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers
         raise InputError("save_model needs a model that came from load_model, or from merging into one.")
     dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
     folder = Path(folder).expanduser()
-    shards = _plan_shards(model.config, dtype)
+    towers = Checkpoint(model.origin.folder, _as_stored(model.origin)).towers if model.config.storage.has_towers else {}
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(model.config).items()}
+    sizes |= {name: tensor.nbytes for name, tensor in _tower_tensors(towers, dtype)}
+    shards = _plan_shards(sizes)
     group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
     with group.together():
         _check_destination(folder, model.origin, sharded=len(shards) > 1)
 
-    tensors = _host_tensors(model, dtype, mergers)
+    tensors = itertools.chain(_host_tensors(model, dtype, mergers), _tower_tensors(towers, dtype))
     # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
     with contextlib.ExitStack() as staged:
+        if not folder.exists():
+            staged.push(lambda error, *_: error and _remove_if_empty(folder))
         for file, names in shards.items():
             own = (next(tensors) for _ in names)  # Every process takes part in gathering them, and one keeps them.
             contents = dict(item for item in own if group.leads)
@@ -72,32 +83,62 @@ def _save(model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers
             del contents
     with group.together():
         if group.leads:
-            _write_descriptions(model, model.origin, folder, dtype, shards)
+            _write_descriptions(model, model.origin, folder, dtype, shards, sum(sizes.values()))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _write_descriptions(
-    model: Model, origin: Origin, folder: Path, dtype: np.dtype, shards: dict[str, list[str]]
+    model: Model, origin: Origin, folder: Path, dtype: np.dtype, shards: dict[str, list[str]], size: int
 ) -> None:
     if len(shards) > 1:
         homes = {name: file for file, names in shards.items() for name in names}
-        size = model.parameter_count() * dtype.itemsize
         files.write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
-    for name in files.TOKENIZER_FILES:
+    for name in (*files.TOKENIZER_FILES, *PROCESSOR_FILES):
         if (origin.folder / name).exists():
             with files.replacing(folder / name) as scratch:
                 shutil.copyfile(origin.folder / name, scratch)
     values = json.loads(origin.config_json)
-    values |= {"tie_word_embeddings": model.config.tie_word_embeddings, "dtype": dtype.name}
-    if "torch_dtype" in values:
-        values["torch_dtype"] = dtype.name
+    for own in (values, values["text_config"]) if model.config.storage.has_towers else (values,):
+        own |= {"tie_word_embeddings": model.config.tie_word_embeddings, "dtype": dtype.name}
+        own |= {old: own[key] for old, key in _OLD_KEYS.items() if old in own}
+        own.pop("quantization_config", None)
     files.write_json(folder / "config.json", values)
 
 
-def _plan_shards(config: ModelConfig, dtype: np.dtype) -> dict[str, list[str]]:
+def _as_stored(origin: Origin) -> ModelConfig:
+    return read_config(json.loads(origin.config_json), origin.folder / "config.json")
+
+
+def _file_tensors(config: ModelConfig, site: Site, path: str, part: str) -> dict[str, tuple[int, ...]]:
+    """The names and shapes under which the family's published files hold one layer's array."""
+    if part == "weight" and (names := piece_names(site, path)):
+        return {file_name(config, name): (site.shape[0] // len(names), site.shape[1]) for name in names}
+    return {file_name(config, site.tensor_name(path, part)): site.file_shape(part)}
+
+
+def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    parts = ((site, path, part) for site in config.stored_sites for path in site.paths for part in site.parts)
+    return {name: shape for each in parts for name, shape in _file_tensors(config, *each).items()}
+
+
+def _tower_tensors(towers: Mapping[str, Home], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    """The other towers as they are, or expanded if bitsandbytes quantised them, since the rest is."""
+    quantized = [key.removesuffix(bitsandbytes.STATE) for key in towers if key.endswith(bitsandbytes.STATE)]
+    plain = dict(towers)
+    for key in quantized:
+        parts = {end: plain.pop(key + end).read() for end in bitsandbytes.suffixes(key, towers) if key + end in towers}
+        yield key, np.asarray(bitsandbytes.read_nf4(parts, key).expand()).astype(dtype)
+    yield from ((key, home.read()) for key, home in plain.items())
+
+
+def _plan_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
     groups: list[list[str]] = []
     room = 0
-    for name, shape in tensor_shapes(config.stored_sites).items():
-        size = math.prod(shape) * dtype.itemsize
+    for name, size in sizes.items():
         if size > room:
             groups.append([])
             room = _SHARD_BYTES
@@ -131,4 +172,6 @@ def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[t
                     tensor = base_array(own, site, part, None if site.layers is None else layer).astype(dtype)
                 if not np.isfinite(tensor).all():
                     raise InputError(f"{path}.{part} is not finite in {dtype.name}. Try bfloat16 or float32.")
-                yield f"{path}.{part}", tensor
+                names = _file_tensors(model.config, site, path, part)
+                pieces = np.split(tensor, len(names)) if site.pieces else [site.to_file(part, tensor)]
+                yield from zip(names, pieces, strict=True)

@@ -13,8 +13,7 @@ from jaxlora.kernels import Kernels
 from jaxlora.kernels.weights import dense
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import Module, bind
-from jaxlora.models.config import LAYER
-from jaxlora.models.decoder import Bound, check_predicts_tokens, stacked_layers
+from jaxlora.models.decoder import Bound, check_predicts_tokens, modules_under
 from jaxlora.models.model import Model
 
 
@@ -74,7 +73,7 @@ def _stack_rows(model: Model, site: str, part: str, arrays: Sequence[jax.Array |
             return array
         return jnp.pad(array, [(0, full - own) for full, own in zip(neutral.shape, array.shape, strict=True)])
 
-    return jnp.stack([neutral if array is None else fit(array) for array in arrays], axis=int(LAYER in site))
+    return jnp.stack([neutral if array is None else fit(array) for array in arrays], axis=int("*" in site))
 
 
 def lay_out(model: Model, bound: Bound) -> Weights:
@@ -85,11 +84,15 @@ def lay_out(model: Model, bound: Bound) -> Weights:
     if model.is_compact or is_traced((model, bound)):
         return Weights(model, bound)
     with jax.ensure_compile_time_eval():
-        layers = model.kernels.unstack(stacked_layers(model, bound), model.config.num_hidden_layers)
-    if not layers:
+        stacks = [
+            model.kernels.unstack(modules_under(model, bound, stack.prefix), len(stack.layers))
+            for stack in model.config.stacks
+        ]
+    if not all(stacks):
         return Weights(model, bound)
+    layers = tuple(stacks[kind][index] for kind, index in model.config.places)
 
     def others(sites: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: module for name, module in sites.items() if LAYER not in name}
+        return {name: module for name, module in sites.items() if "*" not in name}
 
     return Weights(dataclasses.replace(model, weights=others(model.weights)), others(bound), layers)

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.batch import Batch
-from jaxlora.kernels import Kernels
+from jaxlora.kernels.attention import capped
 from jaxlora.kernels.scopes import stage
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import Module, bind, project
-from jaxlora.models.config import HEAD
-from jaxlora.models.decoder import Bound, module_of, packed_states
+from jaxlora.models.decoder import Bound, head_inputs, module_of, packed_states
 from jaxlora.models.model import Model
 from jaxlora.parallel.sharded import gathered
 
@@ -47,19 +46,19 @@ def _read_head(
     targets = jnp.ravel(batch.label_token).at[order].get(mode="clip").reshape(chunks, size)
     needed = -(-used.sum() // size)
 
-    head = dict(module_of(model, bound, HEAD))
-    head["weight"] = gathered(
-        head["weight"]
-    )  # Now, since devices would wait for each other forever in the loops below.
-    if HEAD in bound:
-        logprobs = _trained_head(model.kernels, head, inputs, targets, needed, dropout, key)
+    config = model.config
+    head, inputs = dict(module_of(model, bound, config.head)), head_inputs(config, inputs)
+    # It is gathered now, since devices would wait for each other forever in the loops below.
+    head["weight"] = gathered(head["weight"])
+    if config.head in bound:
+        logprobs = _trained_head(model, head, inputs, targets, needed, dropout, key)
     else:
-        logprobs = model.kernels.label_logprobs(head["weight"], inputs, targets, needed)
+        logprobs = model.kernels.label_logprobs(head["weight"], inputs, targets, needed, config.logit_softcap)
     return jnp.zeros(rows * capacity).at[order].set(logprobs.ravel(), mode="drop").reshape(rows, capacity)
 
 
 def _trained_head(
-    kernels: Kernels,
+    model: Model,
     head: Module,
     inputs: jax.Array,
     targets: jax.Array,
@@ -71,7 +70,8 @@ def _trained_head(
 
     def run(n: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
         own_key = None if key is None else jax.random.fold_in(key, ~n)  # The layers use the numbers from 0 up.
-        logits = project(kernels, head, x, dropout=dropout, key=own_key, out_dtype=jnp.float32)
+        logits = project(model.kernels, head, x, dropout=dropout, key=own_key, out_dtype=jnp.float32)
+        logits = capped(logits, model.config.logit_softcap)
         return jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], axis=-1, mode="fill")[:, 0]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxlora.kernels import Kernels
-from jaxlora.kernels.weights import Compact, Reader, Weight, dense, stored_pieces, take_rows
+from jaxlora.kernels.weights import Compact, Reader, Weight, as_matrices, dense, stored_pieces, take_rows
 from jaxlora.parallel.axis import AXIS
 from jaxlora.stored_names import stored_as
 
@@ -69,6 +69,23 @@ class Sharded(Compact):
             return _all_gather(kernels.linear(x, own.shards, out_dtype), x.ndim - 1)[..., : self.rows]
 
         return on_shards(own_outputs, self, x)
+
+    def tiled_linear(
+        self, kernels: Kernels, x: jax.Array, layer: Any, experts: jax.Array, used: jax.Array, count: int
+    ) -> jax.Array:
+        """The first `used` tiles of x, each through one of a layer's `count` experts, whose rows this stack holds."""
+        outputs, each = self.rows // count, count // self.mesh.size
+        if _is_mapped() or count % self.mesh.size:  # Gathered before the loop, whose length differs between devices.
+            return kernels.tiled_linear(x, as_matrices(self.at_layer(layer).gather(), outputs), experts, (0, used))
+
+        def own_experts(own: Sharded, x: jax.Array, layer: jax.Array, experts: jax.Array, used: jax.Array) -> Any:
+            numbers = jnp.arange(len(experts))
+            is_own = (experts // each == jax.lax.axis_index(AXIS)) & (numbers < used)
+            span = jnp.argmax(is_own), jnp.where(is_own, numbers + 1, 0).max()
+            y = kernels.tiled_linear(x, as_matrices(own.shards, outputs), layer * each + experts % each, span)
+            return jax.lax.psum(jnp.where(is_own[:, None, None], y, 0), AXIS)
+
+        return on_shards(own_experts, self, x, layer, experts, used)
 
     def take_rows(self, ids: jax.Array) -> jax.Array:
         """Rows of a table. Each device looks up the ids that fall in its rows, and the rest add zeros."""

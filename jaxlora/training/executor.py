@@ -22,6 +22,7 @@ from jaxlora.kernels.cpu import workspace
 from jaxlora.kernels.cpu.workspace import Buffers, Shapes, Workspace
 from jaxlora.kernels.record import Options
 from jaxlora.models.model import Model
+from jaxlora.models.schedule import outer_loops
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group
@@ -50,7 +51,7 @@ def _saved(objective: Objective, model: Any, adapter: Any, batch: Any) -> Buffer
 
 
 def _activations(backward: Any, model: Model, adapter: Any) -> Buffers:
-    return workspace.activations(backward, (model, adapter), model.config.num_hidden_layers)
+    return workspace.activations(backward, (model, adapter), outer_loops([kind for kind, _ in model.config.places]))
 
 
 def losses(objective: Objective, model: Any, adapter: Any, batch: Any) -> Loss:

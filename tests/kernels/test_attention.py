@@ -1,6 +1,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -67,6 +68,30 @@ def test_a_slot_attends_to_its_ancestors_alone(kernel, window, seed):
         expected = by_ancestors(*(array[row] for array in arrays), parents[row], window)
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kernel", "softcap"), [("cpu", 1.5), ("tiles", None)])
+def test_sinks_and_capped_scores_match_a_plain_softmax(kernel, softcap):
+    random = np.random.default_rng(0)
+    _, positions, end = zip(forest(random, 0.03), forest(random, 0.003), strict=True)
+    mask, cap = Mask(np.array(end), np.array(positions), 100), {"softcap": softcap} if softcap else {}
+    *arrays, d_out = (random.normal(size=(2, LENGTH, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
+    sinks = random.normal(3, 1, (2, 4)).astype(np.float32)
+
+    def plain(q, k, v, sinks):
+        scores = jnp.einsum("rqhd,rkhd->rhqk", q, jnp.repeat(k, 2, 2))
+        weights = jnp.exp(softcap * jnp.tanh(scores / softcap) if softcap else scores)
+        weights *= mask.between(0, LENGTH, 0, LENGTH)[:, None]
+        weights /= weights.sum(-1, keepdims=True) + jnp.exp(sinks)[..., None, None]
+        return jnp.einsum("rhqk,rkhd->rqhd", weights, jnp.repeat(v, 2, 2))
+
+    def results(attend):
+        out, backward = jax.vjp(attend, *arrays, sinks)
+        return out, *backward(d_out)
+
+    found = jax.jit(lambda: results(lambda q, k, v, sinks: KERNELS[kernel](q, k, v, mask, sinks, **cap)))()
+    for ours, theirs in zip(found, jax.jit(lambda: results(plain))(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_a_long_row_goes_in_large_blocks_to_the_same_result():

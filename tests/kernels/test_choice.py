@@ -52,7 +52,7 @@ def no_probe(monkeypatch):
 )
 def test_the_choice_follows_the_target_card(no_probe, caplog, version, width, dtype, attention, warning):
     device = card(version)
-    assert kernels_for(device).choose(device, Heads(4, 2, width), dtype) == GpuKernels(attention=attention)
+    assert kernels_for(device).choose(device, [Heads(4, 2, width)], dtype) == GpuKernels(attention=attention)
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.models.config import read_config
+from jaxlora.models.families import read_config
 from jaxlora.models.rope import rotate
 from tests.tiny import CONFIG
 
@@ -13,10 +13,10 @@ GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type is 'gpt2'; choose one of 'llama'"),
+        ({"model_type": "mamba"}, "model_type is 'mamba'; choose one of 'llama', .*'gpt_oss', .*'gemma4'"),
         ({"model_type": None}, "model_type"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "original_max_position_embeddings"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "factor is '4'"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
@@ -31,7 +31,21 @@ GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
         ({"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
-        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "Ministral"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "bitsandbytes fp4"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "bitsandbytes int8"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"model_type": "gpt_neox", "hidden_dropout": 0.1}, "hidden_dropout .* set it to 0"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor must list 4"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.01}, "router_jitter_noise"),
+        ({"model_type": "mixtral", "output_router_logits": True}, "output_router_logits .* set it to false"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"1": {"hidden_size": 8}}}, "per_layer_config"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "no earlier layer of its type"),
+        ({"model_type": "gemma3"}, "text_config"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "the text model's model_type"),
         ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
         (QWEN | {"use_sliding_window": "false"}, "use_sliding_window"),
         (QWEN | {"use_sliding_window": True, "max_window_layers": None}, "max_window_layers"),

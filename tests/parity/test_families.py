@@ -1,22 +1,25 @@
 """Every family against transformers and PEFT, on models that transformers wrote."""
 
 import functools
+import os
+import re
 import types
 
-import jax
 import numpy as np
 import pytest
 
 pytest.importorskip("peft")
 
 import torch
+from safetensors.numpy import load_file
 
 import jaxlora as jl
-from jaxlora.batch import Batch
-from jaxlora.objectives import SFT
 from tests.parity import reference
+from tests.tiny import trained_adapter
 
-TOKENS = np.random.default_rng(0).integers(0, 96, (2, 4 * reference.WINDOW))
+TOKENS = np.random.default_rng(0).integers(0, 96, (2, 45))  # Longer than a window, and than a chunk of the delta rule.
+# The slowest test takes one family of each kind. ALL_FAMILIES=1 in the environment makes it take them all.
+ONE_OF_EACH = reference.FAMILIES if os.environ.get("ALL_FAMILIES") else ["gpt2", "qwen3_5", "gpt_oss", "gemma4_text"]
 
 
 @pytest.fixture(scope="module")
@@ -25,50 +28,26 @@ def written(tmp_path_factory):
     def write(family):
         folder = tmp_path_factory.mktemp(family)
         theirs = reference.write_reference(folder / "base", family, **reference.FAMILIES[family])
-        tuned = reference.write_peft_adapter(theirs, folder / "adapter", r=4, lora_alpha=6, target_modules="all-linear")
+        towers = (
+            {"exclude_modules": r".*(vision|visual|multi_modal).*"} if hasattr(theirs.config, "vision_config") else {}
+        )
+        config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
+        tuned = reference.write_peft_adapter(theirs, folder / "adapter", **config, **towers)
         model = jl.load_model(folder / "base")
         adapter = jl.load_adapter(folder / "adapter", model)
-        return types.SimpleNamespace(theirs=theirs, tuned=tuned, model=model, adapter=adapter)
+        return types.SimpleNamespace(
+            theirs=theirs, tuned=tuned, model=model, adapter=adapter, folder=folder, config=config
+        )
 
     return write
-
-
-@reference.quick_jit
-@jax.value_and_grad
-def loss_and_gradients(adapter, model, batch):
-    return SFT()(model, adapter, batch, None).total
-
-
-def forest(sequences, first_labels, length=64):
-    """One row that holds each distinct prefix of the sequences once, in depth-first order."""
-    prefixes = sorted({tuple(tokens[: i + 1]) for tokens in sequences for i in range(len(tokens))})
-    ends = [1 + max(j for j, other in enumerate(prefixes) if other[: len(own)] == own) for own in prefixes]
-    labels = [
-        (prefixes.index(tuple(tokens[:i])), tokens[i])
-        for tokens, first in zip(sequences, first_labels, strict=True)
-        for i in range(first, len(tokens))
-    ]
-
-    def row(values, dtype=np.int32):
-        return np.pad(np.array(values, dtype), (0, length - len(values)))[None]
-
-    return Batch(
-        **dict.fromkeys(Batch.__dataclass_fields__)
-        | {
-            "tokens": row([prefix[-1] for prefix in prefixes]),
-            "positions": row([len(prefix) - 1 for prefix in prefixes]),
-            "end": row([*ends, *range(len(ends) + 1, length + 1)]),
-            "label_slot": row([slot for slot, _ in labels]),
-            "label_token": row([token for _, token in labels]),
-            "label_weight": row([1] * len(labels), np.float32),
-        }
-    )
 
 
 @pytest.mark.parametrize("family", reference.FAMILIES)
 def test_logits_match_transformers(written, family):
     case = written(family)
-    np.testing.assert_allclose(jl.forward(case.model, TOKENS), reference.logits(case.theirs, TOKENS), atol=1e-4)
+    np.testing.assert_allclose(
+        reference.quick_jit(jl.forward)(case.model, TOKENS), reference.logits(case.theirs, TOKENS), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", reference.FAMILIES)
@@ -76,9 +55,10 @@ def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_
     case = written(family)
     one, other = TOKENS.tolist()
     # The later branches lie further from their prefix in slots than in positions, and all outrun the window.
-    sequences, first_labels = [one[:18], one[:7] + other[:9], one[:3] + other[10:18], other[2:16]], [7, 7, 1, 9]
-    batch = forest(sequences, first_labels)
-    loss, gradients = loss_and_gradients(case.adapter, case.model, batch)
+    sequences = [one, one[:7] + other[:30], one[:36] + other[10:18], one[:3] + other[5:13], other[2:16]]
+    first_labels = [7, 7, 30, 1, 9]
+    batch = reference.forest(sequences, first_labels)
+    loss, gradients = reference.loss_and_gradients(case.adapter, case.model, batch)
 
     expected = reference.summed_loss(case.tuned, sequences, first_labels)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
@@ -86,12 +66,75 @@ def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_
 
 
 @pytest.mark.parametrize("family", reference.FAMILIES)
+def test_cached_logits_match_before_across_and_beyond_the_window(written, family):
+    case = written(family)
+    expected, lengths = reference.logits(case.tuned, TOKENS), np.array([2 + (case.model.config.long_after or 0), 34])
+    prompts = [row[:length] for row, length in zip(TOKENS, lengths, strict=True)]
+    logits, cache = jl.prefill(case.model, prompts, adapter=case.adapter, capacity=48)
+    for step in range(2 * reference.WINDOW):
+        np.testing.assert_allclose(logits, expected[[0, 1], lengths + step - 1], atol=1e-4)
+        logits, cache = jl.decode_step(cache, TOKENS[[0, 1], lengths + step])
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
+def test_all_linear_means_what_it_does_in_peft_which_loads_the_adapter(written, family, tmp_path):
+    case = written(family)
+    new = jl.init_adapter(case.model, jl.LoraConfig(**case.config))
+    assert new.targets == case.adapter.targets
+    jl.save_adapter(new.replace(weights=case.adapter.weights), tmp_path)
+    loaded = reference.load_reference(case.folder / "base", tmp_path)
+    np.testing.assert_allclose(reference.logits(loaded, TOKENS), reference.logits(case.tuned, TOKENS), atol=1e-6)
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
 def test_transformers_loads_the_merged_export(written, family, tmp_path):
     case = written(family)
-    jl.save_model(jl.merge(case.model, case.adapter), tmp_path)
+    jl.save_model(reference.quick_jit(jl.merge)(case.model, case.adapter), tmp_path)
+    before, after = (load_file(folder / "model.safetensors") for folder in (case.folder / "base", tmp_path))
+    assert before.keys() == after.keys()
+    assert all(
+        np.array_equal(before[name], after[name]) for name in before if re.search("vision|visual|multi_modal", name)
+    )
     exported = reference.logits(reference.load_reference(tmp_path), TOKENS)
     np.testing.assert_allclose(exported, reference.logits(case.tuned, TOKENS), atol=1e-4)
     assert np.abs(exported - reference.logits(case.theirs, TOKENS)).max() > 0.1
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_a_quantised_sharded_base_trains_generates_and_merges_as_peft_does_on_its_weights(written, family, tmp_path):
+    case = written(family)
+    model = jl.load_model(case.folder / "base", quantize="nf4", shard=True, devices=2)
+    jl.save_model(model, tmp_path / "expanded")
+    tuned = reference.load_reference(tmp_path / "expanded", case.folder / "adapter")
+    sequences = [TOKENS[0, :20].tolist(), [*TOKENS[0, :7], *TOKENS[1, :9]], TOKENS[1].tolist()]
+    data = jl.load_data([{"input_ids": list(map(int, tokens))} for tokens in sequences], None)
+    config = jl.TrainConfig(batch_size=3, steps=1, progress=False, row_length=64)
+    (first,) = jl.train(model, case.adapter, data, config).history
+    loss = reference.summed_loss(tuned, sequences) / sum(len(tokens) - 1 for tokens in sequences)
+    norm = np.sqrt(sum(np.square(each).sum() for each in reference.gradients(tuned, loss).values()))
+    assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm), rel=1e-4)
+
+    prompts = [TOKENS[0, :12].tolist(), TOKENS[1, :10].tolist()]
+    for prompt, answer in zip(
+        prompts, jl.generate(model, None, prompts, adapter=case.adapter, max_new_tokens=4), strict=True
+    ):
+        assert reference.logits(tuned, [prompt + answer])[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer
+    jl.save_model(jl.merge(model, case.adapter), tmp_path / "merged")
+    merged = reference.logits(reference.load_reference(tmp_path / "merged"), TOKENS)
+    np.testing.assert_allclose(merged, reference.logits(tuned, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gemma3"])
+def test_a_reward_adapter_scores_alike_in_peft(written, family, tmp_path):
+    case = written(family)
+    adapter = trained_adapter(case.model, task_type="SEQ_CLS")
+    jl.save_adapter(adapter, tmp_path)
+    kind = reference.transformers.AutoModelForSequenceClassification
+    theirs = reference.load_reference(case.folder / "base", tmp_path, kind=kind, num_labels=1)
+    tokens = TOKENS[0, :20].tolist()
+    np.testing.assert_allclose(
+        jl.score(case.model, None, [tokens], adapter=adapter), reference.logits(theirs, [tokens])[0], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -131,8 +174,8 @@ def test_qlora_trains_as_peft_does_on_the_expanded_weights(tmp_path, scheme):
     config = {"r": 4, "target_modules": "all-linear", "use_dora": scheme == "int8"}
     tuned = reference.write_peft_adapter(reference.load_reference(tmp_path / "expanded"), tmp_path / "a", **config)
     adapter = jl.load_adapter(tmp_path / "a", model)
-    batch = forest(TOKENS.tolist(), [1, 1])
-    gradients = loss_and_gradients(adapter, model, batch)[1]
+    batch = reference.forest(TOKENS.tolist(), [1, 1])
+    gradients = reference.loss_and_gradients(adapter, model, batch)[1]
     reference.assert_same_tensors(gradients.tensors(), reference.gradients(tuned, reference.summed_loss(tuned, TOKENS)))
 
     jl.save_model(reference.quick_jit(jl.merge)(model, adapter), tmp_path / "merged")

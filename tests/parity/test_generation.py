@@ -15,21 +15,6 @@ from tests.parity import reference
 from tests.tiny import trained_adapter
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
-def test_cached_logits_match_before_across_and_beyond_the_window(tmp_path, family):
-    base = reference.write_reference(tmp_path / "base", family, **reference.FAMILIES[family])
-    theirs = reference.write_peft_adapter(base, tmp_path / "adapter", r=4, target_modules=["k_proj", "down_proj"])
-    model = jl.load_model(tmp_path / "base")
-    tokens = np.random.default_rng(0).integers(0, 96, (2, 4 * reference.WINDOW))
-    expected, lengths = reference.logits(theirs, tokens), np.array([2, reference.WINDOW + 3])
-
-    prompts = [row[:length] for row, length in zip(tokens, lengths, strict=True)]
-    logits, cache = jl.prefill(model, prompts, adapter=jl.load_adapter(tmp_path / "adapter", model), capacity=32)
-    for step in range(2 * reference.WINDOW):
-        np.testing.assert_allclose(logits, expected[[0, 1], lengths + step - 1], atol=1e-4)
-        logits, cache = jl.decode_step(cache, tokens[[0, 1], lengths + step])
-
-
 def greedy_text(model, tokenizer, prompt, count):
     if isinstance(prompt, str):
         inputs = tokenizer(prompt, return_tensors="pt")

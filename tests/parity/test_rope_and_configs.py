@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import jaxlora as jl
-from jaxlora.models.config import read_config
+from jaxlora.models.families import FAMILIES, read_config
 from tests.parity import reference
 from tests.tiny import CONFIG, write_model
 
@@ -43,7 +43,7 @@ def skeleton(values):
 
 
 def assert_same_rope(ours, theirs, layer_type=None):
-    module = type(theirs.model.rotary_emb)(theirs.config)
+    module = type(theirs.base_model.rotary_emb)(theirs.config)
     prefix = f"{layer_type}_" if layer_type else ""
     np.testing.assert_allclose(ours.frequencies, getattr(module, f"{prefix}inv_freq"), rtol=1e-6)
     assert ours.gain == pytest.approx(getattr(module, f"{prefix}attention_scaling"))
@@ -79,7 +79,10 @@ def test_gemma_has_a_rope_for_each_kind_of_layer(spelt):
 @pytest.mark.parametrize(
     "values",
     [
-        *({"model_type": family} for family in reference.FAMILIES),
+        *({"model_type": family} for family in FAMILIES if family != "ministral"),
+        {"model_type": "ministral", "head_dim": 64},  # transformers cannot do without it.
+        {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8},
+        {"model_type": "gemma4_text", "attention_k_eq_v": True, "num_global_key_value_heads": 2},
         {"model_type": "mistral", "sliding_window": None},
         {"model_type": "qwen2", "use_sliding_window": True},
         {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0},
@@ -91,15 +94,26 @@ def test_gemma_has_a_rope_for_each_kind_of_layer(spelt):
 )
 def test_absent_and_null_keys_mean_what_they_do_in_transformers(values):
     ours, theirs = read_config(values, "config"), skeleton(values)
-    shapes = {f"{p}.{part}": shape for s in ours.stored_sites for p in s.paths for part, shape in s.parts.items()}
-    assert shapes == {name: tuple(tensor.shape) for name, tensor in theirs.named_parameters()}
-    attentions = [layer.self_attn for layer in theirs.model.layers]
+    shapes = {
+        s.tensor_name(p, part): s.file_shape(part) for s in ours.stored_sites for p in s.paths for part in s.parts
+    }
+    tensors = [*theirs.named_parameters(), *((n, t) for n, t in theirs.named_buffers() if n.endswith("layer_scalar"))]
+    assert shapes == {name: tuple(tensor.shape) for name, tensor in tensors}
+    attentions = {each.layer_idx: each for each in theirs.modules() if type(each).__name__.endswith("Attention")}
     everywhere = getattr(theirs.config, "sliding_window", None)
-    assert list(ours.windows) == [getattr(attention, "sliding_window", everywhere) for attention in attentions]
-    assert ours.attention_scale == attentions[0].scaling
-    assert ours.rms_norm_eps == theirs.config.rms_norm_eps
+    for layer, attention in attentions.items():
+        assert ours.windows[layer] == getattr(attention, "sliding_window", everywhere)
+        assert ours.blocks[layer].mixer.scale == attention.scaling
+        assert (layer not in ours.unrotated) == bool(getattr(attention, "use_rope", True))
+    assert [ours.rms_norm_eps] == [value for key, value in theirs.config.to_dict().items() if "norm_eps" in key]
     assert ours.max_position_embeddings == theirs.config.max_position_embeddings
-    assert_same_rope(ours.rope, theirs, "full_attention" if ours.family.local_rope else None)
+    embedding = theirs.get_input_embeddings()
+    assert ours.pad_token_id == embedding.padding_idx
+    by_type = "full_attention" in (getattr(theirs.config, "rope_parameters", None) or {})
+    if ours.rope:
+        assert_same_rope(ours.rope, theirs, "full_attention" if by_type else None)
+    if by_type:
+        assert_same_rope(ours.windowed_rope, theirs, "sliding_attention")
 
 
 @pytest.mark.parametrize(("kind", "activation"), [("llama3", "gelu"), ("yarn", "gelu_new"), ("linear", "relu")])

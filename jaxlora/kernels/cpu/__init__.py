@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxlora.kernels.attention import attend_in_blocks
 from jaxlora.kernels.cpu import decoding
 from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.kernels.cpu.workspace import trim_heap
-from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.record import Kernels
 from jaxlora.kernels.weights import Weight
 
@@ -37,6 +35,9 @@ class CpuKernels(Kernels):
     lanes: ClassVar[int] = 2
     reuses_activations: ClassVar[bool] = True
     launch_blocks: ClassVar[bool] = False
+    delta_chunk: ClassVar[int] = 32
+    expert_tile: ClassVar[tuple[int, int]] = (32, 128)
+    expert_weights_at_once: ClassVar[int] = 1
 
     head_tile: tuple[int, int] = (128, 1024)
 
@@ -62,8 +63,8 @@ class CpuKernels(Kernels):
             return decoding.linear(x, weight, out_dtype)
         return super().linear(x, weight, out_dtype)
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
-        return attend_in_blocks(q, k, v, mask, block=_BLOCK if q.shape[1] < _LONG_ROW else _LARGE_BLOCK)
+    def _attention_block(self, length: int) -> int:
+        return _BLOCK if length < _LONG_ROW else _LARGE_BLOCK
 
     def unstack(self, stacks: Mapping[str, Any], layers: int) -> tuple[Any, ...]:
         """XLA copies a layer out of its stack before each product, which doubles a token's cost. These are views."""

@@ -8,7 +8,7 @@ the next step of that shape is given them to overwrite.
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -20,10 +20,13 @@ Buffers = tuple[jax.Array, ...]
 LEAST_STATES = 2**20  # With fewer hidden-state values over all layers, the allocator keeps the memory by itself.
 
 
-def activations(backward: Any, inputs: Any, layers: int) -> Buffers:
-    """Of what the function from `jax.vjp` holds, the arrays that the layers stacked up. `inputs` would be copied."""
+def activations(backward: Any, inputs: Any, loops: Container[int]) -> Buffers:
+    """Of what the function from `jax.vjp` holds, the arrays that loops of these lengths stacked up.
+
+    Those of `inputs` are left out, because they would be copied.
+    """
     weights = {shape for leaf in jax.tree.leaves(inputs) for shape in _either_way(leaf.shape)}
-    stacks = (leaf for leaf in jax.tree.leaves(backward) if jnp.ndim(leaf) > 2 and len(leaf) == layers)
+    stacks = (leaf for leaf in jax.tree.leaves(backward) if jnp.ndim(leaf) > 2 and len(leaf) in loops)
     return tuple(leaf for leaf in stacks if leaf.shape not in weights)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -33,13 +34,18 @@ class GpuKernels(Kernels):
 
     platform: ClassVar[str] = "gpu"
 
+    unfused: tuple[Heads, ...] = ()  # If cuDNN takes only some of a model's layers, the shapes of the others.
+
     @classmethod
-    def choose(cls, device: Any, heads: Heads, dtype: np.dtype) -> Self:
+    def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype) -> Self:
         version = str(getattr(device, "compute_capability", ""))
         if not version[:1].isdigit():  # Another maker's GPU has a name here.
             return cls()
-        is_fused = dtype == jnp.bfloat16 and _can_fuse(device, float(version), heads)
-        return cls(attention="cudnn" if is_fused else "portable", compiler_options=_known_options(device, _OPTIONS))
+        unfused = tuple(each for each in heads if dtype != jnp.bfloat16 or not _can_fuse(device, float(version), each))
+        options = _known_options(device, _OPTIONS)
+        if len(unfused) == len(heads):
+            return cls(compiler_options=options)
+        return cls(attention="cudnn", compiler_options=options, unfused=unfused)
 
     def for_sharding(self, device: Any) -> Self:
         """The next layer is gathered while this one computes. Smaller tiles of logits make room for it."""
@@ -55,10 +61,13 @@ class GpuKernels(Kernels):
         rows = jnp.pad(x.reshape(1, -1), ((0, 7), (0, 0)))
         return jax.lax.optimization_barrier(super().linear(rows, weight, out_dtype))[0].reshape(*x.shape[:-1], -1)
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
-        if self.attention == "cudnn" and q.dtype == jnp.bfloat16:
-            return attend_in_tiles(q, k, v, mask, kernel=cudnn.KERNEL)
-        return super().attend(q, k, v, mask)
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: Any = None, softcap: float | None = None
+    ) -> jax.Array:
+        heads = Heads(q.shape[2], k.shape[2], q.shape[3], softcap)
+        if self.attention == "cudnn" and q.dtype == jnp.bfloat16 and heads not in self.unfused:
+            return attend_in_tiles(q, k, v, mask, sinks, kernel=cudnn.KERNEL)
+        return super().attend(q, k, v, mask, sinks, softcap)
 
     def keep(self, values: Any) -> Any:
         """Without the barrier, XLA computes a product twice: into the stack of kept values, and for its user."""
@@ -75,7 +84,7 @@ def _can_fuse(device: Any, compute_capability: float, heads: Heads) -> bool:
             device.device_kind,
         )
         return False
-    fault = cudnn.refusal(compute_capability, heads.width)
+    fault = "scores cannot be soft-capped" if heads.softcap else cudnn.refusal(compute_capability, heads.width)
     if not fault and not is_described(device):
         fault = find_fault(cudnn.KERNEL, heads, device)
     if fault:

@@ -34,7 +34,7 @@ class FusedKernel(NamedTuple):
 
 
 def attend_in_tiles(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, kernel: FusedKernel, tile: int = TILE
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: Any = None, *, kernel: FusedKernel, tile: int = TILE
 ) -> jax.Array:
     """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
     rows, length = q.shape[:2]
@@ -42,7 +42,8 @@ def attend_in_tiles(
     size = -(-length // (per_row * _GRAIN)) * _GRAIN
     extra = per_row * size - length
     tiles = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).reshape(-1, size, *x.shape[2:]) for x in (q, k, v))
-    return _attend(kernel, *tiles, mask.padded(extra)).reshape(rows, -1, *q.shape[2:])[:, :length]
+    sinks = None if sinks is None else jnp.repeat(sinks, per_row, 0)[..., None]
+    return _attend(kernel, *tiles, sinks, mask.padded(extra)).reshape(rows, -1, *q.shape[2:])[:, :length]
 
 
 def _bias(visible: jax.Array, like: jax.Array) -> jax.Array:
@@ -65,11 +66,11 @@ def _tiles_at(index: jax.Array, *stacks: jax.Array) -> list[jax.Array]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:
-    return _forward(kernel, q, k, v, mask)[0]
+def _attend(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask) -> jax.Array:
+    return _forward(kernel, q, k, v, sinks, mask)[0]
 
 
-def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> tuple[jax.Array, Any]:
+def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask) -> Any:
     def merge(carry: Any, i: jax.Array, j: jax.Array, bias: jax.Array | None) -> Any:
         out, log_total = carry
         (more,), (log_more,) = kernel.forward(*_tiles_at(i, q), *_tiles_at(j, k, v), bias, causal=False)
@@ -80,13 +81,15 @@ def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, mask
     out, log_total = kernel.forward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), causal=True)
     if len(q) > len(mask.end):
         out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q)
+    if sinks is not None:  # A sink is one more key, whose value is zero.
+        out, log_total = out * jax.nn.sigmoid(log_total - sinks).mT[..., None], jnp.logaddexp(log_total, sinks)
     out, log_total = checkpoint_name((out.astype(q.dtype), log_total), KEEP)
-    return out, (q, k, v, mask, out, log_total)
+    return out, (q, k, v, sinks, mask, out, log_total)
 
 
 def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
     """Given the whole row's log-sum-exp and output, the kernel gives each pair's exact share of the gradients."""
-    q, k, v, mask, out, log_total = saved
+    q, k, v, sinks, mask, out, log_total = saved
 
     def add(sums: Any, i: jax.Array, j: jax.Array, bias: jax.Array | None) -> Any:
         inputs = (*_tiles_at(i, q), *_tiles_at(j, k, v), bias, *_tiles_at(i, log_total, out, d_out))
@@ -98,7 +101,11 @@ def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, .
     gradients = kernel.backward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), log_total, out, d_out, causal=True)
     if len(q) > len(mask.end):
         gradients = _over_earlier_tiles(add, tuple(each.astype(jnp.float32) for each in gradients), mask, q)
-    return (*(each.astype(q.dtype) for each in gradients), None)
+    d_sinks = None
+    if sinks is not None:
+        mean = (d_out.astype(jnp.float32) * out).sum(-1).mT
+        d_sinks = -(jnp.exp(sinks - log_total) * mean).sum(-1, keepdims=True)
+    return (*(each.astype(q.dtype) for each in gradients), d_sinks, None)
 
 
 _attend.defvjp(_forward, _backward)

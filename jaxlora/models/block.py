@@ -1,0 +1,83 @@
+"""One layer of a decoder: its norms, its mixer, its MLP, and how they add to the residual stream."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+
+from jaxlora.lora.sites import Site
+from jaxlora.models.layers import LayerInputs, Norm
+from jaxlora.models.layers.layer import Layer, State
+
+Around = tuple[str | None, str | None]  # The names of the norms before and after a part, where it has them.
+
+
+class Mixer(Protocol):
+    """The part of a block through which a token sees the ones before it. It owns its share of the cache."""
+
+    @property
+    def follows_parents(self) -> bool:
+        """Whether it needs `Rows.parents`."""
+
+    def sites(self, width: int) -> list[Site]:
+        """Its modules, by their names within the layer."""
+
+    def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
+        """What one layer remembers of prompts. Each array has a first axis of rows."""
+
+    def to_cache(self, state: State, capacity: int) -> State:
+        """Several layers' `prompt_state`, arranged for decoding, with room for `capacity` tokens."""
+
+    def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
+        """Its output for x [R x T, width]."""
+
+
+class FeedForward(Protocol):
+    """The part of a block that takes each token by itself."""
+
+    def sites(self, width: int) -> list[Site]: ...
+
+    def __call__(self, layer: Layer, x: jax.Array, residual: jax.Array) -> jax.Array:
+        """Its output for x [R x T, width], which is `residual` after the block's norm."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Layers whose blocks are equal share a stack of weights, and are compiled once."""
+
+    mixer: Mixer
+    mlp: FeedForward
+    norm: Norm
+    mixer_norms: Around = ("input_layernorm", None)
+    mlp_norms: Around = ("post_attention_layernorm", None)
+    parallel: bool = False  # The MLP reads the block's input, and not the mixer's result.
+    residual_scale: float = 1.0
+    layer_inputs: LayerInputs | None = None
+    output_scale: str | None = None  # A parameter that multiplies the block's whole result.
+
+    def sites(self, width: int) -> list[Site]:
+        mixer, mlp = self.mixer.sites(width), self.mlp.sites(width)
+        norms = [self.norm.site(name, width) for name in (*self.mixer_norms, *self.mlp_norms) if name]
+        # The base's fingerprint hashes the sites in this order.
+        sites = [site for site in mixer + mlp if site.kind == "linear"] + norms[:2]
+        sites += [site for site in mixer + mlp if site.kind != "linear"] + norms[2:]
+        sites += self.layer_inputs.sites(width) if self.layer_inputs else []
+        return [*sites, Site(self.output_scale, "parameter", (1,))] if self.output_scale else sites
+
+    def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
+        keep = layer.kernels.keep
+
+        def before(names: Around, x: jax.Array) -> jax.Array:
+            return self.norm(layer.modules[names[0]], x) if names[0] else x
+
+        def after(names: Around, h: jax.Array) -> jax.Array:
+            h = self.norm(layer.modules[names[1]], keep(h)) if names[1] else h
+            return h if self.residual_scale == 1 else h * self.residual_scale
+
+        y = x + after(self.mixer_norms, self.mixer(layer, before(self.mixer_norms, x)))
+        y = y if self.mixer_norms[1] or self.parallel else keep(y)
+        x = x if self.parallel else y
+        y = y + after(self.mlp_norms, self.mlp(layer, before(self.mlp_norms, x), x))
+        if self.layer_inputs:
+            y = y + self.layer_inputs(layer, y)
+        return (y * layer.vector(self.output_scale, y)).astype(y.dtype) if self.output_scale else y

@@ -1,0 +1,72 @@
+"""The families of models. Each file turns a config's values into blocks and tensor names, and has no forward pass."""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlora.errors import InputError, check_choice
+from jaxlora.models.config import ModelConfig
+from jaxlora.models.families.multimodal import MULTIMODAL, as_text_model, text_values
+from jaxlora.models.families.values import Family, Values
+
+_MODEL_TYPES = (
+    *("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "gpt_neox", "phi3", "gemma2", "smollm3", "olmo2"),
+    *("olmo3", "granite", "ministral", "ministral3", "lfm2", "qwen3_5_text", "mixtral", "qwen3_moe", "gpt_oss"),
+    "gemma4_text",
+)
+FAMILIES: dict[str, Family] = {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
+
+_UNSUPPORTED = (
+    *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"),
+    *("add_cross_attention", "scale_attn_by_inverse_layer_idx"),
+)
+_TRAINING_ONLY = (
+    *("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop"),
+    *("router_jitter_noise", "output_router_logits"),
+)
+
+
+def read_config(given: Mapping[str, Any], where: object) -> ModelConfig:
+    """The architecture that config.json's values describe. What is not implemented is refused by name."""
+    try:
+        check_choice("model_type", given.get("model_type"), [*FAMILIES, *MULTIMODAL])
+        is_whole = given["model_type"] in MULTIMODAL
+        config = as_text_model(_read(text_values(given)), given) if is_whole else _read(given)
+        return dataclasses.replace(config, storage=config.storage._replace(quantized=_quantization(given, config)))
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+
+
+def _read(given: Mapping[str, Any]) -> ModelConfig:
+    check_choice("the text model's model_type", given["model_type"], FAMILIES)
+    family = FAMILIES[given["model_type"]]
+    values = Values({**family.defaults, **given})
+    for field in (*_UNSUPPORTED, *_TRAINING_ONLY):
+        if not values.get(field) or field in family.reads:
+            continue
+        if field in _UNSUPPORTED:
+            raise InputError(f"{field} is {values[field]!r}, and jaxlora implements this family only without it.")
+        off = "false" if values[field] is True else "0"
+        raise InputError(f"{field} is not implemented. It acts in training only; set it to {off} to go without.")
+    if not values.get("is_causal", True):
+        raise InputError("is_causal is false, and jaxlora implements only causal attention.")
+    return family.read(values)
+
+
+def _quantization(given: Mapping[str, Any], config: ModelConfig) -> str | None:
+    found = given.get("quantization_config") or given.get("quantization")  # The second is MLX's.
+    if not found:
+        return None
+    method = found.get("quant_method", found) if isinstance(found, dict) else found
+    if method == "mxfp4" and config.model_type == "gpt_oss":
+        return method
+    if method == "bitsandbytes":
+        kind = found.get("bnb_4bit_quant_type", "fp4") if found.get("load_in_4bit") else "int8"
+        if kind == "nf4":
+            return method
+        method = f"bitsandbytes {kind}"
+    raise InputError(
+        f"the checkpoint is already quantised (quantization_config: {method}), and jaxlora reads only bitsandbytes' "
+        "NF4 and gpt-oss's MXFP4. Load the unquantised model with quantize='nf4' or 'int8'."
+    )

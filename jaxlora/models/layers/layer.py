@@ -1,0 +1,103 @@
+"""What the parts of a block compute with: the rows, one layer's modules, and its share of the cache."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlora.kernels import Kernels
+from jaxlora.kernels.scopes import stage
+from jaxlora.lora.apply import Module, project, reduce_together, spread
+from jaxlora.lora.sites import Site
+
+State = tuple[jax.Array, ...]  # What a mixer remembers. Each array has a first axis of layers.
+
+
+class Rows(NamedTuple):
+    """The R rows of T slots that the decoder reads. They are packed examples, prompts, or one new token each."""
+
+    positions: jax.Array  # [R, T]
+    end: jax.Array | None = None  # [R, T], as in `Batch`. None when one token is added to a cache.
+    lengths: jax.Array | None = None  # [R], for prompts that start a cache.
+    parents: jax.Array | None = None  # [R, T], if a mixer follows them.
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.end is None
+
+    def split(self, x: jax.Array) -> jax.Array:
+        """[R x T, ...] as [R, T, ...]."""
+        return x.reshape(*self.positions.shape, *x.shape[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm if it is `centred`."""
+
+    eps: float
+    offset: float = 0.0  # It multiplies by offset + weight.
+    centred: bool = False
+
+    def site(self, name: str, width: int) -> Site:
+        return Site(name, "norm", (width,), bias=self.centred)
+
+    @stage("norm")
+    def __call__(self, module: Module, x: jax.Array) -> jax.Array:
+        """Normalise the last axis of x. An empty `module` is a norm without a weight."""
+        wide = x.astype(jnp.float32)
+        if self.centred:
+            wide = wide - wide.mean(-1, keepdims=True)
+        wide = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
+        if "weight" in module:
+            wide = wide * spread(module["weight"].astype(jnp.float32) + self.offset, x)
+        if "bias" in module:
+            wide = wide + spread(module["bias"], x)
+        return wide.astype(x.dtype)
+
+
+@dataclasses.dataclass
+class Layer:
+    """One layer, for as long as it is being traced. Its parts read from it, and leave their state in it."""
+
+    kernels: Kernels
+    rows: Rows
+    modules: Mapping[str, Module]  # By their names within the layer.
+    dropout: float = 0.0
+    key: jax.Array | None = None
+    window: Any = None
+    rope: jax.Array | None = None  # What `Rope.tables` gives.
+    own_input: jax.Array | None = None  # See `LayerInputs`.
+    # The states of all layers, in groups, with each layer's (group, index) by its number, and this layer's own.
+    cache: list[State] = dataclasses.field(default_factory=list)
+    places: Sequence[tuple[int, int]] = ()
+    place: tuple[int, Any] = (0, 0)
+    lent: dict[int, State] = dataclasses.field(default_factory=dict)  # Keys and values that later layers borrow.
+
+    def linear(self, name: str, x: jax.Array, reduced: jax.Array | None = None) -> jax.Array:
+        own_key = None if self.key is None else jax.random.fold_in(self.key, zlib.crc32(name.encode()))
+        with jax.named_scope(name):
+            return project(self.kernels, self.modules[name], x, dropout=self.dropout, key=own_key, reduced=reduced)
+
+    def linears(self, names: Sequence[str], x: jax.Array) -> tuple[jax.Array, ...]:
+        """Several maps of one input. With dropout, each adapter sees another input."""
+        together = self.kernels.joins_adapters and self.key is None
+        reduced = reduce_together(self.kernels, {name: self.modules[name] for name in names}, x) if together else {}
+        return tuple(self.linear(name, x, reduced.get(name)) for name in names)
+
+    def vector(self, name: str, x: jax.Array) -> jax.Array:
+        """A parameter [width], shaped to multiply or add to x [R x T, width]."""
+        return spread(self.modules[name]["weight"], x)
+
+    def remembered(self, number: int) -> jax.Array:
+        """One of the arrays of this layer's state."""
+        return self.cache[self.place[0]][number][self.place[1]]
+
+    def remember(self, number: int, value: jax.Array, *where: Any) -> None:
+        """Replace one of the arrays of this layer's state, or a part of it."""
+        group, index = self.place
+        state = list(self.cache[group])
+        state[number] = state[number].at[index, *where].set(value, unique_indices=True)
+        self.cache[group] = tuple(state)

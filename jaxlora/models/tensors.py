@@ -1,0 +1,187 @@
+"""Finding a model's tensors in its safetensors files, and reading them in the shape of its sites."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlora import files
+from jaxlora.errors import InputError
+from jaxlora.kernels.quantize import MXFP4_BLOCK, Mxfp4, Quantized
+from jaxlora.lora.sites import Site
+from jaxlora.models import bitsandbytes
+from jaxlora.models.config import ModelConfig
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_READABLE = ("F32", "BF16", "F16")
+_SHOWN_PROBLEMS = 40
+
+
+class Home(NamedTuple):
+    """Where a tensor is, and as what."""
+
+    path: Path
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, rows: slice | None = None) -> np.ndarray:
+        with files.open_tensors(self.path) as reader:
+            return reader.get_tensor(self.key) if rows is None else reader.get_slice(self.key)[rows]
+
+
+class Piece(NamedTuple):
+    """Some rows of one layer's array: all of them, or one expert's."""
+
+    form: str  # "nf4", "mxfp4", or the type of a plain tensor.
+    homes: dict[str, Home]  # By what follows the tensor's name.
+    shape: tuple[int, ...]  # As it is read.
+    transposed: bool = False
+
+    def read(self, start: int, stop: int) -> np.ndarray | Quantized:
+        if self.form == "nf4":
+            whole = bitsandbytes.read_nf4(
+                {suffix: home.read() for suffix, home in self.homes.items()}, self.homes[""].key
+            )
+            if whole.shape != self.shape:
+                raise InputError(
+                    f"{self.homes[''].key} has shape {list(whole.shape)}, but the config needs {list(self.shape)}."
+                )
+            return Quantized(whole.codes[start:stop], whole.scales[start:stop], whole.dtype)
+        if self.form == "mxfp4":
+            codes, scales = (self._rows(self.homes[suffix], start, stop) for suffix in ("_blocks", "_scales"))
+            return Mxfp4(codes, scales, np.dtype(np.float32))
+        return self._rows(self.homes[""], start, stop).reshape(-1, *self.shape[1:])
+
+    def _rows(self, home: Home, start: int, stop: int) -> np.ndarray:
+        """Only the rows asked for are read or, of a tensor with an axis of experts, only the experts that have them."""
+        if self.transposed and len(home.shape) == 2:
+            return home.read().T[start:stop]
+        each = self.shape[0] // home.shape[0]
+        first, last = start // each, -(-stop // each)
+        found = home.read(None if last - first == home.shape[0] else slice(first, last))
+        found = (found.mT if self.transposed else found).reshape((last - first) * each, -1)
+        return found[start - first * each : stop - first * each]
+
+
+class Checkpoint:
+    """The tensors of a model's files. All that do not fit the config are named in one error."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._config = config
+        self._unread = {home.key: home for path in _weight_files(folder) for home in _homes(path)}
+        self._problems: list[str] = []
+        self.pieces: dict[tuple[str, str], list[Piece]] = {}  # By module path and part.
+        missing = []
+        for site in config.sites:
+            for path in site.paths:
+                for part in site.parts:
+                    if found := self._find(site, path, part):
+                        self.pieces[path, part] = found
+                    else:
+                        missing.append((path, part, site.tensor_name(path, part)))
+        embedding, head = (config.embedding, "weight"), (config.head, "weight")
+        if config.tie_word_embeddings and (found := self.pieces.get(embedding) or self.pieces.get(head) or []):
+            self.pieces = {embedding: found, head: found} | self.pieces
+        self._problems += [f"{name}: missing" for path, part, name in missing if (path, part) not in self.pieces]
+        self.towers = {key: home for key, home in self._unread.items() if self._is_towers(key)}
+        others = (
+            key for key in self._unread if key not in self.towers and not re.fullmatch(config.storage.unused, key)
+        )
+        self._problems += [f"{key}: not part of this architecture" for key in others]
+        if self._problems:
+            shown = self._problems[:_SHOWN_PROBLEMS]
+            shown += [f"and {more:,} more"] if (more := len(self._problems) - len(shown)) else []
+            raise InputError(f"The weights in {folder} do not fit its config.json:\n  " + "\n  ".join(shown))
+
+    def has_own_head(self) -> bool:
+        """Whether the files have a head that differs from the embedding."""
+        (embedding,), (head,) = (self.pieces[name, "weight"] for name in (self._config.embedding, self._config.head))
+        return head != embedding and not np.array_equal(embedding.homes[""].read(), head.homes[""].read())
+
+    def _is_towers(self, key: str) -> bool:
+        return self._config.storage.has_towers and "language_model." not in key and not key.startswith("lm_head.")
+
+    def _find(self, site: Site, path: str, part: str) -> list[Piece]:
+        whole = self._take(site.tensor_name(path, part), site.parts[part], site.file_shape(part), site, part)
+        if whole or part != "weight" or not site.pieces:
+            return [whole] if whole else []
+        names = piece_names(site, path)
+        shape = (site.shape[0] // len(names), site.shape[1])
+        found = [self._take(name, shape, shape, site, part) for name in names]
+        if any(found):
+            self._problems += [f"{name}: missing" for name, piece in zip(names, found, strict=True) if not piece]
+        return [piece for piece in found if piece]
+
+    def _take(self, name: str, shape: tuple[int, ...], stored: tuple[int, ...], site: Site, part: str) -> Piece | None:
+        storage, root = self._config.storage, self._config.names.root
+        spellings = [name, file_name(self._config, name), *(name.replace(*alias, 1) for alias in storage.aliases)]
+        for key in (*spellings, name.removeprefix(root)):  # The last is for a model saved without its head.
+            if storage.quantized == "bitsandbytes" and key + bitsandbytes.STATE in self._unread:
+                return Piece("nf4", self._homes(key, bitsandbytes.suffixes(key, self._unread)), shape)
+            if storage.quantized == "mxfp4" and key + "_blocks" in self._unread and site.experts:
+                scales = (site.experts, shape[0] // site.experts, shape[1] // MXFP4_BLOCK)
+                shapes = {"_blocks": (*scales, MXFP4_BLOCK // 2), "_scales": scales}
+                return Piece("mxfp4", self._homes(key, shapes, ("U8",)), shape)
+            if key in self._unread:
+                homes = self._homes(key, {"": stored}, _READABLE)
+                return Piece(homes[""].dtype, homes, shape, site.transposed and part == "weight")
+        return None
+
+    def _homes(self, key: str, shapes: dict[str, Any], types: tuple[str, ...] = ()) -> dict[str, Home]:
+        """Take the tensors whose names are `key` and a suffix. With `types`, their types and shapes are checked."""
+        homes = {suffix: self._unread.pop(key + suffix) for suffix in shapes if key + suffix in self._unread}
+        self._problems += [f"{key}{suffix}: missing" for suffix in shapes if suffix not in homes]
+        for suffix, home in homes.items() if types else ():
+            if home.dtype not in types:
+                self._problems.append(f"{home.key}: type {home.dtype}; only {', '.join(types)} can be read")
+            elif home.shape != shapes[suffix]:
+                self._problems.append(
+                    f"{home.key}: shape {list(home.shape)}, but the config needs {list(shapes[suffix])}"
+                )
+        return homes
+
+
+def read_rows(pieces: list[Piece], rows: slice) -> Iterator[np.ndarray | Quantized]:
+    """The `rows` of the array that `pieces` make up, a piece at a time. Rows past the last are left out."""
+    each = pieces[0].shape[0]
+    for number, piece in enumerate(pieces):
+        start, stop = max(rows.start - number * each, 0), min(rows.stop - number * each, each)
+        if start < stop:
+            yield piece.read(start, stop)
+
+
+def piece_names(site: Site, path: str) -> list[str]:
+    """The tensors of single experts that make up one layer's matrix, in the order of its rows."""
+    holder = path.rpartition(".")[0]
+    return [f"{holder}.{expert}.{piece}.weight" for expert in range(site.experts or 0) for piece in site.pieces]
+
+
+def file_name(config: ModelConfig, name: str) -> str:
+    """A tensor's name as the family's published files spell it."""
+    for own, published in config.storage.renames:
+        name = name.replace(own, published, 1)
+    return name
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        raise InputError(
+            f"{folder} has neither {SINGLE} nor {INDEX}. Weights saved as pytorch_model.bin are a pickle, which "
+            "jaxlora does not open: if you trust them, load them with transformers and call save_pretrained."
+        )
+    shards = files.read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+        raise InputError(f"{folder / INDEX} needs a weight_map from tensor names to files in the same folder.")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _homes(path: Path) -> list[Home]:
+    with files.open_tensors(path) as reader:
+        headers = {key: reader.get_slice(key) for key in reader.keys()}  # noqa: SIM118
+        return [Home(path, key, header.get_dtype(), tuple(header.get_shape())) for key, header in headers.items()]
