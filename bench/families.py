@@ -78,7 +78,8 @@ def _contestants(case: str) -> list[Contestant]:
     return [
         Contestant(f"{case}-jaxlora", ours.train, {"name": case}, case=case),
         *(peer(f"batch{size}", micro_batch=size) for size in sizes),
-        peer("compiled", micro_batch=sizes[0], compile="layers"),
+        # torch.compile unrolls the delta rule's loops, and had not finished after eight minutes.
+        peer("compiled", micro_batch=sizes[0], compile="layers", default=case != "delta"),
         peer("onednn", micro_batch=sizes[0], onednn=True),
     ]
 

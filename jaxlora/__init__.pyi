@@ -14,10 +14,12 @@ from .errors import InputError as InputError
 from .errors import JaxloraError as JaxloraError
 from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
+from .inference import Answer as Answer
 from .inference import Best as Best
 from .inference import best_of_n as best_of_n
 from .inference import embed as embed
 from .inference import generate as generate
+from .inference import load_tuned as load_tuned
 from .inference import score as score
 from .inference import stream as stream
 from .lora import Adapter as Adapter
@@ -42,8 +44,10 @@ from .training import TrainState as TrainState
 from .training import Trial as Trial
 from .training import evaluate as evaluate
 from .training import init_state as init_state
+from .training import load_run as load_run
 from .training import load_state as load_state
 from .training import plan as plan
+from .training import plot_runs as plot_runs
 from .training import save_state as save_state
 from .training import sweep as sweep
 from .training import train as train

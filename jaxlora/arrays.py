@@ -50,3 +50,13 @@ def is_key(leaf: Any) -> bool:
 def key_bits(leaf: Any) -> Any:
     """A random key as a plain array, and any other leaf as it is."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+class LastStates(np.ndarray):
+    """What `embed(pooling="last")` gives. The type stays with its rows, so a value function can note the pooling."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if array.ndim == 0 else array.view(LastStates)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))

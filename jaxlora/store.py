@@ -88,6 +88,13 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
     return _read_arrays(folder, manifest), manifest["metadata"]
 
 
+def read_metadata(path: PathLike, *, kind: str, version: int) -> dict[str, Any]:
+    """The metadata in `path`, without reading or checking its arrays."""
+    manifest = _read_manifest(_absolute(path))
+    _check_format(_absolute(path), manifest, kind, version)
+    return manifest["metadata"]
+
+
 def _read_arrays(folder: Path, manifest: Mapping[str, Any]) -> Arrays:
     entries, arrays = manifest["arrays"], {}
     try:

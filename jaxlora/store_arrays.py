@@ -75,6 +75,8 @@ def save_arrays(target: Path, arrays: Arrays) -> None:
 
 def load_arrays(source: Path) -> Arrays:
     """Flat arrays by their stored names."""
+    # When a read fails in Orbax, its other threads go on to print tracebacks. So unreadable files are found first.
+    read_through(source, whole=False)
     context = orbax().Context()
     if jax.process_count() > 1:
         for name, value in _alone().items():
@@ -85,14 +87,14 @@ def load_arrays(source: Path) -> Arrays:
     return {name: np.asarray(array).reshape(-1) for name, array in arrays.items()}
 
 
-def read_through(source: Path) -> None:
+def read_through(source: Path, *, whole: bool = True) -> None:
     """Read every file in `source`, to raise the OSError that Orbax may have hidden behind an error of its own."""
     for name in os.listdir(source):
         if (path := source / name).is_dir():
-            read_through(path)
+            read_through(path, whole=whole)
             continue
         with path.open("rb") as file:
-            while file.read(2**20):
+            while whole and file.read(2**20):
                 pass
 
 

@@ -19,10 +19,15 @@ def test_the_notebooks_are_found():
 
 
 @each_notebook
-def test_is_valid_and_has_no_outputs(path):
+def test_is_valid_and_can_be_read_without_running_it(path):
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
-    assert not [cell.id for cell in notebook.cells if cell.get("outputs") or cell.get("execution_count")]
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    assert path.stat().st_size < 200_000
 
 
 @each_notebook

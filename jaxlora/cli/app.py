@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from jaxlora import __version__
-from jaxlora.cli import compile_cache, data_commands, demo, doctor, model_commands, plan, train
+from jaxlora.cli import answering, compile_cache, data_commands, demo, doctor, plan, shipping, train
 from jaxlora.device_memory import COMMAND_MEMORY_SHARE, SHARE_VARIABLES, is_out_of_memory
 from jaxlora.display import ForgivingStream, printable
 from jaxlora.errors import InputError, JaxloraError, first_line
@@ -30,9 +30,11 @@ app = typer.Typer(
 app.command("train")(train.train)
 app.command("plan")(plan.plan)
 app.command("eval")(data_commands.evaluate)
-app.command("generate")(model_commands.generate)
+app.command("generate")(answering.generate)
+app.command("chat")(answering.chat)
 app.command("score")(data_commands.score)
-app.command("merge")(model_commands.merge)
+app.command("merge")(shipping.merge)
+app.command("export")(shipping.export)
 app.command("inspect")(data_commands.inspect)
 app.command("doctor")(doctor.doctor)
 app.command("demo")(demo.demo)

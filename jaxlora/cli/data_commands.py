@@ -18,20 +18,27 @@ from jaxlora.cli.flags import option
 @f.taking(f.OBJECTIVE, f.DATA, f.TEMPLATE, f.MODEL, f.JOB)
 def evaluate(
     context: typer.Context,
-    model: f.Model,
     data: f.Data,
+    model: f.ModelOfAdapter = None,
     adapter: f.Adapter = None,
+    metrics: f.Metrics = None,
+    max_new_tokens: f.AnswerLength = None,
+    temperature: f.AnswerTemperature = None,
+    samples: f.AnswerCount = None,
+    seed: Annotated[int | None, option("For answers that are drawn. Default: 0.")] = None,
     as_json: f.Json = False,
     reference: Annotated[str | None, option("For DPO, the adapter that training started from, if any.")] = None,
     devices: f.Devices = None,
 ) -> None:
-    """Measure the loss on a data set, with or without an adapter."""
+    """Measure the loss and the answers on a data set, with or without an adapter."""
     flags = f.given(context)
     objective = loading.objective(flags)
     loading.start_devices(flags)
+    flags = loading.with_base(flags)
     examples, base = loading.data(flags, loading.tokenizer(flags)), loading.model(flags)
     adapters = {name: loading.adapter(flags, base, name) for name in ("adapter", "reference")}
-    result = jl.evaluate(base, examples, **adapters, objective=objective, devices=devices, progress=sys.stderr.isatty())
+    options = loading.chosen(flags, ("devices", "metrics", "max_new_tokens", "temperature", "samples", "seed"))
+    result = jl.evaluate(base, examples, **adapters, **options, objective=objective, progress=sys.stderr.isatty())
     if as_json:
         print(_json_line(result))
         return
@@ -42,9 +49,9 @@ def evaluate(
 @f.taking(f.READING, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def score(
     context: typer.Context,
-    model: f.Model,
-    adapter: Annotated[str, option("A reward adapter's folder or Hub id.")],
+    adapter: Annotated[str, option("A reward adapter's folder or Hub id, or one of a run's checkpoints.")],
     data: f.Data,
+    model: f.ModelOfAdapter = None,
     max_length: Annotated[int | None, option("Read only this many tokens of each record. Default: all.")] = None,
 ) -> None:
     """Score records with a reward adapter. It writes a JSON line for each, in order."""
@@ -52,6 +59,7 @@ def score(
 
     flags = f.given(context)
     loading.start_shards(flags)
+    flags = loading.with_base(flags)
     inputs = load_inputs(loading.source(data), loading.tokenizer(flags), **loading.data_options(flags))
     base = loading.model(flags)
     scores = jl.score(base, None, inputs, adapter=loading.adapter(flags, base), progress=sys.stderr.isatty())
@@ -65,6 +73,7 @@ def inspect(
     model: f.Model,
     data: f.Data,
     eval_data: f.EvalData = None,
+    add_tokens: f.AddTokens = None,
     show: Annotated[int | None, option("How many examples to print. Default: 3.")] = None,
     as_json: f.Json = False,
     batch_size: f.BatchSize = None,

@@ -47,14 +47,16 @@ def given(context: typer.Context) -> dict[str, Any]:
 
 
 MODEL_HELP = "A Hub id or a folder."
+ADAPTER_HELP = "An adapter's folder or Hub id, or one of a run's checkpoints."
 DATA_HELP = "A file, a folder or a pattern. Repeat it for several."
 
 Model = Annotated[str, option(MODEL_HELP)]
+ModelOfAdapter = Annotated[str | None, option(f"{MODEL_HELP} Default: the base that --adapter records.")]
 Revision = Annotated[str | None, option("The model's branch, tag or commit on the Hub.")]
 Dtype = Annotated[str | None, option("float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")]
 Quantize = Annotated[str | None, option("Hold the layers' weights as nf4 or int8.")]
 Shard = Annotated[bool | None, option("Divide the model's weights among the devices.", "--shard/--no-shard")]
-Adapter = Annotated[str | None, option("A PEFT adapter's folder or Hub id.")]
+Adapter = Annotated[str | None, option(ADAPTER_HELP)]
 Devices = Annotated[int | None, option("How many devices to use; on a CPU they are virtual. Default: all.")]
 Json = Annotated[bool, option("Write JSON.", "--json")]
 
@@ -85,6 +87,17 @@ SkipBad = Annotated[bool | None, option("Count and leave out bad records.", "--s
 Encoding = Annotated[str | None, option("For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252.")]
 BatchSize = Annotated[int | None, option("Examples in one update, over all devices. Default: 8.")]
 
+AddTokens = Annotated[
+    list[str] | None, option("Make this text one new token, and train its row. Repeatable.", "--add-token")
+]
+Metrics = Annotated[
+    list[str] | None,
+    option("Generate answers and measure exact_match, stop_rate or FILE.py:FUNCTION. Repeatable.", "--metric"),
+]
+AnswerLength = Annotated[int | None, option("The most tokens in an answer for --metric. Default: twice the longest.")]
+AnswerTemperature = Annotated[float | None, option("The temperature of answers for --metric. Default: 0.")]
+AnswerCount = Annotated[int | None, option("How many examples --metric answers. Default: all.")]
+
 Objective = Annotated[str | None, option("sft (default), dpo or reward.")]
 Loss = Annotated[str | None, option("DPO's loss: sigmoid (default), ipo, hinge, simpo or orpo.")]
 Beta = Annotated[float | None, option("DPO's beta. Default: 0.1, or 2 for simpo.")]
@@ -105,12 +118,38 @@ READING = {
     "text_as": TextAs,
 }
 DATA = {"max_length": MaxLength, "overlong": Overlong, "labels": Labels, "skip_bad": SkipBad, **READING}
+GENERATION = {
+    "chat": Annotated[
+        bool | None,
+        option(
+            "Answer a prompt as a user's turn, or continue it. Default: as trained, or else chat, given a template.",
+            "--chat/--no-chat",
+        ),
+    ],
+    "system": Annotated[str | None, option("A system prompt. Default: as trained.")],
+    "max_new_tokens": Annotated[int | None, option("Default: 128.")],
+    "temperature": Annotated[float | None, option("Default: 0, which is greedy.")],
+    "top_k": Annotated[int | None, option("Draw from this many of the likeliest tokens.")],
+    "top_p": Annotated[float | None, option("Draw from the likeliest tokens with this much probability.")],
+    "min_p": Annotated[float | None, option("Draw from tokens at least this share as likely as the likeliest.")],
+    "repetition_penalty": Annotated[float | None, option("Above 1, tokens seen so far are less likely. Default: 1.")],
+    "stop_tokens": Annotated[
+        list[str] | None, option("A token that ends an answer, in place of the model's. Repeatable.", "--stop-token")
+    ],
+    "stop_strings": Annotated[list[str] | None, option("Text that ends an answer. Repeatable.", "--stop")],
+    "tools": Annotated[str | None, option("A JSON list of tools' schemas, or a file of one.", metavar="FILE")],
+    "seed": Annotated[int | None, option("Default: 0.")],
+}
 OBJECTIVE = {"objective": Objective, "loss": Loss, "beta": Beta, "gamma": Gamma, "center": Center}
 LORA = {
     "r": Annotated[int | None, option(f"The adapter's rank. Default: {RANK}.", "--rank")],
     "lora_alpha": Annotated[float | None, option("Default: twice the rank.", "--alpha")],
     "target_modules": Annotated[
         str | None, option("Names such as q_proj,v_proj, a regular expression, or all-linear (default).", "--targets")
+    ],
+    "target_parameters": Annotated[
+        list[str] | None,
+        option("Experts or a router to adapt, such as experts.down_proj. Repeatable.", "--target-parameter"),
     ],
     "lora_dropout": Annotated[float | None, option("Dropout on the adapter's input. Default: 0.", "--dropout")],
     "use_dora": Annotated[bool | None, option("Train a magnitude too (DoRA).", "--dora/--no-dora")],

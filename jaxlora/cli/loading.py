@@ -59,6 +59,26 @@ def start_shards(flags: Flags) -> None:
     start_devices(flags)
 
 
+def with_base(flags: Flags) -> dict[str, Any]:
+    """`flags` with the adapter's `source`, and with the model and revision that it records where they are left out."""
+    if "adapter" not in flags and "model" in flags:
+        return dict(flags)
+    if (name := next((name for name in ("adapter", "reward") if name in flags), None)) is None:
+        raise InputError("Give --model, or an --adapter that records its base.")
+    from jaxlora.inference.tuned import base_of
+    from jaxlora.lora.sources import find_source
+
+    found = find_source(flags[name])
+    base, revision = base_of(found, flags.get("model"), flags.get("revision"))
+    known = {"model": base, "revision": revision, "source": found if name == "adapter" else None}
+    return {**flags, "model_given": "model" in flags} | {key: x for key, x in known.items() if x is not None}
+
+
+def sets_format(flags: Flags) -> bool:
+    """Whether the flags or the adapter may ask for another format than the base's own."""
+    return bool(chosen(flags, ("system", *f.TEMPLATE)) or flags["source"].tokenizer)
+
+
 def model(flags: Flags) -> Any:
     return jl.load_model(
         flags["model"], **chosen(flags, (*MODEL_FLAGS, "devices") if flags.get("shard") else MODEL_FLAGS)
@@ -66,15 +86,26 @@ def model(flags: Flags) -> Any:
 
 
 def adapter(flags: Flags, base: Any, name: str = "adapter") -> Any:
-    return jl.load_adapter(flags[name], base) if name in flags else None
+    if name not in flags:
+        return None
+    return jl.load_adapter(flags["source"].path if name == "adapter" and "source" in flags else flags[name], base)
 
 
 def tokenizer(flags: Flags, *, required: bool = False) -> Any:
     """None for a model saved without one, which can still read records of token ids."""
-    folder = Path(flags["model"]).expanduser()
-    if not required and (folder / "config.json").exists() and not (folder / "tokenizer.json").exists():
+    folder, found = Path(flags["model"]).expanduser(), flags.get("source")
+    is_bare = (folder / "config.json").exists() and not (folder / "tokenizer.json").exists()
+    if is_bare and not required and not (found and found.tokenizer):
         return None
-    return jl.load_tokenizer(flags["model"], **chosen(flags, ("chat_template", "chat_template_kwargs", "revision")))
+    options = chosen(flags, (*f.TEMPLATE, "add_tokens"))
+    if found is None:
+        return jl.load_tokenizer(flags["model"], revision=flags.get("revision"), **options).with_defaults(
+            **chosen(flags, ("chat",))
+        )
+    from jaxlora.inference.tuned import tokenizer_of
+
+    options |= chosen(flags, ("system", "chat"))
+    return tokenizer_of(found, flags["model"], flags.get("revision"), flags["model_given"], **options)
 
 
 def source(paths: list[str]) -> Any:

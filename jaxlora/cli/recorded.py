@@ -12,8 +12,10 @@ from jaxlora.errors import InputError, check_choice, suggest
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
 _NOTED = (*_PATHS, "weights", "eval_sets", "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
-_LISTS = ("data", "eval_data", "eval_sets", "columns")
+_NOTED += ("metrics", "add_tokens")
+_LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens")
 _TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding", "text_as", "weights")
+_FOR_THE_RECORD = ("steps", "metrics", "branch")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.
 _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"]} | {
     key: list(VALIDATION) for key in VALIDATION
@@ -31,7 +33,21 @@ def notes(flags: Flags) -> dict[str, Any]:
     noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
     if sets := [text.split("=", 1) for text in flags.get("eval_sets", ())]:
         noted["eval_sets"] = [f"{name}={absolute([path])[0]}" for name, path in sets]
+    if "metrics" in flags:
+        split = [text.rpartition(":") for text in flags["metrics"]]
+        noted["metrics"] = [f"{absolute([file])[0]}:{name}" if file else name for file, _, name in split]
     return noted
+
+
+def for_branch(flags: Flags) -> dict[str, Any]:
+    """A branch takes its settings from the run that it leaves or, once it has begun, from its own folder."""
+    own, source = Path(flags["out"]).expanduser(), Path(flags["branch_from"]).expanduser().resolve()
+    places = [source, source.parent.parent] if source.parent.name == "checkpoints" else [source]
+    places += [own] if not source.exists() else []
+    found = next((place for place in places if (place / "settings.json").is_file()), None)
+    if found is None and "config" not in flags:
+        raise InputError(f"--branch-from is {source}, which is neither a run's folder nor a checkpoint in one.")
+    return {"config": str(found), **flags}
 
 
 def with_recorded(flags: Flags) -> dict[str, Any]:
@@ -53,7 +69,8 @@ def with_recorded(flags: Flags) -> dict[str, Any]:
 
 def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
     sections = ("model", "objective", "lora", "train", "notes")
-    _check_known("The file", settings, (*sections, "format", "version", "versions", "fingerprints"))
+    extras = _FOR_THE_RECORD if "format" in settings else ()
+    _check_known("The file", settings, (*sections, "format", "version", "versions", "fingerprints", *extras))
     check_choice("format", settings.get("format", "jaxlora run"), ["jaxlora run"])
     if settings.get("version", 1) != 1:
         raise InputError(f"Its version is {settings['version']!r}, and this jaxlora reads version 1. Upgrade jaxlora.")
@@ -71,7 +88,11 @@ def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
     if flags.get("objective", name) == name:
         found |= objective
     if "adapter" in flags or found.get("adapter"):  # The adapter brings its own.
-        lora = {} if "adapter" in flags else chosen(lora, ["lora_dropout"])
+        is_off = lora.get("trainable_token_indices") == []
+        lora = {} if "adapter" in flags else chosen(lora, ["lora_dropout", *["trainable_token_indices"] * is_off])
+    else:
+        lora |= chosen(noted, ["trainable_token_indices"])  # As it was before training added rows.
+        lora = _with_experts_as_asked(lora, flags)
     if lora.get("task_type") == "SEQ_CLS":  # The reward objective adds its head again.
         del lora["task_type"]
     found = {key: value for key, value in found.items() if value is not None} | lora | train
@@ -83,6 +104,21 @@ def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
         if not found[key] or not all(isinstance(each, str) for each in found[key]):
             raise InputError(f"{key} is {value!r}; it must be text or a list of texts.")
     return found
+
+
+def _with_experts_as_asked(lora: dict[str, Any], flags: Flags) -> dict[str, Any]:
+    """A run records the experts that its targets meant, with their rank and alpha. New flags mean others."""
+    key = r".*\.gate_up_proj"
+    if not all(isinstance(lora.get(name), dict) and key in lora[name] for name in ("rank_pattern", "alpha_pattern")):
+        return lora
+    ranks, alphas = dict(lora["rank_pattern"]), dict(lora["alpha_pattern"])
+    if "target_modules" in flags:
+        del ranks[key], alphas[key]
+        lora = lora | {"target_parameters": None}
+    else:
+        ranks |= {key: 2 * flags["r"]} if "r" in flags else {}
+        alphas |= {key: 2 * flags["lora_alpha"]} if "lora_alpha" in flags else {}
+    return lora | {"rank_pattern": ranks, "alpha_pattern": alphas}
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

@@ -22,7 +22,7 @@ logger = logging.getLogger("jaxlora")
 @f.taking(f.OBJECTIVE, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)
 def train(
     context: typer.Context,
-    model: Annotated[str | None, option(f"{f.MODEL_HELP} Required.")] = None,
+    model: Annotated[str | None, option(f"{f.MODEL_HELP} Required, unless --adapter records it.")] = None,
     data: Annotated[list[str] | None, option(f"{f.DATA_HELP} Required.")] = None,
     weights: Annotated[
         str | None, option("Each --data's share of the examples, such as 3,1. Default: by size.")
@@ -30,6 +30,14 @@ def train(
     out: Annotated[str | None, option("The folder for adapter/, checkpoints/ and metrics.jsonl. Required.")] = None,
     config: Annotated[str | None, option("A run's settings.json, for every flag that is left out.")] = None,
     adapter: Annotated[str | None, option("An adapter to start from, in place of a new one.")] = None,
+    branch_from: Annotated[
+        str | None, option("A run or a checkpoint to go on from in a new --out, with its settings and optimiser state.")
+    ] = None,
+    add_tokens: f.AddTokens = None,
+    train_tokens: Annotated[
+        bool | None,
+        option("Default: train an end token that the base never learnt.", "--train-tokens/--no-train-tokens"),
+    ] = None,
     # How long and how fast.
     steps: Annotated[int | None, option("How many updates to make, in place of --epochs.")] = None,
     epochs: Annotated[float | None, option("Passes over the data. Default: 1.")] = None,
@@ -51,6 +59,19 @@ def train(
     eval_fraction: Annotated[float | None, option("Hold out this share of --data for validation.")] = None,
     eval_every: Annotated[int | None, option("Steps between evaluations. Default: each epoch.")] = None,
     patience: Annotated[int | None, option("Stop after this many evaluations with no improvement.")] = None,
+    metrics: f.Metrics = None,
+    best_metric: Annotated[
+        str | None, option("The metric that chooses the adapter to keep and drives --patience. Default: the loss.")
+    ] = None,
+    greater_is_better: Annotated[
+        bool | None,
+        option(
+            "Default: more of --best-metric is better, unless it is a loss.", "--greater-is-better/--less-is-better"
+        ),
+    ] = None,
+    eval_max_new_tokens: f.AnswerLength = None,
+    eval_temperature: f.AnswerTemperature = None,
+    eval_samples: f.AnswerCount = None,
     save_every: Annotated[int | None, option("Steps between checkpoints. Default: every five minutes.")] = None,
     keep: Annotated[int | None, option("How many checkpoints to keep. Default: 3.")] = None,
     tensorboard: Annotated[bool | None, option("Log to OUT/tensorboard.", "--tensorboard/--no-tensorboard")] = None,
@@ -64,9 +85,16 @@ def train(
 ) -> None:
     """Train an adapter. The same command again resumes the run."""
     flags = f.given(context)
-    if config is not None:
+    if branch_from is not None:
+        if out is None:
+            raise InputError("--branch-from needs --out, a new folder for the branch.")
+        flags = recorded.for_branch(flags)
+    if "config" in flags:
         flags = recorded.with_recorded(flags)
-    if missing := [f"--{name}" for name in ("model", "data", "out") if not flags.get(name)]:
+    if (train_tokens := flags.pop("train_tokens", None)) is not None:
+        flags["trainable_token_indices"] = None if train_tokens else []
+    needed = ("data", "out") if flags.get("adapter") else ("model", "data", "out")
+    if missing := [f"--{name}" for name in needed if not flags.get(name)]:
         raise InputError(f"train needs {' and '.join(missing)}.")
     run = _run(flags)
     if run.status == "interrupted":
@@ -80,6 +108,7 @@ def _run(flags: Flags) -> Any:
     if len(given := [flag for name, flag in recorded.VALIDATION.items() if name in flags]) > 1:
         raise InputError(f"Both {given[0]} and {given[1]} are set; give one of them.")
     loading.start_devices(flags)
+    flags = loading.with_base(flags)
     tokenizer = loading.tokenizer(flags)
     data, eval_data = loading.training_data(flags, tokenizer), loading.validation_data(flags, tokenizer)
     if "eval_fraction" in flags:
@@ -91,17 +120,22 @@ def _run(flags: Flags) -> Any:
         adapter = _continued(loading.adapter(flags, model), loading.lora_settings(flags))
     else:
         adapter = jl.init_adapter(model, config, seed=settings.seed)
-    notes = recorded.notes(flags)
-    return jl.train(model, adapter, data, settings, objective=objective, eval_data=eval_data, notes=notes)
+    options = loading.chosen(flags, ("metrics", "branch_from"))
+    options["notes"] = recorded.notes(flags)
+    return jl.train(model, adapter, data, settings, objective=objective, eval_data=eval_data, **options)
 
 
 def _continued(adapter: Any, lora: Flags) -> Any:
     """A loaded adapter. Only its dropout can change; other flags must agree with what it is."""
+    if own := adapter.config.trainable_token_indices:
+        lora = {**lora, "trainable_token_indices": own}
     wanted = dataclasses.replace(adapter, config=dataclasses.replace(adapter.config, **lora))
     if (wanted.targets, wanted.config.use_dora) != (adapter.targets, adapter.config.use_dora):
         raise InputError(
             f"--adapter is {adapter!r}, and training cannot change its shape or scale. "
             "Leave out --rank, --alpha, --targets, --dora and --rslora."
         )
-    config = dataclasses.replace(adapter.config, lora_dropout=wanted.config.lora_dropout)
-    return dataclasses.replace(adapter, config=config)
+    from jaxlora.lora.chat_format import format_of, with_format  # It imports JAX.
+
+    config = dataclasses.replace(adapter.config, **loading.chosen(lora, ("lora_dropout", "trainable_token_indices")))
+    return with_format(dataclasses.replace(adapter, config=config), format_of(adapter))

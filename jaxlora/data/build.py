@@ -16,6 +16,7 @@ from jaxlora.data.text.sides import Chat, Pair, Plain, Record, Rendered, Tokens
 from jaxlora.data.text.template import SetupFault
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.errors import InputError
+from jaxlora.lora.chat_format import ChatFormat
 
 _CHUNK = 250_000  # Characters tokenised in one call. An encoding takes about a hundred bytes a token.
 
@@ -71,7 +72,10 @@ class _Pass:
         self.tokenizer, self.settings, self.builder, self.log = tokenizer, settings, builder, log
         needed = None if settings.overlong == "split" else settings.max_length
         self.encoder = Encoder(tokenizer, settings.labels, needed, settings.keep_reasoning, log)
-        self.parser = Parser(settings.columns, settings.system, settings.chat, settings.labels is not None, log)
+        trained = tokenizer.format if tokenizer else ChatFormat()
+        self.parser = Parser(
+            settings.columns, settings.system, settings.chat, settings.labels is not None, log, trained
+        )
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
         self.kind = ""
@@ -109,6 +113,11 @@ class _Pass:
         if controls := [side.control for side in sides if isinstance(side, Rendered) and side.control]:
             self.count("control_tokens", f"{controls[0]} in {where}")
         first = record.sides[0]
+        if isinstance(first, Chat):
+            own = first.messages[0]["content"] if first.messages[0]["role"] == "system" else None
+            self.log.prompted("chat", system=self.settings.system or own, variables=first.variables)
+        else:  # Text with control tokens in it may be a conversation that the user wrote out.
+            self.log.prompted("plain" if isinstance(first, Plain) and not controls else "other")
         if kind == "preference" and isinstance(first, Plain) and not first.answer:
             self.count("no_prompt", where)
         if kind != "inputs" and (isinstance(first, Chat) or (isinstance(first, Plain) and first.answer)):

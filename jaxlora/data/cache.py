@@ -23,7 +23,7 @@ from jaxlora.errors import StorageError
 
 logger = logging.getLogger("jaxlora")
 
-VERSION = 2  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
+VERSION = 3  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
 WORTH_KEEPING = 1 << 20  # Bytes of source. Less is tokenised in a second or two.
 _MANIFEST = "manifest.json"
 

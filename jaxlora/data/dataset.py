@@ -12,6 +12,7 @@ import numpy as np
 from jaxlora.data.events import EVENTS, Origin
 from jaxlora.data.pack.forest import Example, forest_size
 from jaxlora.data.text.sides import Pair, Tokens
+from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, StorageError, check_number
 
@@ -42,6 +43,8 @@ class Dataset(Summarised):
     or skipped while the source was read.
     """
 
+    tokenizer: Tokenizer | None = None  # The one that it was read with.
+
     def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
         self.kind = store.kind
@@ -59,6 +62,11 @@ class Dataset(Summarised):
 
     def __len__(self) -> int:
         return len(self._first_sequence) - 1
+
+    @property
+    def sources(self) -> tuple["Dataset", ...]:
+        """The data sets that it draws from, which is itself unless it is a mixture."""
+        return (self,)
 
     def each(self, fact: str) -> np.ndarray:
         """[examples]: the "sequences", "pairs", "tokens", "labels", "slots" or "longest" of every example."""
@@ -120,6 +128,7 @@ class Dataset(Summarised):
         training, validation = (
             Dataset(self.store, self.origin, np.sort(part)) for part in (rows[count:], rows[:count])
         )
+        training.tokenizer = validation.tokenizer = self.tokenizer
         return training, validation
 
     def _summary(self) -> Mapping[str, object]:

@@ -1,6 +1,7 @@
 """What happened while a source was read: the events that are counted, and the warnings that are given once."""
 
 import dataclasses
+from typing import Any
 
 EVENTS = {
     "bad_records": "Bad records skipped",
@@ -44,6 +45,8 @@ class Origin:
     notes: list[str] = dataclasses.field(default_factory=list)  # Warnings about files and fields.
     asides: list[str] = dataclasses.field(default_factory=list)  # What was left unread and is surely harmless.
     advice: dict[str, str] = dataclasses.field(default_factory=dict)  # What to do about an event.
+    # The "forms" of the records, and the "system" prompt and "variables" of conversations, or None where those differ.
+    prompts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def warnings(self) -> list[str]:
         return [*self.notes, *(self._line(event) for event in self.first if event not in _ASKED_FOR)]
@@ -71,6 +74,8 @@ class Log:
         self._advice: dict[str, str] = {}
         self._unused: set[str] = set()
         self._last: dict[str, str] = {}
+        self._forms: set[str] = set()
+        self._shared: dict[str, Any] = {}
 
     def count(self, event: str, where: str, times: int = 1) -> None:
         if times:
@@ -103,7 +108,15 @@ class Log:
         if len(self._unused) < _MOST_NOTES:
             self._unused.add(field)
 
+    def prompted(self, form: str, **values: Any) -> None:
+        """Note how a record is prompted: through the template ("chat"), as "plain" text, or in some "other" way."""
+        self._forms.add(form)
+        for name, value in values.items():
+            if self._shared.setdefault(name, value) != value:
+                self._shared[name] = None
+
     def origin(self, shapes: dict[str, int]) -> Origin:
         first = {event: self.first[event] for event in EVENTS if event in self.first}
         notes = list(self.notes.values())
-        return Origin(shapes, sorted(self._unused), self.counts, first, notes, self._asides, self._advice)
+        prompts = {"forms": sorted(self._forms), **self._shared}
+        return Origin(shapes, sorted(self._unused), self.counts, first, notes, self._asides, self._advice, prompts)

@@ -164,9 +164,12 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
             raise
 
     def describe() -> object:
-        return [tokenizer and [tokenizer.fingerprint, tokenizer.template_origins], repr(dataclasses.asdict(settings))]
+        own = tokenizer and tokenizer.format
+        defaults = tokenizer and own and [tokenizer.template_origins, own.chat, own.system, own.model_type]
+        return [tokenizer and tokenizer.fingerprint, defaults, repr(dataclasses.asdict(settings))]
 
     data = cached(paths, describe, make) if cache and paths else make()
+    data.tokenizer = tokenizer
     origin, listed = data.origin, listing.origin({})
     data.origin = dataclasses.replace(origin, notes=listed.notes + origin.notes, asides=listed.asides + origin.asides)
     if unused := origin.unused_fields:

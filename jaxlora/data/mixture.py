@@ -17,7 +17,8 @@ class Mixture(Dataset):
     """The examples of `sources` end to end. An epoch has as many draws, of which `quotas` come from each source."""
 
     def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
-        self.sources, self._weights, self.kind = tuple(sources), tuple(weights), sources[0].kind
+        self._sources, self._weights, self.kind = tuple(sources), tuple(weights), sources[0].kind
+        self.tokenizer = next((source.tokenizer for source in sources if source.tokenizer), None)
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._sequence_starts = [0, *itertools.accumulate(source.n_sequences for source in sources)]
         bounds = np.rint(np.cumsum([0, *weights]) / np.sum(weights) * len(self)).astype(int)
@@ -31,6 +32,10 @@ class Mixture(Dataset):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def sources(self) -> tuple[Dataset, ...]:
+        return self._sources
 
     def each(self, fact: str) -> np.ndarray:
         return np.concatenate([source.each(fact) for source in self.sources])

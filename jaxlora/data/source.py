@@ -1,6 +1,7 @@
 """Where a run's updates come from."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -68,8 +69,9 @@ class TextSource(Source):
 
     shortest_rows = (512, 128)
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.fingerprint, self.slots = dataset, dataset.fingerprint, dataset.each("slots")
+    def __init__(self, dataset: Dataset, share_prefixes: bool = True) -> None:
+        self.dataset, self.fingerprint, self._shares = dataset, dataset.fingerprint, share_prefixes
+        self.slots = dataset.each("slots" if share_prefixes or dataset.kind == "sft" else "tokens")
         self.longest, self.sequences = dataset.longest, dataset.n_sequences
 
     def __len__(self) -> int:
@@ -79,7 +81,8 @@ class TextSource(Source):
         return device_row_length
 
     def loader(self, order: Order, layout: Layout) -> Loader:
+        layout = dataclasses.replace(layout, share_prefixes=self._shares)
         return Loader(self.dataset, layout=layout, **order._asdict())
 
     def for_evaluation(self, batch_size: int) -> tuple[Source, Order]:
-        return TextSource(self.dataset.unweighted()), Order(_EVALUATED_TOGETHER)
+        return TextSource(self.dataset.unweighted(), self._shares), Order(_EVALUATED_TOGETHER)

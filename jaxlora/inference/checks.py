@@ -4,9 +4,10 @@ import logging
 from typing import Any
 
 from jaxlora.errors import InputError
-from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.sites import SCORE
+from jaxlora.models.decoder import check_length
 from jaxlora.models.model import Model
 
 logger = logging.getLogger("jaxlora")
@@ -31,17 +32,24 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
         raise InputError("This data was read for scoring. Read it with load_data.")
     if data.kind != kind:
         raise InputError(_WRONG_KIND[kind])
-    if data.max_token_id >= model.config.vocab_size:
+    if data.max_token_id >= (size := vocabulary_of(model, adapter)):
         raise InputError(
-            f"The data holds token id {data.max_token_id}, outside the model's vocabulary of "
-            f"{model.config.vocab_size}. Use the tokenizer that belongs to this model."
+            f"The data holds token id {data.max_token_id}, outside the model's vocabulary of {size}. "
+            "Use the tokenizer that belongs to this model or, for added tokens, the adapter that was trained with them."
         )
+    check_length(model, data.longest, "Lower max_length (--max-length): the longest example has")
     if data.longest > model.config.max_position_embeddings:
         logger.warning(
             "The longest example has %d tokens, but the model was made for %d. Consider a lower max_length.",
             data.longest,
             model.config.max_position_embeddings,
         )
+
+
+def can_share_prefixes(model: Any, data: Any) -> bool:
+    """Long RoPE turns all of a long sequence in another way, so its start is not that of a short one."""
+    long_after = model.config.long_after if isinstance(model, Model) else None
+    return long_after is None or data.longest <= long_after
 
 
 def check_scores(adapter: Adapter | None) -> None:

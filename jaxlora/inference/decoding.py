@@ -1,28 +1,26 @@
-"""The compiled decoding loop, and cutting prompts into batches of a few shapes for it."""
+"""Continuing prompts in a few compiled shapes. A row whose answer has ended takes the next prompt that waits."""
 
+import collections
 import dataclasses
-import functools
+import itertools
 import logging
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
-from jaxlora.inference.sampling import Sampling, pick
+from jaxlora.inference import decode_loop
+from jaxlora.inference.decode_loop import NOT_FINITE, STRIDE, Drawn, Prompts, Rules
+from jaxlora.inference.sampling import Sampling
 from jaxlora.kernels import default_device
-from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.cache import KVCache, advance, pad_prompts, read_prompts, remember, round_up
+from jaxlora.models.cache import pad_prompts, read_prompts, round_up
 from jaxlora.models.model import Model
-from jaxlora.models.serving import Weights, bind_rows, lay_out
+from jaxlora.models.serving import Weights, bind_rows, lay_out, vocabulary_size
 
-STRIDE = 32  # The most tokens between two returns to Python, which is when Ctrl-C is noticed.
 _LEAST_CAPACITY = 128
-_STOPPED, _NOT_FINITE = -1, -2  # In place of a token.
 
 logger = logging.getLogger("jaxlora")
 
@@ -40,88 +38,168 @@ class Request:
     seed: int
 
 
-class _Rules(NamedTuple):
-    sampling: Sampling
-    stops: np.ndarray
-    seed: np.uint32
-    numbers: np.ndarray  # [R]: each row's place among the prompts, or -1 for a row that only fills out the shape.
+class Piece(NamedTuple):
+    """The next few tokens of one answer, its stop token included."""
+
+    number: int
+    tokens: list[int]
+    logprobs: np.ndarray | None  # In a rollout, those of the tokens, and the entropy of each draw.
+    entropies: np.ndarray | None
 
 
-def continuations(request: Request, *, batch_size: int, stride: int = STRIDE) -> Iterator[tuple[int, list[int]]]:
-    """(a prompt's number, its next few tokens) as they are made. Stop tokens are left out."""
-    count = len(request.prompts)
-    rows = min(batch_size, _power_of_two(count))
+class Waiting(NamedTuple):
+    number: int  # With the seed, it decides the draws.
+    tokens: tuple[int, ...]  # The prompt, and the first `made` tokens of its answer.
+    made: int = 0
+
+
+class Shapes(NamedTuple):
+    """All that decides which programs are compiled."""
+
+    rows: int
+    capacity: int
+    read_together: int  # The most prompts in one prefill.
+    widths: tuple[int, ...] = ()  # What prompts are padded to, from the shortest up. By default, a round number.
+
+
+def most_tokens(model: Model, prompt_length: int, max_new_tokens: int) -> int:
+    """How long an answer can be. A model with learnt positions cannot go past the last."""
+    limit = model.config.position_limit
+    return max_new_tokens if limit is None else min(max_new_tokens, limit - prompt_length + 1)
+
+
+def continuations(
+    request: Request, *, batch_size: int, stride: int = STRIDE, ended: Callable[[int], bool] = lambda number: False
+) -> Iterator[tuple[int, list[int]]]:
+    """(a prompt's number, its next few tokens) as they are made. Stop tokens are left out.
+
+    After each stride, `ended` says whether the caller has had enough of a prompt's answer.
+    """
+    model, prompts, adapters = request.model, request.prompts, request.adapters
+    rows, is_mixed = min(batch_size, _power_of_two(len(prompts))), any(each is not adapters[0] for each in adapters)
     # Similar lengths waste little padding together, and equal prompts are read once.
-    order = sorted(range(count), key=lambda number: (len(request.prompts[number]), request.prompts[number]))
+    order = sorted(range(len(prompts)), key=lambda number: (len(prompts[number]), prompts[number]))
+    batches = [order[start : start + rows] for start in range(0, len(order), rows)]
+
+    def kind(batch: list[int]) -> tuple[int, int]:
+        capacity = round_up(len(prompts[batch[-1]]) + request.max_new_tokens, _LEAST_CAPACITY)
+        return capacity, batch[0] if is_mixed else 0  # Where each row has its own adapter, it keeps its prompt.
+
     with advising("generating", default_device(), "lower batch_size or max_new_tokens", "quantise the model"):
-        for start in range(0, count, rows):
-            yield from _batch(request, order[start : start + rows], rows, stride)
+        for (capacity, _), alike in itertools.groupby(batches, kind):
+            numbers = [number for batch in alike for number in batch]
+            bound = bind_rows(model, [adapters[number] for number in (numbers + numbers[-1:] * rows)[:rows]], rows)
+            rules = Rules(request.sampling, request.stops[: vocabulary_size(model, bound)], np.uint32(request.seed))
+            decoder = Decoder(model, bound, lay_out(model, bound), Shapes(rows, capacity, rows), rules, is_mixed)
+            waiting = [Waiting(number, prompts[number]) for number in numbers]
+            for piece in decoder.run(waiting, request.max_new_tokens, stride, ended):
+                yield piece.number, [token for token in piece.tokens if not request.stops[token]]
 
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _start(request: Request, members: list[int]) -> tuple[Weights, KVCache, jax.Array]:
-    model, adapters = request.model, [request.adapters[number] for number in members]
-    prompts = [request.prompts[number] for number in members]
-    distinct, sources = prompts, np.arange(len(prompts))
-    if all(adapter is adapters[0] for adapter in adapters):
-        distinct = list(dict.fromkeys(prompts))
-        sources = np.array([distinct.index(prompt) for prompt in prompts])
-        distinct += distinct[:1] * (min(_power_of_two(len(distinct)), len(prompts)) - len(distinct))
-    tokens, lengths = pad_prompts(model, distinct)
-    bound = bind_rows(model, adapters, len(adapters))
-    weights = lay_out(model, bound)
-    logits, states = read_prompts(model, bound, tokens, lengths)
-    capacity = round_up(int(lengths.max()) + request.max_new_tokens, _LEAST_CAPACITY)
-    return weights, remember(weights, states, lengths, sources, capacity), logits[sources]
+@dataclasses.dataclass
+class Decoder:
+    """Some rows of one cache, and the prompts that wait for one."""
 
+    model: Model
+    bound: Any
+    weights: Weights
+    shapes: Shapes
+    rules: Rules
+    by_row: bool = False  # Whether `bound` has an adapter for each row, in the order of the prompts.
 
-def _batch(request: Request, members: list[int], rows: int, stride: int) -> Iterator[tuple[int, list[int]]]:
-    spare = rows - len(members)
-    weights, kv_cache, logits = _start(request, members + members[-1:] * spare)
-    rules = _Rules(request.sampling, request.stops, np.uint32(request.seed), np.array(members + [-1] * spare))
-    last = _choose(logits, rules, np.int32(0), rules.numbers >= 0)
-    made, count, step = np.asarray(last)[:, None], 1, 0
-    while True:
-        if (made == _NOT_FINITE).any():
+    def run(
+        self,
+        prompts: Sequence[Waiting],
+        max_new_tokens: int,
+        stride: int = STRIDE,
+        ended: Callable[[int], bool] = lambda number: False,
+    ) -> Iterator[Piece]:
+        self._unread, self._max_new_tokens = collections.deque(prompts), max_new_tokens
+        self._own_rows = {each.number: row for row, each in enumerate(prompts)} if self.by_row else {}
+        self._ready: collections.deque[tuple[Waiting, Prompts, int]] = collections.deque()
+        self._rows: list[Waiting | None] = [None] * self.shapes.rows
+        self._left = np.zeros(self.shapes.rows, np.int32)
+        self._state, self._went_past = self._empty(), False
+        while self._unread or self._ready or self._left.any():
+            # Rows with adapters of their own go on only together.
+            can_admit = not (self.by_row and self._left.any()) and bool(self._unread or self._ready)
+            if can_admit and not self._left.all():
+                drawn = self._admit()
+            else:
+                # Taking a prompt rewrites the cache, so it waits until a few rows are free.
+                fewest = self.shapes.rows - max(1, self.shapes.rows // 8) if can_admit else 0
+                limits = self._left, np.int32(stride), np.int32(fewest)
+                self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits)
+            yield from self._collect(drawn, ended)
+        if self._went_past:
+            limit = self.model.config.max_position_embeddings
+            logger.warning("A prompt and its answer went past the %d positions that the model was made for.", limit)
+
+    def compile(self) -> None:
+        """Compile the programs for all the `widths` now."""
+        for width in self.shapes.widths:
+            collections.deque(
+                self.run([Waiting(0, (0,) * min(width, self.model.config.position_limit or width))], 1), 0
+            )
+
+    def _empty(self) -> decode_loop.State:
+        return decode_loop.empty_state(self.weights, self.rules, self.shapes.rows, self.shapes.capacity)
+
+    def _read(self) -> None:
+        """Prefill the next prompts."""
+        most, distinct = self.shapes.read_together, []
+        taken: list[tuple[Waiting, int]] = []
+        if self.by_row:
+            taken = [(each, self._own_rows[each.number]) for each in self._unread]
+            distinct = [next((each.tokens for each, own in taken if own == row), (0,)) for row in range(most)]
+            self._unread.clear()
+        while self._unread and (len(distinct) < most or self._unread[0].tokens == distinct[-1]):
+            each = self._unread.popleft()
+            distinct += [each.tokens] if each.tokens not in distinct[-1:] else []
+            taken.append((each, len(distinct) - 1))
+        distinct += distinct[:1] * (min(_power_of_two(len(distinct)), most) - len(distinct))
+        width = next((each for each in self.shapes.widths if each >= max(map(len, distinct))), None)
+        tokens, lengths = pad_prompts(len(self.rules.stops), distinct, width)
+        prompts = Prompts(tokens, lengths, *read_prompts(self.model, self.bound, tokens, lengths))
+        self._ready.extend((each, prompts, source) for each, source in taken)
+
+    def _admit(self) -> Drawn:
+        """Give free rows to prompts of one prefill, and draw their first tokens."""
+        if not self._ready:
+            self._read()
+        prompts, free = self._ready[0][1], collections.deque(np.flatnonzero(self._left == 0))
+        sources, numbers, made = np.full((3, self.shapes.rows), -1, np.int32)
+        while free and self._ready:
+            each, _, source = self._ready.popleft()
+            row = source if self.by_row else free.popleft()
+            self._rows[row], sources[row], numbers[row], made[row] = each, source, each.number, each.made
+            self._left[row] = self._allowed(each) - each.made
+            # Past this length long RoPE turns every earlier token in another way, so they are all read again.
+            if (long_after := self.model.config.long_after) and len(each.tokens) <= long_after:
+                self._left[row] = min(self._left[row], long_after - len(each.tokens) + 1)
+        self._state, drawn = decode_loop.admit(self.weights, self._state, self.rules, prompts, sources, numbers, made)
+        return drawn
+
+    def _allowed(self, each: Waiting) -> int:
+        return most_tokens(self.model, len(each.tokens) - each.made, self._max_new_tokens)
+
+    def _collect(self, drawn: Drawn, ended: Callable[[int], bool]) -> Iterator[Piece]:
+        tokens, *scores = (None if each is None else np.asarray(each) for each in drawn)
+        assert tokens is not None
+        if (tokens == NOT_FINITE).any():
             raise InputError("The model's logits are not finite. Check the adapter: its training may have diverged.")
-        for number, tokens in zip(members, made, strict=False):
-            yield number, tokens[tokens >= 0].tolist()
-        step += count
-        if step >= request.max_new_tokens or (made[:, count - 1] < 0).all():
-            break
-        count = min(stride, request.max_new_tokens - step)
-        kv_cache, last, made = _continue(weights, kv_cache, last, rules, np.int32(step), np.int32(count))
-        made = np.asarray(made)
-    limit = request.model.config.max_position_embeddings
-    if (np.asarray(kv_cache.lengths) > limit)[np.asarray(last) >= 0].any():
-        logger.warning("A prompt and its answer went past the %d positions that the model was made for.", limit)
-
-
-@jax.jit
-def _choose(logits: jax.Array, rules: _Rules, step: jax.Array, going: jax.Array) -> jax.Array:
-    # A draw depends on the seed, the prompt's number and the step, and not on the batch that holds the prompt.
-    key = jax.random.fold_in(jax.random.key(rules.seed, impl="threefry2x32"), step)
-    tokens = pick(logits, jax.vmap(jax.random.fold_in, (None, 0))(key, rules.numbers), rules.sampling)
-    tokens = jnp.where(rules.stops[tokens], _STOPPED, tokens)
-    return jnp.where(going, jnp.where(jnp.isfinite(logits.sum(-1)), tokens, _NOT_FINITE), _STOPPED)
-
-
-@functools.partial(KernelJit, donate_argnums=1)
-def _continue(
-    weights: Weights, kv_cache: KVCache, last: jax.Array, rules: _Rules, step: jax.Array, count: jax.Array
-) -> tuple[KVCache, jax.Array, jax.Array]:
-    """Up to `count` more tokens a row, at the front of [R, STRIDE]. It ends early once every row has stopped."""
-
-    def one_more(
-        state: tuple[jax.Array, KVCache, jax.Array, jax.Array],
-    ) -> tuple[jax.Array, KVCache, jax.Array, jax.Array]:
-        n, kv_cache, last, made = state
-        logits, kv_cache = advance(weights, kv_cache, jnp.maximum(last, 0))
-        last = _choose(logits, rules, step + n, last >= 0)
-        return n + 1, kv_cache, last, made.at[:, n].set(last)
-
-    start = jnp.int32(0), kv_cache, last, jnp.full((len(last), STRIDE), _STOPPED, jnp.int32)
-    return jax.lax.while_loop(lambda state: (state[0] < count) & (state[2] >= 0).any(), one_more, start)[1:]
+        for row, each in enumerate(self._rows):
+            if each is None or not (new := tokens[row][tokens[row] >= 0].tolist()):
+                continue
+            yield Piece(each.number, new, *(None if x is None else x[row, : len(new)] for x in scores))
+            self._rows[row] = each = Waiting(each.number, (*each.tokens, *new), each.made + len(new))
+            self._went_past |= len(each.tokens) - 1 > self.model.config.max_position_embeddings
+            self._left[row] -= len(new)
+            if self.rules.stops[new[-1]] or ended(each.number):
+                self._left[row] = 0
+            elif not self._left[row] and each.made < self._allowed(each):
+                self._unread.append(each)

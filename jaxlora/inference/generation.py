@@ -1,28 +1,39 @@
 """`generate` and `stream`: from prompts as people write them to text."""
 
+import logging
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxlora.data import Tokenizer
+from jaxlora.data.read.values import as_list, plain_value
+from jaxlora.data.text.template import read_variables
+from jaxlora.data.text.tokenizer import warn_of_unread
+from jaxlora.data.text.tool_calls import tool_name
 from jaxlora.device_memory import memory_limit, spelt_size
 from jaxlora.errors import INT32_MAX, InputError, check_number
-from jaxlora.inference.decoding import Request, continuations
-from jaxlora.inference.sampling import sampling
+from jaxlora.inference.answers import Answer, Stream, Transcript
+from jaxlora.inference.decoding import Request, continuations, most_tokens
+from jaxlora.inference.sampling import Sampling, sampling
 from jaxlora.kernels import default_device
-from jaxlora.lora.adapter import Adapter, as_base
+from jaxlora.lora.adapter import Adapter, as_base, vocabulary_of
 from jaxlora.lora.apply import check_fits
-from jaxlora.models.cache import Adapters
+from jaxlora.lora.chat_format import ChatFormat, format_of
+from jaxlora.models.cache import Adapters, cache_bytes
+from jaxlora.models.decoder import check_length
 from jaxlora.models.model import Model
 from jaxlora.models.serving import adapters_by_row
 
 StopTokens = Sequence[int | str] | None
+StopStrings = str | Sequence[str] | None
 
 # An answer may run past the model's positions. A limit that is this many times further, and that needs this much
 # memory for keys and values, is a mistake: the whole cache is allocated at once, and every token attends over it.
 _FAR_PAST, _LARGE_CACHE = 16, 2**28
+
+logger = logging.getLogger("jaxlora")
 
 
 def generate(
@@ -38,6 +49,12 @@ def generate(
     stop_tokens: StopTokens = None,
     seed: int = 0,
     batch_size: int = 16,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    stop_strings: StopStrings = None,
+    tools: Any = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    details: bool = False,
 ) -> Any:
     """Write an answer to each prompt.
 
@@ -55,6 +72,12 @@ def generate(
         stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
         seed: The same seed draws the same answers. Equal prompts in one call get different draws.
         batch_size: How many prompts are continued at once.
+        min_p: Draw only from tokens that are at least this share as likely as the likeliest. It needs a temperature.
+        repetition_penalty: Above 1, tokens that are already in the prompt or the answer become less likely.
+        stop_strings: Texts that end an answer and are left out of it, in place of any that the adapter records.
+        tools: JSON schemas of tools, for the chat template to describe.
+        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        details: Give an `Answer` for each prompt, with its `text`, `finish_reason` and `token_ids`.
 
     Returns:
         A list with the new text for each prompt, in order. One prompt that is not in a list gives one answer.
@@ -64,15 +87,28 @@ def generate(
     """
     check_number("batch_size", batch_size, whole=True, least=1)
     listed, single = list_prompts(prompts)
-    request = _request(model, tokenizer, listed, adapter, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
-    _check_cache_size(request, min(batch_size, len(listed)))
-    ids: list[list[int]] = [[] for _ in listed]
-    for number, tokens in continuations(request, batch_size=batch_size):
-        ids[number] += tokens
-    if tokenizer is None:
-        return ids[0] if single else ids
-    texts = [_text(tokenizer, prompt, tokens) for prompt, tokens in zip(request.prompts, ids, strict=True)]
-    return texts[0] if single else texts
+    settings = sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    template = _template_options(tokenizer, listed, tools, chat_template_kwargs)
+    request = make_request(model, tokenizer, listed, adapter, max_new_tokens, settings, stop_tokens, seed, template)
+    found = answers_to(request, tokenizer, stop_strings, batch_size)
+    results = found if details else [each.text if tokenizer else each.token_ids for each in found]
+    return results[0] if single else results
+
+
+def answers_to(
+    request: Request,
+    tokenizer: Tokenizer | None,
+    stop_strings: StopStrings,
+    batch_size: int,
+    beat: Callable[[], None] = lambda: None,
+) -> list[Answer]:
+    """The answer to each prompt. `beat` is called whenever some tokens have been made."""
+    _check_cache_size(request, min(batch_size, len(request.prompts)))
+    transcripts = _transcripts(request, tokenizer, stop_strings)
+    for number, tokens in continuations(request, batch_size=batch_size, ended=lambda n: transcripts[n].stopped):
+        transcripts[number].add(tokens)
+        beat()
+    return [each.answer() for each in transcripts]
 
 
 def stream(
@@ -87,7 +123,12 @@ def stream(
     top_p: float | None = None,
     stop_tokens: StopTokens = None,
     seed: int = 0,
-) -> Iterator[Any]:
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    stop_strings: StopStrings = None,
+    tools: Any = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> Stream:
     """Give the answer to one prompt in pieces, as it is made.
 
     Args:
@@ -103,9 +144,11 @@ def stream(
             above 0 too.
         stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
         seed: The same seed draws the same answer.
+        min_p, repetition_penalty, stop_strings, tools, chat_template_kwargs: As for `generate`.
 
     Returns:
-        An iterator over the pieces. Joined, they are what `generate` gives for the same options.
+        An iterator over the pieces. Joined, they are what `generate` gives for the same options. After the last,
+        its `finish_reason` is "stop" or "length".
 
     Example:
         >>> for piece in jl.stream(model, tokenizer, "Once upon a time", adapter=adapter):
@@ -114,10 +157,12 @@ def stream(
     listed, _ = list_prompts(prompt)
     if len(listed) != 1:
         raise InputError(f"stream takes one prompt, and this is a list of {len(listed)}. For several, use generate.")
-    request = _request(model, tokenizer, listed, adapter, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    settings = sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    template = _template_options(tokenizer, listed, tools, chat_template_kwargs)
+    request = make_request(model, tokenizer, listed, adapter, max_new_tokens, settings, stop_tokens, seed, template)
     _check_cache_size(request, 1)
     tokens = (token for _, made in continuations(request, batch_size=1, stride=1) for token in made)
-    return tokens if tokenizer is None else _pieces(tokenizer, request.prompts[0], tokens)
+    return Stream(_transcripts(request, tokenizer, stop_strings)[0], tokens)
 
 
 def list_prompts(prompts: Any) -> tuple[list[Any], bool]:
@@ -138,17 +183,32 @@ def is_token_ids(prompt: Any) -> bool:
     return listed and all(isinstance(item, numbers.Number) for item in prompt)
 
 
-def _request(
+def _template_options(tokenizer: Tokenizer | None, prompts: list[Any], tools: Any, variables: Any) -> dict[str, Any]:
+    """The checked options for `encode_prompt`."""
+    tools = as_list(plain_value(tools), "tools") if tools else None
+    variables = read_variables(plain_value(variables or {}), "chat_template_kwargs")
+    if not (tools or variables) or not isinstance(tokenizer, Tokenizer | None):
+        return {}
+    if tokenizer is None or any(isinstance(prompt, str) or is_token_ids(prompt) for prompt in prompts):
+        raise InputError("tools and chat_template_kwargs are for the chat template, so give each prompt as messages.")
+    template = tokenizer.template(tools)
+    warn_of_unread(template, variables)
+    if tools and "tools" not in template.names:
+        names = ", ".join(map(tool_name, tools))
+        logger.warning("The chat template from %s does not read tools, so it leaves out %s.", template.origin, names)
+    return {"tools": tools, "chat_template_kwargs": variables}
+
+
+def make_request(
     model: Model,
     tokenizer: Tokenizer | None,
     prompts: list[Any],
     adapter: Adapters,
     max_new_tokens: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
+    settings: Sampling,
     stop_tokens: StopTokens,
     seed: int,
+    template: Mapping[str, Any] | None = None,
 ) -> Request:
     """Every check is made here, before anything is compiled."""
     as_base(model)
@@ -159,20 +219,20 @@ def _request(
     adapters = adapters_by_row(adapter, len(prompts))
     for each in {id(each): each for each in adapters if each is not None}.values():
         check_fits(model, each)
-    encoded = []
+    size, encoded = max([vocabulary_of(model, each) for each in adapters], default=1), []
     for number, prompt in enumerate(prompts):
         try:
-            encoded.append(_encode(model, tokenizer, prompt))
+            encoded.append(_encode(vocabulary_of(model, adapters[number]), tokenizer, prompt, template or {}))
+            check_length(model, len(encoded[-1]), "It has")
         except InputError as error:
             raise InputError(f"Prompt {number}: {error}") from error
-    settings = sampling(temperature, top_k, top_p)
-    return Request(model, encoded, adapters, max_new_tokens, settings, _stops(model, tokenizer, stop_tokens), seed)
+    stops = _stops(size, tokenizer, stop_tokens, adapters)
+    return Request(model, encoded, adapters, max_new_tokens, settings, stops, seed)
 
 
 def _check_cache_size(request: Request, rows: int) -> None:
-    config, positions = request.model.config, request.model.config.max_position_embeddings
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    size = rows * int(request.max_new_tokens) * token_bytes * request.model.dtype.itemsize
+    positions = request.model.config.max_position_embeddings
+    size = cache_bytes(request.model, rows, int(request.max_new_tokens))
     need = f"max_new_tokens is {request.max_new_tokens:,}, which needs {spelt_size(size)} for keys and values"
     if request.max_new_tokens > _FAR_PAST * positions and size > _LARGE_CACHE:
         raise InputError(f"{need}, and the model was made for only {positions:,} positions. Lower it.")
@@ -180,50 +240,57 @@ def _check_cache_size(request: Request, rows: int) -> None:
         raise InputError(f"{need} of {rows} prompt(s), and the device has {spelt_size(limit)}. Lower it or batch_size.")
 
 
-def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any) -> tuple[int, ...]:
+def _encode(size: int, tokenizer: Tokenizer | None, prompt: Any, template: Mapping[str, Any]) -> tuple[int, ...]:
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(ids, str | list | tuple):
         raise InputError(f"It is a {type(prompt).__name__}; give a string, a list of messages or a list of token ids.")
     if not is_token_ids(ids):
         if tokenizer is None:
             raise InputError("Text and messages need a tokenizer. Pass one from load_tokenizer.")
-        ids = tokenizer.encode_prompt(ids)
+        ids = tokenizer.encode_prompt(ids, **template)
     if not ids:
         raise InputError("It is empty; the model needs at least one token to continue.")
-    size = model.config.vocab_size
     if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not 0 <= int(each) < size]:
         raise InputError(f"Token id {wrong[0]} is outside the vocabulary of {size}. Use this model's own tokenizer.")
     return tuple(ids)
 
 
-def _stops(model: Model, tokenizer: Tokenizer | None, given: StopTokens) -> np.ndarray:
-    size = model.config.vocab_size
+def _stops(size: int, tokenizer: Tokenizer | None, given: StopTokens, adapters: list[Adapter | None]) -> np.ndarray:
+    """Whether each token ends an answer. One that ends any adapter's turns stops every row."""
     if given is None:
-        return np.isin(np.arange(size), tokenizer.stop_ids if tokenizer else ())
+        trained = [number for adapter in adapters for number in _format(adapter).stop_token_ids]
+        return np.isin(np.arange(size), [*tokenizer.stop_ids, *trained] if tokenizer else ())
     stops = np.zeros(size, bool)
     for token in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
         ids = tokenizer.encode(token, add_special_tokens=False) if tokenizer and isinstance(token, str) else [token]
         if len(ids) != 1:
-            raise InputError(f"The stop token {token!r} is {len(ids)} tokens to this tokenizer; each must be one.")
+            raise InputError(
+                f"The stop token {token!r} is {len(ids)} tokens to this tokenizer; each must be one. "
+                "For longer text, use stop_strings (--stop)."
+            )
         check_number("A stop token", ids[0], whole=True, least=0, below=size)
         stops[ids[0]] = True
     return stops
 
 
-def _text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Sequence[int]) -> str:
-    # SentencePiece drops a text's leading space, so the answer is read after the prompt's last token.
-    before, after = tokenizer.decode(prompt[-1:]), tokenizer.decode([*prompt[-1:], *tokens])
-    return after[len(before) :] if after.startswith(before) and "\ufffd" not in before else tokenizer.decode(tokens)
+def _format(adapter: Adapter | None) -> ChatFormat:
+    return format_of(adapter) or ChatFormat()
 
 
-def _pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
-    seen, text, shown = [], "", 0
-    for token in tokens:
-        seen.append(token)
-        text = _text(tokenizer, prompt, seen)
-        # A character can span tokens, and reads as U+FFFD until its last byte comes.
-        if len(text) > shown and not text.endswith("\ufffd"):
-            yield text[shown:]
-            shown = len(text)
-    if len(text) > shown:
-        yield text[shown:]
+def _transcripts(request: Request, tokenizer: Tokenizer | None, stop_strings: StopStrings) -> list[Transcript]:
+    given = [stop_strings] if isinstance(stop_strings, str) else stop_strings
+    if given is not None and not (isinstance(given, list | tuple) and all(isinstance(x, str) and x for x in given)):
+        raise InputError(f"stop_strings is {stop_strings!r}; give a list of texts, none of them empty.")
+    limits = [most_tokens(request.model, len(prompt), request.max_new_tokens) for prompt in request.prompts]
+    if tokenizer is None:
+        if given:
+            raise InputError("stop_strings need a tokenizer. Pass one from load_tokenizer, or use stop_tokens.")
+        return [Transcript(None, prompt, limit) for prompt, limit in zip(request.prompts, limits, strict=True)]
+    transcripts = []
+    for prompt, limit, adapter in zip(request.prompts, limits, request.adapters, strict=True):
+        formats = tokenizer.format, _format(adapter)
+        stops = tuple(text for each in formats for text in each.stop_strings) if given is None else tuple(given)
+        shown = [number for each in formats for number in each.answer_token_ids]
+        hidden = tokenizer.special_ids.difference(shown) if shown else None
+        transcripts.append(Transcript(tokenizer, prompt, limit, stops, hidden))
+    return transcripts

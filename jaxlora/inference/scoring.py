@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from jaxlora.arrays import LastStates
 from jaxlora.batch import Batch, Layout
 from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
-from jaxlora.inference.checks import check_inputs, check_scores
+from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
@@ -79,7 +80,8 @@ def embed(
         >>> vectors = jl.embed(model, tokenizer, ["A calm sea.", "A storm at night."])
     """
     check_choice("pooling", pooling, _POOLS)
-    return _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], progress)
+    vectors = _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], progress)
+    return vectors.view(LastStates) if pooling == "last" else vectors
 
 
 def read_scores(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
@@ -125,7 +127,8 @@ def _read_each(
     results = np.zeros(len(data) if reader is read_scores else (len(data), model.config.hidden_size), np.float32)
     if not len(data):
         return results
-    layout = Layout(row_length=model.kernels.row_length, max_shapes=model.kernels.max_shapes)
+    kernels, share = model.kernels, can_share_prefixes(model, data)
+    layout = Layout(row_length=kernels.row_length, share_prefixes=share, max_shapes=kernels.max_shapes)
     bound, loader = bind(model, adapter), Loader(data, batch_size=_PACKED_TOGETHER, layout=layout, shuffle=False)
     with (
         advising("scoring", default_device(), "lower max_length", "quantise the model"),

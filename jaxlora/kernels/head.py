@@ -25,6 +25,7 @@ def _over_vocabulary(
     states: jax.Array,
     labels: jax.Array,
     chunks: jax.Array,
+    left_out: jax.Array | None,
     *,
     with_grads: bool,
 ) -> tuple[jax.Array, Any]:
@@ -44,6 +45,8 @@ def _over_vocabulary(
             logits = capped(matmul(states[n], rows.T, jnp.float32), softcap)
             if vocabulary % block:  # The last block reaches back into the one before.
                 logits = jnp.where(start + jnp.arange(block) >= b * block, logits, MASK_VALUE)
+            if left_out is not None:
+                logits = jnp.where(jax.lax.dynamic_slice_in_dim(left_out, start, block), MASK_VALUE, logits)
             new_max = jnp.maximum(running_max[n], logits.max(-1, keepdims=True))
             fade, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
             if with_grads:
@@ -68,14 +71,23 @@ def _over_vocabulary(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def label_logprobs(
-    block: int, softcap: float | None, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array
+    block: int,
+    softcap: float | None,
+    weight: Weight,
+    states: jax.Array,
+    labels: jax.Array,
+    chunks: jax.Array,
+    left_out: jax.Array | None,
 ) -> jax.Array:
-    """[N, size] for states [N, size, hidden], of which the first `chunks` count, in blocks of the vocabulary."""
-    return _over_vocabulary(block, softcap, weight, states, labels, chunks, with_grads=False)[0]
+    """[N, size] for states [N, size, hidden], of which the first `chunks` count, in blocks of the vocabulary.
+
+    The tokens that are `left_out` [vocabulary] add nothing to the softmax's denominator.
+    """
+    return _over_vocabulary(block, softcap, weight, states, labels, chunks, left_out, with_grads=False)[0]
 
 
 def _backward(_: int, __: float | None, input_grads: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
-    return None, (input_grads * d_logprobs[..., None]).astype(input_grads.dtype), None, None
+    return None, (input_grads * d_logprobs[..., None]).astype(input_grads.dtype), None, None, None
 
 
 label_logprobs.defvjp(functools.partial(_over_vocabulary, with_grads=True), _backward)

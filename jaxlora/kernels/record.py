@@ -125,10 +125,16 @@ class Kernels:
         return experts.tiled_linear(at_once, matrices, x, chosen, span)
 
     def label_logprobs(
-        self, weight: Weight, states: jax.Array, labels: jax.Array, chunks: jax.Array, softcap: float | None = None
+        self,
+        weight: Weight,
+        states: jax.Array,
+        labels: jax.Array,
+        chunks: jax.Array,
+        softcap: float | None = None,
+        left_out: jax.Array | None = None,
     ) -> jax.Array:
         """Log-probabilities of labels [N, size] under a frozen head. Only the first `chunks` of the N are computed."""
-        return head.label_logprobs(self.head_tile[1], softcap, weight, states, labels, chunks)
+        return head.label_logprobs(self.head_tile[1], softcap, weight, states, labels, chunks, left_out)
 
     def unstack(self, stacks: Mapping[str, Any], layers: int) -> tuple[Any, ...]:
         """Arrays of its own for each layer, if decoding is faster that way. Otherwise the layers are scanned."""

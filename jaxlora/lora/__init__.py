@@ -5,7 +5,7 @@ from jaxlora.lora.apply import merge
 from jaxlora.lora.attach import with_adapter
 from jaxlora.lora.combine import combine_adapters
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.peft_files import load_adapter, save_adapter
+from jaxlora.lora.folders import load_adapter, save_adapter
 
 __all__ = [
     "Adapter",

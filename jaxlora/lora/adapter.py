@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jaxlora.device_memory import ADAPTER_COPIES, bytes_of, memory_limit, spelt_
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels import default_device
-from jaxlora.kernels.weights import dense
+from jaxlora.kernels.weights import dense, take_rows
 from jaxlora.lora.config import LoraConfig, checked_config
 from jaxlora.lora.expert_targets import with_experts_named
 from jaxlora.lora.sites import (
@@ -26,10 +26,13 @@ from jaxlora.lora.sites import (
     adaptable_sites,
     check_every_name_matches,
     find_targets,
+    listed_tokens,
 )
+from jaxlora.parallel.sharded import Sharded
 from jaxlora.stored_names import stored_as
 
 PREFIX = "base_model.model."
+ROWS = "token_adapter.trainable_tokens_delta"  # Despite PEFT's name, these are whole rows.
 _HEAD_DEVIATION = 0.02
 
 
@@ -40,8 +43,8 @@ class Adapter(Summarised):
 
     `weights[site]` holds "A" [r, in] and "B" [out, r], with DoRA "magnitude" [out], and for a module trained whole
     "weight" and "bias". Experts have an axis of experts before those. A site inside the layers stacks them on a first
-    axis. Layers of lower rank, or left out, are padded with zeros that get no gradient. `tensors()` gives the arrays
-    one by one, as PEFT names them.
+    axis. Layers of lower rank, or left out, are padded with zeros that get no gradient. Trained tokens have "rows"
+    [tokens, hidden]. `tensors()` gives the arrays one by one, as PEFT names them.
     """
 
     weights: dict[str, dict[str, jax.Array]]
@@ -156,6 +159,8 @@ def entries(config: LoraConfig, sites: tuple[Site, ...]) -> Iterator[Entry]:
                 parts.append(("B", f"{path}.{factor.format('B')}", (*experts, outputs, rank)))
                 if config.use_dora:
                     parts.append(("magnitude", f"{path}.lora_magnitude_vector", (outputs,)))
+            if target.tokens:
+                parts.append(("rows", f"{path}.{ROWS}", (len(target.tokens), site.shape[1])))
             for part, name, shape in parts:
                 yield Entry(PREFIX + name, site, None if site.layers is None else layer, part, shape)
 
@@ -232,13 +237,15 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
     config, sites = outline.config, outline.sites
     tensors: dict[str, np.ndarray] = {}
     factors: dict[str, np.ndarray] = {}  # The latest A and B, which a magnitude follows.
-    scales = {target.site: target.scales for target in find_targets(config, sites)}
+    targets = {target.site: target for target in find_targets(config, sites)}
     for entry in entries(config, sites):
         if entry.part in ("A", "B") or entry.site.kind == "score":
             tensors[entry.key] = factors[entry.part] = _draw(entry, config, seed)
+        elif entry.part == "rows":
+            tensors[entry.key] = table_rows(base, entry.site, targets[entry.site].tokens)
         elif entry.part == "magnitude":
             weight = base_array(base, entry.site, "weight", entry.layer)
-            delta = scales[entry.site][entry.layer or 0] * factors["B"] @ factors["A"]
+            delta = targets[entry.site].scales[entry.layer or 0] * factors["B"] @ factors["A"]
             tensors[entry.key] = np.linalg.norm(
                 (weight.T if entry.site.kind == "embedding" else weight) + delta, axis=1
             )
@@ -257,12 +264,15 @@ def _check_trainable(outline: Adapter) -> None:
         )
 
 
-def add_head(model: Any, adapter: Adapter, *, seed: int = 0) -> Adapter:
-    """`adapter` with a new scalar head, which makes it a reward adapter."""
-    if any(target.site.kind == "head" for target in adapter.targets):
+def add_head(model: Any, adapter: Adapter, *, seed: int = 0, labels: int = 1) -> Adapter:
+    """`adapter` with a new head of so many outputs, which makes it a reward adapter or a classifier."""
+    if any(target.site.kind == "head" and target.is_adapted for target in adapter.targets):
         raise InputError("This adapter trains lm_head, which a reward model does not have. Use one that leaves it out.")
     config = dataclasses.replace(adapter.config, task_type="SEQ_CLS")
-    sites = adaptable_sites(as_base(model), config)
+    if config.trainable_token_indices:
+        inputs, _ = listed_tokens(config, adapter.sites[0], adapter.sites[-1])
+        config = dataclasses.replace(config, trainable_token_indices=inputs or None)
+    sites = adaptable_sites(as_base(model), config, labels, adapter.sites[0].shape[0])
     head = {entry.key: _draw(entry, config, seed) for entry in entries(config, sites) if entry.site.kind == "score"}
     return from_tensors(adapter.tensors() | head, config, sites, adapter.base_name)
 
@@ -273,6 +283,28 @@ def base_array(base: Base, site: Site, part: str, layer: int | None) -> np.ndarr
     if layer is not None:
         array = jax.tree.map(lambda stack: stack[layer], array)
     return np.asarray(dense(array, jnp.float32))
+
+
+def table_rows(base: Base, site: Site, ids: Sequence[int]) -> np.ndarray:
+    """Rows of the embedding or the head, on the host in float32. A new id gets the mean of the first few thousand."""
+    table = base.module(site.name)["weight"]
+
+    def rows(numbers: np.ndarray) -> np.ndarray:
+        return np.asarray(_take_rows(table, numbers), np.float32)
+
+    found, is_new = rows(np.array(ids, np.int32)), np.array(ids)[:, None] >= table.shape[0]
+    return np.where(is_new, rows(np.arange(min(table.shape[0], 4096))).mean(0), found) if is_new.any() else found
+
+
+@jax.jit
+def _take_rows(table: Any, ids: jax.Array) -> jax.Array:
+    return table.take_rows(ids) if isinstance(table, Sharded) else take_rows(table, ids)
+
+
+def vocabulary_of(base: Base, adapter: object) -> int:
+    """How many tokens there are with `adapter`, which may have grown the base's vocabulary."""
+    changes = isinstance(adapter, Adapter) and any(target.site == adapter.sites[0] for target in adapter.targets)
+    return (adapter if changes else base).sites[0].shape[0]  # type: ignore[attr-defined]
 
 
 def _draw(entry: Entry, config: LoraConfig, seed: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The adapted projection and embedding, and merging an adapter into its base."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,16 +14,20 @@ from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.experts import Tiles
+from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Weight, as_matrices, dense, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
-from jaxlora.lora.sites import Base, Target
+from jaxlora.lora.chat_format import format_of, with_format
+from jaxlora.lora.sites import Base, Target, has_tables, head_follows
 from jaxlora.parallel.sharded import Sharded
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
 # adapted "A" [r, in], "B" [r, out] with the scale folded in, and DoRA's "gain" [out]. B lies that way round because XLA
 # would otherwise transpose the wide output gradient to find B's, which took a quarter of a step on a CPU.
+# Trained tokens have "rows" [tokens, hidden], and "row_of" [vocabulary] with each token's row or `FROZEN`.
 Module = Mapping[str, Any]
+FROZEN = -1
 
 
 def check_fits(base: Base, adapter: Adapter) -> None:
@@ -30,6 +35,8 @@ def check_fits(base: Base, adapter: Adapter) -> None:
     check_adapter(adapter)
     have = {site.name: (site.layers, site.shape) for site in base.sites}
     numbers = {site.name: site.indices for site in base.sites}
+    if _resizes(base, adapter):
+        have |= {site.name: (None, site.shape) for site in (adapter.sites[0], adapter.sites[-1])}
     wrong = [
         f"{site.name} has (layers, shape) {(site.layers, site.shape)}, the model {have.get(site.name, 'none')}"
         for site in (target.site for target in adapter.targets)
@@ -42,6 +49,17 @@ def check_fits(base: Base, adapter: Adapter) -> None:
         )
 
 
+def _resizes(base: Base, adapter: Adapter) -> bool:
+    """Whether the adapter has another vocabulary than the base, and holds every row that the base lacks."""
+    if not (has_tables(base.sites) and has_tables(adapter.sites)):
+        return False
+    (size, width), (own_size, own_width) = base.sites[0].shape, adapter.sites[0].shape
+    tables = [target for target in adapter.targets if target.site in (adapter.sites[0], adapter.sites[-1])]
+    if size == own_size or width != own_width or len(tables) + head_follows(adapter.config, adapter.sites) < 2:
+        return False
+    return all(each.replaced[0] or 0 < own_size - size == sum(n >= size for n in each.tokens) for each in tables)
+
+
 def bind(base: Base, adapter: Adapter | None) -> dict[str, dict[str, jax.Array]]:
     """What `adapter` adds to or replaces in each site's module.
 
@@ -50,7 +68,15 @@ def bind(base: Base, adapter: Adapter | None) -> dict[str, dict[str, jax.Array]]
     if adapter is None:
         return {}
     check_fits(base, adapter)
-    return {target.site.name: _bind_site(base, target, adapter.weights[target.site.name]) for target in adapter.targets}
+    bound = {
+        target.site.name: _bind_site(base, target, adapter.weights[target.site.name]) for target in adapter.targets
+    }
+    if head_follows(adapter.config, adapter.sites):
+        embedding, head = adapter.targets[0], adapter.sites[-1]
+        as_head = dataclasses.replace(embedding, site=head)
+        own = _bind_site(base, as_head, adapter.weights[embedding.site.name])
+        bound[head.name] = own | {"A": own["B"], "B": own["A"]} if "A" in own else own
+    return bound
 
 
 def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -64,9 +90,12 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
     frozen = jax.lax.stop_gradient(base.module(site.name))
     if site.padding is not None:  # As in torch, the pad token's embedding gets no gradient.
         is_pad = np.arange(site.shape[0]) == site.padding
-        masks = {"weight": is_pad[:, None], "A": is_pad}
+        masks = {"weight": is_pad[:, None], "A": is_pad, "rows": is_pad[list(target.tokens), None]}
         own = {part: jnp.where(masks.get(part, False), jax.lax.stop_gradient(x), x) for part, x in own.items()}
     bound = {}
+    if target.tokens:
+        row_of = jnp.full(site.shape[0], FROZEN, jnp.int32).at[np.array(target.tokens)].set(np.arange(len(own["rows"])))
+        bound = {"rows": own["rows"], "row_of": row_of}
     for part in site.parts:
         if all(target.replaced):
             bound[part] = own[part]
@@ -122,6 +151,8 @@ def project(
     """
     weight = module["weight"]
     y = _frozen_linear(kernels, x, weight, out_dtype)
+    if "rows" in module:
+        y = _with_rows(y, matmul(x, module["rows"].mT, out_dtype), module["row_of"])
     if "A" in module:
         dropped = x
         if dropout and key is not None:
@@ -137,6 +168,14 @@ def project(
     if "bias" in module:
         y = y + spread(module["bias"], y).astype(y.dtype)
     return y
+
+
+def _with_rows(logits: jax.Array, trained: jax.Array, row_of: jax.Array) -> jax.Array:
+    """The frozen head's logits, with those of the `trained` tokens in their places."""
+    room = [(0, 0)] * (logits.ndim - 1) + [(0, row_of.shape[-1] - logits.shape[-1])]
+    logits = jnp.pad(logits, room, constant_values=MASK_VALUE)
+    places = jnp.broadcast_to(spread(row_of, logits), logits.shape)
+    return jnp.where(places == FROZEN, logits, jnp.take_along_axis(trained, jnp.maximum(places, 0), -1))
 
 
 def project_experts(kernels: Kernels, module: Module, x: jax.Array, tiles: Tiles, count: int) -> jax.Array:
@@ -177,6 +216,12 @@ def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The adapted embedding of tokens [R, T]. An id outside the table gives NaN, never another token's vector."""
     table = module["weight"]
     x = table.take_rows(tokens) if isinstance(table, Sharded) else take_rows(table, tokens)
+    if "rows" in module:
+        row_of = jnp.broadcast_to(module["row_of"], (len(tokens), module["row_of"].shape[-1]))
+        places = jnp.take_along_axis(row_of, tokens, -1, mode="fill", fill_value=FROZEN)
+        # A product, since the gradient of a lookup is a scatter, which adds in no fixed order on a GPU.
+        chosen = jax.nn.one_hot(places, module["rows"].shape[-2])
+        x = jnp.where(places[..., None] == FROZEN, x, jnp.matmul(chosen, module["rows"], precision="highest"))
     if "A" in module:
         x = x + matmul(take_rows(module["A"].mT, tokens), module["B"])
     if "gain" in module:
@@ -190,6 +235,9 @@ def _merge_site(frozen: Module, bound: Module, transposed: bool) -> dict[str, We
 
     def merged(original: Weight, parts: Module) -> jax.Array:
         weight = dense(parts.get("weight", original), jnp.float32)
+        if "rows" in parts:
+            weight = jnp.pad(weight, [(0, len(parts["row_of"]) - len(weight)), (0, 0)])
+            weight = jnp.where(parts["row_of"][:, None] == FROZEN, weight, parts["rows"][parts["row_of"]])
         if "A" in parts:
             weight = weight.mT if transposed else weight
             weight = weight + _delta(parts["A"], parts["B"]).reshape(weight.shape)
@@ -199,7 +247,11 @@ def _merge_site(frozen: Module, bound: Module, transposed: bool) -> dict[str, We
         return weight.astype(dtype)
 
     weight, bias = frozen["weight"], bound.get("bias", frozen.get("bias"))
-    weight = weight.transformed(merged, bound) if isinstance(weight, Sharded) else merged(weight, bound)
+    if isinstance(weight, Sharded):
+        rows = len(bound["row_of"]) if "row_of" in bound else bound.get("weight", weight).shape[-2]
+        weight = weight.transformed(merged, bound, rows)
+    else:
+        weight = merged(weight, bound)
     return {"weight": weight} if bias is None else {"weight": weight, "bias": bias.astype(dtype)}
 
 
@@ -217,18 +269,25 @@ def merge(model: Any, adapter: Adapter) -> Any:
         >>> jl.save_model(jl.merge(model, adapter), "merged")
     """
     base = as_base(model)
-    return base.with_modules({name: make() for name, make in site_mergers(base, adapter).items()})
+    merged = base.with_modules({name: make() for name, make in site_mergers(base, adapter).items()})
+    return with_format(merged, format_of(adapter) or format_of(model)) if base is model else merged
 
 
-def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[[], dict[str, Weight]]]:
-    """For each site that `adapter` changes, a function that gives its merged arrays."""
+def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[..., dict[str, Weight]]]:
+    """For each site that `adapter` changes, a function that gives its merged arrays, or those of one layer."""
     check_fits(base, adapter)
     if adapter.has_head:
         raise InputError("A reward adapter has a scoring head, which a merged language model cannot hold. Use score.")
     kinds = {site.name: site.kind for site in base.sites}
 
-    def merged(name: str, bound: Module) -> dict[str, Weight]:
+    def merged(name: str, bound: Module, layer: int | None = None) -> dict[str, Weight]:
+        frozen = jax.lax.stop_gradient(base.module(name))
         with advising("merging", default_device(), 'load and merge under jax.default_device("cpu")'):
-            return _merge_site(jax.lax.stop_gradient(base.module(name)), bound, kinds[name] == "embedding")
+            if layer is not None:
+                frozen, bound = jax.tree.map(lambda stack: stack[layer], (frozen, bound))
+            return _merge_site(frozen, bound, kinds[name] == "embedding")
 
-    return {name: functools.partial(merged, name, bound) for name, bound in bind(base, adapter).items()}
+    mergers: dict[str, Any] = {name: functools.partial(merged, name, own) for name, own in bind(base, adapter).items()}
+    if head_follows(adapter.config, adapter.sites) and base.sites[-1].tied:  # One array, so that they stay tied.
+        mergers[base.sites[-1].name] = mergers[base.sites[0].name] = functools.cache(mergers[base.sites[0].name])
+    return mergers

@@ -1,5 +1,6 @@
 """Weighted sums of adapters."""
 
+import dataclasses
 import logging
 import re
 import statistics
@@ -9,9 +10,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxlora.errors import InputError, check_number
-from jaxlora.lora.adapter import Adapter, check_adapter, entries, from_tensors
+from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, check_adapter, entries, from_tensors
+from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import Site, path_regex
+from jaxlora.lora.sites import Site, head_follows, path_regex
 
 logger = logging.getLogger("jaxlora")
 
@@ -23,7 +25,7 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
 
     Args:
         adapters: A list of adapters for one base. Their ranks, alphas and targets may differ. DoRA, `modules_to_save`
-            and reward heads are refused.
+            and reward heads are refused. The rows of trained tokens are averaged, with a warning.
         weights: A number for each adapter, which may be negative. They default to 1.
 
     Returns:
@@ -42,6 +44,8 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
         for entry in entries(adapter.config, adapter.sites):
             site, layer, factor = entry.site, entry.layer or 0, entry.from_file(tensors[entry.key])
             path = site.paths[layer]
+            if entry.part == "rows":
+                continue
             if entry.part == "A":
                 pieces[path, "A"].append(factor)
                 if site.kind in ("router", "experts"):
@@ -54,7 +58,33 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
         e.key: e.to_file(np.concatenate(pieces[e.site.paths[e.layer or 0], e.part], -2 if e.part == "A" else -1))
         for e in entries(config, first.sites)
     }
-    return from_tensors(joined, config, first.sites, first.base_name)
+    if rows := _mean_rows(adapters, weights):
+        config = dataclasses.replace(config, trainable_token_indices={name: list(own) for name, own in rows.items()})
+        joined |= {f"{PREFIX}{name}.{ROWS}": np.stack(list(own.values())) for name, own in rows.items()}
+    combined = from_tensors(joined, config, first.sites, first.base_name)
+    return with_format(
+        combined, format_of(first) if all(format_of(each) == format_of(first) for each in adapters) else None
+    )
+
+
+def _mean_rows(adapters: Sequence[Adapter], weights: list[float]) -> dict[str, dict[int, np.ndarray]]:
+    """For each table and trained token, the mean of its rows by the size of the weights.
+
+    A row takes the place of the base's, which is not at hand, so there is no change to add up.
+    """
+    found: dict[str, dict[int, list[tuple[np.ndarray, float]]]] = defaultdict(lambda: defaultdict(list))
+    for adapter, weight in zip(adapters, weights, strict=True):
+        for target in adapter.targets:
+            for token, row in zip(
+                target.tokens, np.asarray(adapter.weights[target.site.name].get("rows", ())), strict=True
+            ):
+                found[target.site.name][token].append((row, abs(weight) or 1e-9))
+    if found:
+        logger.warning("The rows of trained tokens are averaged, so for those tokens the result is not the exact sum.")
+    return {
+        name: {token: sum(x * w for x, w in rows) / np.float32(sum(w for _, w in rows)) for token, rows in own.items()}  # type: ignore[misc]
+        for name, own in found.items()
+    }
 
 
 def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> list[float]:
@@ -74,7 +104,10 @@ def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> li
                 f"adapters[{index}] {cause}, so its change is not of low rank and cannot be combined exactly. "
                 "Merge it into the base instead."
             )
-        if differing := sorted({site.name for site in set(adapter.sites) ^ set(adapters[0].sites)}):
+        if adapter.config.ensure_weight_tying and head_follows(adapter.config, adapter.sites):
+            raise InputError(f"adapters[{index}] has ensure_weight_tying, which cannot be combined. Merge it instead.")
+        own, first = ({dataclasses.replace(site, tied=False) for site in each.sites} for each in (adapter, adapters[0]))
+        if differing := sorted({site.name for site in own ^ first}):
             raise InputError(f"adapters[{index}] and adapters[0] fit bases that differ in {', '.join(differing)}.")
     if len(names := {adapter.base_name for adapter in adapters}) > 1:
         logger.warning("Combining adapters made for different bases: %s.", ", ".join(sorted(map(str, names))))

@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlora.errors import InputError, check_choice, check_number
+from jaxlora.errors import INT32_MAX, InputError, check_choice, check_number
 
 # Fields of adapter_config.json that change nothing about a saved adapter's arithmetic on these models.
 _IGNORED = {
     "auto_mapping",
     "base_model_name_or_path",
+    "eva_config",
     "fan_in_fan_out",
     "inference_mode",
     "megatron_core",
@@ -19,10 +20,11 @@ _IGNORED = {
     "qalora_group_size",
     "revision",
     "runtime_config",
+    "unsloth_training_method",
 }
 _REQUIRED = {"peft_type": "LORA", "bias": "none"}
 # Fields that stored runs do not have. They are left out of the JSON unless they are set, so that those runs resume.
-_LATER_FIELDS = ("target_parameters",)
+_LATER_FIELDS = {"target_parameters": None, "trainable_token_indices": None, "ensure_weight_tying": False}
 _INITS = (True, False, "gaussian")
 _HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the base weights alone.
 
@@ -51,6 +53,10 @@ class LoraConfig:
         init_lora_weights: With True or "gaussian" a new adapter has no effect. With False it starts at random.
         target_parameters: A list of names or dotted suffixes of experts and routers, such as `"experts.down_proj"` and
             `"gate.weight"`. Each expert gets factors of its own. It cannot go with `lora_dropout` or `use_dora`.
+        trainable_token_indices: The ids of tokens whose rows of the embedding are trained, and of the head if it is
+            tied. A dict such as `{"embed_tokens": ids, "lm_head": ids}` names the tables. Ids past the vocabulary grow
+            it. `train` adds new tokens and an untrained end token by itself, unless this is `[]`.
+        ensure_weight_tying: If the head is tied to the embedding and either is adapted, adapt both alike.
         task_type: "SEQ_CLS" puts a scalar head in place of `lm_head`. None and "CAUSAL_LM" keep `lm_head`.
 
     Example:
@@ -73,6 +79,8 @@ class LoraConfig:
     init_lora_weights: bool | str = True
     task_type: str | None = None  # "SEQ_CLS" adds a scalar head.
     target_parameters: Sequence[str] | None = None
+    trainable_token_indices: Sequence[int] | Mapping[str, Sequence[int]] | None = None
+    ensure_weight_tying: bool = False
 
     def __post_init__(self) -> None:
         check_number("r", self.r, whole=True, least=1)
@@ -82,6 +90,8 @@ class LoraConfig:
         check_choice("task_type", self.task_type, (None, "CAUSAL_LM", "SEQ_CLS"))
         check_choice("use_rslora", self.use_rslora, (False, True))
         check_choice("use_dora", self.use_dora, (False, True))
+        check_choice("ensure_weight_tying", self.ensure_weight_tying, (False, True))
+        object.__setattr__(self, "trainable_token_indices", _token_indices(self.trainable_token_indices))
         for field in ("target_modules", "exclude_modules", "layers_pattern", "modules_to_save", "target_parameters"):
             self._freeze_list(field, str)
         self._freeze_list("layers_to_transform", int)
@@ -105,7 +115,7 @@ class LoraConfig:
             _check_regex("layers_pattern", pattern)
         # Equal settings must give equal JSON, which NumPy scalars cannot even be written as.
         plain: dict[str, Any] = {"r": int, "lora_alpha": _plain, "lora_dropout": float}
-        for field, convert in (plain | {"use_rslora": bool, "use_dora": bool}).items():
+        for field, convert in (plain | dict.fromkeys(("use_rslora", "use_dora", "ensure_weight_tying"), bool)).items():
             object.__setattr__(self, field, convert(getattr(self, field)))
 
     def _freeze_list(self, field: str, kind: type) -> None:
@@ -139,7 +149,7 @@ class LoraConfig:
 
     def _json(self) -> str:
         values = dataclasses.asdict(self)
-        return json.dumps({name: value for name, value in values.items() if value or name not in _LATER_FIELDS})
+        return json.dumps({name: value for name, value in values.items() if (name, value) not in _LATER_FIELDS.items()})
 
     # The order of a pattern's keys matters, and dictionaries compare without it.
     def __eq__(self, other: object) -> bool:
@@ -155,6 +165,20 @@ def checked_config(config: object) -> LoraConfig:
         kind = type(config)
         raise InputError(f"Expected a jaxlora.LoraConfig, not a {kind.__module__}.{kind.__name__}.")
     return config or LoraConfig()
+
+
+def _token_indices(given: Any) -> Any:
+    if isinstance(given, Mapping) and all(isinstance(ids, list | tuple | range) for ids in given.values()):
+        return {str(name): _token_indices(ids) for name, ids in given.items()}
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple | range):
+        raise InputError(f"trainable_token_indices is {given!r}; give a list of token ids, or a dict of such lists.")
+    for each in given:
+        check_number("An id in trainable_token_indices", each, whole=True, least=0, most=INT32_MAX)
+    if len(set(given)) < len(given):
+        raise InputError("trainable_token_indices lists a token twice. Remove one.")
+    return tuple(map(int, given))
 
 
 def _plain(number: Any) -> int | float:
@@ -200,4 +224,5 @@ def read_config(values: Mapping[str, Any], where: object) -> LoraConfig:
 
 def peft_config(config: LoraConfig, base_name: str | None) -> dict[str, Any]:
     """The contents of adapter_config.json."""
+    config = dataclasses.replace(config, trainable_token_indices=config.trainable_token_indices or None)
     return {**_REQUIRED, "base_model_name_or_path": base_name, "inference_mode": True, **config.to_dict()}

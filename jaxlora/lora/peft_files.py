@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlora import files
 from jaxlora.errors import InputError
-from jaxlora.lora.adapter import PREFIX, Adapter, as_base, base_array, check_adapter, entries, from_tensors
+from jaxlora.lora.adapter import PREFIX, Adapter, as_base, check_adapter, entries, from_tensors
 from jaxlora.lora.card import write_card
 from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
 from jaxlora.lora.expert_targets import with_experts_named
@@ -20,13 +20,14 @@ from jaxlora.lora.sites import (
     ALL_LINEAR,
     SCORE,
     TEXT_MODEL,
-    Base,
     Site,
     adaptable_sites,
     find_targets,
     has_suffix,
+    has_tables,
     path_regex,
 )
+from jaxlora.lora.table_files import file_tensors, read_tables
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -61,7 +62,7 @@ def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[
     if any(target.site.transposed and target.site.kind == "linear" and any(target.ranks) for target in adapter.targets):
         config["fan_in_fan_out"] = True
     metadata = {"format": "pt"} | {name: json.dumps(config[name]) for name in ("r", "lora_alpha", "target_modules")}
-    files.write_tensors(folder / WEIGHTS_FILE, adapter.tensors(), metadata | {"adapter_config": json.dumps(config)})
+    files.write_tensors(folder / WEIGHTS_FILE, file_tensors(adapter), metadata | {"adapter_config": json.dumps(config)})
     files.write_json(folder / CONFIG_FILE, config)
     write_card(adapter, folder, settings or {})
 
@@ -90,7 +91,9 @@ def _spelt_targets(adapter: Adapter) -> dict[str, Any]:
     ]
 
     def first_right(*options: Any) -> dict[str, Any]:
-        fields = ({"target_modules": each, "layers_to_transform": None, "layers_pattern": None} for each in options)
+        fields: Any = (
+            {"target_modules": each, "layers_to_transform": None, "layers_pattern": None} for each in options
+        )
         return next(
             own for own in fields if find_targets(dataclasses.replace(config, **own), adapter.sites) == adapter.targets
         )
@@ -165,11 +168,11 @@ def load_adapter(
     if _has_towers(base.sites) and isinstance(config.target_modules, tuple):
         config = dataclasses.replace(config, target_modules=list(map(_in_whole_model, config.target_modules)))
 
+    config, vocabulary, problems = read_tables(tensors, base, config) if has_tables(base.sites) else (config, None, [])
     head = tensors.get(f"{PREFIX}{SCORE}.weight")
-    sites = adaptable_sites(base, config, labels=len(head) if head is not None and head.ndim else 1)
+    sites = adaptable_sites(base, config, len(head) if head is not None and head.ndim else 1, vocabulary)
     expected = {entry.key: entry.file_shape for entry in entries(config, sites)}
-    problems = _take_base_copies(tensors, base, expected)
-    problems += [f"{key}: missing" for key in expected if key not in types]
+    problems += [f"{key}: missing" for key in expected if key not in types and key not in tensors]
     problems += [f"{key}: type {types[key]}, not one of {_READABLE}" for key in types if types[key] not in _READABLE]
     for key, tensor in tensors.items():
         if key not in expected:
@@ -249,20 +252,3 @@ def _saved_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, An
             f"{path} has no {CONFIG_FILE}, so its alpha and targets are unknown. "
             "Pass config=LoraConfig(r=..., lora_alpha=..., target_modules=[...])."
         ) from None
-
-
-def _take_base_copies(tensors: dict[str, np.ndarray], base: Base, trained: Container[str]) -> list[str]:
-    """Remove the copies of the embedding and head that PEFT may save; list those that differ from the base's."""
-    problems = []
-    sites = [site for site in base.sites if site.kind in ("embedding", "head")]
-    for key, site in {f"{PREFIX}{s.name}.{end}": s for s in sites for end in ("weight", "base_layer.weight")}.items():
-        if key in trained or (saved := tensors.pop(key, None)) is None:
-            continue
-        if saved.shape != site.shape:
-            problems.append(f"{key}: shape {list(saved.shape)} in the file, but the model has shape {list(site.shape)}")
-            continue
-        ours, dtype = base_array(base, site, "weight", None), base.module(site.name)["weight"].dtype
-        # Either side may be the other rounded to half precision.
-        if not (np.array_equal(ours.astype(saved.dtype), saved) or np.array_equal(saved.astype(dtype), ours)):
-            problems.append(f"{key}: differs from the base model's weight")
-    return problems

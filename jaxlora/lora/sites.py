@@ -41,6 +41,7 @@ class Site:
     experts: int | None = None
     transposed: bool = False  # Whether transformers holds its matrices as [in, out].
     pieces: tuple[str, ...] = ()  # The linear modules of one expert that transformers fuses into this site.
+    tied: bool = False  # Whether this head is the embedding.
 
     @property
     def layers(self) -> int | None:
@@ -113,6 +114,11 @@ class Target:
     ranks: tuple[int, ...]  # 0 where the layer has no low-rank factors.
     scales: tuple[float, ...]
     replaced: tuple[bool, ...]  # Where the whole module is trained in place of the base's.
+    tokens: tuple[int, ...] = ()  # The rows of an embedding or a head that are trained in place of the base's.
+
+    @property
+    def is_adapted(self) -> bool:
+        return any(self.ranks) or any(self.replaced)
 
 
 def has_suffix(path: str, names: Iterable[str]) -> bool:
@@ -202,16 +208,85 @@ def find_targets(config: LoraConfig, sites: tuple[Site, ...]) -> tuple[Target, .
             ranks.append(rank if name else 0)
             scales.append(alpha / (math.sqrt(rank) if config.use_rslora else rank) if name else 0.0)
             replaced.append(whole)
-        if any(ranks) or any(replaced):
-            targets.append(Target(site, tuple(ranks), tuple(scales), tuple(replaced)))
-    return tuple(targets)
+        targets.append(Target(site, tuple(ranks), tuple(scales), tuple(replaced)))
+    if has_tables(sites):
+        targets[0], targets[-1] = _table_targets(config, targets[0], targets[-1])
+    return tuple(target for target in targets if target.is_adapted or target.tokens)
 
 
-def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1) -> tuple[Site, ...]:
-    """The base's sites. A sequence classifier has a head with `labels` outputs in place of the language model's."""
-    if config.task_type != "SEQ_CLS":
+def has_tables(sites: Sequence[Site]) -> bool:
+    """Whether these are a language model's sites, which start with its embedding and end with its head."""
+    return bool(sites) and sites[-1].kind in ("head", "score")
+
+
+def listed_tokens(config: LoraConfig, embedding: Site, head: Site) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The `trainable_token_indices` of the embedding and of the head."""
+    given: Any = config.trainable_token_indices or ()
+    if not isinstance(given, Mapping):
+        return given, ()
+    tables = [site.name for site in (embedding, head) if site.kind != "score"]
+    for name in given:
+        if not any(has_suffix(table, [name]) for table in tables):
+            raise InputError(f"trainable_token_indices names {name!r}; it can name only {' and '.join(tables)}.")
+    found = (next((ids for name, ids in given.items() if has_suffix(s.name, [name])), ()) for s in (embedding, head))
+    return tuple(found)  # type: ignore[return-value]
+
+
+def _table_targets(config: LoraConfig, embedding: Target, head: Target) -> tuple[Target, Target]:
+    """With their tokens. A head that follows the embedding holds nothing of its own."""
+    inputs, outputs = listed_tokens(config, embedding.site, head.site)
+    nothing = Target(head.site, (0,), (0.0,), (False,))
+    if head.site.tied and config.ensure_weight_tying and (embedding.is_adapted or head.is_adapted):
+        if config.use_dora and not (embedding.replaced[0] or head.replaced[0]):
+            raise InputError("ensure_weight_tying cannot go with use_dora on the embedding or head. Turn one off.")
+        chosen = max(embedding, head, key=lambda target: (target.replaced[0], target.is_adapted))
+        embedding, head = dataclasses.replace(chosen, site=embedding.site), nothing
+    for target, ids in ((embedding, inputs), (head, outputs or (inputs if head.site.tied else ()))):
+        if ids and target.is_adapted:
+            raise InputError(
+                f"{target.site.name} has trainable_token_indices, so it can be in neither target_modules nor "
+                "modules_to_save. Leave it out of those."
+            )
+    if head.site.tied and inputs and outputs not in ((), inputs) and config.ensure_weight_tying:
+        raise InputError("With ensure_weight_tying, the embedding and the head need the same trainable_token_indices.")
+    own = () if head.site.tied and outputs == inputs else outputs
+    return dataclasses.replace(embedding, tokens=inputs), dataclasses.replace(head, tokens=own)
+
+
+def head_follows(config: LoraConfig, sites: tuple[Site, ...]) -> bool:
+    """Whether a tied head takes the change that the adapter makes to the embedding."""
+    targets = {target.site: target for target in find_targets(config, sites)}
+    if not sites[-1].tied or sites[-1] in targets or sites[0] not in targets:
+        return False
+    return config.ensure_weight_tying or bool(targets[sites[0]].tokens)
+
+
+def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1, vocabulary: int | None = None) -> tuple[Site, ...]:
+    """The base's sites, with the adapter's `vocabulary`, which by default is the base's with any new tokens.
+
+    A sequence classifier has a head with `labels` outputs in place of the language model's.
+    """
+    if not has_tables(base.sites):
+        if config.trainable_token_indices:
+            raise InputError("trainable_token_indices needs a model from load_model. Use modules_to_save.")
         return base.sites
-    return tuple(Site(SCORE, "score", (labels, site.shape[1])) if site.kind == "head" else site for site in base.sites)
+    embedding, *inner, head = base.sites
+    (size, width), is_classifier = embedding.shape, config.task_type == "SEQ_CLS"
+    listed = listed_tokens(config, embedding, head)
+    if vocabulary is None:
+        vocabulary = max([size, *(each + 1 for ids in listed for each in ids)])
+        for site, ids in ((embedding, listed[0]), (head, listed[1] or (listed[0] if head.tied else ()))):
+            if sum(each >= size for each in ids) < vocabulary - size and not (site is head and is_classifier):
+                raise InputError(
+                    f"trainable_token_indices grows the vocabulary from {size} to {vocabulary}, so it must list every "
+                    f"id in between for {site.name}."
+                )
+    if vocabulary > size and (others := [site.name for site in inner if site.name.endswith("_per_layer")]):
+        raise InputError(
+            f"This model cannot take new tokens, since {others[0]} has no rows for them. Use existing ones."
+        )
+    embedding, head = (dataclasses.replace(site, shape=(vocabulary, width)) for site in (embedding, head))
+    return embedding, *inner, Site(SCORE, "score", (labels, width)) if is_classifier else head
 
 
 def _in_layer(path: str) -> str:
@@ -274,5 +349,5 @@ def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> Non
     for layer in _as_tuple(config.layers_to_transform):
         if not any(_within(path, str(layer)) for path in paths):
             raise InputError(f"layers_to_transform holds {layer}, but the model has no such layer; they count from 0.")
-    if not any(any(target.ranks) for target in find_targets(config, sites)):
+    if not any(any(target.ranks) or target.tokens for target in find_targets(config, sites)):
         raise InputError(f"The config leaves no module to adapt. Set target_modules to some of {', '.join(known)}.")

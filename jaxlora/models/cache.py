@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,12 @@ from flax import struct
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels.compiling import KernelJit
-from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.models.config import ModelConfig
-from jaxlora.models.decoder import check_length, check_tokens, logits_of, run_decoder
+from jaxlora.models.decoder import check_length, check_model, check_tokens, logits_of, run_decoder
 from jaxlora.models.layers.layer import Rows, State
 from jaxlora.models.model import Model
-from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out
+from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out, vocabulary_size
 
 Adapters = Adapter | Sequence[Adapter | None] | None
 _USUAL_ROOM = 256
@@ -72,11 +73,15 @@ def prefill(
     Example:
         >>> logits, cache = jl.prefill(model, [[1, 5, 9], [1, 7]], adapter=adapter, capacity=64)
     """
+    check_model(model)
+    size = max(
+        vocabulary_of(model, each) for each in (adapter if isinstance(adapter, list | tuple) else ()) or [adapter]
+    )
     uneven = isinstance(token_ids, list | tuple) and all(np.ndim(row) == 1 for row in token_ids)
     if uneven and token_ids and not is_traced(token_ids):
-        tokens, lengths = pad_prompts(model, token_ids)
+        tokens, lengths = pad_prompts(size, token_ids)
     else:
-        tokens = check_tokens(model, token_ids)
+        tokens = check_tokens(size, token_ids)
         if tokens.ndim not in (1, 2):
             raise InputError(f"token_ids has shape {tokens.shape}; give one prompt [T] or several [rows, T].")
         lengths = np.full(len(jnp.atleast_2d(tokens)), tokens.shape[-1], np.int32)
@@ -110,7 +115,7 @@ def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[
     """
     if not isinstance(cache, Cache):
         raise InputError(f"Expected a cache from prefill, not a {type(cache).__name__}.")
-    tokens = check_tokens(cache._weights.model, token_ids)
+    tokens = check_tokens(vocabulary_size(cache._weights.model, cache._weights.bound), token_ids)
     rows = len(cache.lengths)
     if tokens.ndim > 1 or tokens.size != rows:
         raise InputError(f"token_ids has shape {tokens.shape}; give one token for each of the cache's {rows} rows.")
@@ -133,13 +138,13 @@ def round_up(size: int, least: int = 32) -> int:
     return power * 3 // 4 if power * 3 // 4 >= max(size, least) else power
 
 
-def pad_prompts(model: Model, prompts: Sequence[Any]) -> tuple[jax.Array, np.ndarray]:
+def pad_prompts(vocabulary: int, prompts: Sequence[Any], width: int | None = None) -> tuple[jax.Array, np.ndarray]:
     """Checked token ids [R, T], padded on the right, and their lengths [R]."""
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     if not lengths.all():
         raise InputError(f"Prompt {lengths.argmin()} is empty; the model needs at least one token to continue.")
-    width = round_up(int(lengths.max()))
-    return check_tokens(model, [np.pad(prompt, (0, width - len(prompt))) for prompt in prompts]), lengths
+    width = width or round_up(int(lengths.max()))
+    return check_tokens(vocabulary, [np.pad(prompt, (0, width - len(prompt))) for prompt in prompts]), lengths
 
 
 def _prompt_states(model: Model, rows: int, length: int) -> tuple[State, ...]:
@@ -158,7 +163,7 @@ def cache_bytes(model: Model, rows: int, capacity: int) -> int:
     arrays = (
         each for mixer in mixers for each in mixer.prompt_state(rows, capacity, model.config.hidden_size, model.dtype)
     )
-    return sum(each.size * each.dtype.itemsize for each in arrays)
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays)
 
 
 @KernelJit
@@ -184,6 +189,23 @@ def _remember(states: Any, lengths: Any, rows: Any, capacity: int, config: Model
         groups = [(groups[kind][0], [x[index : index + 1] for x in states[kind]]) for kind, index in config.places]
     chosen = (block.mixer.to_cache(tuple(x[:, rows] for x in state), capacity) for block, state in groups)
     return KVCache(tuple(chosen), lengths[rows], capacity)
+
+
+def empty_cache(weights: Weights, rows: int, capacity: int) -> KVCache:
+    zeros = jnp.zeros(rows, jnp.int32)
+    return remember(weights, _prompt_states(weights.model, 1, 1), zeros, zeros, capacity)
+
+
+def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, lengths: Any, sources: jax.Array) -> KVCache:
+    """`kv_cache` with row `i` started afresh as prompt `sources[i]` of `read_prompts`, unless that is -1."""
+    fresh, is_new = remember(weights, states, lengths, sources, kv_cache.capacity), sources >= 0
+
+    def chosen(new: jax.Array, old: jax.Array) -> jax.Array:
+        by_row = jnp.repeat(is_new, old.shape[1] // len(is_new))
+        return jnp.where(jnp.expand_dims(by_row, (0, *range(2, old.ndim))), new, old)
+
+    lengths = jnp.where(is_new, fresh.lengths, kv_cache.lengths)
+    return KVCache(jax.tree.map(chosen, fresh.states, kv_cache.states), lengths, kv_cache.capacity)
 
 
 def advance(weights: Weights, kv_cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:

@@ -159,7 +159,7 @@ class ModelConfig:
             *map(placed, before),
             *(placed(site, stack.prefix, stack.layers) for stack in self.stacks for site in stack.block.sites(width)),
             placed(self.norm.site(names.final_norm, width)),
-            Site(self.head, "head", (self.vocab_size, width)),
+            Site(self.head, "head", (self.vocab_size, width), tied=self.tie_word_embeddings),
         )
 
     @property

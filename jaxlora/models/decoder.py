@@ -14,7 +14,7 @@ from jaxlora.kernels.forest import parents_of, tree_depths
 from jaxlora.kernels.matmul import KEEP
 from jaxlora.kernels.scopes import stage
 from jaxlora.kernels.weights import Compact, layer_of
-from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import Module, bind, look_up, project
 from jaxlora.models.config import ModelConfig, Stack
 from jaxlora.models.layers import Attention
@@ -74,7 +74,8 @@ def run_decoder(
         layer = Layer(model.kernels, rows, modules, dropout, own_key, own.get("window"), own_input=own.get("input"))
         layer.cache, layer.places, layer.place, layer.lent = list(cache), places, place, dict(lent)
         for number, rope in enumerate(_ropes(config, stack)):
-            layer.rope = jnp.where(own["rope"] == number, tables[rope], layer.rope) if number else tables[rope]
+            table = tables[rope]
+            layer.rope = table if layer.rope is None else jnp.where(own["rope"] == number, table, layer.rope)
         return stack.block(layer, x), tuple(layer.cache), layer.lent
 
     def scanned(kind: int, stack: Stack, facts: Any) -> tuple[Callable[..., Any], Any]:
@@ -200,10 +201,13 @@ def check_length(model: Model, length: int, subject: str) -> None:
         raise InputError(f"{subject} {length} tokens, but this model has learnt only {limit} positions.")
 
 
-def check_tokens(model: Model, token_ids: Any) -> jax.Array:
-    """`token_ids` as an int32 array. Ids outside the vocabulary are refused; under jit they give NaN instead."""
+def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from load_model, not a {type(model).__name__}.")
+
+
+def check_tokens(vocabulary: int, token_ids: Any) -> jax.Array:
+    """`token_ids` as an int32 array. Ids outside the vocabulary are refused; under jit they give NaN instead."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(token_ids)):
         return jnp.asarray(token_ids)
     try:
@@ -212,10 +216,10 @@ def check_tokens(model: Model, token_ids: Any) -> jax.Array:
         raise InputError("The rows of token_ids differ in length; pad them on the right.") from error
     if not ids.size or ids.dtype.kind not in "iu":
         raise InputError(f"token_ids must hold at least one integer; it has shape {ids.shape} and type {ids.dtype}.")
-    outside = ids[(ids < 0) | (ids >= model.config.vocab_size)]
+    outside = ids[(ids < 0) | (ids >= vocabulary)]
     if outside.size:
         raise InputError(
-            f"Token id {outside[0]} is outside the vocabulary of {model.config.vocab_size}. "
+            f"Token id {outside[0]} is outside the vocabulary of {vocabulary}. "
             "Use the tokenizer that belongs to this model."
         )
     return jnp.asarray(ids.astype(np.int32))  # Converting in JAX would compile for each new shape.
@@ -243,7 +247,8 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
     Example:
         >>> logits = jl.forward(model, tokenizer.encode("Once upon a time"), adapter=adapter)
     """
-    tokens = jnp.atleast_1d(check_tokens(model, token_ids))
+    check_model(model)
+    tokens = jnp.atleast_1d(check_tokens(vocabulary_of(model, adapter), token_ids))
     check_predicts_tokens(adapter)
     check_length(model, tokens.shape[-1], "A row of token_ids has")
     return _forward(model, bind(model, adapter), tokens)

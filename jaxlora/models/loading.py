@@ -80,13 +80,20 @@ def load_model(
     checkpoint = Checkpoint(folder, model.config)
     assert model.origin is not None
     if model.config.tie_word_embeddings and checkpoint.has_own_head():
-        # Some multimodal configs leave the key out though their head is untied. transformers follows the files.
-        if not model.config.storage.has_towers or "tie_word_embeddings" in json.loads(model.origin.config_json):
+        # Unless a multimodal config's text part says that it is tied, the files decide, as in transformers.
+        if (
+            json.loads(model.origin.config_json)
+            .get("text_config", {"tie_word_embeddings": True})
+            .get("tie_word_embeddings")
+        ):
             raise InputError(
                 f"The weights in {folder} do not fit its config.json:\n  {model.config.head}.weight: differs from the "
                 "embedding; set tie_word_embeddings to false in config.json"
             )
-        model = model.with_modules({model.config.head: model.module(model.config.head)})
+        weights = model.weights | {model.config.head: model.module(model.config.head)}
+        model = dataclasses.replace(
+            model, weights=weights, config=dataclasses.replace(model.config, tie_word_embeddings=False)
+        )
     with advising("loading the model", device, *advice):
         weights = {
             site.name: {part: _read_stack(checkpoint, site, part, model, quantize) for part in site.parts}

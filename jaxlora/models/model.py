@@ -86,11 +86,12 @@ class Model(Summarised):
         return self.weights[config.embedding if name == config.head and config.tie_word_embeddings else name]
 
     def with_modules(self, modules: Mapping[str, Mapping[str, Any]]) -> "Model":
-        weights, config = dict(self.weights), self.config
+        config, weights = self.config, self.weights | {name: dict(module) for name, module in modules.items()}
         if config.head in modules or config.embedding in modules:
-            weights[config.head] = self.module(config.head)
-            config = dataclasses.replace(config, tie_word_embeddings=False)
-        weights |= {name: dict(module) for name, module in modules.items()}
+            table, head = weights[config.embedding]["weight"], weights.pop(config.head, self.module(config.head))
+            is_tied = config.tie_word_embeddings and head["weight"] is table
+            weights |= {} if is_tied else {config.head: head}
+            config = dataclasses.replace(config, tie_word_embeddings=is_tied, vocab_size=table.shape[0])
         return dataclasses.replace(self, weights=weights, config=config)
 
     def for_device(self, device: Any) -> "Model":

@@ -15,8 +15,10 @@ from jax.typing import DTypeLike
 from jaxlora import files
 from jaxlora.errors import InputError
 from jaxlora.kernels import default_device
+from jaxlora.kernels.weights import dense
 from jaxlora.lora.adapter import Adapter, base_array
 from jaxlora.lora.apply import site_mergers
+from jaxlora.lora.chat_format import FORMAT_FILE, FORMAT_FILES, ChatFormat, format_of, write_format
 from jaxlora.lora.sites import Site
 from jaxlora.models import bitsandbytes
 from jaxlora.models.config import ModelConfig
@@ -26,14 +28,14 @@ from jaxlora.models.model import Model, Origin
 from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_names
 from jaxlora.parallel.group import Group
 
-Mergers = Mapping[str, Callable[[], Mapping[str, Any]]]
+Mergers = Mapping[str, Callable[..., Mapping[str, Any]]]
 
 _SHARD_BYTES = 4 * 10**9
 _OLD_KEYS = {"torch_dtype": "dtype", "tie_embedding": "tie_word_embeddings"}
 
 
 def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
-    """Write a folder that transformers loads, with the tokenizer that came with the model.
+    """Write a folder that transformers loads, with the model's tokenizer or, after `merge`, the adapter's format.
 
     Args:
         model: From `load_model` or `merge`. Quantised layers are written expanded. For one that is sharded over several
@@ -44,34 +46,37 @@ def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None 
     Example:
         >>> jl.save_model(jl.merge(model, adapter), "merged", dtype="bfloat16")
     """
-    _save(model, folder, dtype, {})
+    _save(model, folder, dtype, {}, format_of(model))
 
 
 def save_merged(model: Model, adapter: Adapter, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
-    """`save_model(merge(model, adapter), ...)`, with only one site's merged weights held at a time."""
+    """`save_model(merge(model, adapter), ...)`, with only one merged matrix held at a time."""
     mergers = site_mergers(model, adapter)
-    # Putting the same modules back unties a head and an embedding that the adapter will make differ.
-    _save(model.with_modules({name: model.module(name) for name in mergers}), folder, dtype, mergers)
+    # These two decide the size of the vocabulary, and whether the head stays tied.
+    tables = {name: mergers.pop(name)() for name in (model.config.embedding, model.config.head) if name in mergers}
+    _save(model.with_modules(tables), folder, dtype, mergers, format_of(adapter))
 
 
-def _save(model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers: Mergers) -> None:
+def _save(
+    model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers: Mergers, chat_format: ChatFormat | None
+) -> None:
     if not isinstance(model, Model) or model.origin is None:
         raise InputError("save_model needs a model that came from load_model, or from merging into one.")
     dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
-    folder = Path(folder).expanduser()
+    folder, chat_format = Path(folder).expanduser(), chat_format if chat_format and chat_format.files else None
     towers = Checkpoint(model.origin.folder, _as_stored(model.origin)).towers if model.config.storage.has_towers else {}
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(model.config).items()}
     sizes |= {name: tensor.nbytes for name, tensor in _tower_tensors(towers, dtype)}
     shards = _plan_shards(sizes)
     group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
     with group.together():
-        _check_destination(folder, model.origin, sharded=len(shards) > 1)
+        _check_destination(folder, model.origin, chat_format, sharded=len(shards) > 1)
 
     tensors = itertools.chain(_host_tensors(model, dtype, mergers), _tower_tensors(towers, dtype))
     # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
     with contextlib.ExitStack() as staged:
         if not folder.exists():
-            staged.push(lambda error, *_: error and _remove_if_empty(folder))
+            staged.push(lambda error, *_: _remove_if_empty(folder) if error else None)
         for file, names in shards.items():
             own = (next(tensors) for _ in names)  # Every process takes part in gathering them, and one keeps them.
             contents = dict(item for item in own if group.leads)
@@ -83,7 +88,10 @@ def _save(model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers
             del contents
     with group.together():
         if group.leads:
-            _write_descriptions(model, model.origin, folder, dtype, shards, sum(sizes.values()))
+            if len(shards) > 1:
+                homes = {name: file for file, names in shards.items() for name in names}
+                files.write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes})
+            _write_descriptions(model, model.origin, folder, dtype, chat_format)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -92,17 +100,21 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _write_descriptions(
-    model: Model, origin: Origin, folder: Path, dtype: np.dtype, shards: dict[str, list[str]], size: int
+    model: Model, origin: Origin, folder: Path, dtype: np.dtype, chat_format: ChatFormat | None
 ) -> None:
-    if len(shards) > 1:
-        homes = {name: file for file, names in shards.items() for name in names}
-        files.write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
-    for name in (*files.TOKENIZER_FILES, *PROCESSOR_FILES):
+    for name in (*FORMAT_FILES, *PROCESSOR_FILES):
         if (origin.folder / name).exists():
             with files.replacing(folder / name) as scratch:
                 shutil.copyfile(origin.folder / name, scratch)
     values = json.loads(origin.config_json)
-    for own in (values, values["text_config"]) if model.config.storage.has_towers else (values,):
+    text_values = values["text_config"] if model.config.storage.has_towers else values
+    if model.config.vocab_size != _as_stored(origin).vocab_size:
+        text_values["vocab_size"] = model.config.vocab_size
+    if chat_format is not None:
+        write_format(chat_format, folder, overwrite=True)
+        if stops := list(chat_format.stop_token_ids):
+            values["eos_token_id"] = text_values["eos_token_id"] = stops if stops[1:] else stops[0]
+    for own in (values, text_values):
         own |= {"tie_word_embeddings": model.config.tie_word_embeddings, "dtype": dtype.name}
         own |= {old: own[key] for old, key in _OLD_KEYS.items() if old in own}
         own.pop("quantization_config", None)
@@ -149,27 +161,28 @@ def _plan_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
 
 
-def _check_destination(folder: Path, origin: Origin, *, sharded: bool) -> None:
+def _check_destination(folder: Path, origin: Origin, chat_format: ChatFormat | None, *, sharded: bool) -> None:
     if folder.resolve() == origin.folder:
         raise InputError(f"{folder} holds the base model, which saving would overwrite. Choose another folder.")
     if not origin.folder.is_dir():
         raise InputError(f"{origin.folder} is gone, and the tokenizer is copied from there. Put it back first.")
     # Loaders would read these in place of, or on top of, what is about to be written.
     rivals = ["adapter_config.json", SINGLE if sharded else INDEX]
-    rivals += [name for name in files.TOKENIZER_FILES if not (origin.folder / name).exists()]
+    own = (FORMAT_FILE, *chat_format.files) if chat_format else ()
+    rivals += [name for name in FORMAT_FILES if name not in own and not (origin.folder / name).exists()]
     if found := [name for name in rivals if (folder / name).exists()]:
         raise InputError(f"{folder} holds {', '.join(found)} from another model or adapter. Choose another folder.")
 
 
 def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[tuple[str, np.ndarray]]:
     for site in model.config.stored_sites:
-        own = model  # This lets go of the last site's merged weights before the next are made.
-        if site.name in mergers:
-            own = model.with_modules({site.name: mergers[site.name]()})
         for layer, path in enumerate(site.paths):
+            index = None if site.layers is None else layer
+            merged = mergers[site.name](index) if site.name in mergers else {}
             for part in site.parts:
+                wide = np.asarray(dense(merged[part], np.float32)) if merged else base_array(model, site, part, index)
                 with np.errstate(over="ignore"):
-                    tensor = base_array(own, site, part, None if site.layers is None else layer).astype(dtype)
+                    tensor = wide.astype(dtype)
                 if not np.isfinite(tensor).all():
                     raise InputError(f"{path}.{part} is not finite in {dtype.name}. Try bfloat16 or float32.")
                 names = _file_tensors(model.config, site, path, part)

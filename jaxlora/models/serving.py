@@ -11,10 +11,12 @@ from flax import struct
 from jaxlora.errors import InputError
 from jaxlora.kernels import Kernels
 from jaxlora.kernels.weights import dense
-from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import Module, bind
+from jaxlora.lora.adapter import Adapter, vocabulary_of
+from jaxlora.lora.apply import FROZEN, Module, bind
 from jaxlora.models.decoder import Bound, check_predicts_tokens, modules_under
 from jaxlora.models.model import Model
+
+_BLANK = {"A": 0, "B": 0, "gain": 1, "rows": 0, "row_of": FROZEN}
 
 
 @struct.dataclass
@@ -44,6 +46,14 @@ def adapters_by_row(adapter: Any, rows: int) -> list[Adapter | None]:
     return adapters
 
 
+def vocabulary_size(model: Model, bound: Bound) -> int:
+    """How many tokens the model reads with what `bind` or `bind_rows` gave."""
+    table = bound.get(model.config.embedding, {})
+    if "row_of" in table:
+        return table["row_of"].shape[-1]
+    return table["weight"].shape[-2] if "weight" in table else model.config.vocab_size
+
+
 def bind_rows(model: Model, adapter: Any, rows: int) -> Bound:
     """Like `bind`. Where the rows' adapters differ, each array gains an axis of rows, after that of layers."""
     adapters = adapters_by_row(adapter, rows)
@@ -51,6 +61,13 @@ def bind_rows(model: Model, adapter: Any, rows: int) -> Bound:
     if len(bounds) == 1:
         return bounds[id(adapters[0])]
     by_row = [bounds[id(each)] for each in adapters]
+    sizes = {vocabulary_of(model, each) for each in adapters}
+    tables = (bound.get(name, {}) for bound in by_row for name in (model.config.embedding, model.config.head))
+    if sizes != {model.config.vocab_size} and any(table.keys() - {"rows", "row_of"} for table in tables):
+        raise InputError(
+            "Some of these adapters change the vocabulary's size, and some adapt the embedding or the head. "
+            "Generate with each in a call of its own."
+        )
     return {
         site: {
             part: _stack_rows(model, site, part, [bound.get(site, {}).get(part) for bound in by_row])
@@ -61,17 +78,16 @@ def bind_rows(model: Model, adapter: Any, rows: int) -> Bound:
 
 
 def _stack_rows(model: Model, site: str, part: str, arrays: Sequence[jax.Array | None]) -> jax.Array:
-    """A row without this part gets what leaves the base as it is, and a lower rank is padded with zeros."""
-    given = [array for array in arrays if array is not None]
-    if part in ("A", "B"):
-        neutral = jnp.zeros_like(max(given, key=lambda array: array.size))
+    """A row without this part gets what leaves the base as it is, and a smaller array is padded with that."""
+    given, blank = [array for array in arrays if array is not None], _BLANK.get(part)
+    if blank is None:
+        neutral = dense(model.module(site)[part], jnp.float32)
     else:
-        neutral = jnp.ones_like(given[0]) if part == "gain" else dense(model.module(site)[part], jnp.float32)
+        neutral = jnp.full_like(max(given, key=lambda array: array.size), blank)
 
     def fit(array: jax.Array) -> jax.Array:
-        if array.shape == neutral.shape:
-            return array
-        return jnp.pad(array, [(0, full - own) for full, own in zip(neutral.shape, array.shape, strict=True)])
+        room = [(0, full - own) for full, own in zip(neutral.shape, array.shape, strict=True)]
+        return array if array.shape == neutral.shape else jnp.pad(array, room, constant_values=blank or 0)
 
     return jnp.stack([neutral if array is None else fit(array) for array in arrays], axis=int("*" in site))
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxlora.batch import Batch
 from jaxlora.kernels.attention import capped
 from jaxlora.kernels.scopes import stage
+from jaxlora.kernels.weights import take_rows
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.apply import Module, bind, project
+from jaxlora.lora.apply import FROZEN, Module, bind, project
 from jaxlora.models.decoder import Bound, head_inputs, module_of, packed_states
 from jaxlora.models.model import Model
 from jaxlora.parallel.sharded import gathered
@@ -50,11 +51,25 @@ def _read_head(
     head, inputs = dict(module_of(model, bound, config.head)), head_inputs(config, inputs)
     # It is gathered now, since devices would wait for each other forever in the loops below.
     head["weight"] = gathered(head["weight"])
-    if config.head in bound:
+    if "rows" in head:
+        logprobs = _head_with_rows(model, head, inputs, targets, needed)
+    elif config.head in bound:
         logprobs = _trained_head(model, head, inputs, targets, needed, dropout, key)
     else:
         logprobs = model.kernels.label_logprobs(head["weight"], inputs, targets, needed, config.logit_softcap)
     return jnp.zeros(rows * capacity).at[order].set(logprobs.ravel(), mode="drop").reshape(rows, capacity)
+
+
+def _head_with_rows(model: Model, head: Module, inputs: jax.Array, targets: jax.Array, needed: jax.Array) -> jax.Array:
+    """A frozen head in which a few tokens have trained rows. They join the softmax of the others."""
+    weight, softcap, states = head["weight"], model.config.logit_softcap, inputs.astype(jnp.float32)
+    places, known = head["row_of"][targets], jnp.minimum(targets, weight.shape[0] - 1)
+    frozen = capped((take_rows(weight, known).astype(jnp.float32) * states).sum(-1), softcap)
+    left_out = head["row_of"][: weight.shape[0]] != FROZEN
+    others = frozen - model.kernels.label_logprobs(weight, inputs, known, needed, softcap, left_out)
+    trained = capped(jnp.matmul(states, head["rows"].T, precision="highest"), softcap)
+    own = jnp.where(places == FROZEN, frozen, (trained * jax.nn.one_hot(places, trained.shape[-1])).sum(-1))
+    return own - jnp.logaddexp(others, jax.nn.logsumexp(trained, -1))
 
 
 def _trained_head(

@@ -101,18 +101,21 @@ class Sharded(Compact):
             found = on_shards(lambda own, ids: jax.lax.psum(own_rows(own, ids), AXIS), self, ids)
         return jnp.where(((ids >= 0) & (ids < self.rows))[..., None], found, np.nan)
 
-    def transformed(self, change: Callable[[Weight, Any], jax.Array], extras: Any) -> "Sharded":
-        """`change(matrix, extras)` of each layer in turn, sharded again. In a stack, `extras` has an axis of layers."""
+    def transformed(self, change: Callable[[Weight, Any], jax.Array], extras: Any, rows: int) -> "Sharded":
+        """`change(matrix, extras)` of each layer in turn, which has so many `rows`, sharded again.
+
+        In a stack, `extras` has an axis of layers.
+        """
+        count = -(-rows // self.mesh.size)
 
         def one(layer: tuple[Sharded, Any]) -> jax.Array:
-            count, matrix = layer[0].shards.shape[0], change(layer[0].gather(), layer[1])
-            padded = jnp.pad(matrix, ((0, count * self.mesh.size - self.rows), (0, 0)))
+            padded = jnp.pad(change(layer[0].gather(), layer[1]), ((0, count * self.mesh.size - rows), (0, 0)))
             return jax.lax.dynamic_slice_in_dim(padded, jax.lax.axis_index(AXIS) * count, count)
 
         def each(own: Sharded, extras: Any) -> jax.Array:
             return jax.lax.map(one, (own, extras)) if len(self.shape) == 3 else one((own, extras))
 
-        return Sharded(on_shards(each, self, extras, out_specs=_by_rows(len(self.shape))), self.rows, self.mesh)
+        return Sharded(on_shards(each, self, extras, out_specs=_by_rows(len(self.shape))), rows, self.mesh)
 
 
 def _is_mapped() -> bool:

@@ -14,23 +14,17 @@ import jax
 import numpy as np
 
 from jaxlora import files, store
-from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
-from jaxlora.files import PathLike
+from jaxlora.checkpoint_files import FORMAT, IncompleteError, check_part, part_path, read
+from jaxlora.errors import DamageError, InputError, StorageError
 from jaxlora.lora.adapter import Adapter
 from jaxlora.parallel.group import Group
 from jaxlora.runs import fingerprint
 
-# Version 2 adds max_shapes and kernels to the plan. Version 1 reads as a plan in which both are None.
-FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 2}
 _NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
 _SET_ASIDE = re.compile(r"(?:damaged|incomplete)-[0-9a-f]{8}-" + _NAME.pattern)
 _LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")
 
 logger = logging.getLogger("jaxlora")
-
-
-class IncompleteError(MissingFileError):
-    """One process's part of a checkpoint is absent, as it is when a job is killed in the middle of a save."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +36,7 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0
     best_step: int | None = None
-    best_loss: float | None = None
+    best_loss: float | None = None  # The best figure, negated if more of it is better.
     stale: int = 0  # Evaluations since the best one.
 
     def ending(self, steps: int, patience: int | None) -> str | None:
@@ -72,29 +66,9 @@ def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
     }
 
 
-def read(folder: PathLike) -> tuple[store.Arrays, dict[str, Any]]:
-    """The arrays and metadata of one checkpoint, with the parts that other processes wrote."""
-    arrays, metadata = store.load(folder, **FORMAT)
-    for index in range(1, metadata.get("parts", 1)):
-        part = _part(Path(folder).expanduser().resolve(), index)
-        _check_part(part)
-        more, its = store.load(part, **FORMAT)
-        if (its["parts"], its["step"]) != (metadata["parts"], metadata["step"]):
-            raise store.damaged(folder, f"{part.name} belongs to another save")
-        arrays |= more
-    return arrays, metadata
-
-
 def section(arrays: Mapping[str, np.ndarray], name: str, template: Any) -> Any:
     """The tree that was stored under `name`."""
     return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
-
-
-def _check_part(folder: Path) -> None:
-    with files.reading(folder):
-        if not files.is_present(folder):
-            raise IncompleteError(f"The checkpoint {folder.with_suffix('')} is incomplete ({folder.name} is missing).")
-    store.check_present(folder)
 
 
 def without_advice(error: DamageError) -> str:
@@ -102,8 +76,23 @@ def without_advice(error: DamageError) -> str:
     return str(error).partition(" Restore it")[0]
 
 
-def _part(folder: Path, index: int) -> Path:
-    return folder.with_name(f"{folder.name}.part-{index}") if index else folder
+def step_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / _step_name(step)
+
+
+def _step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def kept_steps(folder: Path) -> list[int]:
+    """The steps of which `folder` has a checkpoint's first part."""
+    return [int(match[1]) for match, _ in _entries(folder, _NAME) if not match[2]]
+
+
+def _entries(folder: Path, pattern: re.Pattern[str]) -> list[tuple[re.Match[str], Path]]:
+    with files.reading(folder):
+        found = sorted(folder.iterdir()) if files.is_present(folder) else []
+    return [(match, entry) for entry in found if (match := pattern.fullmatch(entry.name))]
 
 
 class Checkpoints:
@@ -116,12 +105,10 @@ class Checkpoints:
         self._whole: int | None = None  # The newest step that is known to have a whole checkpoint.
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.folder / _step_name(step)
 
     def _entries(self, pattern: re.Pattern[str] = _NAME) -> list[tuple[re.Match[str], Path]]:
-        with files.reading(self.folder):
-            found = sorted(self.folder.iterdir()) if files.is_present(self.folder) else []
-        return [(match, entry) for entry in found if (match := pattern.fullmatch(entry.name))]
+        return _entries(self.folder, pattern)
 
     def steps(self) -> list[int]:
         return sorted({int(match[1]) for match, _ in self._entries()})
@@ -138,7 +125,7 @@ class Checkpoints:
         damaged = {}
         for step in reversed(self.steps()):
             try:
-                _check_part(self.path(step))
+                check_part(self.path(step))
                 arrays, metadata = read(self.path(step))
             except DamageError as error:
                 damaged[step] = error
@@ -211,7 +198,7 @@ class Checkpoints:
         step = snapshot.progress.step
         described = {"step": step, "parts": parts, "progress": dataclasses.asdict(snapshot.progress), **metadata}
         own = dict(list(arrays.items())[part::parts])
-        return store.save_async(_part(self.path(step), part), own, described, **FORMAT)
+        return store.save_async(part_path(self.path(step), part), own, described, **FORMAT)
 
     def _prune(self, saved: Progress) -> None:
         # Another process may already have written its part of the next checkpoint, which must not count as one.

@@ -15,9 +15,12 @@ import filelock
 
 from jaxlora import files
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
+from jaxlora.lora.chat_format import ChatFormat, write_format
+from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.parallel.group import Group
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.runs.results import Results
+from jaxlora.runs.run import Run
 
 _FORMAT, _VERSION = "jaxlora run", 1
 
@@ -97,6 +100,7 @@ class Folder:
         settings: Mapping[str, Any],
         history: list[dict[str, Any]],
         damaged: Mapping[int, DamageError],
+        chat_format: ChatFormat | None,
         *,
         ended: bool,
     ) -> None:
@@ -114,7 +118,14 @@ class Folder:
                     logger.info("The settings of the run before are kept in %s.", self._results.keep([self._settings]))
                 header = {"format": _FORMAT, "version": _VERSION}
                 files.write_json(self._settings, {**header, **settings, "fingerprints": self.identity})
+                if chat_format is not None:
+                    write_format(chat_format, self.path / RUN_TOKENIZER)
             self.checkpoints.tidy(damaged)
+
+    def recorded_settings(self) -> dict[str, Any]:
+        with contextlib.suppress(InputError):  # A checkpoint holds all that a resume needs.
+            return files.read_json(self._settings)
+        return {}
 
     def _same_settings(self) -> bool:
         """Whether settings.json is absent or this run's. A run that saved nothing may be followed by another."""
@@ -122,17 +133,9 @@ class Folder:
             files.read_json(self._settings).get("fingerprints") == json.loads(json.dumps(self.identity))
         )
 
-    def _lines(self) -> list[bytes]:
-        with files.reading(self._metrics):
-            return self._metrics.read_bytes().splitlines() if files.is_present(self._metrics) else []
-
     def read_history(self, steps: int) -> list[dict[str, Any]]:
         """The lines for steps 1 to `steps`. Later ones are from work that no checkpoint holds."""
-        records = {}
-        for line in self._lines():
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # A kill can tear the last one.
-                record = {name: math.nan if value is None else value for name, value in json.loads(line).items()}
-                records[record["step"]] = record
+        records = read_records(self._metrics)
         history = [records[step] for step in range(1, steps + 1) if step in records]
         if len(history) < steps:
             logger.warning("%s lacks %d of the %d steps so far.", self._metrics, steps - len(history), steps)
@@ -147,7 +150,7 @@ class Folder:
             if files.is_present(self._metrics) and self._metrics.read_bytes() == text.encode():
                 return
             staying = set(text.encode().splitlines())
-            dropped = [line for line in self._lines() if line not in staying]
+            dropped = [line for line in _lines(self._metrics) if line not in staying]
             if dropped and keep_whole:
                 kept = self._results.keep([self._metrics, self._settings])
                 logger.warning("The run goes back to an earlier step. Its metrics so far are kept in %s.", kept)
@@ -161,21 +164,34 @@ class Folder:
             with self._writing(), self._metrics.open("a", encoding="utf-8") as file:
                 file.write(_line(record))
 
+    def amend(self, logged: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        """Put `record` in the place of the last line, `logged`, which no checkpoint relies on yet."""
+        if not self._group.leads:
+            return
+        with self._writing(), self._metrics.open("rb+") as file:
+            old = _line(logged).encode()
+            file.seek(max(file.seek(0, os.SEEK_END) - len(old), 0))
+            if file.read() == old:
+                file.seek(-len(old), os.SEEK_END)
+            file.write(_line(record).encode())
+            file.truncate()
+
     def flush(self) -> None:
         """Make the log durable, before a checkpoint that relies on it is."""
         if self._group.leads:
             with self._writing(), self._metrics.open("a") as file:
                 os.fsync(file.fileno())
 
-    def export(self, adapter: Any, settings: Mapping[str, Any], trained: int, step: int, ended: bool) -> None:
-        """Export the adapter of step `trained`, for a run that has come to `step`."""
+    def export(self, adapter: Any, run: Run, trained: int, ended: bool) -> None:
+        """Export the adapter of step `trained`."""
         if not self._group.leads:
             return
         # A card gets published, so it names no folders of this machine.
+        settings = run.settings
         train = {name: value for name, value in settings["train"].items() if name != "out"}
         card = {"objective": settings["objective"], "trained_steps": trained, **train, "versions": settings["versions"]}
         with self._writing():
-            self._results.export(adapter, card, step, ended=ended)
+            self._results.export(adapter, card, run.step, ended=ended, best_step=run.best_step)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -194,6 +210,30 @@ class Folder:
         """A checkpoint's metadata, beside its progress."""
         position = dict(zip(("epoch", "update"), divmod(step, steps_per_epoch), strict=True))
         return {"position": position, "plan": dataclasses.asdict(plan), "fingerprints": self.identity}
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    settings = files.read_json(run / "settings.json") if (run / "settings.json").is_file() else {}
+    if settings.get("format") != _FORMAT or not {"train", "model", "lora"} <= settings.keys():
+        raise InputError(f"{run} is not a run's folder: it has no settings.json that train wrote. Give the run's out.")
+    if settings.get("version") != _VERSION:
+        raise InputError(f"{run} has version {settings.get('version')!r}, not {_VERSION}. Upgrade jaxlora.")
+    return settings
+
+
+def read_records(metrics: Path) -> dict[int, dict[str, Any]]:
+    """The lines of a metrics.jsonl, by step."""
+    records = {}
+    for line in _lines(metrics):
+        with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # A kill can tear the last one.
+            record = {name: math.nan if value is None else value for name, value in json.loads(line).items()}
+            records[int(record["step"])] = record
+    return records
+
+
+def _lines(path: Path) -> list[bytes]:
+    with files.reading(path):
+        return path.read_bytes().splitlines() if files.is_present(path) else []
 
 
 def _line(record: Mapping[str, Any]) -> str:

@@ -19,9 +19,10 @@ from jaxlora.errors import InputError, TrainingError
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
-from jaxlora.runs.run import Run, curve
+from jaxlora.runs.plots import curve
+from jaxlora.runs.run import Run
 
-Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history.
+Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history, and then what callbacks add to it.
 
 _RECENT = 20  # Speeds are medians over this many steps, since any one of them may have compiled.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 250, 72, 628, 62, 226
@@ -71,6 +72,7 @@ def _bar(run: Run) -> Iterator[Watcher]:
             nonlocal validation
             if "eval_loss" in record:
                 validation = f", validation {record['eval_loss']:.4f}"
+                validation += "".join(f", {x} {record[f'eval_{x}']:.3g}" for x in run.settings.get("metrics", ()))
             bar.set_postfix_str(_status(run) + validation, refresh=False)
             bar.update(record["step"] - bar.n)
 
@@ -88,19 +90,28 @@ def _picture(run: Run) -> Iterator[Watcher]:
 
     handle = display(bundle("compiling"), raw=True, display_id=True)
     drawn, latest = 0.0, "no new steps"
+    ends: dict[int, float] = {}
 
     def show(record: dict[str, Any]) -> None:
         nonlocal drawn, latest
         latest = _status(run)
+        ends[record["step"]] = time.monotonic()
         if time.monotonic() - drawn > 1:
-            left = float(np.median([each["seconds"] for each in run.history[-_RECENT:]])) * (run.steps - run.step)
-            handle.update(bundle(f"{latest}, {tqdm.format_interval(left)} left"), raw=True)
+            left = tqdm.format_interval(seconds_left(run, list(ends.values())))
+            handle.update(bundle(f"{latest}, {left} left"), raw=True)
             drawn = time.monotonic()
 
     try:
         yield show
     finally:
         handle.update(bundle(latest), raw=True)
+
+
+def seconds_left(run: Run, ends: list[float]) -> float:
+    """From the usual update, and the time that evaluating and saving have taken. `ends` are when the last steps did."""
+    seconds = [record["seconds"] for record in run.history]
+    between = (ends[-1] - ends[0] - sum(seconds[len(seconds) - len(ends) + 1 :])) / max(len(ends) - 1, 1)
+    return (float(np.median(seconds[-_RECENT:])) + max(between, 0)) * (run.steps - run.step)
 
 
 def _draw(run: Run, caption: str) -> str:

@@ -15,9 +15,10 @@ from jaxlora import files, store
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter, save_adapter
 from jaxlora.lora.card import CARD_FILE
+from jaxlora.lora.chat_format import FORMAT_FILES
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 
-_PLAIN_WEIGHTS = "weights.safetensors"  # For an adapter that is the user's own pytree.
+PLAIN_WEIGHTS = "weights.safetensors"  # For an adapter that is the user's own pytree.
 
 logger = logging.getLogger("jaxlora")
 
@@ -28,6 +29,7 @@ class Export(NamedTuple):
     step: int
     ended: bool  # Whether the run had finished or stopped early.
     sha256: dict[str, str]  # Of each file but the card, which looks after its own edits.
+    best_step: int | None = None
 
 
 class Results:
@@ -43,7 +45,7 @@ class Results:
 
     def may_be_after(self, step: int) -> bool:
         """Whether OUT/adapter may come from a later step than `step`."""
-        last = self._last_export()
+        last = self.last_export()
         return self.exported() and (last is None or last.step > step)
 
     def keep(self, paths: Iterable[Path]) -> Path:
@@ -64,13 +66,13 @@ class Results:
             os.fsync(file.fileno())
         return path
 
-    def export(self, adapter: Any, card: Mapping[str, Any], step: int, *, ended: bool) -> None:
+    def export(self, adapter: Any, card: Mapping[str, Any], step: int, *, ended: bool, best_step: int | None) -> None:
         """Write OUT/adapter for a run that has come to `step`, unless it holds this adapter or a later one."""
         is_peft = isinstance(adapter, Adapter)
         tensors = adapter.tensors() if is_peft else store.flatten(adapter)
-        names = (WEIGHTS_FILE, CONFIG_FILE, CARD_FILE) if is_peft else (_PLAIN_WEIGHTS,)
+        names = (WEIGHTS_FILE, CONFIG_FILE, CARD_FILE) if is_peft else (PLAIN_WEIGHTS,)
         paths = [self._adapter / name for name in names]
-        last, present = self._last_export(), list(map(files.is_present, paths))
+        last, present = self.last_export(), list(map(files.is_present, paths))
         if all(present) and (last is None or last.step == step) and _holds(paths[0], tensors):
             return
         if present[0]:
@@ -81,15 +83,15 @@ class Results:
                 )
                 return
             if ours is None or ours.step > step or (ours.ended and not ended):
-                kept = self.keep(paths) / self._adapter.name
+                kept = self.keep([*paths, *(self._adapter / name for name in FORMAT_FILES)]) / self._adapter.name
                 logger.warning("The adapter that was in %s is kept in %s.", self._adapter, kept)
         if is_peft:
             save_adapter(adapter, self._adapter, settings=card)
         else:
             files.write_tensors(paths[0], tensors, {})
-        files.write_json(self._note, Export(step, ended, _checksums(paths))._asdict())
+        files.write_json(self._note, Export(step, ended, _checksums(paths), best_step)._asdict())
 
-    def _last_export(self) -> Export | None:
+    def last_export(self) -> Export | None:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             last = Export(**json.loads(self._note.read_bytes()))
             return last if isinstance(last.step, int) else None

@@ -1,33 +1,93 @@
 """What `train` returns, and what callbacks are given along the way."""
 
+import numbers
+import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxlora.display import Summarised
-from jaxlora.errors import InputError, suggest
+from jaxlora.errors import InputError
+from jaxlora.runs.checkpoints import kept_steps
+from jaxlora.runs.plots import curve, draw
 
 
 class Run(Summarised):
     """A training run.
 
     `history` has a flat dict for each update, ready for `pandas.DataFrame`. `status` is "running", "finished",
-    "stopped early", "stopped" (by a callback), "interrupted" or "failed". `settings` is what settings.json records.
+    "stopped early", "stopped" (by a callback), "interrupted" or "failed", or from `load_run` "unfinished".
+    `settings` is what settings.json records.
     """
 
-    def __init__(self, steps: int, settings: dict[str, Any], adapter: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        steps: int,
+        settings: dict[str, Any],
+        adapter: Callable[[], Any],
+        folder: Path | None,
+        saved_adapter: Callable[[int], Any],
+    ) -> None:
         self.history: list[dict[str, Any]] = []
         self.settings = settings
         self.status = "running"
         self.step = 0
         self.steps = steps
         self.best_step: int | None = None
-        self._adapter = adapter
+        self.folder = folder
+        self._adapter, self._saved_adapter = adapter, saved_adapter
+        self._logged: dict[str, float] | None = None  # What the callbacks that are being called have logged.
         self._stopping = False
 
     @property
     def adapter(self) -> Any:
-        """The adapter so far. When a run with `patience` has ended, the one with the best validation loss."""
+        """The adapter so far. When a run with `patience` or `best_metric` has ended, the best one."""
         return self._adapter()
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """The steps whose checkpoints are kept."""
+        return kept_steps(self.folder / "checkpoints") if self.folder else []
+
+    def adapter_at(self, step: int) -> Any:
+        """Read the adapter of a kept checkpoint.
+
+        Args:
+            step: One of `checkpoints`.
+
+        Returns:
+            The adapter as it was after that step.
+
+        Example:
+            >>> best = run.adapter_at(run.best_step)
+        """
+        if self.folder is None:
+            raise InputError("This run has no folder, and so no checkpoints. Set out in its TrainConfig.")
+        return self._saved_adapter(step)
+
+    def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
+        """From a callback: add figures to this step's line of the history and of metrics.jsonl.
+
+        Args:
+            metrics: Numbers by name. `best_metric` can name any of them.
+            **named: The same, as keywords.
+
+        Example:
+            >>> jl.train(model, adapter, data, callbacks=[lambda run: run.log(bleu=measure(run.adapter))])
+        """
+        if self._logged is None:
+            raise InputError("run.log adds to the step that has just been made, so call it from a callback.")
+        if not isinstance(metrics, Mapping | None):
+            raise InputError("run.log takes numbers by name, as in run.log(bleu=0.4) or run.log({'bleu': 0.4}).")
+        for name, given in {**(metrics or {}), **named}.items():
+            if not isinstance(name, str) or not re.fullmatch(r"[\w./@ -]+", name):
+                raise InputError(f"A logged metric has the name {name!r}; use letters, digits, spaces and _ . / @ -.")
+            if name in self.history[-1].keys() - self._logged.keys() or name == "eval_loss":
+                raise InputError(f"The history already has a column {name!r}. Log the metric under another name.")
+            value = given.item() if getattr(given, "shape", None) == () else given
+            if not isinstance(value, numbers.Real):
+                raise InputError(f"The logged metric {name!r} is {given!r:.60}; it must be one number.")
+            self._logged[name] = self.history[-1][name] = float(value)
 
     def stop(self) -> None:
         """From a callback: save and end the run after this update.
@@ -37,12 +97,13 @@ class Run(Summarised):
         """
         self._stopping = True
 
-    def plot(self, metric: str = "loss", *, ax: Any = None) -> Any:
+    def plot(self, metric: str = "loss", *, ax: Any = None, label: str | None = None) -> Any:
         """Draw a column of the history against the step, with its validation values. It needs matplotlib.
 
         Args:
             metric: The column's name, such as "loss" or "grad_norm".
             ax: The matplotlib axes to draw on. The default is a new figure.
+            label: The run's name in the legend, for axes that show several. `plot_runs` draws several at once.
 
         Returns:
             The matplotlib axes.
@@ -50,34 +111,14 @@ class Run(Summarised):
         Example:
             >>> run.plot("loss")
         """
-        try:
-            from matplotlib import pyplot, ticker
-        except ImportError as error:
-            raise InputError("Plotting needs matplotlib: pip install matplotlib.") from error
-        curves = {"training": curve(self.history, metric), "validation": curve(self.history, f"eval_{metric}")}
-        if not any(curves.values()):
-            known = {name for record in self.history for name in record}
-            raise InputError(f"The history has no {metric!r}.{suggest(metric, known)}")
-        ax = ax or pyplot.subplots(figsize=(6, 3.2), layout="constrained")[1]
-        for label, points in curves.items():
-            if points:
-                marker = "o" if label == "validation" or len(points) == 1 else None
-                ax.plot(*zip(*points, strict=True), label=label, marker=marker)
-        ax.set(xlabel="step", ylabel=metric.replace("$", r"\$"))
-        ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-        if curves["validation"]:
-            ax.legend()
-        return ax
+        return draw({None if label is None else str(label): self.history}, metric, ax)
 
     def _summary(self) -> Mapping[str, object]:
         facts: dict[str, object] = {"status": self.status, "step": f"{self.step} of {self.steps}"}
-        for name in ("loss", "eval_loss", "eval_accuracy"):
+        measured = [f"eval_{name}" for name in self.settings.get("metrics", ())]
+        for name in ("loss", "eval_loss", "eval_accuracy", *measured):
             if points := curve(self.history, name):
                 facts[name] = f"{points[0][1]:.4g} to {points[-1][1]:.4g}" if points[1:] else f"{points[0][1]:.4g}"
         skipped = self.history[-1].get("skipped") if self.history else None
         others = {"skipped": skipped or None, "best step": self.best_step, "out": self.settings["train"]["out"]}
         return facts | {name: value for name, value in others.items() if value is not None}
-
-
-def curve(history: list[dict[str, Any]], name: str) -> list[tuple[int, float]]:
-    return [(record["step"], record[name]) for record in history if name in record]

@@ -1,6 +1,8 @@
 """Training: the pure step, the host loop around it, checkpoints and reporting."""
 
+from jaxlora.runs.compare import plot_runs
 from jaxlora.runs.run import Run
+from jaxlora.runs.saved import load_run
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.evaluation import evaluate
 from jaxlora.training.launch import train
@@ -17,8 +19,10 @@ __all__ = [
     "Trial",
     "evaluate",
     "init_state",
+    "load_run",
     "load_state",
     "plan",
+    "plot_runs",
     "save_state",
     "sweep",
     "train",

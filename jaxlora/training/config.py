@@ -32,7 +32,13 @@ class TrainConfig:
         max_skipped: An update that is not finite is skipped. This many in a row fail the run.
         eval_every: The steps between evaluations of `eval_data`. None evaluates after each epoch.
         patience: Stop after this many evaluations without improvement. The result is then the best adapter.
-        min_delta: How much an evaluation must beat the best loss by to count as an improvement.
+        min_delta: How much an evaluation must beat the best by to count as an improvement.
+        best_metric: The figure that chooses the best step, in place of the validation loss: one of `metrics`, one of
+            the objective's, or one that a callback logs. The result is then the best adapter.
+        greater_is_better: Whether more of `best_metric` is better. By default it is, unless its name ends in "loss".
+        eval_max_new_tokens: The most tokens in an answer for `metrics`. None is twice the longest reference answer.
+        eval_temperature: The temperature of those answers. 0 is greedy.
+        eval_samples: Answer only this many examples of each validation set, the same ones each time. None answers all.
         out: The folder for the adapter, checkpoints and metrics, from which the run can resume. None writes nothing.
         save_every: The steps between checkpoints. None saves every five minutes.
         keep: How many checkpoints to keep besides the best.
@@ -48,6 +54,7 @@ class TrainConfig:
         tensorboard: Write TensorBoard event files in the folder "tensorboard" inside `out`.
         hang_timeout: End the run after this many seconds without a sign of life. None means 30 minutes, or no limit
             for a single process on a CPU.
+        raise_on_interrupt: After a Ctrl-C, save and then raise KeyboardInterrupt, so that a loop over runs stops too.
 
     Example:
         >>> config = jl.TrainConfig(epochs=3, learning_rate=1e-4, schedule="cosine", warmup=0.05, out="runs/a")
@@ -87,14 +94,26 @@ class TrainConfig:
     progress: bool = True
     tensorboard: bool = False
     hang_timeout: float | None = None  # Seconds without a sign of life that end the run. None: automatic.
+    raise_on_interrupt: bool = False
+
+    best_metric: str | None = None  # None: the validation loss.
+    greater_is_better: bool | None = None
+    eval_max_new_tokens: int | None = None
+    eval_temperature: float = 0.0
+    eval_samples: int | None = None
 
     def __post_init__(self) -> None:
         self._check_numbers()
         check_choice("schedule", self.schedule, ["constant", "cosine", "linear"])
         check_choice("all_reduce", self.all_reduce, ["xla", "ring"])
         check_choice("remat", self.remat, [None, "none", "matmuls", "full"])
-        for name in ("shuffle", "reproducible", "progress", "tensorboard"):
+        for name in ("shuffle", "reproducible", "progress", "tensorboard", "raise_on_interrupt"):
             check_choice(name, getattr(self, name), [True, False])
+        check_choice("greater_is_better", self.greater_is_better, [None, True, False])
+        if self.best_metric is not None and not (isinstance(self.best_metric, str) and self.best_metric):
+            raise InputError(f"best_metric is {self.best_metric!r}; give a metric's name, such as 'exact_match'.")
+        if self.greater_is_better is not None and self.best_metric is None:
+            raise InputError("greater_is_better says how to read best_metric; set that too, or leave it out.")
         if self.epochs is not None and self.steps is not None:
             raise InputError("Both epochs and steps are set; give one of them.")
         if self.out is not None and not (isinstance(self.out, str | os.PathLike) and os.fspath(self.out)):
@@ -110,16 +129,22 @@ class TrainConfig:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
 
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the run's result is its best adapter, and not its last."""
+        return bool(self.patience or self.best_metric)
+
     def _check_numbers(self) -> None:
         for name in ("batch_size", "max_skipped", "keep"):
             check_number(name, getattr(self, name), whole=True, least=1)
-        for name in ("steps", "eval_every", "patience", "save_every", "row_length", "rows_per_device"):
+        counts = ("steps", "eval_every", "patience", "save_every", "row_length", "rows_per_device")
+        for name in (*counts, "eval_max_new_tokens", "eval_samples"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), whole=True, least=1)
         for name in ("steps", "warmup", "row_length", "rows_per_device"):
             if isinstance(value := _plain(getattr(self, name)), int | float) and value > INT32_MAX:
                 raise InputError(f"{name} is {value}; it must be at most {INT32_MAX:,}.")
-        for name in ("learning_rate", "weight_decay", "min_delta"):
+        for name in ("learning_rate", "weight_decay", "min_delta", "eval_temperature"):
             check_number(name, getattr(self, name), least=0)
         for name in ("epsilon", "lr_ratio"):
             check_number(name, getattr(self, name), above=0)

@@ -18,6 +18,7 @@ from jaxlora.parallel.group import Devices
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.executor import Executor
 from jaxlora.training.task import Plan, Task, checked, choose_plan, devices_for, make_loader
+from jaxlora.training.task_metrics import Metrics, TaskMetrics, read_metrics
 
 _ARRAY_EXAMPLES = 64  # At a time, over all devices.
 
@@ -32,8 +33,13 @@ def evaluate(
     devices: Devices = None,
     row_length: int | None = None,
     progress: bool = False,
+    metrics: Metrics = (),
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    samples: int | None = None,
+    seed: int = 0,
 ) -> dict[str, Any]:
-    """Measure the loss over a data set, as `train` does for its validation data. Every example counts once.
+    """Measure the loss and any metrics over a data set, as `train` does for its validation data.
 
     Args:
         model, data, objective: As for `train`.
@@ -42,19 +48,28 @@ def evaluate(
         devices: How many devices to use, or which. By default, all.
         row_length: Slots in a packed row. It changes speed and memory only.
         progress: Show a progress bar.
+        metrics: What to measure on generated answers, as for `train`.
+        max_new_tokens: The most tokens in such an answer. By default, twice the longest reference answer.
+        temperature, seed: As for `generate`.
+        samples: Answer only this many of the examples. The loss is over all of them either way.
 
     Returns:
-        A dict with `loss`, the objective's metrics, and the numbers of `examples` and `labels`.
+        A dict with `loss`, the objective's metrics, `metrics`, and the numbers of `examples` and `labels`.
 
     Example:
-        >>> jl.evaluate(model, held_out, adapter=run.adapter)["loss"]
+        >>> jl.evaluate(model, held_out, adapter=run.adapter, metrics=["exact_match", "stop_rate"])
     """
     task = checked(model, adapter, objective, data)
     if reference is not None:
         if not task.objective.needs_reference:
             raise InputError("This objective uses no reference policy; leave reference out.")
         checked(model, reference, objective, data)
-    config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length, devices=devices)
+    config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length, devices=devices, seed=seed)
+    answering = TaskMetrics(read_metrics(metrics), data, max_new_tokens, temperature, samples, seed)
+    if answering.functions:
+        answering.check(model, adapter)
+    elif (max_new_tokens, temperature, samples) != (None, 0, None):
+        raise InputError("The settings for generating answers have no effect without metrics (--metric). Add one.")
     group = devices_for(model, config)
     plan, table = choose_plan(task, config, group), reference_tables(task).get("data")
     with (
@@ -62,7 +77,14 @@ def evaluate(
         tqdm(total=len(task.data), unit=" examples", disable=not progress, leave=False) as bar,
     ):
         executor = Executor(group, model, task.objective, reference)
-        return _one_pass(executor, group.replicate(adapter), task.data, config, plan, table, bar.update)
+        found = _one_pass(executor, group.replicate(adapter), task.data, config, plan, table, bar.update)
+    return _joined(found, answering.measure(model, adapter)) if answering.functions else found
+
+
+def _joined(found: dict[str, Any], measured: dict[str, float]) -> dict[str, Any]:
+    if both := sorted(found.keys() & measured.keys()):
+        raise InputError(f"The objective already reports {both[0]!r}. Give your metric another name.")
+    return found | measured
 
 
 def reference_tables(task: Task) -> dict[str, np.ndarray]:
@@ -78,13 +100,23 @@ def _table_name(eval_set: str) -> str:
 
 
 def validate(
-    executor: Executor, adapter: Any, task: Task, config: TrainConfig, plan: Plan, tables: Mapping[str, np.ndarray]
+    executor: Executor,
+    adapter: Any,
+    task: Task,
+    config: TrainConfig,
+    plan: Plan,
+    tables: Mapping[str, np.ndarray],
+    beat: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     """The loss and metrics as means over the validation sets, and each named set's own as NAME_loss and so on."""
     found = {
         name: _one_pass(executor, adapter, source, config, plan, tables.get(_table_name(name)))
         for name, source in task.eval_sets.items()
     }
+    for name, answering in task.metrics.items():
+        with jax.default_device(executor.group.local[0]):
+            own = jax.device_put(executor.group.fetch(adapter))
+            found[name] = _joined(found[name], answering.measure(task.model, own, beat))
     keys = [key for key in next(iter(found.values())) if key not in ("examples", "labels")]
     results = {key: sum(each[key] for each in found.values()) / len(found) for key in keys}
     for name, key in itertools.product(filter(None, found), keys):

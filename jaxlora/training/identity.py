@@ -10,21 +10,28 @@ from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.training.best import Criterion
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.task import Task
 
 # What may change when a run is resumed. Under `reproducible`, the plan may not, and is checked by itself.
 _FREE = {"epochs", "steps", "max_skipped", "out", "save_every", "keep", "progress", "tensorboard"}
-_FREE |= {"devices", "all_reduce", "remat", "row_length", "rows_per_device", "hang_timeout"}
+_FREE |= {"devices", "all_reduce", "remat", "row_length", "rows_per_device", "hang_timeout", "raise_on_interrupt"}
+# What may change in a branch as well: the optimiser's settings, and how the best step is chosen.
+_STEPPING = {"learning_rate", "schedule", "warmup", "weight_decay", "betas", "epsilon", "lr_ratio", "max_grad_norm"}
+_JUDGING = {"eval_every", "patience", "min_delta", "best_metric", "greater_is_better"}
+_JUDGING |= {"eval_max_new_tokens", "eval_temperature", "eval_samples"}
 
 
-def describe(task: Task, config: TrainConfig, notes: Mapping[str, Any] | None) -> dict[str, Any]:
+def describe(task: Task, config: TrainConfig, steps: int, notes: Mapping[str, Any] | None) -> dict[str, Any]:
     """The settings of a run, as JSON values."""
     settings = {
         "model": task.model.name if isinstance(task.model, Model) else None,
         "objective": fingerprint.described(task.objective.given),
         "lora": task.adapter.config.to_dict() if isinstance(task.adapter, Adapter) else None,
         "train": config.to_dict(),
+        "steps": steps,
+        "metrics": list(task.metric_functions),
         "notes": notes or {},
         "versions": fingerprint.versions(),
     }
@@ -37,6 +44,8 @@ def describe(task: Task, config: TrainConfig, notes: Mapping[str, Any] | None) -
 def fingerprints(task: Task, config: TrainConfig, optimizer: Any) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
     sets = [f"{name}={data.fingerprint}".removeprefix("=") for name, data in sorted(task.eval_sets.items())]
+    column = Criterion.of(config).column
+    judges = [function for name, function in task.metric_functions.items() if column.endswith(f"_{name}")]
     return {
         "base_model": task.model.fingerprint if isinstance(task.model, Model) else store.hash_tree(task.model),
         "starting_adapter": store.hash_tree(task.adapter),
@@ -44,4 +53,20 @@ def fingerprints(task: Task, config: TrainConfig, optimizer: Any) -> dict[str, A
         "evaluation_data": " ".join(sets) or None,
         **checkpoints.recipe(task.adapter, task.objective.given, optimizer),
         "config": {name: value for name, value in config.to_dict().items() if name not in _FREE},
+        **({"metric_function": fingerprint.of_code(judges[0])} if judges else {}),
     }
+
+
+def as_saved(found: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's fingerprints. A run from before there was a best_metric went by its loss."""
+    return {**found, "config": {"best_metric": None, **found["config"]}}
+
+
+def for_branching(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of a run's fingerprints that a branch must share, and those that it must share to keep the best step."""
+    judging = {name: saved[name] for name in ("evaluation_data", "metric_function") if name in saved}
+    fixed = {name: value for name, value in saved.items() if name not in judging}
+    if saved["optimizer"]:  # A user's own holds its learning rate. Restoring its state checks the rest.
+        del fixed["optimizer"]
+    fixed["config"] = {name: value for name, value in saved["config"].items() if name not in _STEPPING | _JUDGING}
+    return fixed, judging | {"config": {name: value for name, value in saved["config"].items() if name in _JUDGING}}

@@ -1,7 +1,6 @@
 """`train`: checking the inputs, starting or resuming a run, and ending it well whatever happens."""
 
 import contextlib
-import dataclasses
 import logging
 import signal
 from collections.abc import Callable, Mapping, Sequence
@@ -14,21 +13,34 @@ import optax
 from jaxlora import files
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, JaxloraError
+from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.parallel import health, use_deterministic_kernels
 from jaxlora.parallel.group import Group
-from jaxlora.runs import checkpoints, failures, report
+from jaxlora.runs import failures, report
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.runs.signals import StopRequest
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.evaluation import reference_tables
+from jaxlora.training.formats import run_format
 from jaxlora.training.identity import describe, fingerprints
-from jaxlora.training.loop import Loop, Setup
-from jaxlora.training.memory import fit_plan
+from jaxlora.training.loop import Loop
 from jaxlora.training.optimizer import make_optimizer
+from jaxlora.training.resuming import fitted, opened
+from jaxlora.training.setup import Setup
 from jaxlora.training.step import Learner, UpdateRule
-from jaxlora.training.task import Plan, Task, checked, checked_objective, choose_plan, devices_for, prepared
+from jaxlora.training.task import (
+    Task,
+    checked,
+    checked_objective,
+    choose_plan,
+    devices_for,
+    prepared,
+    with_metrics,
+)
+from jaxlora.training.task_metrics import Metrics
+from jaxlora.training.tokens import with_token_rows
 
 logger = logging.getLogger("jaxlora")
 
@@ -44,6 +56,8 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     callbacks: Sequence[Callable[[Run], object]] = (),
     notes: Mapping[str, Any] | None = None,
+    metrics: Metrics = (),
+    branch_from: files.PathLike | None = None,
 ) -> Run:
     """Train a copy of `adapter`. With `config.out` set, the same call resumes from the newest checkpoint.
 
@@ -55,8 +69,13 @@ def train(
         objective: "sft", "dpo", "reward", an object from `jaxlora.objectives`, or your own function.
         eval_data: Validation data like `data`, or a dict of such data sets by name.
         optimizer: An optax transformation in place of AdamW.
-        callbacks: Functions that are given the run after each update.
+        callbacks: Functions that are given the run after each update. They can `log` figures and `stop` it.
         notes: JSON values to record with the settings.
+        metrics: What to measure on answers generated for `eval_data`: "exact_match", "stop_rate", or a function that
+            takes any of `prompts`, `completions`, `references` and `finish_reasons`, and returns a number for each
+            answer or one for all. Give a list, or a dict by name.
+        branch_from: Another run's folder, or one of its checkpoints. This run goes on from there in its own `out`, with
+            that optimiser state, step and place in the data. The optimiser's settings and the evaluation may differ.
 
     Returns:
         The run, with its `adapter`, `history` and `status`.
@@ -66,16 +85,25 @@ def train(
     """
     config = checked_config(config)
     objective = checked_objective(objective)
-    task = checked(model, prepared(model, adapter, objective, config.seed), objective, data, eval_data)
+    given = prepared(model, adapter, objective, config.seed)
+    adapter = with_token_rows(model, given, data, [config.out, branch_from])
+    if adapter is not given:  # So that a new run from these settings adds the rows in the same way.
+        notes = {**(notes or {}), "trainable_token_indices": given.config.trainable_token_indices}
+    task = checked(model, adapter, objective, data, eval_data)
+    task = with_metrics(task, metrics, eval_data, config)
+    if branch_from is not None and not config.out:
+        raise InputError("branch_from needs a new folder for the branch; set out.")
     group = start_devices(task, config, callbacks)
     steps = total_steps(config, -(-len(task.data) // config.batch_size))
     rule = UpdateRule(make_optimizer(config, steps, task.adapter, optimizer))
-    return launch(task, config, group, rule, callbacks=callbacks, notes=notes)
+    chat_format = run_format(model, task.adapter, data)
+    return launch(task, config, group, rule, chat_format, callbacks=callbacks, notes=notes, branch_from=branch_from)
 
 
 def start_devices(task: Task, config: TrainConfig, callbacks: Any = ()) -> Group:
     """Check the options that go with a task, and find its devices."""
-    for name in ("eval_every", "patience"):
+    may_be_logged = config.best_metric not in (None, "loss", "eval_loss") and callbacks
+    for name in ("eval_every",) if may_be_logged else ("eval_every", "patience", "best_metric"):
         if getattr(config, name) and not task.eval_sets:
             raise InputError(f"{name} needs data to evaluate on; pass eval_data.")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
@@ -92,9 +120,11 @@ def launch(
     config: TrainConfig,
     group: Group,
     rule: UpdateRule,
+    chat_format: ChatFormat | None,
     *,
     callbacks: Sequence[Callable[[Run], object]],
     notes: Mapping[str, Any] | None,
+    branch_from: files.PathLike | None = None,
     must_match: Mapping[str, Any] | None = None,
     to_export: Callable[[Any, Run], Any] = lambda adapter, run: adapter,
 ) -> Run:
@@ -105,16 +135,16 @@ def launch(
         folder = Folder(config.out, config.keep, group, identity)
     with advising("making the optimiser's state", group.local[0], "use a smaller adapter", "quantise the model"):
         plan, start = choose_plan(task, config, group), Snapshot(Progress(), _first_learner(task.adapter, rule))
-    settings, references = describe(task, config, notes), reference_tables(task)
-    setup = Setup(task, config, group, plan, rule, settings, references, start, folder, to_export)
+    settings, references = describe(task, config, int(rule.optimizer.steps), notes), reference_tables(task)
+    setup = Setup(task, config, group, plan, rule, settings, references, start, folder, to_export, chat_format)
 
     with contextlib.ExitStack() as stack:
         history: list[dict[str, Any]] = []
         if folder is None:
-            setup = _fitted(setup, resumed=False)
+            setup = fitted(setup, resumed=False)
         else:
             stack.enter_context(folder.locked())
-            setup, history = _open(setup, folder)
+            setup, history = opened(setup, folder, branch_from)
         stop = stack.enter_context(StopRequest())
         loop = Loop(setup, history, callbacks, stop)
         if group.leads:
@@ -140,6 +170,10 @@ def launch(
         logger.warning("Interrupted at step %d of %d. %s", loop.run.step, setup.steps, advice)
     if loop.terminated or stop.signal == signal.SIGTERM:  # It may have come during the last save.
         stop.terminate()
+    if config.raise_on_interrupt and (loop.run.status == "interrupted" or stop.signal == signal.SIGINT):
+        interrupt = KeyboardInterrupt()
+        interrupt.run = loop.run  # type: ignore[attr-defined]
+        raise interrupt
     return loop.run
 
 
@@ -151,50 +185,3 @@ def _first_learner(adapter: Any, rule: UpdateRule) -> Learner:
         return host if host.reshape(-1).view(np.uint8).any() else np.broadcast_to(np.zeros((), host.dtype), host.shape)
 
     return jax.tree.map(compact, jax.jit(type(rule).start)(rule, adapter))
-
-
-def _fitted(setup: Setup, *, resumed: bool) -> Setup:
-    """`setup` with a plan that fits in memory. Finding it compiles the step, so a finished run is left as it is."""
-    if setup.ended:
-        return setup
-    earlier, step = setup.plan if resumed else None, setup.start.progress.step
-    return dataclasses.replace(setup, plan=fit_plan(setup.task, setup.config, setup.group, earlier, step=step))
-
-
-def _open(setup: Setup, folder: Folder) -> tuple[Setup, list[dict[str, Any]]]:
-    """The setup and the history to go on from. Nothing in the folder changes until every check has passed."""
-    with setup.group.together(), files.reading(folder.path):
-        found, damaged = folder.checkpoints.newest()
-        if found is None:
-            folder.check_free(damaged, setup.steps)
-        else:
-            setup = _resumed(setup, folder, *found)
-        progress = setup.start.progress
-        history = folder.read_history(progress.step - (progress.unfinished is not None))
-    if not setup.group.agree(progress.step):
-        raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
-    setup = _fitted(setup, resumed=found is not None)
-    with setup.group.together():
-        folder.begin(setup.settings, history, damaged, ended=setup.ended)
-    if found is not None:
-        logger.info("Resuming from step %d in %s.", progress.step, folder.path)
-    elif damaged:
-        logger.warning("%s has no earlier checkpoint, so the run starts over.", folder.path)
-    return setup, history
-
-
-def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Setup:
-    folder.check_same(metadata["fingerprints"])
-    config, progress = setup.config, Progress(**metadata["progress"])
-    plan = choose_plan(setup.task, config, setup.group, Plan(**metadata["plan"]))
-    if config.reproducible:
-        folder.check_same({"plan": metadata["plan"]}, {"plan": dataclasses.asdict(plan)})
-    if progress.step > setup.steps:
-        raise InputError(
-            f"The run in {folder.path} is already at step {progress.step}, past the {setup.steps} asked for. "
-            "Ask for at least as many, or choose another out."
-        )
-    learner = checkpoints.section(arrays, "learner", setup.start.learner)
-    best = checkpoints.section(arrays, "best", learner.adapter if config.patience and progress.best_step else None)
-    references = jax.tree.map(lambda table: table.copy(), checkpoints.section(arrays, "reference", setup.references))
-    return dataclasses.replace(setup, plan=plan, references=references, start=Snapshot(progress, learner, best))

@@ -2,66 +2,42 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import math
 import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxlora.errors import StorageError, TrainingError
+from jaxlora.lora.chat_format import with_format
 from jaxlora.models.model import Model
 from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
 from jaxlora.runs import failures
-from jaxlora.runs.checkpoints import Snapshot
+from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.report import Watcher
 from jaxlora.runs.run import Run
+from jaxlora.runs.saved import adapter_in, shapes_of
 from jaxlora.runs.signals import StopRequest
 from jaxlora.runs.watchdog import Watchdog
-from jaxlora.training.config import TrainConfig
+from jaxlora.training.best import Criterion
 from jaxlora.training.evaluation import validate
 from jaxlora.training.executor import Executor, Outcome
-from jaxlora.training.step import Learner, UpdateRule
-from jaxlora.training.task import Plan, Task, make_loader, planned
+from jaxlora.training.setup import Setup
+from jaxlora.training.step import Learner
+from jaxlora.training.task import make_loader, planned
 
 _SAVE_SECONDS, _HANG_SECONDS = 300, 1800
 _LAST_FETCH_SECONDS = 5  # How long a device gets to hand over the state, once something has hung.
+# What an update's line of history has besides the objective's metrics.
+_COLUMNS = {"step", "epoch", "loss", "grad_norm", "skipped", "learning_rate", "examples", "seconds", "tokens", "labels"}
+_COLUMNS |= {"tokens_per_second", "sync_seconds", "sync_share", "recovery_seconds", "devices"}
 
 logger = logging.getLogger("jaxlora")
-
-
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """What is settled before the first update of a process."""
-
-    task: Task
-    config: TrainConfig
-    group: Group
-    plan: Plan
-    rule: UpdateRule
-    settings: dict[str, Any]
-    references: dict[str, np.ndarray]  # Filled as sequences are met.
-    start: Snapshot
-    folder: Folder | None
-    to_export: Callable[[Any, Run], Any]  # What goes to OUT/adapter, given the adapter that was trained.
-
-    @property
-    def steps(self) -> int:
-        return int(self.rule.optimizer.steps)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self.task.data) // self.config.batch_size)
-
-    @property
-    def ended(self) -> bool:
-        """Whether the run had nothing left to do when this process took it up."""
-        return self.start.progress.ending(self.steps, self.config.patience) is not None
 
 
 class Loop:
@@ -80,7 +56,10 @@ class Loop:
         self._callbacks, self._stop = callbacks, stop
         self._safe = setup.start  # The last state that reached the host.
         self._progress, self._best = setup.start.progress, setup.start.best
-        self._saved = self._progress if self._progress.step else None
+        self._criterion = Criterion.of(setup.config)
+        self._is_logged: bool | None = None  # Whether the criterion is left to callbacks. The first update shows.
+        self._has_logged = False
+        self._saved = self._progress if self._progress.step and setup.is_saved else None
         self._saved_at = time.monotonic()
         self._learner: Learner | None = None  # On the devices.
         self._failed_at: float | None = None
@@ -89,12 +68,17 @@ class Loop:
         can_hang = self.group.spans_processes or self.group.local[0].platform != "cpu"
         self._hang_seconds = self.config.hang_timeout or (_HANG_SECONDS if can_hang else None)
         self._watchdog = Watchdog(self._hang_seconds, stop, self._hang)
-        self.run = Run(setup.steps, setup.settings, lambda: self._deliver(self._fetch().learner.adapter))
+        out = self.folder.path if self.folder else None
+        saved = functools.partial(adapter_in, out, setup.settings, shapes_of(setup.task.model) if out else None)
+        self.run = Run(setup.steps, setup.settings, lambda: self._deliver(self._fetch().learner.adapter), out, saved)
         self.run.history, self.run.step, self.run.best_step = history, self._progress.step, self._progress.best_step
 
     def complete(self) -> None:
         """Train to the end or to a stop, save, and leave `run` holding nothing but its results."""
         try:
+            if not self.setup.is_saved:
+                with self._watchdog.watching():
+                    self._save()
             self.run.status = self._train()
             if self._progress.skipped == self._progress.step:  # A checkpoint may hold such a run's last step.
                 self._check_divergence()
@@ -113,10 +97,11 @@ class Loop:
         ended = self._ending() is not None
         if ended and self.group.leads:
             failures.warn_if_little_was_learnt(self._progress, self.setup.task.adapter, adapter)
+            if self._is_logged and self.run.best_step is None:
+                logger.warning("No callback logged best_metric, %r, so no step is the best.", self._criterion.name)
         if self.folder is not None:
-            self.folder.export(
-                self.setup.to_export(adapter, self.run), self.setup.settings, step, self._progress.step, ended
-            )
+            exported = with_format(self.setup.to_export(adapter, self.run), self.setup.chat_format)
+            self.folder.export(exported, self.run, step, ended)
 
     def _train(self) -> str:
         while True:
@@ -156,11 +141,11 @@ class Loop:
                 with self._watchdog.watching():
                     if self._progress.unfinished is None:
                         self._update(executor, lambda: next(updates))
+                    unfinished = self._progress, self._best
                     record = self._finish_step(executor)
                 for watcher in self.watchers:
                     watcher(record)
-                for callback in self._callbacks:  # Unwatched here, though other processes wait for them under watch.
-                    callback(self.run)
+                self._call_back(record, unfinished)  # Unwatched here, though other processes wait under watch.
                 with self._watchdog.watching():
                     if ending := self._between_updates():
                         return ending
@@ -202,28 +187,67 @@ class Loop:
         """Evaluate if that is due, then log the step. Until the end of this, it can be done again."""
         progress, config, setup = self._progress, self.config, self.setup
         assert self._learner is not None and progress.unfinished is not None
-        record, best = dict(progress.unfinished), self._best
+        record, cost = dict(progress.unfinished), None
+        self._check_criterion(record)
         scheduled = progress.step % (config.eval_every or self.setup.steps_per_epoch) == 0
         if setup.task.eval_sets and (scheduled or progress.step == setup.steps):
-            found = validate(executor, self._learner.adapter, setup.task, config, setup.plan, setup.references)
+            adapter, beat = self._learner.adapter, self._watchdog.beat
+            found = validate(executor, adapter, setup.task, config, setup.plan, setup.references, beat)
             found["loss"] = setup.rule.validation_loss(found)
             record |= {f"eval_{name}": value for name, value in found.items()}
             # The extra evaluation at the end leaves no trace here, so a longer run could have gone the same way.
-            if scheduled and self._improves(found["loss"]):
-                progress = dataclasses.replace(progress, best_step=progress.step, best_loss=found["loss"], stale=0)
-                best = self.group.fetch(self._learner.adapter) if config.patience else None
-            elif scheduled:
-                progress = dataclasses.replace(progress, stale=progress.stale + 1)
+            cost = self._criterion.cost(record) if scheduled else None
+        judged, best = (progress, self._best) if cost is None else self._judged(cost)
         if self.folder is not None:
             self.folder.log(record)
         self.run.history.append(record)
-        self._progress, self._best = dataclasses.replace(progress, unfinished=None), best
-        self.run.step, self.run.best_step = progress.step, progress.best_step
+        self._progress, self._best = dataclasses.replace(judged, unfinished=None), best
+        self.run.step, self.run.best_step = judged.step, judged.best_step
         return record
 
-    def _improves(self, loss: float) -> bool:
-        best = self._progress.best_loss
-        return loss < (math.inf if best is None else best - self.config.min_delta)
+    def _check_criterion(self, record: dict[str, Any]) -> None:
+        """The objective's own metrics are known only once an update has been made."""
+        if self._is_logged is None:
+            task = self.setup.task
+            names = ["loss", *(name for name in record if name not in _COLUMNS), *task.metric_functions]
+            self._is_logged = bool(self.config.best_metric) and not self._criterion.is_among(names, task.eval_sets)
+            if self._is_logged and not self._callbacks:
+                self._diverged = True
+                raise self._criterion.unknown(names, task.eval_sets)
+
+    def _judged(self, cost: float | None) -> tuple[Progress, Any]:
+        """The progress and the best adapter, after a measurement of this step."""
+        progress = self._progress
+        improves = self._criterion.improves(cost, progress.best_loss)
+        if not (self.group.any(improves)[0] if self._is_logged else improves):
+            return dataclasses.replace(progress, stale=progress.stale + 1), self._best
+        best = self.group.fetch(self._learner.adapter) if self._learner and self.config.keeps_best else None
+        return dataclasses.replace(progress, best_step=progress.step, best_loss=cost, stale=0), best
+
+    def _call_back(self, record: dict[str, Any], unfinished: tuple[Progress, Any]) -> None:
+        """Call the callbacks, and add what they log to the step's line. `unfinished` is the state before that line."""
+        written = dict(record)
+        logged: dict[str, float] = {}
+        self.run._logged = logged
+        try:
+            for callback in self._callbacks:
+                callback(self.run)
+        except BaseException:
+            if self._has_logged or logged or self._is_logged:  # A resume calls them again, so no figure is lost.
+                self._progress, self._best = unfinished
+            raise
+        finally:
+            self.run._logged = None
+        if logged and self.folder is not None:
+            self.folder.amend(written, written | logged)
+        self._has_logged |= bool(logged)
+        cost = self._criterion.cost(logged, logged=True)
+        with self._watchdog.watching():
+            if self._is_logged and self.group.any(cost is not None)[0]:  # Perhaps only one process measures it.
+                self._progress, self._best = self._judged(cost)
+                self.run.best_step = self._progress.best_step
+        for watcher in self.watchers if logged else ():
+            watcher({"step": record["step"], **logged})
 
     def _between_updates(self) -> str | None:
         """Save if that is due, and say why the run ends here if it does."""
@@ -314,7 +338,7 @@ class Loop:
     def _result(self) -> tuple[Any, int]:
         """The adapter to hand over, and its step."""
         progress, last = self._safe.progress, self.run.history[-1] if self.run.history else {}
-        if self.run.status == "finished" and self._improves(last.get("eval_loss", math.nan)):
+        if self.run.status == "finished" and self._criterion.improves(self._criterion.cost(last), progress.best_loss):
             self.run.best_step = progress.step
         elif self._best is not None and progress.best_step and self.run.status in ("finished", "stopped early"):
             return self._best, progress.best_step
@@ -322,4 +346,5 @@ class Loop:
 
     def _deliver(self, adapter: Any) -> Any:
         # After a failure the default device may be the broken one.
-        return jax.device_put(adapter) if self.group == self.setup.group and self._failed_at is None else adapter
+        is_healthy = self.group == self.setup.group and self._failed_at is None
+        return with_format(jax.device_put(adapter) if is_healthy else adapter, self.setup.chat_format)

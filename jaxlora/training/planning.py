@@ -19,6 +19,7 @@ from jaxlora.kernels.gpu.cards import compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.config import checked_config as checked_lora
+from jaxlora.lora.sites import adaptable_sites
 from jaxlora.models.loading import outline_model
 from jaxlora.models.model import Model
 from jaxlora.objectives import Reward
@@ -28,6 +29,7 @@ from jaxlora.training import memory
 from jaxlora.training.config import TrainConfig, checked_config
 from jaxlora.training.occupancy import larger_batch_advice, occupancy, useful_slots
 from jaxlora.training.task import checked, checked_objective, devices_for, make_loader
+from jaxlora.training.tokens import config_with_rows
 
 _LONGEST, _MOST_DEVICES, _MOST_MADE_UP = 2**20, 1024, 4096
 
@@ -143,6 +145,8 @@ def _compile(
     if length is not None:
         count = min(group.size * math.ceil(useful_slots(group) / length), max(config.batch_size, _MOST_MADE_UP))
         data = _made_up(count, length, base.config.vocab_size, objective.kind)
+    if new_tokens := getattr(getattr(data, "tokenizer", None), "new_tokens", None):
+        lora = config_with_rows(lora, adaptable_sites(base, lora), list(new_tokens))
     task = checked(base, outline_adapter(base, lora), objective, data)
     if config.reproducible and base.mesh is not None:
         devices_for(base, config)

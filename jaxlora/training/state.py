@@ -11,12 +11,13 @@ import numpy as np
 import optax
 from flax import struct
 
-from jaxlora import store
+from jaxlora import checkpoint_files, store
 from jaxlora.batch import Array, Batch
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.files import PathLike
 from jaxlora.kernels.compiling import KernelJit
+from jaxlora.lora.adapter import vocabulary_of
 from jaxlora.models.decoder import check_tokens
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Loss
@@ -122,22 +123,22 @@ def train_step(
         raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
     if isinstance(model, Model):
         model = dataclasses.replace(model, remat=state.remat or model.remat)
-        batch = _checked_batch(model, state.objective, batch)
+        batch = _checked_batch(vocabulary_of(model, state.adapter), state.objective, batch)
     elif checked_objective(state.objective).kind is not None:
         raise InputError("The built-in objectives need a model from load_model; give init_state your own objective.")
     return _train_step(model, state, batch, update, axis_name)
 
 
-def _checked_batch(model: Model, objective: Any, batch: Any) -> Any:
+def _checked_batch(vocabulary: int, objective: Any, batch: Any) -> Any:
     kind = checked_objective(objective).kind
     if isinstance(batch, Batch):
-        check_tokens(model, batch.tokens)
+        check_tokens(vocabulary, batch.tokens)
         return batch
     if kind == "preference":
         raise InputError("This objective needs pairs; give it a Batch from jaxlora.batches.")
     if kind is None and isinstance(batch, Mapping | tuple):
         return batch
-    tokens = check_tokens(model, batch)
+    tokens = check_tokens(vocabulary, batch)
     if tokens.ndim not in (1, 2) or tokens.shape[-1] < 2:
         raise InputError(f"Token ids must have shape [B, T] with T at least 2, not {list(tokens.shape)}.")
     return _whole_rows(tokens)
@@ -208,7 +209,7 @@ def save_state(state: TrainState, folder: PathLike) -> None:
     if not isinstance(state, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(state).__name__}.")
     arrays = store.flatten({"learner": state.learner, "pending": state.pending, "start": state.reference})
-    store.save(folder, arrays, {"fingerprints": _fingerprints(state)}, kind=checkpoints.FORMAT["kind"], version=1)
+    store.save(folder, arrays, {"fingerprints": _fingerprints(state)}, kind=checkpoint_files.FORMAT["kind"], version=1)
 
 
 def load_state(folder: PathLike, like: TrainState) -> TrainState:
@@ -227,7 +228,7 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
     """
     if not isinstance(like, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(like).__name__}.")
-    arrays, metadata = checkpoints.read(folder)
+    arrays, metadata = checkpoint_files.read(folder)
     wanted = {"learner": like.learner, "pending": like.pending, "start": like.reference}
     saved = metadata["fingerprints"]
     if "progress" in metadata:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlora.errors import InputError, TrainingError
 from jaxlora.lora.adapter import Adapter, init_adapter
+from jaxlora.lora.chat_format import with_format
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.objectives.base import Objective
@@ -20,6 +21,7 @@ from jaxlora.training import memory, occupancy
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.evaluation import reference_tables, validate
 from jaxlora.training.executor import Executor
+from jaxlora.training.formats import run_format
 from jaxlora.training.launch import launch, start_devices
 from jaxlora.training.optimizer import make_optimizer
 from jaxlora.training.sweep_stack import EachTrial, EachTrialRule, stacked, unstacked
@@ -32,6 +34,7 @@ from jaxlora.training.task import (
     make_loader,
     prepared,
 )
+from jaxlora.training.tokens import with_token_rows
 
 
 def _side_by_side(task: Task, objective: EachTrial, count: int, config: TrainConfig, group: Group) -> Task:
@@ -102,7 +105,7 @@ def sweep(
         start = init_adapter(
             model, dataclasses.replace(lora, r=own["r"], lora_alpha=own["lora_alpha"]), seed=own["seed"]
         )
-        starts.append(prepared(model, start, objective, config.seed))
+        starts.append(with_token_rows(model, prepared(model, start, objective, config.seed), data))
     single = checked(model, starts[0], objective, data, eval_data)
     group = start_devices(single, config)
     optimizer = make_optimizer(config, total_steps(config, -(-len(single.data) // config.batch_size)), starts[0])
@@ -112,6 +115,7 @@ def sweep(
     task = _side_by_side(
         dataclasses.replace(single, adapter=stack, objective=each_trial), each_trial, len(starts), config, group
     )
+    chat_format = run_format(model, starts[0], data)
     divergence = _Divergence(len(starts), config.max_skipped)
 
     def ranked(run: Run) -> Sweep:
@@ -125,7 +129,8 @@ def sweep(
             metrics = {name.removeprefix(f"{k}/"): float(x) for name, x in found.items() if name.startswith(f"{k}/")}
             loss, losses = metrics.pop("loss"), [record[f"{k}/loss"] for record in run.history]
             failed = bool(diverged) or not math.isfinite(loss)
-            results.append(Trial(own, unstacked(stack, k, start), loss, metrics, failed, losses))
+            adapter = with_format(unstacked(stack, k, start), chat_format)
+            results.append(Trial(own, adapter, loss, metrics, failed, losses))
         return Sweep(sorted(results, key=lambda trial: math.inf if trial.diverged else trial.eval_loss), run)
 
     def best_so_far(stack: Adapter, run: Run) -> Adapter:
@@ -144,6 +149,7 @@ def sweep(
             config,
             group,
             rule,
+            chat_format,
             callbacks=[divergence],
             notes=recorded,
             must_match={"list_of_trials": recorded["trials"]},
@@ -163,6 +169,8 @@ def sweep(
 def _check_options(lora: LoraConfig, config: TrainConfig, objective: Objective, eval_data: Any) -> None:
     if eval_data is None:
         raise InputError("A sweep ranks its trials by validation loss; pass eval_data.")
+    if config.best_metric:
+        raise InputError("A sweep ranks its trials by validation loss; leave out best_metric.")
     if config.patience:
         raise InputError("A sweep's trials share their steps, so one cannot stop early; leave out patience.")
     if objective.needs_reference and not lora.init_lora_weights:

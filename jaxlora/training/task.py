@@ -1,6 +1,7 @@
 """What a run works on: checked inputs, and how their updates are cut up for the devices."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -14,14 +15,18 @@ from jaxlora.data import Dataset
 from jaxlora.data.arrays import ArraySource
 from jaxlora.data.source import Order, Source, TextSource, Updates
 from jaxlora.errors import InputError
+from jaxlora.inference.checks import can_share_prefixes
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import CustomObjective, Objective
 from jaxlora.objectives.named import resolve
 from jaxlora.parallel.group import Group
 from jaxlora.training.config import TrainConfig
+from jaxlora.training.task_metrics import Metric, Metrics, TaskMetrics, read_metrics
 
 PLAN_SETTINGS = ("remat", "row_length", "rows_per_device")  # What a TrainConfig may fix of a plan.
+
+logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,11 @@ class Task:
     data: Source
     eval_sets: Mapping[str, Source] = dataclasses.field(default_factory=dict)  # By name. A lone set has the name "".
     reference: Any = None  # The adapter of the reference policy.
+    metrics: Mapping[str, TaskMetrics] = dataclasses.field(default_factory=dict)  # For each validation set, or none.
+
+    @property
+    def metric_functions(self) -> Mapping[str, Metric]:
+        return next((each.functions for each in self.metrics.values()), {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +69,30 @@ def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any 
 
     def source(given: Any, name: str) -> Source:
         objective.check(model, adapter, given)
-        return TextSource(given) if isinstance(given, Dataset) else ArraySource.of(given, name)
+        if not isinstance(given, Dataset):
+            return ArraySource.of(given, name)
+        if not (shares := can_share_prefixes(model, given)):
+            logger.info("Examples in %s share no prefixes, because some are long enough for long RoPE.", name)
+        return TextSource(given, shares)
 
     training = source(data, "data")
     eval_sets = {name: source(each, "eval_data") for name, each in _named(eval_data).items()}
     return Task(model, adapter, objective, training, eval_sets, reference=adapter)
+
+
+def with_metrics(task: Task, metrics: Metrics, eval_data: Any, config: TrainConfig) -> Task:
+    """`task`, with what is to be measured on the answers to each validation set."""
+    options = config.eval_max_new_tokens, config.eval_temperature, config.eval_samples
+    if not (functions := read_metrics(metrics)):
+        if any(options):
+            raise InputError("The settings for generating answers have no effect without metrics (--metric). Add one.")
+        return task
+    if not task.eval_sets:
+        raise InputError("metrics need data to evaluate on; pass eval_data (--eval-data or --eval-fraction).")
+    measures = {name: TaskMetrics(functions, data, *options, config.seed) for name, data in _named(eval_data).items()}
+    for each in measures.values():
+        each.check(task.model, task.adapter)
+    return dataclasses.replace(task, metrics=measures)
 
 
 def _named(eval_data: Any) -> Mapping[str, Any]:

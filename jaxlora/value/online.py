@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlora import store
+from jaxlora.arrays import LastStates
 from jaxlora.display import Summarised
 from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_number, suggest
 from jaxlora.files import PathLike
@@ -59,6 +60,7 @@ class OnlineValueFunction(Summarised):
         self.preferences: list[tuple[Any, Any]] = []  # Pooled (better, worse) pairs.
         self.n_trained = 0
         self.last_train_device: str | None = None
+        self.embed_pooling: str | None = None  # "last" once it has had samples from `embed(pooling="last")`.
         self._seed = int(seed)
         self._logged = False
         self._checked: list[np.ndarray] = []  # The read-only samples last put in `buffer_c`.
@@ -344,6 +346,7 @@ class OnlineValueFunction(Summarised):
             "seed": self._seed,
             "n_trained": self.n_trained,
             "last_train_device": self.last_train_device,
+            "embed_pooling": self.embed_pooling,
         }
         store.save(path, arrays, metadata, kind=_KIND, version=_VERSION)
 
@@ -371,6 +374,7 @@ class OnlineValueFunction(Summarised):
         function.buffer_r = arrays.pop("rewards").tolist()
         function.preferences = [(better, worse) for better, worse in arrays.pop("preferences")]
         function.n_trained, function.last_train_device = metadata["n_trained"], metadata["last_train_device"]
+        function.embed_pooling = metadata.get("embed_pooling")
         function._state = _placed(store.restore(function._state, arrays))
         return function
 
@@ -392,6 +396,8 @@ class OnlineValueFunction(Summarised):
             if not self._logged:
                 logger.info("%s trains on %s: %d parameters", type(self).__name__, device, self.parameter_count())
                 self._logged = True
+        if any(isinstance(sample, LastStates) for sample in given):
+            self.embed_pooling = "last"
         kept = feedback.latest(self.config.buffer_size)
         for sample in kept.samples:
             sample.setflags(write=False)

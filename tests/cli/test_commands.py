@@ -42,10 +42,13 @@ def test_generate_streams_a_chat_or_continues_text(cli, at, monkeypatch):
 def test_generate_writes_json_lines_and_picks_the_best(cli, at):
     common, prompts, t = {"model": at.model, "adapter": at.adapter, "max_new_tokens": 20}, list("abcd"), talker()
     found = lines(cli("generate", "--json", "--no-chat", prompt=prompts, **common).out)
-    assert found == [{"prompt": a, "completion": b} for a, b in zip(prompts, answer(prompts), strict=True)]
+    assert found == [
+        {"prompt": a, "completion": b.text, "finish_reason": b.finish_reason}
+        for a, b in zip(prompts, answer(prompts, details=True), strict=True)
+    ]
     best = jl.best_of_n(t.model, t.tokenizer, chat("a"), reward=t.reward, n=3, adapter=t.adapter, max_new_tokens=20)
     found = lines(cli("generate", "--json", prompt="a", reward=at.reward, best_of=3, **common).out)
-    assert found == [{"prompt": "a", "completion": best.text, "score": best.score}]
+    assert found == [{"prompt": "a", "completion": best.text, "finish_reason": best.finish_reason, "score": best.score}]
 
 
 def test_score_writes_a_line_for_each_record_in_order(cli, at):

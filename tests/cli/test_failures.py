@@ -98,7 +98,7 @@ def test_a_finished_run_leaves_its_edited_files_alone(cli, at, tmp_path):
 
 def test_a_full_disk_is_one_message(start, train):
     """A limit on the size of files makes the real writers fail, as a full disk does."""
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))"
     script = f"{limit}; from jaxlora.cli import main; main()"
     variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     code, said = finish(start(sys.executable, "-B", "-c", script, *train, "--steps", 1, variables=variables))

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from jaxlora.data import cache, inspect_data, load, load_data, load_inputs
+from jaxlora.data import cache, inspect_data, load, load_data, load_inputs, load_tokenizer
 from jaxlora.errors import InputError
-from tests.data.toy import chat, read, toy_tokenizer, turns, warnings
+from tests.data.toy import chat, read, toy_tokenizer, turns, warnings, write_tokenizer
 
 Q, A = turns("Q", "A")
 PAIR = {"question": "Q", "answer": "A"}
@@ -142,3 +142,13 @@ def test_cached_tokens_come_with_the_same_warnings(tmp_path, monkeypatch, caplog
     load_data(folder, toy_tokenizer())
     skipped, *again = warnings(caplog)
     assert "new.md" in skipped and again == first
+
+
+@pytest.mark.parametrize("field", ["image", "images", "audio", "video_path"])
+def test_media_for_a_multimodal_model_are_refused_by_name(tmp_path, field):
+    write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3"}')
+    tokenizer = load_tokenizer(tmp_path)
+    assert len(load_data([PAIR | {field: []}], tokenizer)) == 1
+    with pytest.raises(InputError, match=f"'{field}' holds images, sound or video"):
+        load_data([PAIR | {field: []}, PAIR | {field: ["a.png"]}], tokenizer)

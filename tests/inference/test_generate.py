@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 
 import jaxlora as jl
-from jaxlora.inference import decoding, generation
+from jaxlora.inference import answers, decode_loop, decoding
+from jaxlora.models.random_model import write_random_model
 from tests.compiles import counting_compiles
 from tests.inference.talker import BOS, EOS, chat, greedy_without_cache, talker
 from tests.tiny import tiny_model, trained_adapter
@@ -91,8 +92,8 @@ def test_streamed_pieces_join_to_the_generated_text(t, seed):
 
 
 def test_a_stream_does_only_the_work_that_is_asked_for(t, monkeypatch):
-    counts, original = [], decoding._continue
-    monkeypatch.setattr(decoding, "_continue", lambda *args: counts.append(args[-1]) or original(*args))
+    counts, original = [], decode_loop.advance_rows
+    monkeypatch.setattr(decode_loop, "advance_rows", lambda *args: counts.append(args[-2]) or original(*args))
     tokens = jl.stream(t.model, None, PROMPTS[0], adapter=t.adapter, max_new_tokens=40)
     first = [next(tokens) for _ in range(3)]
     assert counts == [1, 1]
@@ -102,14 +103,14 @@ def test_a_stream_does_only_the_work_that_is_asked_for(t, monkeypatch):
 def test_a_character_split_over_tokens_is_streamed_whole(t):
     tokens = t.tokenizer.encode("é日🙂a", add_special_tokens=False)
     assert len(tokens) == 10
-    assert list(generation._pieces(t.tokenizer, [BOS], iter(tokens))) == ["é", "日", "🙂", "a"]
+    assert list(answers.Stream(answers.Transcript(t.tokenizer, [BOS], 20), iter(tokens))) == ["é", "日", "🙂", "a"]
 
 
 def test_a_continuation_keeps_its_leading_space(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert generation._text(jl.load_tokenizer(tmp_path), [0], [1, 0]) == " b a"
+    assert answers.answer_text(jl.load_tokenizer(tmp_path), [0], [1, 0]) == " b a"
 
 
 def test_each_row_can_have_its_own_adapter(t):
@@ -171,3 +172,31 @@ def test_stream_refuses_when_it_is_called_not_when_it_is_read(t):
         jl.stream(t.model, t.tokenizer, "a", adapter=t.reward)
     with pytest.raises(jl.InputError, match="one prompt"):
         jl.stream(t.model, t.tokenizer, ["a", "b"])
+
+
+def test_a_row_whose_answer_has_ended_takes_the_next_prompt(t, monkeypatch):
+    prompts = np.random.default_rng(0).integers(1, 200, (24, 5)).tolist()
+    options = {"adapter": t.adapter, "max_new_tokens": 60, "temperature": 1.0, "stop_tokens": list(range(0, 250, 12))}
+    together = jl.generate(t.model, None, prompts, batch_size=32, **options)
+    steps, original = [], decode_loop.advance_rows
+
+    def counted(*args):
+        state, drawn = original(*args)
+        steps.append(int((drawn.tokens >= 0).sum(1).max()))
+        return state, drawn
+
+    monkeypatch.setattr(decode_loop, "advance_rows", counted)
+    assert jl.generate(t.model, None, prompts, batch_size=4, **options) == together
+    assert sum(steps) <= sum(map(len, together)) / 4 + max(map(len, together))
+
+
+def test_a_model_with_learnt_positions_stops_at_the_last(tmp_path):
+    sizes = {"vocab_size": 96, "n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 12}
+    write_random_model(tmp_path, {"model_type": "gpt2", **sizes})
+    model = jl.load_model(tmp_path)
+    found = jl.generate(model, None, [[1] * 9, [2] * 12, [3]], max_new_tokens=6, details=True)
+    assert [(len(x.token_ids), x.finish_reason) for x in found] == [(4, "length"), (1, "length"), (6, "length")]
+    with pytest.raises(jl.InputError, match="Prompt 0: It has 13 tokens, but this model has learnt only 12"):
+        jl.generate(model, None, [1] * 13)
+    with pytest.raises(jl.InputError, match="Lower max_length"):
+        jl.evaluate(model, jl.load_data([{"input_ids": [1] * 13}]))

@@ -66,13 +66,14 @@ def test_the_stored_sample_loads():
     np.testing.assert_array_equal(adapter.tensors()[KEY], np.arange(64).reshape(2, 32) / 64)
 
 
-def test_a_hub_id_fetches_the_two_files_and_no_pickle(tmp_path, adapter, monkeypatch):
+def test_a_hub_id_fetches_the_adapter_and_its_format_and_no_pickle(tmp_path, adapter, monkeypatch):
     asked = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or tmp_path)
     assert_same(jl.load_adapter("someone/adapter", tiny_model(), revision="v2"), adapter)
-    assert [(*a, k["allow_patterns"], k["revision"]) for a, k in asked] == [
-        ("someone/adapter", [CONFIG, WEIGHTS], "v2")
-    ]
+    ((names, options),) = asked
+    assert (names, options["revision"]) == (("someone/adapter",), "v2")
+    others = [name for name in options["allow_patterns"] if not name.endswith((".json", ".jinja", ".txt"))]
+    assert others == [WEIGHTS, "tokenizer.model"] and {CONFIG, "chat_format.json"} < set(options["allow_patterns"])
 
 
 def test_exporting_twice_gives_the_same_bytes_and_spares_the_users_files(tmp_path, adapter):
@@ -124,7 +125,7 @@ def test_another_base_of_the_same_shape_brings_a_warning(tmp_path, adapter, capl
     [
         ("peft_type", "ADALORA"),
         ("bias", "lora_only"),
-        ("target_parameters", ["mlp.experts"]),
+        ("layer_replication", [[0, 2]]),
         ("use_qalora", True),
         ("use_bdlora", {"nblocks": 2}),
         ("arrow_config", {"top_k": 3}),

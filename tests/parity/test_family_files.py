@@ -172,3 +172,17 @@ def test_a_damaged_or_requantised_bitsandbytes_checkpoint_is_refused_by_name(tmp
     edit(tmp_path, lambda tensors: {name: tensor for name, tensor in tensors.items() if name != key})
     with pytest.raises(jl.InputError, match=f"{key}: missing"):
         jl.load_model(tmp_path)
+
+
+def test_long_rope_treats_each_sequence_by_its_own_length(tmp_path):
+    theirs = reference.write_reference(tmp_path, "phi3", **reference.FAMILIES["phi3"])
+    model = jl.load_model(tmp_path)
+    edge, text = model.config.long_after, np.random.default_rng(0).integers(0, 96, 99).tolist()
+    prompts = [text[:length] for length in (edge - 3, edge, edge + 2)]
+    for prompt, answer in zip(prompts, jl.generate(model, None, prompts, max_new_tokens=7, batch_size=2), strict=True):
+        assert [reference.logits(theirs, [prompt + answer[:n]])[0, -1].argmax() for n in range(7)] == answer
+
+    sequences = [text[: edge - 3], text[: edge + 7]]
+    data = jl.load_data([{"input_ids": tokens} for tokens in sequences], None)
+    expected = reference.summed_loss(theirs, sequences).item() / data.n_labels
+    assert jl.evaluate(model, data, devices=1)["loss"] == pytest.approx(expected, rel=1e-5)

@@ -1,5 +1,8 @@
 """Whole updates against PEFT and torch's AdamW, on a tiny model and on a real one."""
 
+import codecs
+import importlib
+
 import numpy as np
 import pytest
 
@@ -72,3 +75,26 @@ def test_smollm2_logits_and_gradients(tmp_path):
     expected = mean_loss(peer, sequences, firsts)
     assert loss == pytest.approx(expected.item(), abs=1e-4)
     assert_close(gradient, reference.gradients(peer, expected), 1e-3)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_peft_agrees_with_an_adapter_trained_on_real_weights(tmp_path, name):
+    paragraphs = [text for text in codecs.decode(importlib.import_module("this").s, "rot13").splitlines() if text][:8]
+    model, tokenizer = jl.load_model(name, dtype="float32"), jl.load_tokenizer(name)
+    data = jl.load_data([{"text": text} for text in paragraphs], tokenizer)
+    config = jl.TrainConfig(steps=6, learning_rate=1e-3, devices=1, progress=False, out=tmp_path)
+    run = jl.train(model, jl.init_adapter(model, jl.LoraConfig(target_modules="all-linear")), data, config)
+    assert run.history[-1]["loss"] < run.history[0]["loss"] - 0.1
+
+    peer, theirs = (
+        reference.load_reference(name, tmp_path / "adapter"),
+        reference.transformers.AutoTokenizer.from_pretrained(name),
+    )
+    sequences = [[*theirs.encode(text), theirs.eos_token_id] for text in paragraphs]
+    expected = mean_loss(peer, sequences, [1] * len(sequences)).item()
+    assert jl.evaluate(model, data, adapter=run.adapter, devices=1)["loss"] == pytest.approx(expected, abs=1e-3)
+    inputs = theirs("Simple is", return_tensors="pt")
+    made = peer.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    found = jl.generate(model, tokenizer, "Simple is", adapter=run.adapter, max_new_tokens=12)
+    assert found == theirs.decode(made, skip_special_tokens=True)

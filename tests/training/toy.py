@@ -34,7 +34,8 @@ def with_dropout(model, adapter, batch, key):
 
 def train(*, model=MODEL, adapter=ADAPTER, data=DATA, objective=with_dropout, **options):
     """Three updates an epoch, of 4, 4 and 2 examples, in micro-batches of 2."""
-    own = {name: options.pop(name) for name in ("eval_data", "optimizer", "callbacks", "notes") if name in options}
+    names = ("eval_data", "optimizer", "callbacks", "notes", "branch_from")
+    own = {name: options.pop(name) for name in names if name in options}
     defaults = {"steps": 5, "batch_size": 4, "row_length": 2, "learning_rate": 0.05, "devices": 1, "progress": False}
     return jl.train(model, adapter, data, jl.TrainConfig(**defaults | options), objective=objective, **own)
 

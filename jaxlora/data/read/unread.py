@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxlora.data.events import Log
 from jaxlora.data.read.values import field_name
+from jaxlora.errors import InputError
 
 
 def _words(text: str) -> frozenset[str]:
@@ -59,6 +60,18 @@ def matters(key: str) -> bool:
 
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def is_media(key: str) -> bool:
+    return bool(re.fullmatch(r"(image|audio|video)s?(_(url|path|file)s?)?|pixel_values", field_name(key)))
+
+
+def refuse_media(key: str, value: Any) -> None:
+    if not is_blank(value):
+        raise InputError(
+            f"The field {key!r} holds images, sound or video, and jaxlora trains only a model's text. An answer about "
+            "them cannot be learnt without them. Remove those records or, if the text stands alone, the field."
+        )
 
 
 def report_field(log: Log, key: str, advice: str = "") -> None:

@@ -11,8 +11,10 @@ from jaxlora.data.read import unread, verdicts
 from jaxlora.data.read.shapes import Shape, detect
 from jaxlora.data.read.values import describe, field_name
 from jaxlora.data.text.records import Reading
-from jaxlora.data.text.sides import Chat, Record
+from jaxlora.data.text.sides import Chat, Record, Side
 from jaxlora.errors import InputError
+from jaxlora.lora.chat_format import ChatFormat
+from jaxlora.models.families.multimodal import MULTIMODAL
 
 _WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
 _CLASS = re.compile(r"(^|_)(labels?|class|sentiment)($|_)")
@@ -25,6 +27,7 @@ class _Known(NamedTuple):
     name: str
     watched: list[str]  # Unused fields that are to be reported once a record has something new in them.
     verdicts: list[str]  # Unused fields that may mark the answer as bad.
+    media: list[str]  # Unused fields that may hold images, sound or video.
 
 
 @dataclasses.dataclass
@@ -34,6 +37,7 @@ class Parser:
     chat: bool
     for_training: bool
     log: Log
+    trained: ChatFormat  # A tuned model's defaults. Unlike `system` and `chat`, they pass over plain text.
     seen: Counter[str] = dataclasses.field(default_factory=Counter)
     _known: dict[tuple[str, ...], _Known] = dataclasses.field(default_factory=dict)
     _verdicts: dict[str, verdicts.Verdicts] = dataclasses.field(default_factory=dict)
@@ -48,8 +52,13 @@ class Parser:
         keys = tuple([key for key, each in value.items() if each is not None])
         known = self._known.get(keys) or self._learn(keys, value)
         shape = known.shape
+        for key in known.media:
+            unread.refuse_media(key, value[key])
         values = {role: value[key] for role, key in shape.keys.items()}
-        record = Reading(shape, values, self.system, self.chat, self.for_training, self.log).record()
+        chat = self.chat or (bool(self.trained.chat) and shape.form != "text")
+        record = Reading(shape, values, self.system, chat, self.for_training, self.log).record()
+        if self.trained.system:
+            record = record._replace(sides=[self._with_system(side) for side in record.sides])
         for key in known.verdicts:
             side = record.sides[0]
             answer = side.messages[-1]["content"] if isinstance(side, Chat) else values.get("answer")
@@ -63,6 +72,12 @@ class Parser:
             if role in values and isinstance(values[role], str) and _WRITTEN_MESSAGES.match(values[role]):
                 self.log.flag("messages_as_text")
         return record
+
+    def _with_system(self, side: Side) -> Side:
+        if not isinstance(side, Chat) or side.messages[0]["role"] == "system":
+            return side
+        opening = {"role": "system", "content": self.trained.system}
+        return side._replace(messages=[opening, *side.messages], answer=side.answer + 1)
 
     def finish(self) -> None:
         """Refuse what only all the records together can show."""
@@ -87,7 +102,9 @@ class Parser:
             self._verdicts.setdefault(key, verdicts.Verdicts(key))
         if len(self._known) > 1000:
             self._known.clear()
-        self._known[keys] = _Known(shape, str(shape), watched, marks)
+        # For a model with other towers, users expect such a field to be read. Otherwise a warning is enough.
+        media = [key for key in watched if unread.is_media(key)] if self.trained.model_type in MULTIMODAL else []
+        self._known[keys] = _Known(shape, str(shape), watched, marks, media)
         return self._known[keys]
 
     def _report_unread(self, known: _Known, value: dict[str, Any], read: list[Any]) -> None:

@@ -1,5 +1,7 @@
 """A Hugging Face tokenizer with its special tokens and chat template."""
 
+import copy
+import dataclasses
 import functools
 import hashlib
 import json
@@ -15,10 +17,12 @@ import tokenizers
 from jaxlora import files
 from jaxlora.data.events import Log
 from jaxlora.data.read.values import as_text, plain_value
+from jaxlora.data.text.added_tokens import add_listed_tokens, add_new_tokens
 from jaxlora.data.text.messages import read_messages
 from jaxlora.data.text.template import PLAIN, SetupFault, Template, read_variables
 from jaxlora.display import Summarised, printable
 from jaxlora.errors import InputError, suggest
+from jaxlora.lora.chat_format import FORMAT_FILE, PATTERNS, ChatFormat, read_format
 
 logger = logging.getLogger("jaxlora")
 
@@ -35,7 +39,9 @@ class Tokenizer(Summarised):
         templates: Mapping[str, tuple[str, str]],
         stop_ids: Iterable[int],
         name: str,
-        variables: Mapping[str, Any] | None = None,
+        chat_format: ChatFormat,
+        texts: Mapping[str, str],
+        new_tokens: Mapping[int, list[int]],
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -46,14 +52,20 @@ class Tokenizer(Summarised):
         backend.post_processor = None  # It would also trim the offsets that labels are placed by.
 
         self.name = name
-        self._backend, self._special, self._sources = backend, dict(special), dict(templates)
-        self._variables = dict(variables or {})
+        self.format = chat_format  # The defaults for prompts, and what a tuned model's record says of its answers.
+        self.files = dict(texts)  # What it was read from, for saving beside an adapter.
+        self.new_tokens = dict(new_tokens)  # The ids of `add_tokens`, each with those that spelt its text before.
+        self._backend, self.special, self._sources = backend, dict(special), dict(templates)
+        self._variables = dict(chat_format.chat_template_kwargs)
         self._templates: dict[str, Template] = {}
         self.eos_id: int | None = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         self.stop_ids = tuple(dict.fromkeys(each for each in (self.eos_id, *stop_ids) if each is not None))
         if self.eos_id is None and self.stop_ids:
             self.eos_id = self.stop_ids[0]
         self.vocab_size: int = backend.get_vocab_size()
+        added = backend.get_added_tokens_decoder()
+        self.whole_ids = frozenset(added)  # The tokens that are never split, or joined to their neighbours.
+        self.special_ids = frozenset(number for number, token in added.items() if token.special)
         # The id of characters outside the vocabulary. A tokenizer that falls back on bytes has no such characters.
         unknown = None if getattr(backend.model, "byte_fallback", False) else getattr(backend.model, "unk_token", None)
         self.unknown_id: int | None = backend.token_to_id(unknown) if unknown else None
@@ -78,13 +90,20 @@ class Tokenizer(Summarised):
         ids = self._backend.encode(as_text(text, "text"), add_special_tokens=False).ids
         return self.missing_start(ids) + ids if add_special_tokens else ids
 
-    def encode_prompt(self, prompt: str | Sequence[Mapping[str, Any]], *, tools: Any = None) -> list[int]:
+    def encode_prompt(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        tools: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """Turn a prompt into the token ids to generate from.
 
         Args:
             prompt: A string, which is encoded as it stands, or a list of messages, which go through the chat template
                 and are followed by the header of an answer.
             tools: Descriptions of tools for the chat template. They are ignored for a string.
+            chat_template_kwargs: Variables for the chat template, over the tokenizer's own. So are these.
 
         Returns:
             A list of token ids.
@@ -96,7 +115,9 @@ class Tokenizer(Summarised):
             return self.encode(prompt)
         if not (messages := read_messages(plain_value(prompt), "prompt", Log())):
             raise InputError("The prompt has no messages. Give at least one.")
-        template = self.template(tools)
+        if self.format.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.format.system}, *messages]
+        template = self.template(tools).with_variables(chat_template_kwargs or {})
         return self.encode(template.render(template.adapted(messages), tools, prompt=True), add_special_tokens=False)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
@@ -113,6 +134,15 @@ class Tokenizer(Summarised):
             >>> tokenizer.decode(tokenizer.encode("Once upon a time"))
         """
         return self._backend.decode([int(each) for each in ids], skip_special_tokens=skip_special_tokens)
+
+    def token_id(self, text: str) -> int | None:
+        return self._backend.token_to_id(text)
+
+    def with_defaults(self, **changes: Any) -> "Tokenizer":
+        """A copy with another `system` or `chat` in its format."""
+        other = copy.copy(self)
+        other.format = dataclasses.replace(self.format, **changes)
+        return other
 
     def encode_many(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """Ids and character offsets with no token added, computed on all cores."""
@@ -132,12 +162,14 @@ class Tokenizer(Summarised):
                     "train and to generate. Records of text, or of prompt and completion strings, need none."
                 )
             source, origin = self._sources[name]
-            self._templates[name] = Template(source, self._special | self._variables, origin)
-            template = self._templates[name]
-            for key in sorted(self._variables.keys() - template.names):
-                unread = f"chat_template_kwargs sets {key!r}, which the chat template from {origin} does not read."
-                logger.warning("%s", printable(unread + suggest(key, template.names)))
+            self._templates[name] = Template(source, self.special | self._variables, origin)
+            warn_of_unread(self._templates[name], self._variables)
         return self._templates[name]
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """The Jinja text of each chat template, by name."""
+        return {name: source for name, (source, _) in self._sources.items()}
 
     @property
     def template_origins(self) -> list[str]:
@@ -147,13 +179,12 @@ class Tokenizer(Summarised):
     def control_tokens(self) -> re.Pattern[str]:
         """Matches the special tokens, such as those that open and close a turn."""
         added = self._backend.get_added_tokens_decoder().values()
-        texts = {token.content for token in added if token.special} | set(self._special.values())
+        texts = {token.content for token in added if token.special} | set(self.special.values())
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        sources = {name: source for name, (source, _) in self._sources.items()}
-        settings = json.dumps([self._start, self.eos_id, self._special, sources], sort_keys=True)
+        settings = json.dumps([self._start, self.eos_id, self.special, self.templates], sort_keys=True)
         settings += repr(self._variables) if self._variables else ""
         return hashlib.sha256((self._backend.to_str() + settings).encode()).hexdigest()
 
@@ -162,22 +193,32 @@ class Tokenizer(Summarised):
         return {"name": self.name, "vocabulary": f"{self.vocab_size:,}", "chat template": template}
 
 
+def warn_of_unread(template: Template, variables: Mapping[str, Any]) -> None:
+    for key in sorted(variables.keys() - template.names):
+        unread = f"chat_template_kwargs sets {key!r}, which the chat template from {template.origin} does not read."
+        logger.warning("%s", printable(unread + suggest(key, template.names)))
+
+
 def load_tokenizer(
     source: files.PathLike,
     *,
     chat_template: files.PathLike | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    add_tokens: Sequence[str] = (),
 ) -> Tokenizer:
     """Read a model's tokenizer and chat template.
 
     Args:
-        source: A folder or a Hub repository that has a tokenizer.json.
+        source: A folder or a Hub repository that has a tokenizer.json. That of an adapter or a merged model also gives
+            the format that it was trained in.
         chat_template: Replaces the model's own template. It is Jinja text, a .jinja file, another model's folder, or
             "plain", a simple built-in one for base models.
         chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`, in training and in
             generation. A record's own `chat_template_kwargs` override them.
         revision: The branch, tag or commit of a Hub repository.
+        add_tokens: Texts that each become one new token. `train` then trains a row for each, as part of the adapter.
+            Those that the chat template writes are special tokens.
 
     Returns:
         The `Tokenizer` that `load_data` and `generate` take.
@@ -186,7 +227,7 @@ def load_tokenizer(
         >>> tokenizer = jl.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
-    wanted = [*files.TOKENIZER_FILES, "config.json", "chat_template.json", "additional_chat_templates/*.jinja"]
+    wanted = [*PATTERNS, "config.json", "chat_template.json"]
     folder = files.locate(source, wanted, revision=revision)
     path = folder / "tokenizer.json"
     if not path.is_file():
@@ -195,16 +236,25 @@ def load_tokenizer(
             "and call save_pretrained."
         )
     try:
-        backend = tokenizers.Tokenizer.from_str(_read(path))
+        texts = {path.name: _read(path)}
+        backend = tokenizers.Tokenizer.from_str(texts[path.name])
     except Exception as error:  # tokenizers raises nothing more specific.
         raise InputError(f"{path} is not a usable tokenizer ({error}). Copy or download it again.") from error
 
     config = _optional(folder / "tokenizer_config.json")
     named = config if "added_tokens_decoder" in config else config | _optional(folder / "special_tokens_map.json")
-    texts = {key: value.get("content") if isinstance(value := named.get(key), dict) else value for key in _SPECIAL}
-    special = {key: text for key, text in texts.items() if text and isinstance(text, str)}
-    _add_tokens(backend, config, special, folder)
-    if _optional(folder / "config.json").get("model_type", "llama") == "llama":
+    tokens = {key: value.get("content") if isinstance(value := named.get(key), dict) else value for key in _SPECIAL}
+    recorded = read_format(folder) or ChatFormat()
+    tokens["eos_token"] = recorded.eos_token or tokens["eos_token"]
+    special = {key: text for key, text in tokens.items() if text and isinstance(text, str)}
+    add_listed_tokens(backend, config, special, folder)
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json"):
+        if (folder / name).is_file():
+            texts[name] = json.dumps(files.read_json(folder / name))
+    templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
+    new_tokens = add_new_tokens(backend, add_tokens, [source for source, _ in templates.values()], texts)
+    model_type = _optional(folder / "config.json").get("model_type", recorded.model_type or "llama")
+    if model_type == "llama":
         _update_splitting(backend, config)
 
     stop_ids = []
@@ -213,22 +263,12 @@ def load_tokenizer(
         stop_ids += [each for each in (given if isinstance(given, list) else [given]) if type(each) is int]
         if stop_ids:
             break
-    templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
-    tokenizer = Tokenizer(backend, special, templates, stop_ids, str(source), variables)
+    merged = {**recorded.chat_template_kwargs, **variables}
+    chat_format = dataclasses.replace(recorded, chat_template_kwargs=merged, model_type=str(model_type), files={})
+    tokenizer = Tokenizer(backend, special, templates, stop_ids, str(source), chat_format, texts, new_tokens)
     if chat_template is not None or variables:
         tokenizer.template()
     return tokenizer
-
-
-def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], special: dict[str, str], folder: Path) -> None:
-    """Add the tokens that only tokenizer_config.json lists, as transformers does."""
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    try:
-        listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
-        backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed if token["content"] not in known])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / 'tokenizer_config.json'} has a broken added_tokens_decoder: {error}.") from error
-    backend.add_special_tokens([text for text in special.values() if text not in known])
 
 
 def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
@@ -258,7 +298,9 @@ def _own_templates(folder: Path) -> dict[str, tuple[str, str]]:
     """{name: (Jinja text, where it came from)}."""
     if (main := folder / "chat_template.jinja").is_file():
         others = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-        return {name: (_read(path), str(path)) for name, path in (others | {"default": main}).items()}
+        preamble = _optional(folder / FORMAT_FILE).get("preamble", "")  # It is for other programs.
+        paths = others | {"default": main}
+        return {name: (_read(path).removeprefix(str(preamble)), str(path)) for name, path in paths.items()}
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
         if given := _optional(path).get("chat_template"):
             listed = given if isinstance(given, list) else [{"name": "default", "template": given}]

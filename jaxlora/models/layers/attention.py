@@ -86,7 +86,8 @@ class Attention:
             scales = (self._query_scale(layer), 1.0)
             turned = [rotate(each, layer.rope, scale) for each, scale in zip(turned, scales, strict=False)]
         with jax.named_scope("attention"):
-            q, *own = [*(turned if self.norm else keep(turned)), *keep(own[1:])]
+            turned = turned if self.norm else keep(turned)
+            q, own = turned[0], turned[1:] + keep(own[1:])
             if own and self.norm and self.normed_values:
                 own[1] = self.norm({}, own[1])
             attend = self._attend_to_cache if layer.rows.is_decoding else self._attend

@@ -62,7 +62,7 @@ class Experts:
         """The sum of the outputs of each token's experts, weighted by their shares."""
         kernels, (first, second) = layer.kernels, (layer.modules[name] for name in self._names)
         # Where each row has an adapter of its own, each row's copy of an expert is a group of its own.
-        copies = max((len(module["A"]) for module in (first, second) if np.ndim(module.get("A")) == 4), default=1)
+        copies = max((len(module["A"]) for module in (first, second) if np.ndim(module.get("A", 0)) == 4), default=1)
         with jax.named_scope("experts"):
             rows = jnp.arange(len(x))[:, None] // (len(x) // copies)
             tiles = kernels.route(numbers + self.count * rows, self.count * copies)

@@ -1,0 +1,39 @@
+"""Reading one checkpoint, which has a part from each process that saved it."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxlora import files, store
+from jaxlora.errors import MissingFileError
+from jaxlora.files import PathLike
+
+# Version 2 adds max_shapes and kernels to the plan. Version 1 reads as a plan in which both are None.
+FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 2}
+
+
+class IncompleteError(MissingFileError):
+    """One process's part of a checkpoint is absent, as it is when a job is killed in the middle of a save."""
+
+
+def read(folder: PathLike) -> tuple[store.Arrays, dict[str, Any]]:
+    """The arrays and metadata of one checkpoint, with the parts that other processes wrote."""
+    arrays, metadata = store.load(folder, **FORMAT)
+    for index in range(1, metadata.get("parts", 1)):
+        part = part_path(Path(folder).expanduser().resolve(), index)
+        check_part(part)
+        more, its = store.load(part, **FORMAT)
+        if (its["parts"], its["step"]) != (metadata["parts"], metadata["step"]):
+            raise store.damaged(folder, f"{part.name} belongs to another save")
+        arrays |= more
+    return arrays, metadata
+
+
+def check_part(folder: Path) -> None:
+    with files.reading(folder):
+        if not files.is_present(folder):
+            raise IncompleteError(f"The checkpoint {folder.with_suffix('')} is incomplete ({folder.name} is missing).")
+    store.check_present(folder)
+
+
+def part_path(folder: Path, index: int) -> Path:
+    return folder.with_name(f"{folder.name}.part-{index}") if index else folder

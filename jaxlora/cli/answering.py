@@ -1,0 +1,159 @@
+"""`jaxlora generate` and `chat`."""
+
+import contextlib
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxlora as jl
+from jaxlora.cli import flags as f
+from jaxlora.cli import loading
+from jaxlora.cli.flags import option
+from jaxlora.cli.loading import Flags
+from jaxlora.display import printable
+from jaxlora.errors import InputError
+
+_CHAT_COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D leaves."
+
+logger = logging.getLogger("jaxlora")
+
+
+@f.taking(f.GENERATION, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
+def generate(
+    context: typer.Context,
+    model: f.ModelOfAdapter = None,
+    prompts: Annotated[list[str] | None, option("Repeatable. Default: standard input, as one.", "--prompt")] = None,
+    adapter: f.Adapter = None,
+    reward: Annotated[str | None, option("A reward adapter: draw several answers and keep the best.")] = None,
+    n: Annotated[int | None, option("How many answers --reward picks from. Default: 4.", "--best-of")] = None,
+    as_json: f.Json = False,
+) -> None:
+    """Answer or continue prompts, with or without an adapter."""
+    flags = f.given(context)
+    if n is not None and reward is None:
+        raise InputError("--best-of needs --reward, the adapter that picks the best answer.")
+    flags, tokenizer = _started(flags)
+    texts = prompts or [_standard_input()]
+    inputs = [[*_opening(flags), _turn("user", text)] for text in texts] if _is_chat(flags, tokenizer) else texts
+    options, base = _options(flags), loading.model(flags)
+    options["adapter"] = loading.adapter(flags, base)
+
+    if reward is not None:
+        best = jl.best_of_n(base, tokenizer, inputs, reward=loading.adapter(flags, base, "reward"), **options)
+        answers = [{"completion": x.text, "finish_reason": x.finish_reason, "score": x.score} for x in best]
+    elif as_json or len(inputs) > 1:
+        found = jl.generate(base, tokenizer, inputs, details=True, **options)
+        answers = [{"completion": x.text, "finish_reason": x.finish_reason} for x in found]
+    else:
+        _show(jl.stream(base, tokenizer, inputs[0], **options), [])
+        return
+    if as_json:
+        print("\n".join(json.dumps({"prompt": text} | answer) for text, answer in zip(texts, answers, strict=True)))
+        return
+    print("\n\n".join(printable(answer["completion"]) for answer in answers))
+    if cut := sum(answer["finish_reason"] == "length" for answer in answers):
+        logger.warning("%d of the %d answers did not stop, and were cut at --max-new-tokens.", cut, len(answers))
+
+
+@f.taking(f.GENERATION, f.TEMPLATE, f.MODEL, {"devices": f.SHARDED_ONLY["devices"]})
+def chat(context: typer.Context, model: f.ModelOfAdapter = None, adapter: f.Adapter = None) -> None:
+    """Talk with a model, a line at a time. /clear starts again, and Ctrl-C cuts an answer short."""
+    flags, tokenizer = _started(f.given(context))
+    options, base = _options(flags), loading.model(flags)
+    options["adapter"] = loading.adapter(flags, base)
+    if not (has_turns := _is_chat(flags, tokenizer)):
+        logger.info("Prompts do not go through a chat template, so each line is continued by itself.")
+    if sys.stdin is not None and sys.stdin.isatty():
+        logger.info(_CHAT_COMMANDS)
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` line editing and a history.
+    messages, seed, count = _opening(flags), options.pop("seed", 0), 0
+    while (line := _next_line()) not in (None, "/exit"):
+        if line == "/clear":
+            messages = _opening(flags)
+        elif line:
+            messages.append(_turn("user", line))
+            # The same seed at every turn would draw the same words again.
+            options["seed"], count = (seed + count) % 2**32 if count else seed, count + 1
+            pieces: list[str] = []
+            try:
+                _show(jl.stream(base, tokenizer, messages if has_turns else line, **options), pieces)
+            except KeyboardInterrupt:
+                print()
+            messages.append(_turn("assistant", "".join(pieces)))
+
+
+def _started(flags: Flags) -> tuple[dict[str, Any], Any]:
+    if flags.get("system") and flags.get("chat") is False:
+        raise InputError("--system needs a chat; leave out --no-chat.")
+    loading.start_shards(flags)
+    flags = loading.with_base(flags)
+    return flags, loading.tokenizer(flags, required=True)
+
+
+def _is_chat(flags: Flags, tokenizer: Any) -> bool:
+    """What the flags say, or else how the model was trained, or else whether it has a template."""
+    choices = flags.get("chat"), bool(flags.get("system") or flags.get("tools")) or None, tokenizer.format.chat
+    return next((choice for choice in choices if choice is not None), tokenizer.has_chat_template)
+
+
+def _turn(role: str, text: str) -> dict[str, str]:
+    return {"role": role, "content": text}
+
+
+def _opening(flags: Flags) -> list[dict[str, str]]:
+    return [_turn("system", flags["system"])] if "system" in flags and (flags["system"] or not _has_own(flags)) else []
+
+
+def _has_own(flags: Flags) -> bool:
+    """Whether the adapter records a system prompt, which an empty --system then takes away."""
+    return bool((source := flags.get("source")) and source.format and source.format.system)
+
+
+def _options(flags: Flags) -> dict[str, Any]:
+    options = loading.chosen(flags, [name for name in (*f.GENERATION, "n") if name not in ("chat", "system")])
+    if "tools" in options and not options["tools"].lstrip().startswith("["):
+        try:
+            options["tools"] = Path(options["tools"]).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"--tools must be a JSON list or a UTF-8 file that holds one: {error}.") from error
+    source: Any = flags.get("source")
+    if (recorded := source and source.format) and recorded.stop_token_ids and "stop_tokens" in options:
+        logger.warning("--stop-token takes the place of the stop tokens that %s was trained with.", source.path)
+    if recorded and recorded.stop_strings and "stop_strings" in options:
+        logger.warning("--stop takes the place of %r, which %s was trained with.", recorded.stop_strings, source.path)
+    return options
+
+
+def _show(stream: Any, pieces: list[str]) -> None:
+    for piece in stream:
+        pieces.append(piece)
+        print(printable(piece), end="", flush=True)
+    print(flush=True)
+    if stream.finish_reason == "length":
+        logger.warning("The answer did not stop, and was cut at --max-new-tokens.")
+
+
+def _next_line() -> str | None:
+    try:
+        if sys.stdin is None:
+            return None
+        return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        return None
+    except UnicodeError as error:
+        raise InputError(f"Standard input is not text in this terminal's encoding: {error}.") from error
+
+
+def _standard_input() -> str:
+    try:
+        text = "" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.read()
+    except UnicodeError as error:
+        raise InputError(f"Standard input is not text in this terminal's encoding: {error}.") from error
+    if not text.strip():
+        raise InputError("There is no prompt. Give --prompt TEXT, or pipe one in.")
+    return text.removeprefix("\ufeff").rstrip("\r\n")

@@ -1,0 +1,116 @@
+"""The compiled programs of decoding: giving rows to prompts, and adding tokens to them."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlora.inference.sampling import Sampling, penalised, pick, pick_and_score
+from jaxlora.kernels.compiling import KernelJit
+from jaxlora.models.cache import KVCache, advance, empty_cache, replace_rows
+from jaxlora.models.serving import Weights
+
+STRIDE = 32  # The most tokens between two returns to Python, which is when Ctrl-C is noticed.
+NO_TOKEN, NOT_FINITE = -1, -2
+
+
+class Rules(NamedTuple):
+    sampling: Sampling
+    stops: np.ndarray  # [vocabulary] bool
+    seed: np.uint32
+    round: np.uint32 | None = None  # Only a rollout has one. Its draws are scored, and have no repetition penalty.
+
+
+class State(NamedTuple):
+    cache: KVCache
+    last: jax.Array  # [R]: the token that each row has yet to read.
+    numbers: jax.Array  # [R]: each row's answer.
+    made: jax.Array  # [R]: how many tokens that has.
+    seen: jax.Array | None  # [R, vocabulary] bool
+
+
+class Prompts(NamedTuple):
+    """What a prefill gave."""
+
+    tokens: jax.Array
+    lengths: np.ndarray
+    logits: jax.Array
+    states: Any
+
+
+class Drawn(NamedTuple):
+    """[R, steps]. Each row's tokens come first, and `NO_TOKEN` fills the rest."""
+
+    tokens: jax.Array
+    logprobs: jax.Array | None
+    entropies: jax.Array | None
+
+
+# It keeps its arguments so that its results lie on their devices.
+@functools.partial(KernelJit, static_argnums=(2, 3), keep_unused=True)
+def empty_state(weights: Weights, rules: Rules, rows: int, capacity: int) -> State:
+    seen = jnp.zeros((rows, len(rules.stops)), bool) if rules.round is None else None
+    last, numbers, made = jnp.zeros((3, rows), jnp.int32)
+    return State(empty_cache(weights, rows, capacity), last, numbers, made, seen)
+
+
+def _draw(logits: jax.Array, state: State, rules: Rules, going: jax.Array) -> tuple[State, Drawn]:
+    """The next token of the rows that are `going`. It depends on the answer's number, and not on its row."""
+    key = jax.random.key(rules.seed, impl="threefry2x32")
+    key = key if rules.round is None else jax.random.fold_in(key, rules.round)
+    keys = jax.vmap(lambda step, number: jax.random.fold_in(jax.random.fold_in(key, step), number))(
+        state.made, state.numbers
+    )
+    seen, logprobs, entropies = state.seen, None, None
+    if seen is None:
+        tokens, logprobs, entropies = pick_and_score(logits, keys, rules.sampling)
+    else:
+        tokens = pick(penalised(logits, seen, rules.sampling), keys, rules.sampling)
+        seen = seen.at[jnp.arange(len(tokens)), tokens].max(going, unique_indices=True)
+    state = state._replace(last=jnp.where(going, tokens, state.last), made=state.made + going, seen=seen)
+    tokens = jnp.where(going, jnp.where(jnp.isfinite(logits.sum(-1)), tokens, NOT_FINITE), NO_TOKEN)
+    return state, Drawn(tokens, logprobs, entropies)
+
+
+@functools.partial(KernelJit, donate_argnums=1)
+def admit(
+    weights: Weights,
+    state: State,
+    rules: Rules,
+    prompts: Prompts,
+    sources: jax.Array,
+    numbers: jax.Array,
+    made: jax.Array,
+) -> tuple[State, Drawn]:
+    """Start row `i` from prompt `sources[i]`, unless that is -1, and draw its first token."""
+    is_new, seen = sources >= 0, state.seen
+    if seen is not None:
+        tokens, is_real = prompts.tokens[sources], jnp.arange(prompts.tokens.shape[1]) < prompts.lengths[sources, None]
+        prompted = jnp.zeros_like(seen).at[jnp.arange(len(seen))[:, None], tokens].max(is_real)
+        seen = jnp.where(is_new[:, None], prompted, seen)
+    cache = replace_rows(weights, state.cache, prompts.states, prompts.lengths, sources)
+    numbers, made = jnp.where(is_new, numbers, state.numbers), jnp.where(is_new, made, state.made)
+    state, drawn = _draw(prompts.logits[sources], State(cache, state.last, numbers, made, seen), rules, is_new)
+    return state, jax.tree.map(lambda each: each[:, None], drawn)
+
+
+@functools.partial(KernelJit, donate_argnums=1)
+def advance_rows(
+    weights: Weights, state: State, rules: Rules, left: jax.Array, count: jax.Array, fewest: jax.Array
+) -> tuple[State, Drawn]:
+    """Up to `count` more tokens a row, and at most its `left`. It ends early when only `fewest` rows go on."""
+
+    def one_more(carry: Any) -> Any:
+        n, going, state, drawn = carry
+        logits, cache = advance(weights, state.cache, state.last)
+        cache = dataclasses.replace(cache, lengths=state.cache.lengths + going)
+        state, new = _draw(logits, state._replace(cache=cache), rules, going)
+        going &= (new.tokens >= 0) & ~rules.stops[new.tokens] & (n + 1 < left)
+        return n + 1, going, state, jax.tree.map(lambda into, each: into.at[:, n].set(each), drawn, new)
+
+    scores = None if rules.round is None else jnp.zeros((len(left), STRIDE), jnp.float32)
+    start = jnp.int32(0), left > 0, state, Drawn(jnp.full((len(left), STRIDE), NO_TOKEN, jnp.int32), scores, scores)
+    return jax.lax.while_loop(lambda carry: (carry[0] < count) & (carry[1].sum() > fewest), one_more, start)[2:]

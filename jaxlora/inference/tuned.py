@@ -1,0 +1,146 @@
+"""`load_tuned`: the model, the tokenizer and the adapter, from the adapter's folder alone."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.typing import DTypeLike
+
+from jaxlora import files
+from jaxlora.data import Tokenizer, load_tokenizer
+from jaxlora.data.text.endings import turn_ending
+from jaxlora.data.text.tokenizer_files import with_files
+from jaxlora.errors import InputError, check_choice
+from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
+from jaxlora.lora.folders import read_adapter
+from jaxlora.lora.sources import Source, find_source
+from jaxlora.models.loading import load_model
+from jaxlora.models.model import Model
+from jaxlora.parallel.group import Devices
+
+logger = logging.getLogger("jaxlora")
+
+
+class Tuned(NamedTuple):
+    model: Model
+    tokenizer: Tokenizer
+    adapter: Adapter
+
+
+def load_tuned(
+    source: files.PathLike,
+    *,
+    model: files.PathLike | Model | None = None,
+    revision: str | None = None,
+    chat_template: files.PathLike | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    system: str | None = None,
+    chat: bool | None = None,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    shard: bool = False,
+    devices: Devices = None,
+) -> Tuned:
+    """Load an adapter with its base, and a tokenizer that prompts and stops as it was trained to.
+
+    An option that contradicts what the adapter records wins, with a warning.
+
+    Args:
+        source: An adapter's folder or Hub id, or one of a run's checkpoints.
+        model: A Hub id, a folder or a loaded model, in place of the recorded base.
+        revision: The base's branch, tag or commit on the Hub, in place of the recorded one.
+        chat_template, chat_template_kwargs: As for `load_tokenizer`.
+        system: The system prompt of each conversation that has none. "" leaves out the recorded one.
+        chat: Whether `load_data` puts `prompt` strings through the chat template.
+        dtype, quantize, shard, devices: As for `load_model`.
+
+    Returns:
+        The model, the tokenizer and the adapter.
+
+    Example:
+        >>> model, tokenizer, adapter = jl.load_tuned("runs/a/adapter")
+        >>> jl.generate(model, tokenizer, [{"role": "user", "content": "Name three rivers."}], adapter=adapter)
+    """
+    found = find_source(source)
+    if isinstance(model, Model) and (revision or dtype or quantize or shard or devices is not None):
+        raise InputError("model is already loaded, so leave out revision, dtype, quantize, shard and devices.")
+    name, revision = base_of(found, model.name if isinstance(model, Model) else model, revision)
+    templates: dict[str, Any] = {"chat_template": chat_template, "chat_template_kwargs": chat_template_kwargs}
+    tokenizer = tokenizer_of(found, name, revision, model is not None, system=system, chat=chat, **templates)
+    if not isinstance(model, Model):
+        model = load_model(name, revision=revision, dtype=dtype, quantize=quantize, shard=shard, devices=devices)
+    adapter, is_changed = read_adapter(found, model), chat_template or chat_template_kwargs or system is not None
+    return Tuned(model, tokenizer, carrying(adapter, tokenizer) if found.tokenizer or is_changed else adapter)
+
+
+def base_of(source: Source, model: files.PathLike | None, revision: str | None) -> tuple[files.PathLike, str | None]:
+    """The base to load and its revision: those given, or else the recorded ones."""
+    if model is None and source.base is None:
+        raise InputError(f"{source.path} does not name its base model. Pass model= (--model).")
+    if model is None and Path(str(source.base)).is_absolute() and not Path(str(source.base)).is_dir():
+        raise InputError(f"{source.path} was trained on {source.base}, which is not there. Pass model= (--model).")
+    if model is not None and str(model) != source.base:
+        return model, revision  # Reading the adapter warns if that is another model.
+    if revision and source.revision and not source.revision.startswith(revision):
+        _contradicted(source, "revision", revision, source.revision)
+    return model or str(source.base), revision or source.revision
+
+
+def tokenizer_of(
+    source: Source,
+    model: files.PathLike,
+    revision: str | None,
+    model_given: bool,
+    *,
+    system: str | None = None,
+    chat: bool | None = None,
+    add_tokens: Sequence[str] = (),
+    **templates: Any,
+) -> Tokenizer:
+    """The adapter's own tokenizer, or the base's if it has none, with the options that were given."""
+    check_choice("chat", chat, (None, False, True))
+    if not isinstance(system, str | None):
+        raise InputError(f"system must be text, not a {type(system).__name__}.")
+    # Other trainers save a tokenizer too. Beside a base that the user named, it counts only if it has new tokens.
+    own = source.tokenizer
+    if own and source.format is None and model_given and not _has_new_tokens(own, model, revision):
+        own = None
+    tokenizer = load_tokenizer(own or model, revision=None if own else revision, add_tokens=add_tokens, **templates)
+    if recorded := source.format:
+        saved = recorded.files.get("chat_template.jinja", "").removeprefix(recorded.preamble)
+        if templates.get("chat_template") and recorded.files and tokenizer.templates.get("default") != saved:
+            logger.warning("The chat template given is not the one that %s was trained with.", source.path)
+        for name, value in recorded.chat_template_kwargs.items():
+            if (given := tokenizer.format.chat_template_kwargs.get(name, value)) != value:
+                _contradicted(source, f"chat_template_kwargs[{name!r}]", given, value)
+        if system is not None and recorded.system and system != recorded.system:
+            _contradicted(source, "system", system, recorded.system)
+        chat = True if system and chat is None else chat
+        if None not in (chat, recorded.chat) and chat != recorded.chat:
+            _contradicted(source, "chat", chat, recorded.chat)
+    defaults = {name: value for name, value in (("system", system), ("chat", chat)) if value is not None}
+    return tokenizer.with_defaults(**defaults)
+
+
+def _has_new_tokens(folder: Path, model: files.PathLike, revision: str | None) -> bool:
+    try:
+        return load_tokenizer(folder).vocab_size > load_tokenizer(model, revision=revision).vocab_size
+    except InputError:
+        return False
+
+
+def _contradicted(source: Source, name: str, given: object, recorded: object) -> None:
+    logger.warning("Using %s=%.200r, though %s was trained with %.200r.", name, given, source.path, recorded)
+
+
+def carrying(adapter: Adapter, tokenizer: Tokenizer) -> Adapter:
+    """`adapter` with the format of `tokenizer`, which is then what a merge or a save of it gets."""
+    recorded = format_of(adapter) or ChatFormat()
+    is_templated = tokenizer.has_chat_template and tokenizer.format.chat is not False
+    end = turn_ending(tokenizer).token if is_templated else None
+    stops = tuple(dict.fromkeys(each for each in (end, *tokenizer.stop_ids) if each is not None))
+    chosen = dataclasses.replace(tokenizer.format, stop_token_ids=stops, revision=recorded.revision)
+    return with_format(adapter, with_files(tokenizer, chosen, end))

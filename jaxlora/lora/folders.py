@@ -1,0 +1,84 @@
+"""`save_adapter` and `load_adapter`: PEFT's files, with the format that the adapter was trained in."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxlora import files
+from jaxlora.errors import InputError, check_choice
+from jaxlora.lora import peft_files
+from jaxlora.lora.adapter import Adapter, as_base, check_adapter
+from jaxlora.lora.chat_format import FORMAT_FILE, format_of, with_format, write_format
+from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.portable import obstacles, with_one_scale
+from jaxlora.lora.sources import Source, checkpoint_adapter, find_source
+
+logger = logging.getLogger("jaxlora")
+
+
+def save_adapter(
+    adapter: Adapter, folder: files.PathLike, *, settings: Mapping[str, Any] | None = None, portable: bool = False
+) -> None:
+    """Write an adapter as PEFT's two files, with a model card and the format that it was trained in.
+
+    Args:
+        adapter: The adapter to save. One from `train` or `load_adapter` carries its tokenizer, chat template, system
+            prompt and stop tokens, and those are saved too.
+        folder: Where to write. Other files in it are left alone, and so is a README or a tokenizer of your own.
+        settings: Names and values for the model card to list.
+        portable: Fold rsLoRA and per-module ranks and alphas into the tensors, so that vLLM and llama.cpp apply the
+            right scale. A warning names each feature that they still cannot take.
+
+    Example:
+        >>> jl.save_adapter(run.adapter, "adapter", portable=True)
+    """
+    check_adapter(adapter)
+    check_choice("portable", portable, (False, True))
+    folder, chat_format = Path(folder).expanduser(), format_of(adapter)
+    if portable:
+        for sentence in obstacles(adapter):
+            logger.warning("%s", sentence)
+    peft_files.save_adapter(with_one_scale(adapter) if portable else adapter, folder, settings=settings)
+    if chat_format is not None:
+        write_format(chat_format, folder)
+        if chat_format.revision:
+            config = folder / peft_files.CONFIG_FILE
+            files.write_json(config, files.read_json(config) | {"revision": chat_format.revision})
+    elif (folder / FORMAT_FILE).exists():
+        logger.warning("This adapter has no format of its own, and will be used with the one in %s.", folder)
+
+
+def load_adapter(
+    source: files.PathLike, model: Any, *, config: LoraConfig | None = None, revision: str | None = None
+) -> Adapter:
+    """Read a PEFT adapter, or the adapter in a run's checkpoint.
+
+    Every tensor must fit the config and the model; those that do not are all named in one error.
+
+    Args:
+        source: A folder, a Hub id, a safetensors file, or a checkpoint such as "runs/a/checkpoints/step-00000040".
+        model: The base that the adapter is for. To have it loaded too, use `load_tuned`.
+        config: Takes the place of the saved config. It is needed for a bare file that has none.
+        revision: The branch, tag or commit of a Hub repository.
+
+    Returns:
+        The adapter, in float32.
+
+    Example:
+        >>> adapter = jl.load_adapter("runs/a/adapter", model)
+    """
+    as_base(model)
+    return read_adapter(find_source(source, revision), model, config)
+
+
+def read_adapter(source: Source, model: Any, config: LoraConfig | None = None) -> Adapter:
+    if not source.is_checkpoint:
+        return with_format(peft_files.load_adapter(source.path, model, config=config), source.format)
+    if config is not None:
+        raise InputError(f"{source.path} is a checkpoint, which has its own config. Leave config out.")
+    base = as_base(model)
+    adapter = checkpoint_adapter(source.path, base)
+    if source.base and base.name and Path(source.base).name != Path(base.name).name:
+        logger.warning("%s was made for %r, but is being used with %r.", source.path, source.base, base.name)
+    return with_format(adapter, source.format)

@@ -1,0 +1,44 @@
+"""An adapter whose scale every reader agrees on, and what of it a server cannot take."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxlora.lora.adapter import Adapter, entries, from_tensors
+
+
+def with_one_scale(adapter: Adapter) -> Adapter:
+    """The same change to the base, with one rank for all modules and a scale of 1.
+
+    Each module's own scale is multiplied into its B, and a lower rank is padded with zeros. A reader that knows nothing
+    of use_rslora, rank_pattern or alpha_pattern then computes what PEFT does.
+    """
+    rank = max(max(target.ranks) for target in adapter.targets) or adapter.config.r
+    plain: dict = {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
+    config = dataclasses.replace(adapter.config, **plain)
+    tensors, scales = adapter.tensors(), {target.site: target.scales for target in adapter.targets}
+    for entry, wider in zip(entries(adapter.config, adapter.sites), entries(config, adapter.sites), strict=True):
+        tensor = entry.from_file(tensors[entry.key])
+        if entry.part == "B":
+            tensor = tensor * np.float32(scales[entry.site][entry.layer or 0])
+        room = [(0, full - own) for full, own in zip(wider.shape, entry.shape, strict=True)]
+        tensors[entry.key] = wider.to_file(np.pad(tensor, room))
+    return from_tensors(tensors, config, adapter.sites, adapter.base_name)
+
+
+def obstacles(adapter: Adapter) -> list[str]:
+    """A sentence for each feature of `adapter` that vLLM or llama.cpp cannot take as an adapter."""
+    if adapter.has_head:
+        return ["Neither vLLM nor llama.cpp can take a reward adapter's head (score). Use it with jaxlora or PEFT."]
+    features = ["use_dora"] * adapter.config.use_dora
+    if whole := [target.site.name for target in adapter.targets if any(target.replaced)]:
+        features.append(f"modules_to_save ({', '.join(whole)})")
+    if adapter.config.trainable_token_indices:
+        features.append("trainable_token_indices (the rows of new tokens or of an end token)")
+    found = [f"Neither vLLM nor llama.cpp can take {feature}." for feature in features]
+    if adapter.config.target_parameters:
+        found.append("llama.cpp cannot take target_parameters (adapters on experts and routers).")
+    for target in adapter.targets:
+        if target.site.kind == "head" and any(target.ranks):
+            found.append(f"llama.cpp cannot take LoRA on {target.site.name} if the base ties it to its embedding.")
+    return [f"{sentence} Merge the adapter into its base, and serve that." for sentence in found]

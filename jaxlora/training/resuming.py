@@ -1,0 +1,121 @@
+"""Taking up a run's folder: from the start, from its newest checkpoint, or from a checkpoint of another run."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxlora import checkpoint_files, files
+from jaxlora.errors import InputError
+from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.runs.checkpoints import Progress, Snapshot
+from jaxlora.runs.folder import Folder, read_records
+from jaxlora.runs.saved import branch_point
+from jaxlora.training.identity import as_saved, for_branching
+from jaxlora.training.memory import fit_plan
+from jaxlora.training.setup import Setup
+from jaxlora.training.task import Plan, choose_plan
+
+History = list[dict[str, Any]]
+
+logger = logging.getLogger("jaxlora")
+
+
+def fitted(setup: Setup, *, resumed: bool) -> Setup:
+    """`setup` with a plan that fits in memory. Finding it compiles the step, so a finished run is left as it is."""
+    if setup.ended:
+        return setup
+    earlier, step = setup.plan if resumed else None, setup.start.progress.step
+    return dataclasses.replace(setup, plan=fit_plan(setup.task, setup.config, setup.group, earlier, step=step))
+
+
+def opened(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> tuple[Setup, History]:
+    """The setup and the history to go on from. Nothing in the folder changes until every check has passed."""
+    with setup.group.together(), files.reading(folder.path):
+        found, damaged = folder.checkpoints.newest()
+        history = None
+        if found is not None:
+            folder.check_same(as_saved(found[1]["fingerprints"]))
+            setup = _with_branch(_resumed(setup, folder, *found), folder, branch_from)
+        else:
+            folder.check_free(damaged, setup.steps)
+            if branch_from is not None:
+                setup, history = _branched(setup, folder, branch_from)
+        progress = setup.start.progress
+        if history is None:
+            history = folder.read_history(progress.step - (progress.unfinished is not None))
+    if not setup.group.agree(progress.step):
+        raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
+    setup = fitted(setup, resumed=progress.step > 0 or found is not None)
+    with setup.group.together():
+        folder.begin(setup.settings, history, damaged, setup.chat_format, ended=setup.ended)
+    if found is not None:
+        logger.info("Resuming from step %d in %s.", progress.step, folder.path)
+    elif branch_from is not None:
+        logger.info("Branching from step %d of %s.", progress.step, setup.settings["branch"]["run"])
+    elif damaged:
+        logger.warning("%s has no earlier checkpoint, so the run starts over.", folder.path)
+    return setup, history
+
+
+def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Setup:
+    config, progress = setup.config, Progress(**metadata["progress"])
+    plan = choose_plan(setup.task, config, setup.group, Plan(**metadata["plan"]))
+    if config.reproducible:
+        folder.check_same({"plan": metadata["plan"]}, {"plan": dataclasses.asdict(plan)})
+    if progress.step > setup.steps:
+        raise InputError(
+            f"The run in {folder.path} is already at step {progress.step}, past the {setup.steps} asked for. "
+            "Ask for at least as many, or choose another out."
+        )
+    learner = checkpoints.section(arrays, "learner", setup.start.learner)
+    best = checkpoints.section(arrays, "best", learner.adapter) if config.keeps_best and progress.best_step else None
+    references = jax.tree.map(lambda table: table.copy(), checkpoints.section(arrays, "reference", setup.references))
+    return dataclasses.replace(setup, plan=plan, references=references, start=Snapshot(progress, learner, best))
+
+
+def _with_branch(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> Setup:
+    """A branch that has its own checkpoints resumes from them, whatever has become of the run that it left."""
+    branch = folder.recorded_settings().get("branch")
+    if branch_from is not None:
+        asked = Path(branch_from).expanduser().resolve()
+        if not branch or asked not in (Path(branch["run"]), checkpoints.step_path(Path(branch["run"]), branch["step"])):
+            raise InputError(
+                f"{folder.path} holds a run that did not branch from {branch_from}. Choose another out for a new "
+                "branch, or leave out branch_from to resume this run."
+            )
+    return dataclasses.replace(setup, settings=setup.settings | {"branch": branch}) if branch else setup
+
+
+def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Setup, History]:
+    run, checkpoint = branch_point(source)
+    arrays, metadata = checkpoint_files.read(checkpoint)
+    if "progress" not in metadata:
+        raise InputError(f"{checkpoint} was written by save_state, not by train. Give one of a run's checkpoints.")
+    fixed, judging = for_branching(as_saved(metadata["fingerprints"]))
+    if changed := fingerprint.differences(fixed, folder.identity):
+        raise InputError(
+            f"Cannot branch from {checkpoint}: {'; '.join(changed)}. A branch may change the optimiser's settings, the "
+            "length and the evaluation. For anything else, start a new run from that checkpoint's adapter."
+        )
+    progress = Progress(**metadata["progress"])
+    if progress.step >= setup.steps:
+        raise InputError(
+            f"{checkpoint} is at step {progress.step}, which leaves the branch none of its {setup.steps}. "
+            "Ask for more steps or epochs, counted from the start of the first run, or give an earlier checkpoint."
+        )
+    if fingerprint.differences(judging, folder.identity):  # The best so far was chosen in another way.
+        progress = dataclasses.replace(progress, best_step=None, best_loss=None, stale=0)
+        arrays |= {f"reference/{name}": table for name, table in setup.references.items() if name != "data"}
+        known = {f"reference/{name}" for name in setup.references}
+        arrays = {name: x for name, x in arrays.items() if name in known or not name.startswith("reference/")}
+    elif progress.ending(setup.steps, setup.config.patience):
+        progress = dataclasses.replace(progress, stale=0)
+    setup = _resumed(setup, folder, arrays, metadata | {"progress": dataclasses.asdict(progress)})
+    settings = setup.settings | {"branch": {"run": str(run), "step": progress.step}}
+    logged = progress.step - (progress.unfinished is not None)
+    history = [record for step, record in sorted(read_records(run / "metrics.jsonl").items()) if step <= logged]
+    return dataclasses.replace(setup, settings=settings, is_saved=False), history

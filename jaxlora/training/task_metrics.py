@@ -1,0 +1,186 @@
+"""Measuring the task itself: answering the prompts of validation data, and scoring the answers."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
+import re
+import runpy
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlora.data import Dataset
+from jaxlora.data.dataset import permutation
+from jaxlora.data.trained_format import trained_format
+from jaxlora.errors import InputError, check_number, first_line, suggest
+from jaxlora.inference.answers import Transcript
+from jaxlora.inference.generation import answers_to, make_request
+from jaxlora.inference.sampling import sampling
+from jaxlora.lora.adapter import vocabulary_of
+from jaxlora.models.decoder import check_predicts_tokens
+from jaxlora.models.model import Model
+
+Metric = Callable[..., Any]
+Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]
+
+_ARGUMENTS = ("prompts", "completions", "references", "finish_reasons")
+_TAKEN = ("loss", "examples", "labels")
+_BATCH_SIZE = 16
+
+
+def exact_match(completions: list[str], references: list[str]) -> list[bool]:
+    return [made.strip() == wanted.strip() for made, wanted in zip(completions, references, strict=True)]
+
+
+def stop_rate(finish_reasons: list[str]) -> list[bool]:
+    return [reason == "stop" for reason in finish_reasons]
+
+
+_BUILT_IN: dict[str, Metric] = {"exact_match": exact_match, "stop_rate": stop_rate}
+
+
+def read_metrics(metrics: Metrics) -> dict[str, Metric]:
+    """Each metric's function by its name."""
+    listed: Any = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+    if not isinstance(listed, list | tuple | Mapping):
+        raise InputError(f"metrics is {metrics!r}; give a list of names and functions, or a dict of them by name.")
+    found: dict[str, Metric] = {}
+    for name, given in listed.items() if isinstance(listed, Mapping) else ((None, each) for each in listed):
+        function = _function(given)
+        name = name or (given.rpartition(":")[2] if isinstance(given, str) else getattr(given, "__name__", ""))
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name) or name in (*found, *_TAKEN):
+            raise InputError(
+                f"A metric has the name {name!r}, which is taken or is not a plain word. Name it in a dict, as in "
+                "metrics={'valid_json': function}."
+            )
+        _arguments_of(name, function)
+        found[name] = function
+    return found
+
+
+def _function(given: object) -> Metric:
+    if callable(given):
+        return given
+    if isinstance(given, str) and given in _BUILT_IN:
+        return _BUILT_IN[given]
+    file, _, name = str(given).rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(
+            f"The metric {given!r} is unknown.{suggest(str(given), _BUILT_IN)} "
+            f"Give {', '.join(_BUILT_IN)}, a function, or FILE.py:FUNCTION."
+        )
+    if not (path := Path(file).expanduser()).is_file():
+        raise InputError(f"The metric {given!r} names {path}, which is not a file. Check the path.")
+    try:
+        names = runpy.run_path(str(path))
+    except Exception as error:  # The user's file can raise anything.
+        raise InputError(f"Running {path} raised {type(error).__name__}: {first_line(error)}. Correct it.") from error
+    if not callable(names.get(name)):
+        raise InputError(f"{path} has no function {name!r}.{suggest(name, names)}")
+    return names[name]
+
+
+def _arguments_of(name: str, function: Metric) -> list[str]:
+    """Those of the arguments on offer that `function` takes."""
+    signature = inspect.signature(function)
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    taken = [each for each in _ARGUMENTS if takes_all or each in signature.parameters]
+    try:
+        signature.bind(**dict.fromkeys(taken))
+    except TypeError as error:
+        raise InputError(
+            f"The metric {name!r} cannot be called ({error}). Its arguments must be among {', '.join(_ARGUMENTS)}."
+        ) from error
+    return taken
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskMetrics:
+    """Metrics of the answers to one data set's prompts. A prompt is all that comes before an example's last answer."""
+
+    functions: Mapping[str, Metric]
+    data: Dataset
+    max_new_tokens: int | None  # None: twice the longest reference.
+    temperature: float
+    samples: int | None  # How many of the examples to answer. None: all.
+    seed: int
+
+    def check(self, model: Any, adapter: Any) -> None:
+        """Refuse what cannot be measured, before any training."""
+        if not isinstance(model, Model) or not isinstance(self.data, Dataset) or self.data.tokenizer is None:
+            raise InputError(
+                "metrics are measured on generated text, so they need a model from load_model, and validation data "
+                "that load_data read with a tokenizer."
+            )
+        check_predicts_tokens(adapter)
+        sampling(self.temperature, None, None)
+        for name in ("max_new_tokens", "samples"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), whole=True, least=1)
+        if all(len(prompt) == 1 for prompt, _ in self._examples):
+            raise InputError(
+                "metrics need prompts to answer, and every token of this data is a label. Give validation data with "
+                "prompts and answers, read with labels='answers'."
+            )
+
+    @functools.cached_property
+    def _examples(self) -> list[tuple[list[int], list[int]]]:
+        """The tokens of each prompt and of its reference answer, which in preference data is a chosen one."""
+        found = []
+        for index in np.sort(permutation(len(self.data), 0, 5)[: self.samples]):
+            example = self.data[index]
+            wins = [np.bincount(side, minlength=len(example.tokens)) for side in example.pairs.T]
+            side = int((wins[0] - wins[1]).argmax())
+            tokens, trained = example.tokens[side].tolist(), example.trained[side].tobytes()
+            end = trained.rfind(1) + 1
+            start = trained.rfind(0, 0, end) + 1
+            found.append((tokens[:start], tokens[start:end]))
+        return found
+
+    def measure(self, model: Model, adapter: Any, beat: Callable[[], None] = lambda: None) -> dict[str, float]:
+        chat_format = trained_format(self.data)
+        assert self.data.tokenizer is not None and chat_format is not None
+        tokenizer, stops = self.data.tokenizer.with_defaults(**vars(chat_format)), chat_format.stop_token_ids
+        hidden = tokenizer.special_ids.difference(chat_format.answer_token_ids)
+        prompts, references = [prompt for prompt, _ in self._examples], []
+        for prompt, answer in self._examples:
+            reference = Transcript(tokenizer, prompt, len(answer), chat_format.stop_strings, hidden)
+            reference.add(answer[: next((n for n, token in enumerate(answer) if token in stops), None)])
+            references.append(reference.text())
+
+        limit = self.max_new_tokens or 2 * max(len(answer) for _, answer in self._examples)
+        settings, size = sampling(self.temperature, None, None), vocabulary_of(model, adapter)
+        request = make_request(
+            model, tokenizer, prompts, adapter, limit, settings, [n for n in stops if n < size], self.seed
+        )
+        answers = answers_to(request, tokenizer, None, _BATCH_SIZE, beat)
+        arguments: dict[str, list[Any]] = {
+            "prompts": [tokenizer.decode(prompt, skip_special_tokens=False) for prompt in prompts],
+            "completions": [answer.text for answer in answers],
+            "references": references,
+            "finish_reasons": [answer.finish_reason for answer in answers],
+        }
+        results = {}
+        for name, function in self.functions.items():
+            values = function(**{each: list(arguments[each]) for each in _arguments_of(name, function)})
+            results[name] = _mean(name, values, len(answers))
+        return results
+
+
+def _mean(name: str, result: Any, count: int) -> float:
+    """One figure from a number, or from a number or None for each answer."""
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if isinstance(values, numbers.Real):
+        return float(values)
+    if isinstance(values, list | tuple) and len(values) == count:
+        given = [each.item() if hasattr(each, "item") else each for each in values if each is not None]
+        if all(isinstance(each, numbers.Real) for each in given):
+            return sum(map(float, given)) / len(given) if given else math.nan
+    raise InputError(
+        f"The metric {name!r} returned {result!r:.100}. Return one number, or a list with a number or None for each "
+        f"of the {count} answers."
+    )
