@@ -22,28 +22,31 @@ _CHAT_COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D leaves."
 logger = logging.getLogger("jaxlora")
 
 
-@f.taking(f.GENERATION, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
+@f.taking(f.GENERATION, f.REWARDS, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def generate(
     context: typer.Context,
     model: f.ModelOfAdapter = None,
     prompts: Annotated[list[str] | None, option("Repeatable. Default: standard input, as one.", "--prompt")] = None,
     adapter: f.Adapter = None,
-    reward: Annotated[str | None, option("A reward adapter: draw several answers and keep the best.")] = None,
+    references: Annotated[
+        list[str] | None, option("The right answer to each --prompt, for a --reward that needs one.", "--answer")
+    ] = None,
     n: Annotated[int | None, option("How many answers --reward picks from. Default: 4.", "--best-of")] = None,
     as_json: f.Json = False,
 ) -> None:
     """Answer or continue prompts, with or without an adapter."""
     flags = f.given(context)
-    if n is not None and reward is None:
-        raise InputError("--best-of needs --reward, the adapter that picks the best answer.")
+    if "reward" not in flags and (n is not None or references or "reward_weights" in flags):
+        raise InputError("--best-of needs --reward, which picks the best answer. So do --answer and --reward-weights.")
     flags, tokenizer = _started(flags)
     texts = prompts or [_standard_input()]
     inputs = [[*_opening(flags), _turn("user", text)] for text in texts] if _is_chat(flags, tokenizer) else texts
     options, base = _options(flags), loading.model(flags)
     options["adapter"] = loading.adapter(flags, base)
 
-    if reward is not None:
-        best = jl.best_of_n(base, tokenizer, inputs, reward=loading.adapter(flags, base, "reward"), **options)
+    if "reward" in flags:
+        fields = {"answer": references} if references else None
+        best = jl.best_of_n(base, tokenizer, inputs, reward=loading.rewards(flags), fields=fields, **options)
         answers = [{"completion": x.text, "finish_reason": x.finish_reason, "score": x.score} for x in best]
     elif as_json or len(inputs) > 1:
         found = jl.generate(base, tokenizer, inputs, details=True, **options)

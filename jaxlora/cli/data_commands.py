@@ -32,12 +32,15 @@ def evaluate(
 ) -> None:
     """Measure the loss and the answers on a data set, with or without an adapter."""
     flags = f.given(context)
-    objective = loading.objective(flags)
+    # The two flags for answers are the objective's own under GRPO, and otherwise the metrics'.
+    answering = {} if flags.get("objective") == "grpo" else loading.chosen(flags, f.ROLLOUTS)
+    objective = loading.objective({name: value for name, value in flags.items() if name not in answering})
     loading.start_devices(flags)
     flags = loading.with_base(flags)
     examples, base = loading.data(flags, loading.tokenizer(flags)), loading.model(flags)
     adapters = {name: loading.adapter(flags, base, name) for name in ("adapter", "reference")}
-    options = loading.chosen(flags, ("devices", "metrics", "max_new_tokens", "temperature", "samples", "seed"))
+    options = loading.chosen(flags, ("devices", "metrics", "samples", "seed")) | answering
+    objective = loading.with_rewards(objective, flags)
     result = jl.evaluate(base, examples, **adapters, **options, objective=objective, progress=sys.stderr.isatty())
     if as_json:
         print(_json_line(result))
@@ -49,22 +52,23 @@ def evaluate(
 @f.taking(f.READING, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def score(
     context: typer.Context,
-    adapter: Annotated[str, option("A reward adapter's folder or Hub id, or one of a run's checkpoints.")],
+    adapter: Annotated[str, option("A reward adapter or a classifier: a folder, a Hub id or a checkpoint.")],
     data: f.Data,
     model: f.ModelOfAdapter = None,
     max_length: Annotated[int | None, option("Read only this many tokens of each record. Default: all.")] = None,
 ) -> None:
-    """Score records with a reward adapter. It writes a JSON line for each, in order."""
+    """Score records with a reward adapter, or classify them. It writes a JSON line for each, in order."""
     from jaxlora.data import load_inputs
 
     flags = f.given(context)
     loading.start_shards(flags)
     flags = loading.with_base(flags)
-    inputs = load_inputs(loading.source(data), loading.tokenizer(flags), **loading.data_options(flags))
-    base = loading.model(flags)
-    scores = jl.score(base, None, inputs, adapter=loading.adapter(flags, base), progress=sys.stderr.isatty())
-    for index, value in enumerate(scores.tolist()):
-        print(_json_line({"index": index, "score": value}))
+    tokenizer, base = loading.tokenizer(flags), loading.model(flags)
+    judge = loading.adapter(flags, base)
+    inputs = load_inputs(loading.source(data), tokenizer, add_eos=not judge.classes, **loading.data_options(flags))
+    for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):
+        found = {"label": each.label, "probabilities": each.probabilities} if judge.classes else {"score": float(each)}
+        print(_json_line({"index": index, **found}))
 
 
 @f.taking(f.DATA, f.TEMPLATE)
@@ -73,6 +77,7 @@ def inspect(
     model: f.Model,
     data: f.Data,
     eval_data: f.EvalData = None,
+    objective: f.Objective = None,
     add_tokens: f.AddTokens = None,
     show: Annotated[int | None, option("How many examples to print. Default: 3.")] = None,
     as_json: f.Json = False,

@@ -98,9 +98,19 @@ AnswerLength = Annotated[int | None, option("The most tokens in an answer for --
 AnswerTemperature = Annotated[float | None, option("The temperature of answers for --metric. Default: 0.")]
 AnswerCount = Annotated[int | None, option("How many examples --metric answers. Default: all.")]
 
-Objective = Annotated[str | None, option("sft (default), dpo or reward.")]
-Loss = Annotated[str | None, option("DPO's loss: sigmoid (default), ipo, hinge, simpo or orpo.")]
-Beta = Annotated[float | None, option("DPO's beta. Default: 0.1, or 2 for simpo.")]
+Objective = Annotated[str | None, option("sft (default), dpo, reward, kto, classify or grpo.")]
+Loss = Annotated[
+    str | None,
+    option("For DPO: sigmoid (default), ipo, hinge, simpo or orpo. For GRPO: dapo (default), grpo or dr_grpo."),
+]
+Beta = Annotated[
+    float | None, option("DPO's or KTO's beta (0.1, or 2 for simpo), or the weight of GRPO's KL term (0).")
+]
+Rewards = Annotated[
+    list[str] | None,
+    option("FILE.py:FUNCTION, exact_match, last_number, a reward adapter or a value function. Repeatable.", "--reward"),
+]
+RewardWeights = Annotated[str | None, option("A weight for each --reward, such as 1,0.5. Default: 1 each.")]
 Gamma = Annotated[float | None, option("SimPO's target margin. Default: 0.5.")]
 Center = Annotated[float | None, option("How strongly a reward model's scores are pulled to 0. Default: 0.")]
 
@@ -140,7 +150,40 @@ GENERATION = {
     "tools": Annotated[str | None, option("A JSON list of tools' schemas, or a file of one.", metavar="FILE")],
     "seed": Annotated[int | None, option("Default: 0.")],
 }
-OBJECTIVE = {"objective": Objective, "loss": Loss, "beta": Beta, "gamma": Gamma, "center": Center}
+REWARDS = {"reward": Rewards, "reward_weights": RewardWeights}
+OBJECTIVE = {
+    "objective": Objective,
+    "loss": Loss,
+    "beta": Beta,
+    "gamma": Gamma,
+    "center": Center,
+    "desirable_weight": Annotated[float | None, option("KTO's weight for good answers. Default: 1.")],
+    "undesirable_weight": Annotated[float | None, option("KTO's weight for bad answers. Default: 1.")],
+    "classes": Annotated[list[str] | None, option("Each class, in order. Default: those of the data.", "--class")],
+    **REWARDS,
+    "generations": Annotated[int | None, option("GRPO: answers to each prompt. Default: 8.")],
+    "top_k": Annotated[int | None, option("GRPO: sample from this many of the likeliest tokens.")],
+    "top_p": Annotated[float | None, option("GRPO: sample from the likeliest tokens with this much probability.")],
+    "epsilon_low": Annotated[float | None, option("GRPO: clip the ratio at 1 minus this. Default: 0.2.")],
+    "epsilon_high": Annotated[float | None, option("GRPO: clip the ratio at 1 plus this. Default: the same.")],
+    "ratio": Annotated[str | None, option("GRPO: a ratio for each token (default) or sequence.")],
+    "scale_rewards": Annotated[str | None, option("GRPO: by the deviation of the group (default), batch or none.")],
+    "leave_one_out": Annotated[
+        bool | None, option("GRPO: compare each reward with the others' mean.", "--leave-one-out/--no-leave-one-out")
+    ],
+    "sampled_at_once": Annotated[
+        int | None, option("GRPO: answers that a device samples at a time. Default: automatic.")
+    ],
+    "iterations": Annotated[int | None, option("GRPO: updates on each batch of answers. Default: 1.")],
+    "mask_truncated": Annotated[
+        bool | None,
+        option("GRPO: learn nothing from answers that were cut off.", "--mask-truncated/--no-mask-truncated"),
+    ],
+}
+ROLLOUTS = {  # `eval` has these two for its metrics as well.
+    "max_new_tokens": Annotated[int | None, option("GRPO: the most tokens in an answer. Default: 256.")],
+    "temperature": Annotated[float | None, option("GRPO: the temperature of sampling. Default: 1.")],
+}
 LORA = {
     "r": Annotated[int | None, option(f"The adapter's rank. Default: {RANK}.", "--rank")],
     "lora_alpha": Annotated[float | None, option("Default: twice the rank.", "--alpha")],

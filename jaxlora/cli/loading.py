@@ -14,7 +14,7 @@ from jaxlora.errors import InputError
 Flags = Mapping[str, Any]
 
 MODEL_FLAGS, DATA_FLAGS = tuple(f.MODEL), tuple(f.DATA)
-OBJECTIVE_FLAGS = tuple(name for name in f.OBJECTIVE if name != "objective")
+OBJECTIVE_FLAGS = tuple(name for name in (*f.OBJECTIVE, *f.ROLLOUTS) if name not in ("objective", "reward_weights"))
 
 
 def chosen(flags: Flags, names: Iterable[str]) -> dict[str, Any]:
@@ -63,14 +63,18 @@ def with_base(flags: Flags) -> dict[str, Any]:
     """`flags` with the adapter's `source`, and with the model and revision that it records where they are left out."""
     if "adapter" not in flags and "model" in flags:
         return dict(flags)
-    if (name := next((name for name in ("adapter", "reward") if name in flags), None)) is None:
-        raise InputError("Give --model, or an --adapter that records its base.")
+    from jaxlora.inference.functions import names_a_function
+    from jaxlora.inference.matching import BUILT_IN
     from jaxlora.inference.tuned import base_of
-    from jaxlora.lora.sources import find_source
+    from jaxlora.lora.sources import find_source, is_value_function
 
-    found = find_source(flags[name])
+    folders = [each for each in flags.get("reward", ()) if not names_a_function(each) and each not in BUILT_IN]
+    given = flags.get("adapter") or next((each for each in folders if not is_value_function(Path(each))), None)
+    if given is None and "adapter" not in flags:
+        raise InputError("Give --model, or an --adapter that records its base.")
+    found = find_source(given or "")
     base, revision = base_of(found, flags.get("model"), flags.get("revision"))
-    known = {"model": base, "revision": revision, "source": found if name == "adapter" else None}
+    known = {"model": base, "revision": revision, "source": found if "adapter" in flags else None}
     return {**flags, "model_given": "model" in flags} | {key: x for key, x in known.items() if x is not None}
 
 
@@ -113,7 +117,7 @@ def source(paths: list[str]) -> Any:
 
 
 def data_options(flags: Flags) -> dict[str, Any]:
-    options = chosen(flags, DATA_FLAGS)
+    options = chosen(flags, (*DATA_FLAGS, "objective"))
     if "columns" in options:
         if wrong := [text for text in options["columns"] if "=" not in text]:
             raise InputError(f"--column is {wrong[0]!r}; write FIELD=NAME, such as --column question=Q.")
@@ -128,12 +132,7 @@ def data(flags: Flags, reader: Any, name: str = "data") -> Any:
 def training_data(flags: Flags, reader: Any) -> Any:
     if "weights" not in flags:
         return data(flags, reader)
-    try:
-        weights = [float(weight) for weight in flags["weights"].replace(",", " ").split()]
-    except ValueError:
-        weights = []
-    if len(weights) != len(flags["data"]):
-        raise InputError(f"--weights is {flags['weights']!r}; give a number for each --data, as in --weights 3,1.")
+    weights = _numbers(flags, "weights", "data")
     return jl.mix_data([jl.load_data(path, reader, **data_options(flags)) for path in flags["data"]], weights)
 
 
@@ -151,10 +150,45 @@ def validation_data(flags: Flags, reader: Any) -> Any:
 
 def objective(flags: Flags) -> Any:
     name = flags.get("objective", "sft")
-    from jaxlora.objectives.named import resolve  # It imports JAX.
+    from jaxlora.objectives.named import OBJECTIVES, resolve  # It imports JAX.
 
     default, settings = resolve(name), chosen(flags, OBJECTIVE_FLAGS)
-    if foreign := sorted(settings.keys() - {field.name for field in dataclasses.fields(default)}):
-        owner = "reward" if foreign[0] == "center" else "dpo"
-        raise InputError(f"--{foreign[0]} belongs to --objective {owner}, and the objective is {name}.")
+    if foreign := sorted(settings.keys() - set(fields_of(default))):
+        owners = " or ".join(owner for owner, kind in OBJECTIVES.items() if foreign[0] in fields_of(kind))
+        flag = "class" if foreign[0] == "classes" else foreign[0].replace("_", "-")
+        raise InputError(f"--{flag} belongs to --objective {owners}, and the objective is {name}.")
+    if "reward" in flags or "reward_weights" in flags:
+        settings["reward"] = _weighted(flags)
     return dataclasses.replace(default, **settings)
+
+
+def with_rewards(objective: Any, flags: Flags) -> Any:
+    """`objective` with its value functions read, which uses JAX and so must wait until the devices are set up."""
+    return dataclasses.replace(objective, reward=rewards(flags)) if "reward" in flags else objective
+
+
+def rewards(flags: Flags) -> list[tuple[Any, float]]:
+    from jaxlora.lora.sources import is_value_function
+
+    return [
+        (jl.OnlineValueFunction.load(given) if is_value_function(Path(given).expanduser()) else given, weight)
+        for given, weight in _weighted(flags)
+    ]
+
+
+def _weighted(flags: Flags) -> list[tuple[str, float]]:
+    given = flags.get("reward", [])
+    weights = _numbers(flags, "reward_weights", "reward") if "reward_weights" in flags else [1.0] * len(given)
+    return list(zip(given, weights, strict=True))
+
+
+def _numbers(flags: Flags, name: str, each: str) -> list[float]:
+    """The flag `name`, which holds a number for each of another."""
+    try:
+        numbers = [float(number) for number in flags[name].replace(",", " ").split()]
+    except ValueError:
+        numbers = []
+    if len(numbers) != len(flags.get(each, ())) or not numbers:
+        flag = f"--{name.replace('_', '-')}"
+        raise InputError(f"{flag} is {flags[name]!r}; give a number for each --{each}, as in {flag} 3,1.")
+    return numbers

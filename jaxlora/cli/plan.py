@@ -16,7 +16,7 @@ from jaxlora.display import printable
 from jaxlora.errors import InputError
 
 
-@f.taking(f.OBJECTIVE, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS)
+@f.taking(f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS)
 def plan(
     context: typer.Context,
     model: f.Model,

@@ -12,12 +12,22 @@ from jaxlora.errors import InputError, check_choice, suggest
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
 _NOTED = (*_PATHS, "weights", "eval_sets", "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
-_NOTED += ("metrics", "add_tokens")
-_LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens")
-_TEXTS = ("model", "objective", "adapter", "chat_template", "revision", "encoding", "text_as", "weights")
+_NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes")
+_LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
+_TEXTS = (
+    "reward_weights",
+    "model",
+    "objective",
+    "adapter",
+    "chat_template",
+    "revision",
+    "encoding",
+    "text_as",
+    "weights",
+)
 _FOR_THE_RECORD = ("steps", "metrics", "branch")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.
-_RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"]} | {
+_RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "reward": ["reward_weights"]} | {
     key: list(VALIDATION) for key in VALIDATION
 }
 
@@ -33,9 +43,9 @@ def notes(flags: Flags) -> dict[str, Any]:
     noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
     if sets := [text.split("=", 1) for text in flags.get("eval_sets", ())]:
         noted["eval_sets"] = [f"{name}={absolute([path])[0]}" for name, path in sets]
-    if "metrics" in flags:
-        split = [text.rpartition(":") for text in flags["metrics"]]
-        noted["metrics"] = [f"{absolute([file])[0]}:{name}" if file else name for file, _, name in split]
+    for key in chosen(flags, ("metrics", "reward")):
+        split = [text.rpartition(":") for text in flags[key]]
+        noted[key] = [f"{absolute([file])[0]}:{name}" if file else absolute(name) for file, _, name in split]
     return noted
 
 
@@ -87,6 +97,8 @@ def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
     found = chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name}
     if flags.get("objective", name) == name:
         found |= objective
+    else:
+        found = {key: value for key, value in found.items() if key not in (*OBJECTIVE_FLAGS, "reward_weights")}
     if "adapter" in flags or found.get("adapter"):  # The adapter brings its own.
         is_off = lora.get("trainable_token_indices") == []
         lora = {} if "adapter" in flags else chosen(lora, ["lora_dropout", *["trainable_token_indices"] * is_off])

@@ -19,7 +19,7 @@ _INTERRUPTED = 130
 logger = logging.getLogger("jaxlora")
 
 
-@f.taking(f.OBJECTIVE, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)
+@f.taking(f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)
 def train(
     context: typer.Context,
     model: Annotated[str | None, option(f"{f.MODEL_HELP} Required, unless --adapter records it.")] = None,
@@ -122,7 +122,9 @@ def _run(flags: Flags) -> Any:
         adapter = jl.init_adapter(model, config, seed=settings.seed)
     options = loading.chosen(flags, ("metrics", "branch_from"))
     options["notes"] = recorded.notes(flags)
-    return jl.train(model, adapter, data, settings, objective=objective, eval_data=eval_data, **options)
+    return jl.train(
+        model, adapter, data, settings, objective=loading.with_rewards(objective, flags), eval_data=eval_data, **options
+    )
 
 
 def _continued(adapter: Any, lora: Flags) -> Any:

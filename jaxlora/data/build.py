@@ -10,9 +10,11 @@ from tqdm import tqdm
 
 from jaxlora.data.dataset import Builder, Dataset
 from jaxlora.data.events import Log
+from jaxlora.data.limits import CLASSES
 from jaxlora.data.text.encode import LONG, Encoder, start_together
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Pair, Plain, Record, Rendered, Tokens
+from jaxlora.data.text.tasks import TaskParser
 from jaxlora.data.text.template import SetupFault
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.errors import InputError
@@ -35,6 +37,9 @@ class Settings:
     keep_reasoning: bool
     encoding: str | None
     text_as: str | None
+    kind: str | None = None  # As in `KINDS`.
+    class_names: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Of a `datasets.ClassLabel` column.
+    ending: str = "eos"  # As for `Encoder`.
 
 
 class _Pending(NamedTuple):
@@ -63,19 +68,26 @@ def build(
         if waiting:
             work.keep(waiting[0], waiting[1].result())
         work.parser.finish()
-        origin = log.origin(dict(work.parser.seen))
-        return Dataset(builder.finish(work.kind or ("sft" if settings.labels else "inputs")), origin)
+        origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes))
+        if settings.ending != "eos":
+            origin.prompts["ending"] = settings.ending
+        return Dataset(builder.finish(work.kind or settings.kind or ("sft" if settings.labels else "inputs")), origin)
 
 
 class _Pass:
     def __init__(self, tokenizer: Tokenizer | None, settings: Settings, builder: Builder, log: Log) -> None:
         self.tokenizer, self.settings, self.builder, self.log = tokenizer, settings, builder, log
         needed = None if settings.overlong == "split" else settings.max_length
-        self.encoder = Encoder(tokenizer, settings.labels, needed, settings.keep_reasoning, log)
+        self.encoder = Encoder(tokenizer, settings.labels, needed, settings.keep_reasoning, log, settings.ending)
         trained = tokenizer.format if tokenizer else ChatFormat()
-        self.parser = Parser(
-            settings.columns, settings.system, settings.chat, settings.labels is not None, log, trained
-        )
+        columns = TaskParser.columns_for_parser(settings.kind, settings.columns)
+        self.parser = Parser(columns, settings.system, settings.chat, settings.labels is not None, log, trained)
+        self.parse = (
+            TaskParser(settings.kind, settings.columns, settings.class_names, self.parser)
+            if settings.kind
+            else self.parser
+        ).parse
+        self.classes: dict[str, int] = {}
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
         self.kind = ""
@@ -90,7 +102,8 @@ class _Pass:
                 raise InputError(f"{where}: {error}") from error
             except InputError as error:
                 if not self.settings.skip_bad:
-                    skip = " To leave out bad records, pass skip_bad=True (--skip-bad)." if self.settings.labels else ""
+                    can_skip = self.settings.labels or self.settings.kind
+                    skip = " To leave out bad records, pass skip_bad=True (--skip-bad)." if can_skip else ""
                     raise InputError(f"{where}: {error}{skip}") from error
                 self.count("bad_records", f"{where}: {error}")
                 continue
@@ -104,11 +117,14 @@ class _Pass:
         if isinstance(value, InputError):
             raise value
         self.log.where = where
-        record = self.parser.parse(value)
+        record = self.parse(value)
         kind = "inputs" if self.settings.labels is None else "sft" if record.pairs is None else "preference"
+        kind = self.settings.kind or kind
         if kind != (self.kind or kind):
             raise InputError(f"This is {kind} data, but the records before it are {self.kind} data. Keep them apart.")
         sides = [each for side in record.sides for each in self.encoder.render(side, alone=kind == "sft")]
+        if self.settings.ending == "none" and isinstance(sides[0], Rendered) and not sides[0].text.strip():
+            raise InputError("The text is empty, so there is nothing to classify. Fill it in.")
         self.kind = kind
         if controls := [side.control for side in sides if isinstance(side, Rendered) and side.control]:
             self.count("control_tokens", f"{controls[0]} in {where}")
@@ -131,8 +147,9 @@ class _Pass:
         for where, record, sides in chunk:
             whole = encoded[start : (start := start + len(sides))]
             if record.pairs is None:
-                for side, sequence in zip(sides, whole, strict=True):
-                    self.keep_one(where, record, [side], [sequence])
+                for number, (side, sequence) in enumerate(zip(sides, whole, strict=True)):
+                    own = record._replace(marks=record.marks[number : number + 1]) if record.marks else record
+                    self.keep_one(where, own, [side], [sequence])
             else:
                 if self.settings.labels != "all":
                     start_together(sides, whole)
@@ -145,7 +162,7 @@ class _Pass:
         limit, overlong, sequences = self.settings.max_length, self.settings.overlong, whole
         longest = max([len(ids) for ids, _ in whole])
         if limit is not None and longest > limit:
-            if overlong == "drop":
+            if overlong == "drop" or (overlong == "truncate" and record.fields):  # A prompt needs its end.
                 return self.count("too_long", where)
             if overlong == "split" and record.pairs is None:
                 return self.keep_pieces(where, whole[0], limit)
@@ -175,8 +192,15 @@ class _Pass:
             used = sorted({side for a, b, _ in pairs for side in (a, b)})
             sequences = [sequences[side] for side in used]
             pairs = [(used.index(a), used.index(b), margin) for a, b, margin in pairs]
-        elif self.kind == "sft" and 1 not in sequences[0].trained:
+        elif self.kind in ("sft", "unpaired") and 1 not in sequences[0].trained:
             return self.count("no_labels", where)
+        elif record.marks:
+            mark = record.marks[0]
+            pairs = [(0, 0, self.classes.setdefault(mark, len(self.classes)) if isinstance(mark, str) else mark)]
+            if len(self.classes) > CLASSES:
+                raise InputError(f"{where}: There are over {CLASSES:,} classes. Check that the label names a class.")
+        elif record.fields:
+            self.builder.fields.append(record.fields)
         if cut:
             self.count("truncated", where)
         self.builder.add(self.kind, sequences, pairs)

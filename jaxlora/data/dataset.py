@@ -1,23 +1,26 @@
 """Tokenised examples in compact arrays."""
 
 import array
+import copy
 import functools
 import hashlib
+import json
 import mmap
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from jaxlora.data.events import EVENTS, Origin
 from jaxlora.data.pack.forest import Example, forest_size
-from jaxlora.data.text.sides import Pair, Tokens
+from jaxlora.data.text.sides import Fields, Pair, Tokens
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, StorageError, check_number
 
 # Each column's type code, which `array` and NumPy read alike.
 COLUMNS = {"tokens": "i", "trained": "B", "lengths": "i", "pairs": "i", "margins": "f", "examples": "i"}
+# A sequence with a label is a pair with itself, whose margin is that label.
 # "examples" holds these for each example. "slots" is its size in a row of its own, with prefixes shared.
 _FACTS = ("sequences", "pairs", "tokens", "labels", "slots", "longest", "max_token_id")
 _IN_MEMORY = 32 << 20  # Bytes of one column. A larger one moves to a temporary file.
@@ -26,8 +29,10 @@ _IN_MEMORY = 32 << 20  # Bytes of one column. A larger one moves to a temporary 
 class Store:
     """The arrays that a data set and its splits share."""
 
-    def __init__(self, kind: str, columns: Mapping[str, np.ndarray], digests: Mapping[str, str]) -> None:
-        self.kind, self.columns, self.digests = kind, dict(columns), dict(digests)
+    def __init__(
+        self, kind: str, columns: Mapping[str, np.ndarray], digests: Mapping[str, str], fields: Sequence[Fields] = ()
+    ) -> None:
+        self.kind, self.columns, self.digests, self.fields = kind, dict(columns), dict(digests), fields
         self.facts = dict(zip(_FACTS, columns["examples"].reshape(-1, len(_FACTS)).T, strict=True))
         self.starts = {name: _starts(self.facts[name]) for name in ("sequences", "pairs", "tokens")}
 
@@ -39,8 +44,8 @@ def _starts(counts: np.ndarray) -> np.ndarray:
 class Dataset(Summarised):
     """Examples ready to train on, from `load_data`. A preference example is one prompt with all its answers.
 
-    `kind` is "sft", "preference", or "inputs" for what `load_inputs` gives. `counts` says what was truncated, dropped
-    or skipped while the source was read.
+    `kind` is "sft", "preference", "unpaired" for KTO, "classes", "prompts" for GRPO, or "inputs" for what `load_inputs`
+    gives. `counts` says what was truncated, dropped or skipped while the source was read. `classes` has their names.
     """
 
     tokenizer: Tokenizer | None = None  # The one that it was read with.
@@ -50,6 +55,21 @@ class Dataset(Summarised):
         self.kind = store.kind
         self._first_sequence = store.starts["sequences"] if rows is None else _starts(self.each("sequences"))
         self._take_stock(origin.counts)
+        self._name_classes(in_order(origin.classes))
+
+    def _name_classes(self, classes: Sequence[str]) -> None:
+        self.classes, numbers = tuple(classes), {name: number for number, name in enumerate(classes)}
+        self._class_numbers = np.array([numbers[name] for name in self.origin.classes], np.float32)
+
+    def with_classes(self, classes: Sequence[str]) -> "Dataset":
+        """The same examples, with each label numbered by its place in `classes`, which must have them all."""
+        other = copy.copy(self)
+        other._name_classes(classes)
+        return other
+
+    def fields(self, index: int) -> Fields:
+        """What rewards are told of a prompt."""
+        return self.store.fields[index if self._rows is None else self._rows[index]]
 
     def _take_stock(self, counts: Mapping[str, int]) -> None:
         self.counts = dict.fromkeys(EVENTS, 0) | dict(counts)
@@ -58,6 +78,7 @@ class Dataset(Summarised):
         self.n_sequences, self.n_pairs, self.n_tokens, self.n_labels = (
             int(self.each(name).sum(dtype=np.int64)) for name in ("sequences", "pairs", "tokens", "labels")
         )
+        self.n_pairs *= self.kind == "preference"
         self.longest, self.max_token_id = (int(self.each(name).max(initial=0)) for name in ("longest", "max_token_id"))
 
     def __len__(self) -> int:
@@ -86,6 +107,7 @@ class Dataset(Summarised):
         held = [ids[: self.store.facts["slots"][row] if self.kind == "sft" else None].tobytes() for ids in tokens]
         first, last = starts["pairs"][row : row + 2]
         pairs, margins = columns["pairs"][2 * first : 2 * last].reshape(-1, 2), columns["margins"][first:last]
+        margins = self._class_numbers[margins.astype(int)] if self.classes else margins
         labels = int(self.store.facts["labels"][row])
         return Example(tokens, trained, held, int(self._first_sequence[index]), pairs, margins, labels)
 
@@ -101,6 +123,9 @@ class Dataset(Summarised):
     def fingerprint(self) -> str:
         """Depends on the tokens, labels and pairs and on their order, not on the file they came from."""
         digest = hashlib.sha256(" ".join([self.kind, *(self.store.digests[name] for name in COLUMNS)]).encode())
+        if self.classes or self.store.fields:
+            others = [fields.others for fields in self.store.fields]
+            digest.update(json.dumps([self.origin.classes, self.classes, others], default=repr).encode())
         if self._rows is not None:
             digest.update(self._rows.astype("<i8").tobytes())
         return digest.hexdigest()
@@ -134,7 +159,13 @@ class Dataset(Summarised):
     def _summary(self) -> Mapping[str, object]:
         counts = {"examples": len(self), "pairs": self.n_pairs, "tokens": self.n_tokens, "labels": self.n_labels}
         counts |= {"longest": self.longest, "truncated": self.n_truncated, "dropped": self.n_dropped}
+        counts["classes"] = len(self.classes)
         return {"kind": self.kind} | {name: f"{count:,}" for name, count in counts.items() if count}
+
+
+def in_order(classes: Iterable[str]) -> list[str]:
+    """Numbers by their size, so that the labels 0 to n are their own numbers, and then names."""
+    return sorted(set(classes), key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name))
 
 
 def permutation(count: int, *keys: int) -> np.ndarray:
@@ -149,6 +180,7 @@ class Builder:
     def __init__(self) -> None:
         self._pending: dict[str, array.array] = {name: array.array(code) for name, code in COLUMNS.items()}
         self._files = {name: tempfile.SpooledTemporaryFile(_IN_MEMORY) for name in COLUMNS}  # noqa: SIM115
+        self.fields: list[Fields] = []
         self._digests = {name: hashlib.sha256() for name in COLUMNS}
 
     def add(self, kind: str, sequences: list[Tokens], pairs: list[Pair]) -> None:
@@ -189,7 +221,7 @@ class Builder:
             file.seek(0)
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
             columns[name] = np.frombuffer(content, COLUMNS[name])
-        return Store(kind, columns, {name: digest.hexdigest() for name, digest in self._digests.items()})
+        return Store(kind, columns, {name: digest.hexdigest() for name, digest in self._digests.items()}, self.fields)
 
     def close(self) -> None:
         for file in self._files.values():

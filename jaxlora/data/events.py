@@ -26,11 +26,16 @@ EVENTS = {
     "null_arguments": "Records with a tool argument that is trained as null",
     "padded_tools": "Records whose tools were padded with nulls, as Arrow pads them; the padding is removed",
     "odd_arguments": "Records with tool arguments that are not an object, and are trained as they stand",
+    "answered_prompts": "Conversations whose last answer is left out of the prompt",
     "split": "Examples split into pieces of max_length",
     "split_answers": "Examples split so that some of an answer is trained without its prompt",
     "split_turns": "Conversations made into several examples to keep their reasoning",
 }
-_ASKED_FOR = ("split", "split_turns")  # An option asks for just this, so it is no cause for a warning.
+_ASKED_FOR = (
+    "split",
+    "split_turns",
+    "answered_prompts",
+)  # An option asks for just this, so it is no cause for a warning.
 _MOST_NOTES = 50
 
 
@@ -47,6 +52,7 @@ class Origin:
     advice: dict[str, str] = dataclasses.field(default_factory=dict)  # What to do about an event.
     # The "forms" of the records, and the "system" prompt and "variables" of conversations, or None where those differ.
     prompts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    classes: list[str] = dataclasses.field(default_factory=list)  # In the order in which they were met.
 
     def warnings(self) -> list[str]:
         return [*self.notes, *(self._line(event) for event in self.first if event not in _ASKED_FOR)]

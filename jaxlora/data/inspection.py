@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,7 +57,7 @@ class Inspection:
             lines += ["", f"Trained tokens look {start}like this{end}."]
         for title, parts in self._samples():
             body = "".join(start + printable(text) + end if trained else printable(text) for text, trained in parts)
-            lines += ["", f"--- {title}", body]
+            lines += ["", printable(f"--- {title}"), body]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -72,11 +73,11 @@ class Inspection:
             blocks.append("<p>Trained tokens look <mark>like this</mark>.</p>")
         for title, parts in self._samples():
             body = "".join(f"<mark>{escaped(text)}</mark>" if trained else escaped(text) for text, trained in parts)
-            blocks.append(f'<b>{title}</b><pre style="white-space:pre-wrap">{body}</pre>')
+            blocks.append(f'<b>{escaped(title)}</b><pre style="white-space:pre-wrap">{body}</pre>')
         return "".join(blocks)
 
     def _rows(self) -> Iterator[tuple[str, str]]:
-        facts, packing = self._facts, self._facts["packing"]
+        facts = self._facts
         yield (
             "Shape",
             f"{facts['kind']}: " + "; ".join(f"{name} ({count:,})" for name, count in facts["shapes"].items()),
@@ -84,7 +85,11 @@ class Inspection:
         if facts["unused_fields"]:
             yield "Unused fields", ", ".join(facts["unused_fields"])
         yield "Examples", f"{facts['examples']:,}" + (f", with {facts['pairs']:,} pairs" if facts["pairs"] else "")
-        yield "Tokens", f"{facts['tokens']:,}, of which {facts['labels']:,} are trained"
+        if marks := facts["label_counts"]:
+            yield "Labels", _shortened(", ".join(f"{name} ({count:,})" for name, count in marks.items()))
+        if facts["reward_fields"]:
+            yield "For rewards", ", ".join(facts["reward_fields"])
+        yield "Tokens", f"{facts['tokens']:,}" + f", of which {facts['labels']:,} are trained" * bool(facts["labels"])
         yield "Lengths", ", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())
         yield "Truncated", f"{facts['truncated']:,}"
         yield "Dropped", f"{facts['dropped']:,}"
@@ -92,11 +97,16 @@ class Inspection:
         if held_out := facts["validation"]:
             overlap = "{examples:,} examples; also in training: {in_training:,} whole, {prompt_in_training:,} prompts"
             yield "Validation", overlap.format(**held_out)
+        if facts["kind"] != "prompts":  # Their rows depend on the answers.
+            yield from self._packing_rows()
+        for remark in facts["remarks"]:
+            yield "Note", remark
+
+    def _packing_rows(self) -> Iterator[tuple[str, str]]:
+        packing = self._facts["packing"]
         yield "Packing", f"{1 - packing['padding']:.1%} of slots are used, at batch size {packing['batch_size']}"
         yield "Row lengths", ", ".join(map(str, packing["row_lengths"]))
         yield "Shared prefixes", f"save {packing['shared']:.1%}, about {packing['tokens_saved']:,} tokens an epoch"
-        for remark in facts["remarks"]:
-            yield "Note", remark
 
     def _samples(self) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
         for sample in self._facts["samples"]:
@@ -160,6 +170,7 @@ def inspect_data(
             "prompt_in_training": int(np.isin(held_prompts, prompts).sum()),
         }
     lengths = np.percentile(data.each("longest"), [0, 50, 95, 100], method="higher").tolist()
+    marked = data.kind in ("unpaired", "classes")
     return Inspection(
         {
             "kind": data.kind,
@@ -170,6 +181,10 @@ def inspect_data(
             "pairs": data.n_pairs,
             "tokens": data.n_tokens,
             "labels": data.n_labels,
+            "label_counts": dict(
+                Counter(_label(data, data[n]) for n in range(len(data) if marked else 0)).most_common()
+            ),
+            "reward_fields": list(data.fields(0).others) if data.kind == "prompts" else [],
             "lengths": dict(zip(["min", "median", "p95", "max"], lengths, strict=True)),
             "truncated": data.n_truncated,
             "dropped": data.n_dropped,
@@ -178,9 +193,7 @@ def inspect_data(
             "duplicates": len(data) - len(np.unique(wholes)),
             "validation": overlap,
             "packing": packing,
-            "samples": [
-                each for index in range(min(show, len(data))) for each in _samples(data[index], index, tokenizer)
-            ],
+            "samples": [each for index in range(min(show, len(data))) for each in _samples(data, index, tokenizer)],
         }
     )
 
@@ -214,9 +227,16 @@ def _packing(loader: Loader) -> dict[str, Any]:
     }
 
 
-def _samples(example: Example, index: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
-    """The one sequence of an SFT example, or the two of a preference example's first pair."""
-    sides = zip(("chosen", "rejected"), example.pairs[0], strict=True) if len(example.pairs) else [(None, 0)]
+def _label(data: Dataset, example: Example) -> str:
+    return (data.classes or ("bad", "good"))[int(example.margins[0])]
+
+
+def _samples(data: Dataset, index: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
+    """An example's one sequence, or the two of a preference example's first pair."""
+    example = data[index]
+    sides: Any = [(_label(data, example) if data.kind in ("unpaired", "classes") else None, 0)]
+    if data.kind == "preference":
+        sides = zip(("chosen", "rejected"), example.pairs[0], strict=True)
     for side, number in sides:
         ids, parts, end, before = example.tokens[number].tolist(), [], 0, ""
         for trained, run in itertools.groupby(example.trained[number].tolist()):

@@ -13,6 +13,7 @@ from jaxlora.data.events import Log
 from jaxlora.data.read.formats import read_files, read_objects
 from jaxlora.data.read.paths import find_files
 from jaxlora.data.read.shapes import check_columns
+from jaxlora.data.text.tasks import KINDS
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import printable
 from jaxlora.errors import InputError, check_choice, check_number
@@ -36,8 +37,9 @@ def load_data(
     keep_reasoning: bool = False,
     cache: bool = True,
     progress: bool = True,
+    objective: str | None = None,
 ) -> Dataset:
-    """Read and tokenise SFT or preference data.
+    """Read and tokenise training data.
 
     Args:
         source: A file, a folder, a pattern, a list of files, a list of records, a DataFrame or a `datasets.Dataset`.
@@ -57,6 +59,8 @@ def load_data(
             several examples.
         cache: Keep the tokens of large files on disk for the next run.
         progress: Show a progress bar on a terminal when reading takes a while.
+        objective: "kto" reads answers with a true or false `label`, "classify" texts with a class as their `label`,
+            and "grpo" prompts with any other fields. SFT and preference data are known by their fields.
 
     Returns:
         A `Dataset` for `train`, `evaluate` or `batches`. Its `counts` say what was truncated, dropped or skipped.
@@ -66,11 +70,22 @@ def load_data(
     """
     check_choice("overlong", overlong, ["truncate", "drop", "error", "split"])
     check_choice("labels", labels, ["answers", "last", "all"])
+    check_choice("objective", objective, KINDS)
+    if (kind := KINDS[objective]) and (
+        overlong == "split" or keep_reasoning or (kind != "unpaired" and labels != "answers")
+    ):
+        raise InputError(
+            f"For {objective}, a record is one example. Leave out overlong='split', keep_reasoning and labels."
+        )
+    features = getattr(source, "features", None) or {} if kind == "classes" else {}
     settings = Settings(
+        kind=kind,
+        class_names={key: each.names for key, each in features.items() if hasattr(each, "names")},
+        ending={"classes": "none", "prompts": "prompt"}.get(kind or "", "eos"),
         max_length=max_length,
         overlong=overlong,
-        labels=labels,
-        columns=check_columns(columns),
+        labels=None if kind in ("classes", "prompts") else labels,
+        columns=check_columns(columns, ["label"] if kind else ()),
         system=system,
         chat=chat,
         skip_bad=skip_bad,
@@ -78,7 +93,9 @@ def load_data(
         encoding=encoding,
         text_as=text_as,
     )
-    data = _load(source, tokenizer, settings, cache, progress)
+    if kind == "prompts" and isinstance(source, list | tuple):
+        source = [{"prompt": each} if isinstance(each, str) else each for each in source]
+    data = _load(source, tokenizer, settings, cache and kind != "prompts", progress)
     if not len(data):
         remarks = "; ".join(remark.removesuffix(".") for remark in data.origin.warnings())
         advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
@@ -99,6 +116,7 @@ def load_inputs(
     text_as: str | None = None,
     keep_reasoning: bool = False,
     progress: bool = True,
+    add_eos: bool = True,
 ) -> Dataset:
     """Read texts, conversations or records to score or embed.
 
@@ -116,6 +134,7 @@ def load_inputs(
         text_as: Read each .txt or .md file as "lines", as one of the "documents", or as a "table".
         keep_reasoning: Keep reasoning that the chat template leaves out.
         progress: Show a progress bar on a terminal when reading takes a while.
+        add_eos: End plain text with an EOS, as a reward adapter expects. A classifier expects none.
 
     Returns:
         A `Dataset` for `score` or `embed`, with one sequence for each input, in order, and none left out.
@@ -128,6 +147,7 @@ def load_inputs(
     settings = Settings(
         max_length=max_length,
         overlong="truncate",
+        ending="eos" if add_eos else "none",
         labels=None,
         columns=check_columns(columns),
         system=system,
@@ -138,6 +158,13 @@ def load_inputs(
         text_as=text_as,
     )
     return _load(source, tokenizer, settings, False, progress)
+
+
+def answers_as_inputs(records: list[dict[str, Any]], tokenizer: Tokenizer) -> Dataset:
+    """`load_inputs` for a model's own answers, of whose oddities the user need not be warned."""
+    unset: dict[str, Any] = dict.fromkeys(("max_length", "labels", "system", "encoding", "text_as"))
+    settings = Settings(overlong="truncate", columns={}, chat=False, skip_bad=False, keep_reasoning=False, **unset)
+    return build(read_objects(records), tokenizer, settings, Log(), progress=False)
 
 
 def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, progress: bool) -> Dataset:
@@ -155,7 +182,11 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     def make() -> Dataset:
         log = Log()
         options = settings.columns, settings.encoding, settings.text_as
-        records = read_objects(source) if paths is None else read_files(paths, *options, log)
+        records = (
+            read_objects(source)
+            if paths is None
+            else read_files(paths, *options, log, every_column=bool(settings.kind))
+        )
         try:
             return build(records, tokenizer, settings, log, progress=progress)
         except InputError:

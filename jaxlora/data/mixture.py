@@ -8,15 +8,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxlora.data.dataset import Dataset, permutation
+from jaxlora.data.dataset import Dataset, in_order, permutation
 from jaxlora.data.pack.forest import Example
+from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_number
 
 
 class Mixture(Dataset):
     """The examples of `sources` end to end. An epoch has as many draws, of which `quotas` come from each source."""
 
-    def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
+    def __init__(self, sources: Sequence[Dataset], weights: Sequence[float], classes: Sequence[str] = ()) -> None:
+        self.classes = tuple(classes or in_order(name for source in sources for name in source.classes))
+        sources = [source.with_classes(self.classes) for source in sources] if self.classes else sources
         self._sources, self._weights, self.kind = tuple(sources), tuple(weights), sources[0].kind
         self.tokenizer = next((source.tokenizer for source in sources if source.tokenizer), None)
         self._starts = [0, *itertools.accumulate(map(len, sources))]
@@ -46,6 +49,13 @@ class Mixture(Dataset):
         example = self.sources[number][index - self._starts[number]]
         return example._replace(first_sequence=example.first_sequence + self._sequence_starts[number])
 
+    def with_classes(self, classes: Sequence[str]) -> Dataset:
+        return Mixture(self.sources, self._weights, classes)
+
+    def fields(self, index: int) -> Fields:
+        number = bisect.bisect(self._starts, index) - 1
+        return self.sources[number].fields(index - self._starts[number])
+
     def order(self, seed: int, epoch: int, *, shuffle: bool) -> np.ndarray:
         """Each source goes through all its examples before it repeats one, and carries on in the next epoch."""
         draws = []
@@ -62,7 +72,7 @@ class Mixture(Dataset):
         return np.concatenate(draws)[np.argsort(places / np.repeat(self.quotas, self.quotas), kind="stable")]
 
     def unweighted(self) -> Dataset:
-        return Mixture(self.sources, list(map(len, self.sources)))
+        return Mixture(self.sources, list(map(len, self.sources)), self.classes)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -111,5 +121,5 @@ def mix_data(sources: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
         check_number("A weight", weight, above=0)
     kinds = [source.kind for source in sources]
     if len(set(kinds)) > 1 or kinds[0] == "inputs":
-        raise InputError(f"The sources hold {', '.join(kinds)} data. Mix SFT data, or preference data, from load_data.")
+        raise InputError(f"The sources hold {', '.join(kinds)} data. Mix data of one kind, from load_data.")
     return Mixture(sources, [weight / max(weights) for weight in weights])

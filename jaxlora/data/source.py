@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jaxlora.batch import Layout
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.pack.loader import Loader, Update, prefetch
+from jaxlora.parallel.group import Group
 
 _EVALUATED_TOGETHER = 256  # Packing this many examples at once wastes fewer slots than a training batch does.
 
@@ -33,6 +34,29 @@ class Updates(Protocol):
         """A micro-batch with the largest shapes that any has."""
 
 
+class Policy(Protocol):
+    """What is being trained, for a source whose examples depend on it."""
+
+    group: Group
+    beat: Callable[[], None]  # A sign of life.
+
+    @property
+    def step(self) -> int:
+        """The updates so far."""
+
+    def adapter(self) -> Any:
+        """The adapter as it is now, on the host."""
+
+    def local_models(self) -> list[tuple[Any, Any]]:
+        """Each of this process's devices with its copy of the base, or one device with a sharded base."""
+
+    def values(self, batches: Sequence[Any], adapter: Any = None) -> list[np.ndarray]:
+        """The objective's `reference` of each micro-batch, under `adapter` or else under the starting one."""
+
+    def compile(self, batches: Sequence[Any], *, values: bool) -> None:
+        """Compile the step for micro-batches of these shapes now, and with `values` that pass too."""
+
+
 class Source(abc.ABC):
     """Examples of some kind. An update is a function of its step and, if they are sampled, of the adapter."""
 
@@ -46,6 +70,17 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return -(-len(self) // batch_size)
+
+    def working_bytes(self, batch_size: int, group: Group, *, reproducible: bool) -> int:
+        """The memory on each device that making an update takes, and gives back before the step."""
+        return 0
+
+    def measure(self, loader: Updates, policy: Policy) -> dict[str, float] | None:
+        """The figures of an evaluation, if they are not those of the objective's loss."""
+        return None
+
     @abc.abstractmethod
     def usual_row_length(self, device_row_length: int, batch_size: int, *, reproducible: bool) -> int | None:
         """The row length of a run that sets none. None gives each device an equal share of the batch at once."""
@@ -58,9 +93,9 @@ class Source(abc.ABC):
         return self, Order(batch_size)
 
     def updates(
-        self, loader: Updates, steps: Iterable[int], adapter: Callable[[], Any]
+        self, loader: Updates, steps: Iterable[int], policy: Policy, held: Mapping[str, np.ndarray] | None = None
     ) -> Generator[Update, None, None]:
-        """The updates of `steps`. Fixed examples do not depend on `adapter()`, so they are prepared ahead."""
+        """The updates of `steps`, after one that left `held`. Fixed examples are prepared ahead."""
         return prefetch(loader, steps)  # type: ignore[arg-type]
 
 
@@ -80,7 +115,7 @@ class TextSource(Source):
     def usual_row_length(self, device_row_length: int, batch_size: int, *, reproducible: bool) -> int:
         return device_row_length
 
-    def loader(self, order: Order, layout: Layout) -> Loader:
+    def loader(self, order: Order, layout: Layout) -> Updates:
         layout = dataclasses.replace(layout, share_prefixes=self._shares)
         return Loader(self.dataset, layout=layout, **order._asdict())
 

@@ -12,9 +12,13 @@ from jaxlora.models.model import Model
 
 logger = logging.getLogger("jaxlora")
 
-_WRONG_KIND = {
-    "sft": "This is preference data, but the objective is sft. Choose the objective dpo or reward.",
-    "preference": "This objective needs records with chosen and rejected answers. For this data, choose sft.",
+# For each kind of data, what it is, and the objectives that take it.
+_KINDS = {
+    "sft": ("SFT data", "sft"),
+    "preference": ("preference data, with chosen and rejected answers", "dpo or reward"),
+    "unpaired": ("answers marked as good or bad", "kto"),
+    "classes": ("texts with classes", "classify"),
+    "prompts": ("prompts to answer", "grpo"),
 }
 
 
@@ -31,7 +35,9 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
     if data.kind == "inputs" != kind:
         raise InputError("This data was read for scoring. Read it with load_data.")
     if data.kind != kind:
-        raise InputError(_WRONG_KIND[kind])
+        (given, takers), (needed, name) = _KINDS[data.kind], _KINDS[kind]
+        reading = f", or pass objective={name!r} to load_data" if kind not in ("sft", "preference") else ""
+        raise InputError(f"This objective needs {needed}. This is {given}, so choose the objective {takers}{reading}.")
     if data.max_token_id >= (size := vocabulary_of(model, adapter)):
         raise InputError(
             f"The data holds token id {data.max_token_id}, outside the model's vocabulary of {size}. "
@@ -46,10 +52,10 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
         )
 
 
-def can_share_prefixes(model: Any, data: Any) -> bool:
+def can_share_prefixes(model: Any, longest: int) -> bool:
     """Long RoPE turns all of a long sequence in another way, so its start is not that of a short one."""
     long_after = model.config.long_after if isinstance(model, Model) else None
-    return long_after is None or data.longest <= long_after
+    return long_after is None or longest <= long_after
 
 
 def check_scores(adapter: Adapter | None) -> None:

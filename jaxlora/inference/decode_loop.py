@@ -11,6 +11,7 @@ import numpy as np
 from jaxlora.inference.sampling import Sampling, penalised, pick, pick_and_score
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.models.cache import KVCache, advance, empty_cache, replace_rows
+from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.serving import Weights
 
 STRIDE = 32  # The most tokens between two returns to Python, which is when Ctrl-C is noticed.
@@ -50,11 +51,11 @@ class Drawn(NamedTuple):
 
 
 # It keeps its arguments so that its results lie on their devices.
-@functools.partial(KernelJit, static_argnums=(2, 3), keep_unused=True)
-def empty_state(weights: Weights, rules: Rules, rows: int, capacity: int) -> State:
+@functools.partial(KernelJit, static_argnums=(2, 3, 4), keep_unused=True)
+def empty_state(weights: Weights, rules: Rules, rows: int, capacity: int, sharing: Sharing | None) -> State:
     seen = jnp.zeros((rows, len(rules.stops)), bool) if rules.round is None else None
     last, numbers, made = jnp.zeros((3, rows), jnp.int32)
-    return State(empty_cache(weights, rows, capacity), last, numbers, made, seen)
+    return State(empty_cache(weights, rows, capacity, sharing), last, numbers, made, seen)
 
 
 def _draw(logits: jax.Array, state: State, rules: Rules, going: jax.Array) -> tuple[State, Drawn]:

@@ -17,6 +17,7 @@ from jaxlora.inference.sampling import Sampling
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.cache import pad_prompts, read_prompts, round_up
+from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.model import Model
 from jaxlora.models.serving import Weights, bind_rows, lay_out, vocabulary_size
 
@@ -60,6 +61,7 @@ class Shapes(NamedTuple):
     capacity: int
     read_together: int  # The most prompts in one prefill.
     widths: tuple[int, ...] = ()  # What prompts are padded to, from the shortest up. By default, a round number.
+    sharing: Sharing | None = None  # Then there must be a row for every answer, in the order of the prompts.
 
 
 def most_tokens(model: Model, prompt_length: int, max_new_tokens: int) -> int:
@@ -119,7 +121,8 @@ class Decoder:
         ended: Callable[[int], bool] = lambda number: False,
     ) -> Iterator[Piece]:
         self._unread, self._max_new_tokens = collections.deque(prompts), max_new_tokens
-        self._own_rows = {each.number: row for row, each in enumerate(prompts)} if self.by_row else {}
+        keep_rows = self.by_row or self.shapes.sharing
+        self._own_rows = {each.number: row for row, each in enumerate(prompts)} if keep_rows else {}
         self._ready: collections.deque[tuple[Waiting, Prompts, int]] = collections.deque()
         self._rows: list[Waiting | None] = [None] * self.shapes.rows
         self._left = np.zeros(self.shapes.rows, np.int32)
@@ -147,7 +150,9 @@ class Decoder:
             )
 
     def _empty(self) -> decode_loop.State:
-        return decode_loop.empty_state(self.weights, self.rules, self.shapes.rows, self.shapes.capacity)
+        return decode_loop.empty_state(
+            self.weights, self.rules, self.shapes.rows, self.shapes.capacity, self.shapes.sharing
+        )
 
     def _read(self) -> None:
         """Prefill the next prompts."""
@@ -175,7 +180,7 @@ class Decoder:
         sources, numbers, made = np.full((3, self.shapes.rows), -1, np.int32)
         while free and self._ready:
             each, _, source = self._ready.popleft()
-            row = source if self.by_row else free.popleft()
+            row = self._own_rows[each.number] if self._own_rows else free.popleft()
             self._rows[row], sources[row], numbers[row], made[row] = each, source, each.number, each.made
             self._left[row] = self._allowed(each) - each.made
             # Past this length long RoPE turns every earlier token in another way, so they are all read again.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from tqdm import tqdm
 from jaxlora.arrays import LastStates
 from jaxlora.batch import Batch, Layout
 from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
+from jaxlora.data.pack.loader import pack_update
+from jaxlora.data.pack.row_lengths import steady_packer
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
 from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores
@@ -30,27 +32,41 @@ _PACKED_TOGETHER = 256
 Reader = Callable[[Bound, jax.Array, Batch], jax.Array]
 
 
-def score(
-    model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Adapter, progress: bool = False
-) -> np.ndarray:
-    """Rate each input with a reward adapter.
+class Prediction(NamedTuple):
+    """What a classifier makes of one input."""
+
+    label: str
+    probabilities: dict[str, float]
+    logits: np.ndarray
+
+
+def score(model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Adapter, progress: bool = False) -> Any:
+    """Rate each input with a reward adapter, or classify it with a classifier.
 
     Args:
         model: From `load_model`.
         tokenizer: From `load_tokenizer`. Inputs that are already tokenised need none.
         inputs: A list of texts, conversations or records, any source that `load_data` reads, or the result of
             `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
-        adapter: A reward adapter, such as `train` gives with `objective="reward"`.
+        adapter: What `train` gives with the objective "reward" or "classify", or a PEFT adapter for SEQ_CLS.
         progress: Show a progress bar.
 
     Returns:
-        A float32 NumPy array [inputs] of scores, in order, each read at its input's last token.
+        A float32 NumPy array [inputs] of scores, in order, each read at its input's last token. From a
+        classifier, a list with each input's `label`, `probabilities` by class, and `logits`.
 
     Example:
         >>> jl.score(model, tokenizer, [{"prompt": "2 + 2 =", "completion": " 4"}], adapter=reward)
     """
-    check_scores(adapter)
-    return _read_each(model, tokenizer, inputs, adapter, read_scores, progress)
+    if not isinstance(adapter, Adapter) or not adapter.classes:
+        check_scores(adapter)
+        return _read_each(model, tokenizer, inputs, adapter, read_scores, progress)
+    logits = _read_each(model, tokenizer, inputs, adapter, read_logits, progress)
+    odds = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+    return [
+        Prediction(adapter.classes[own.argmax()], dict(zip(adapter.classes, shares.tolist(), strict=True)), own)
+        for own, shares in zip(logits, odds / odds.sum(-1, keepdims=True), strict=True)
+    ]
 
 
 def embed(
@@ -79,15 +95,18 @@ def embed(
     Example:
         >>> vectors = jl.embed(model, tokenizer, ["A calm sea.", "A storm at night."])
     """
-    check_choice("pooling", pooling, _POOLS)
-    vectors = _read_each(model, tokenizer, inputs, adapter, _POOLS[pooling], progress)
+    check_choice("pooling", pooling, POOLS)
+    vectors = _read_each(model, tokenizer, inputs, adapter, POOLS[pooling], progress)
     return vectors.view(LastStates) if pooling == "last" else vectors
 
 
+def read_logits(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
+    """Float32 outputs [R, S, labels] of an adapter's head, from final hidden states [R, T, hidden]."""
+    return project(Kernels(), bound[SCORE], _last(bound, states, batch).astype(jnp.float32))
+
+
 def read_scores(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
-    """Float32 scores [R, S] from final hidden states [R, T, hidden]."""
-    last = jnp.take_along_axis(states, batch.last_slot[..., None], axis=1)
-    return project(Kernels(), bound[SCORE], last.astype(jnp.float32))[..., 0]
+    return read_logits(bound, states, batch)[..., 0]
 
 
 def _mean(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
@@ -101,7 +120,7 @@ def _last(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
     return jnp.take_along_axis(states, batch.last_slot[..., None], axis=1)
 
 
-_POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
+POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
 
 
 @functools.partial(KernelJit, static_argnums=3)
@@ -120,25 +139,48 @@ def _read_each(
 ) -> np.ndarray:
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
-    data = inputs if isinstance(inputs, Dataset) else load_inputs(inputs, tokenizer, progress=progress)
+    add_eos = reader is not read_logits
+    data = inputs if isinstance(inputs, Dataset) else load_inputs(inputs, tokenizer, progress=progress, add_eos=add_eos)
     if len(data) and data.kind != "inputs":
         raise InputError("This data was prepared for training. Pass its source, or read that with load_inputs.")
     check_inputs(data.kind, model, adapter, data)
-    results = np.zeros(len(data) if reader is read_scores else (len(data), model.config.hidden_size), np.float32)
+    prompts = data.sources[0].origin.prompts
+    if adapter and adapter.has_head and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
+        raise InputError(f"For this adapter, give load_inputs add_eos={add_eos}, which is how it was trained.")
+    width = () if reader is read_scores else (model.config.hidden_size if add_eos else len(adapter.classes),)  # type: ignore[union-attr]
+    results = np.zeros((len(data), *width), np.float32)
     if not len(data):
         return results
-    kernels, share = model.kernels, can_share_prefixes(model, data)
-    layout = Layout(row_length=kernels.row_length, share_prefixes=share, max_shapes=kernels.max_shapes)
-    bound, loader = bind(model, adapter), Loader(data, batch_size=_PACKED_TOGETHER, layout=layout, shuffle=False)
+    loader = Loader(data, batch_size=_PACKED_TOGETHER, layout=_layout(model, data), shuffle=False)
     with (
-        advising("scoring", default_device(), "lower max_length", "quantise the model"),
         tqdm(total=len(data), unit=" inputs", disable=not progress, leave=False) as bar,
         contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates,
     ):
+        bound = bind(model, adapter)
         for update in updates:
-            started = [_read(model, bound, batch, reader) for batch in update.batches]
-            for batch, values in zip(update.batches, started, strict=True):
-                real = batch.sequence_id >= 0
-                results[batch.sequence_id[real]] = np.asarray(values)[real]
-                bar.update(int(real.sum()))
+            _read_into(results, model, bound, update.batches, reader)
+            bar.update(update.examples)
     return results
+
+
+def read_steadily(model: Model, adapter: Adapter | None, data: Dataset, reader: Reader) -> np.ndarray:
+    """`score` or `embed` in rows whose length does not depend on the inputs, so that a run compiles them once."""
+    packer, examples = steady_packer([model.kernels.row_length], Layout(), 0), [data[n] for n in range(len(data))]
+    results = np.zeros(len(data) if reader is read_scores else (len(data), model.config.hidden_size), np.float32)
+    _read_into(
+        results, model, bind(model, adapter), pack_update(0, examples, packer, _layout(model, data)).batches, reader
+    )
+    return results
+
+
+def _layout(model: Model, data: Dataset) -> Layout:
+    kernels, share = model.kernels, can_share_prefixes(model, data.longest)
+    return Layout(row_length=kernels.row_length, share_prefixes=share, max_shapes=kernels.max_shapes)
+
+
+def _read_into(results: np.ndarray, model: Model, bound: Bound, batches: list[Batch], reader: Reader) -> None:
+    with advising("scoring", default_device(), "lower max_length", "quantise the model"):
+        started = [_read(model, bound, batch, reader) for batch in batches]
+        for batch, values in zip(batches, started, strict=True):
+            real = batch.sequence_id >= 0
+            results[batch.sequence_id[real]] = np.asarray(values)[real]

@@ -1,18 +1,17 @@
-"""Drawing several answers and keeping the one that a reward model or a value function likes best."""
+"""Drawing several answers and keeping the one with the highest reward."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxlora.data import Tokenizer
+from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_choice, check_number
-from jaxlora.inference.checks import check_scores
 from jaxlora.inference.generation import StopStrings, StopTokens, generate, is_token_ids, list_prompts
-from jaxlora.inference.scoring import embed, score
+from jaxlora.inference.rewards import Answered, Rewards, read_rewards
 from jaxlora.lora.adapter import Adapter, as_base
-from jaxlora.lora.apply import check_fits
 from jaxlora.models.model import Model
 
 
@@ -48,6 +47,7 @@ def best_of_n(
     tools: Any = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     pooling: str | None = None,
+    fields: Mapping[str, Sequence[Any]] | None = None,
 ) -> Any:
     """Draw `n` answers to each prompt, and keep the one that `reward` scores highest.
 
@@ -55,9 +55,9 @@ def best_of_n(
         model: From `load_model`.
         tokenizer: From `load_tokenizer`.
         prompts: Strings or lists of messages, as for `generate`. Token ids are refused.
-        reward: A reward adapter for the same base, or a value function: anything with `score_many(vectors)`. A value
-            function is given `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on
-            those.
+        reward: A function with TRL's signature, "exact_match", "last_number", a reward adapter for the same base, a
+            value function, or a list of these with optional weights, as for `GRPO`. A value function is given
+            `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on those.
         n: How many answers to draw for each prompt.
         adapter: The adapter that writes the answers, or None for the base alone.
         max_new_tokens: The most tokens in an answer.
@@ -71,6 +71,7 @@ def best_of_n(
         min_p, repetition_penalty, stop_strings, tools, chat_template_kwargs: As for `generate`.
         pooling: The pooling of `embed` that a value function was trained on. By default it is the one that the value
             function noted from its samples, or else "mean".
+        fields: Other arguments for reward functions, each with a value for each prompt, such as `{"answer": ["4"]}`.
 
     Returns:
         A list with a `Best` for each prompt, or one `Best` for a prompt that is not in a list. It has the winner's
@@ -80,13 +81,18 @@ def best_of_n(
         >>> jl.best_of_n(model, tokenizer, "Once upon a time", adapter=adapter, reward=reward, n=4).text
     """
     check_number("n", n, whole=True, least=1)
-    _check_reward(model, reward)
-    check_choice("pooling", pooling, (None,) if isinstance(reward, Adapter) else (None, "mean", "last"))
+    as_base(model)
+    terms = read_rewards(model, reward, fields := fields or {})
+    has_value_function = any(hasattr(term.judge, "score_many") for term in terms)
+    check_choice("pooling", pooling, (None, "mean", "last") if has_value_function else (None,))
     if n > 1 and temperature == 0:
         raise InputError("At temperature 0 all n answers are the same. Set a temperature such as 1.")
     listed, single = list_prompts(prompts)
     if tokenizer is None or any(map(is_token_ids, listed)):
         raise InputError("best_of_n scores text, so it needs a tokenizer, and strings or messages, not token ids.")
+    for name, values in fields.items():
+        if not isinstance(values, list | tuple) or len(values) != len(listed):
+            raise InputError(f"fields[{name!r}] must be a list with a value for each of the {len(listed)} prompts.")
     repeated = [prompt for prompt in listed for _ in range(n)]
     drawn = generate(
         model,
@@ -107,28 +113,15 @@ def best_of_n(
         chat_template_kwargs=chat_template_kwargs,
         details=True,
     )
-    texts, context = [each.text for each in drawn], {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-    records = [{"prompt": prompt, "completion": text, **context} for prompt, text in zip(repeated, texts, strict=True)]
-    if isinstance(reward, Adapter):
-        scores = score(model, tokenizer, records, adapter=reward)
-    else:
-        pooling = pooling or getattr(reward, "embed_pooling", None) or "mean"
-        scores = np.asarray(reward.score_many(embed(model, tokenizer, records, pooling=pooling)))
-    results = []
-    for start in range(0, len(texts), n):
-        answers, marks = texts[start : start + n], scores[start : start + n]
-        best = drawn[start + marks.argmax()]
-        results.append(Best(best.text, float(marks.max()), answers, marks.tolist(), best.finish_reason))
+    groups, template = [], {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+    for number, prompt in enumerate(listed):
+        own = Fields(prompt, {"prompt": prompt, **template}, {name: values[number] for name, values in fields.items()})
+        groups.append(Answered(own, drawn[number * n : (number + 1) * n]))
+    rewards, results = Rewards(terms, model, tokenizer, tuple(fields), pooling), []
+    for group, scores in zip(groups, rewards.total(rewards.of(groups)).reshape(-1, n) if groups else (), strict=True):
+        best = int(np.nan_to_num(scores, nan=-np.inf).argmax())
+        texts = [str(each.text) for each in group.answers]
+        results.append(
+            Best(texts[best], float(scores[best]), texts, scores.tolist(), group.answers[best].finish_reason)
+        )
     return results[0] if single else results
-
-
-def _check_reward(model: Model, reward: Any) -> None:
-    as_base(model)
-    if not hasattr(reward, "score_many"):
-        check_scores(reward)
-        check_fits(model, reward)
-        return
-    # Refused now, not after all the answers have been drawn.
-    if hasattr(reward, "is_ready") and not reward.is_ready():
-        raise InputError("The value function has too little feedback to rank answers. Train it on a few more first.")
-    reward.score_many(np.zeros((1, model.config.hidden_size), np.float32))

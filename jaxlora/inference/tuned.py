@@ -142,5 +142,7 @@ def carrying(adapter: Adapter, tokenizer: Tokenizer) -> Adapter:
     is_templated = tokenizer.has_chat_template and tokenizer.format.chat is not False
     end = turn_ending(tokenizer).token if is_templated else None
     stops = tuple(dict.fromkeys(each for each in (end, *tokenizer.stop_ids) if each is not None))
-    chosen = dataclasses.replace(tokenizer.format, stop_token_ids=stops, revision=recorded.revision)
+    chosen = dataclasses.replace(
+        tokenizer.format, stop_token_ids=stops, revision=recorded.revision, classes=recorded.classes
+    )
     return with_format(adapter, with_files(tokenizer, chosen, end))

@@ -42,6 +42,7 @@ class Kernels:
     lanes: ClassVar[int] = 1  # Micro-batches that one device can usefully run at once.
     reuses_activations: ClassVar[bool] = False  # Whether a step should overwrite the saved activations of the last.
     launch_blocks: ClassVar[bool] = True  # Whether starting a loop of data-dependent length holds up the host thread.
+    rollout_rows: ClassVar[int] = 256  # The most answers that a device samples at once for training.
     delta_chunk: ClassVar[int] = 64  # Slots in a chunk of the delta rule.
     expert_tile: ClassVar[tuple[int, int]] = (64, 512)  # The fewest and the most tokens in one product of an expert.
     expert_weights_at_once: ClassVar[int] = 2**26  # The experts of several tiles are read together, up to this size.

@@ -16,6 +16,7 @@ from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels import default_device
 from jaxlora.kernels.weights import dense, take_rows
+from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.config import LoraConfig, checked_config
 from jaxlora.lora.expert_targets import with_experts_named
 from jaxlora.lora.sites import (
@@ -60,6 +61,13 @@ class Adapter(Summarised):
     def has_head(self) -> bool:
         """Whether this adapter scores sequences, in place of predicting tokens."""
         return SCORE in self.weights and self.config.task_type == "SEQ_CLS"
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of a classifier's classes, or their numbers if it records none. Other adapters have none."""
+        count = self.sites[-1].shape[0] if self.has_head else 1
+        names = (format_of(self) or ChatFormat()).classes
+        return () if count == 1 else names if len(names) == count else tuple(map(str, range(count)))
 
     def tensors(self) -> dict[str, np.ndarray]:
         """Copy the trainable tensors to the host.
@@ -179,9 +187,9 @@ def from_tensors(
     return Adapter(_stacks(config, sites, filled), config, sites, base_name)
 
 
-def outline_adapter(base: Base, config: LoraConfig) -> Adapter:
+def outline_adapter(base: Base, config: LoraConfig, labels: int = 1) -> Adapter:
     """What `init_adapter` would give, with shapes in place of arrays."""
-    sites = adaptable_sites(base, config)
+    sites = adaptable_sites(base, config, labels)
     config = with_experts_named(config, sites)
     check_every_name_matches(config, sites)
     weights = _stacks(config, sites, lambda shape, _: jax.ShapeDtypeStruct(shape, np.float32))

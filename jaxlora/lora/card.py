@@ -53,7 +53,7 @@ def _card(adapter: Adapter, settings: Mapping[str, Any]) -> str:
     if adapter.base_name and not Path(adapter.base_name).is_absolute():
         lines.append(f"base_model: {json.dumps(adapter.base_name)}")
     header = "\n".join([*lines, "---", ""])
-    lines = ["", "", "# Reward adapter" if adapter.has_head else "# LoRA adapter", ""]
+    lines = ["", "", f"# {'Classifier' if adapter.classes else 'Reward' if adapter.has_head else 'LoRA'} adapter", ""]
     lines += [f"{adapter.parameter_count():,} trained parameters, in PEFT's format. To load them with jaxlora:", ""]
     model = f"jaxlora.load_model({json.dumps(adapter.base_name)})" if adapter.base_name else "model"
     lines += [f'    adapter = jaxlora.load_adapter("path/to/this/folder", {model})']

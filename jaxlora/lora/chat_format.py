@@ -25,6 +25,7 @@ _TYPES: dict[str, tuple[Any, Any]] = {
     "stop_token_ids": (list, int),
     "stop_strings": (list, str),
     "answer_token_ids": (list, int),
+    "classes": (list, str),
     "eos_token": (str | None, None),
     "model_type": (str | None, None),
     "preamble": (str, None),
@@ -47,6 +48,7 @@ class ChatFormat:
     stop_token_ids: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
     answer_token_ids: tuple[int, ...] = ()  # Special tokens that were trained as part of an answer.
+    classes: tuple[str, ...] = ()  # What a classifier's outputs stand for.
     # The base's EOS. Other programs stop at the one in tokenizer_config.json, so that may be the end of a turn instead.
     eos_token: str | None = None
     model_type: str | None = None  # How text is split can depend on it.

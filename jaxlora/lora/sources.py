@@ -66,14 +66,17 @@ def _only(folder: Path, name: str) -> bool:
     return (folder / name).exists() and not (folder / WEIGHTS_FILE).exists()
 
 
+def is_value_function(folder: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # Reading a checkpoint reports any damage.
+        return bool(json.loads((folder / store.MANIFEST).read_bytes()).get("kind") == "value function")
+    return False
+
+
 def _saved_by_jaxlora(folder: Path) -> Source:
-    kind = None
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # Reading the checkpoint reports any damage.
-        kind = json.loads((folder / store.MANIFEST).read_bytes()).get("kind")
-    if kind == "value function":
+    if is_value_function(folder):
         raise InputError(
-            f"{folder} is a value function, not an adapter. In Python, read it with OnlineValueFunction.load, and pass "
-            "that as best_of_n's reward."
+            f"{folder} is a value function, not an adapter. Pass it as --reward or, in Python, read it with "
+            "OnlineValueFunction.load and pass that as a reward."
         )
     run = folder.resolve().parent.parent
     settings = files.read_json(run / "settings.json") if (run / "settings.json").is_file() else {}

@@ -7,7 +7,7 @@ import jax
 
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers import LayerInputs, Norm
-from jaxlora.models.layers.layer import Layer, State
+from jaxlora.models.layers.layer import Layer, Sharing, State
 
 Around = tuple[str | None, str | None]  # The names of the norms before and after a part, where it has them.
 
@@ -25,7 +25,7 @@ class Mixer(Protocol):
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         """What one layer remembers of prompts. Each array has a first axis of rows."""
 
-    def to_cache(self, state: State, capacity: int) -> State:
+    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
         """Several layers' `prompt_state`, arranged for decoding, with room for `capacity` tokens."""
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:

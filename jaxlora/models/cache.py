@@ -17,7 +17,7 @@ from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.decoder import check_length, check_model, check_tokens, logits_of, run_decoder
-from jaxlora.models.layers.layer import Rows, State
+from jaxlora.models.layers.layer import Rows, Sharing, State
 from jaxlora.models.model import Model
 from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out, vocabulary_size
 
@@ -31,7 +31,9 @@ class KVCache:
 
     states: tuple[State, ...]  # One for each stack or, when the layers run unrolled, for each layer.
     lengths: jax.Array  # [R] int32
-    capacity: int = struct.field(pytree_node=False)
+    capacity: int = struct.field(pytree_node=False)  # With `sharing`, after the prompt.
+    sharing: Sharing | None = struct.field(pytree_node=False, default=None)
+    starts: jax.Array | None = None  # [R] int32: with `sharing`, the prompts' lengths
 
 
 @struct.dataclass(repr=False)
@@ -177,44 +179,49 @@ def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array
     return logits_of(model, bound, last)[:, 0], seen
 
 
-def remember(weights: Weights, states: Any, lengths: Any, rows: Any, capacity: int) -> KVCache:
+def remember(
+    weights: Weights, states: Any, lengths: Any, rows: Any, capacity: int, sharing: Sharing | None = None
+) -> KVCache:
     """A cache whose row `i` starts as prompt `rows[i]` of `read_prompts`."""
-    return _remember(states, lengths, rows, capacity, weights.model.config, bool(weights.layers))
+    return _remember(states, lengths, rows, capacity, weights.model.config, bool(weights.layers), sharing)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _remember(states: Any, lengths: Any, rows: Any, capacity: int, config: ModelConfig, unrolled: bool) -> KVCache:
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _remember(
+    states: Any, lengths: Any, rows: Any, capacity: int, config: ModelConfig, unrolled: bool, sharing: Sharing | None
+) -> KVCache:
     groups = list(zip((stack.block for stack in config.stacks), states, strict=True))
     if unrolled:
         groups = [(groups[kind][0], [x[index : index + 1] for x in states[kind]]) for kind, index in config.places]
-    chosen = (block.mixer.to_cache(tuple(x[:, rows] for x in state), capacity) for block, state in groups)
-    return KVCache(tuple(chosen), lengths[rows], capacity)
+    chosen = (block.mixer.to_cache(tuple(x[:, rows] for x in state), capacity, sharing) for block, state in groups)
+    return KVCache(tuple(chosen), lengths[rows], capacity, sharing, lengths[rows] if sharing else None)
 
 
-def empty_cache(weights: Weights, rows: int, capacity: int) -> KVCache:
+def empty_cache(weights: Weights, rows: int, capacity: int, sharing: Sharing | None) -> KVCache:
     zeros = jnp.zeros(rows, jnp.int32)
-    return remember(weights, _prompt_states(weights.model, 1, 1), zeros, zeros, capacity)
+    return remember(weights, _prompt_states(weights.model, 1, 1), zeros, zeros, capacity, sharing)
 
 
 def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, lengths: Any, sources: jax.Array) -> KVCache:
     """`kv_cache` with row `i` started afresh as prompt `sources[i]` of `read_prompts`, unless that is -1."""
-    fresh, is_new = remember(weights, states, lengths, sources, kv_cache.capacity), sources >= 0
+    fresh, is_new = remember(weights, states, lengths, sources, kv_cache.capacity, kv_cache.sharing), sources >= 0
 
     def chosen(new: jax.Array, old: jax.Array) -> jax.Array:
-        by_row = jnp.repeat(is_new, old.shape[1] // len(is_new))
-        return jnp.where(jnp.expand_dims(by_row, (0, *range(2, old.ndim))), new, old)
+        axis = int(old.ndim > 1)  # That of the rows, their heads or their prompts' heads.
+        own = is_new[np.arange(old.shape[axis]) * len(is_new) // old.shape[axis]]
+        return jnp.where(own.reshape(-1, *[1] * (old.ndim - axis - 1)), new, old)
 
-    lengths = jnp.where(is_new, fresh.lengths, kv_cache.lengths)
-    return KVCache(jax.tree.map(chosen, fresh.states, kv_cache.states), lengths, kv_cache.capacity)
+    return jax.tree.map(chosen, fresh, kv_cache)
 
 
 def advance(weights: Weights, kv_cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:
     """The logits [R, vocabulary] after one more token [R] in each row."""
     model, bound, positions = weights.model, weights.bound, kv_cache.lengths[:, None]
     states, cache = run_decoder(
-        model, bound, tokens[:, None], Rows(positions), kv_cache.states, unrolled=weights.layers
+        model, bound, tokens[:, None], Rows(positions, starts=kv_cache.starts), kv_cache.states, unrolled=weights.layers
     )
-    logits = jnp.where(positions < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
+    slots = positions if kv_cache.starts is None else positions - kv_cache.starts[:, None]
+    logits = jnp.where(slots < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
     return logits, dataclasses.replace(kv_cache, states=cache, lengths=kv_cache.lengths + 1)
 
 

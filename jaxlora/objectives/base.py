@@ -2,14 +2,21 @@
 
 import abc
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
+from jaxlora.data import Dataset
+from jaxlora.data.source import Source, TextSource
 from jaxlora.errors import InputError
+from jaxlora.inference.checks import can_share_prefixes
 from jaxlora.stored_names import stored_as
+
+logger = logging.getLogger("jaxlora")
 
 
 @stored_as(total="total", weight="weight", metrics="metrics")
@@ -38,6 +45,8 @@ class Objective(abc.ABC):
 
     # Whether its work is the model's decoder, and relies on no thread-local JAX setting. It then gets every speed-up.
     runs_the_decoder: ClassVar[bool] = True
+    # Whether its examples depend on the adapter, so that only `train` and `evaluate` can make them.
+    needs_the_loop: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, model: Any, adapter: Any, batch: Any, key: jax.Array | None) -> Loss:
@@ -45,12 +54,17 @@ class Objective(abc.ABC):
 
     @property
     def kind(self) -> str | None:
-        """The data that it takes: "sft", "preference", or None for whatever the user gives."""
+        """The `kind` of data that it takes, or None for whatever the user gives."""
         return None
 
     @property
     def needs_reference(self) -> bool:
         return False
+
+    @property
+    def compares_passes(self) -> bool:
+        """Whether the loss compares the step's values with those of `reference`, so that both must round alike."""
+        return self.needs_reference
 
     @property
     def given(self) -> Any:
@@ -59,6 +73,20 @@ class Objective(abc.ABC):
 
     def check(self, model: Any, adapter: Any, data: Any) -> None:  # noqa: B027
         """Refuse bad input before anything compiles."""
+
+    def for_data(self, adapter: Any, data: Any) -> "Objective":
+        """This objective, with any settings that it takes from the adapter or the training data."""
+        return self
+
+    def source(self, model: Any, adapter: Any, data: Dataset) -> Source:
+        """Where the updates of tokenised `data` come from."""
+        if not (shares := can_share_prefixes(model, data.longest)):
+            logger.info("Examples share no prefixes, because some are long enough for long RoPE.")
+        return TextSource(data, shares)
+
+    def idle_loss(self) -> Loss:
+        """The sums of an update that has no micro-batch."""
+        return Loss(jnp.zeros(()), jnp.zeros(()))
 
     def prepare(self, model: Any, adapter: Any, seed: int) -> Any:
         """The adapter that training starts from."""

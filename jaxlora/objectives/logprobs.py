@@ -1,5 +1,6 @@
 """Log-probabilities of a batch's labels. The head runs on labelled slots only, a chunk at a time."""
 
+import dataclasses
 import functools
 
 import jax
@@ -24,9 +25,17 @@ def batch_states(model: Model, adapter: Adapter | None, batch: Batch, key: jax.A
     return bound, packed_states(model, bound, *rows, dropout=dropout, key=key)
 
 
-def label_logprobs(model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> jax.Array:
+def label_logprobs(
+    model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None, temperature: float = 1.0
+) -> jax.Array:
     """[R, L] in float32, zero where a label has no weight."""
     bound, states = batch_states(model, adapter, batch, key)
+    if temperature != 1:  # Dividing capped logits is capping the divided ones at a divided cap.
+        config, cap = model.config, model.config.logit_softcap
+        config = dataclasses.replace(
+            config, logit_scale=config.logit_scale / temperature, logit_softcap=cap and cap / temperature
+        )
+        model = dataclasses.replace(model, config=config)
     dropout = adapter.config.lora_dropout if adapter else 0.0
     return _read_head(model, bound, states, batch, dropout, key)
 

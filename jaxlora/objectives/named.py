@@ -4,12 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlora.errors import check_choice
+from jaxlora.objectives.classify import Classify
 from jaxlora.objectives.dpo import DPO
+from jaxlora.objectives.grpo import GRPO
+from jaxlora.objectives.kto import KTO
 from jaxlora.objectives.reward import Reward
 from jaxlora.objectives.sft import SFT
 
 # Checkpoints and settings.json know an objective by its name here.
-OBJECTIVES: dict[str, Callable[[], Any]] = {"sft": SFT, "dpo": DPO, "reward": Reward}
+OBJECTIVES: dict[str, Callable[[], Any]] = {
+    "sft": SFT,
+    "dpo": DPO,
+    "reward": Reward,
+    "kto": KTO,
+    "classify": Classify,
+    "grpo": GRPO,
+}
 
 
 def resolve(objective: Any) -> Any:

@@ -190,8 +190,13 @@ def _part(leaf: Any, device: Any) -> Any:
     return next(shard.data for shard in leaf.addressable_shards if shard.device == device)
 
 
+def local_part(tree: Any, device: Any) -> Any:
+    """One device's buffers of placed arrays. Nothing is copied."""
+    return jax.tree.map(lambda leaf: _part(leaf, device), tree)
+
+
 def _parts(args: tuple[Any, ...], static: tuple[int, ...], device: Any) -> list[Any]:
-    return [arg if i in static else jax.tree.map(lambda leaf: _part(leaf, device), arg) for i, arg in enumerate(args)]
+    return [arg if i in static else local_part(arg, device) for i, arg in enumerate(args)]
 
 
 def jit_program(function: Callable[..., Any], program: Program) -> Any:

@@ -55,6 +55,7 @@ class Snapshot:
     progress: Progress
     learner: Any  # The adapter and the optimiser's state.
     best: Any = None  # The adapter at `best_step`, when early stopping may have to go back to it.
+    held: Mapping[str, np.ndarray] | None = None  # Sampled answers that the next update will use again.
 
 
 def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
@@ -194,7 +195,8 @@ class Checkpoints:
     def _write(
         self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any], part: int, parts: int
     ) -> store.PendingSave:
-        arrays = store.flatten({"learner": snapshot.learner, "best": snapshot.best, "reference": dict(references)})
+        sections = {"learner": snapshot.learner, "best": snapshot.best, "rollout": snapshot.held}
+        arrays = store.flatten(sections | {"reference": dict(references)})
         step = snapshot.progress.step
         described = {"step": step, "parts": parts, "progress": dataclasses.asdict(snapshot.progress), **metadata}
         own = dict(list(arrays.items())[part::parts])

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import logging
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ from jaxlora.objectives.named import built_in_name
 _LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")
 _PLAIN = bool | int | float | str | None
 _ARRAYS = np.ndarray | np.generic | jax.Array
+_RULES = (re.Pattern, frozenset)
 
 logger = logging.getLogger("jaxlora")
 
@@ -42,6 +44,12 @@ def of_code(thing: Any) -> dict[str, Any] | None:
     }
 
 
+def of_reward(function: Any) -> dict[str, Any] | None:
+    """`of_code`, with the regular expressions and the constant sets that rewards often depend on."""
+    found = of_code(function)
+    return found and found | {"code": hashlib.sha256(json.dumps(_outline(function, (), _RULES)).encode()).hexdigest()}
+
+
 def versions() -> dict[str, str]:
     return {"jaxlora": __version__} | {name: metadata.version(name) for name in ("jax", "jaxlib", "optax", "flax")}
 
@@ -51,17 +59,19 @@ def described(objective: Any) -> dict[str, Any]:
     return {"name": name} | _settings_of(objective)
 
 
-def _outline(thing: Any, parents: tuple[int, ...]) -> Any:
+def _outline(thing: Any, parents: tuple[int, ...], also: tuple[type, ...] = ()) -> Any:
     if isinstance(thing, _PLAIN):
         return thing
+    if isinstance(thing, also):
+        return sorted(map(repr, thing)) if isinstance(thing, frozenset) else [repr(thing.pattern), thing.flags]  # type: ignore[attr-defined]
     if id(thing) in parents:
         return "itself"
     if isinstance(thing, _ARRAYS):
         return store.hash_tree(thing)
-    return [_outline(part, (*parents, id(thing))) for part in _parts(thing)]
+    return [_outline(part, (*parents, id(thing)), also) for part in _parts(thing, also)]
 
 
-def _parts(thing: Any) -> list[Any]:
+def _parts(thing: Any, also: tuple[type, ...]) -> list[Any]:
     """What `thing` is made of. Lists and unknown objects are left out: they may be logs that change as it runs."""
     if isinstance(thing, tuple):
         return list(thing)
@@ -77,7 +87,7 @@ def _parts(thing: Any) -> list[Any]:
         parts = [thing.__name__, thing.__defaults__, thing.__kwdefaults__, *map(_held, thing.__closure__ or ())]
         if _is_users(thing):
             used = (thing.__globals__.get(name) for name in dict.fromkeys(_globals_read(thing.__code__)))
-            parts += [thing.__code__, *filter(_is_constant, used)]
+            parts += [thing.__code__, *(each for each in used if _is_constant(each) or isinstance(each, also))]
         return parts
     if not callable(thing) or isinstance(thing, type):
         return []

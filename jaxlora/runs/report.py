@@ -20,13 +20,13 @@ from jaxlora.lora.adapter import Adapter
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
 from jaxlora.runs.plots import curve
-from jaxlora.runs.run import Run
+from jaxlora.runs.run import Run, main_figure
 
 Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history, and then what callbacks add to it.
 
 _RECENT = 20  # Speeds are medians over this many steps, since any one of them may have compiled.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 250, 72, 628, 62, 226
-_COLOURS = {"loss": "#1f77b4", "eval_loss": "#ff7f0e"}
+_COLOURS = {"": "#1f77b4", "eval_": "#ff7f0e"}
 
 logger = logging.getLogger("jaxlora")
 
@@ -50,7 +50,8 @@ def _status(run: Run) -> str:
     record = run.history[-1]
     unit = "tokens" if "tokens" in record else "examples"
     rate = np.median([each[unit] / each["seconds"] for each in run.history[-_RECENT:]])
-    return f"loss {record['loss']:.4f}, {rate:,.0f} {unit}/s"
+    name = main_figure(run.history)
+    return f"{name} {record[name]:.4f}, {rate:,.0f} {unit}/s"
 
 
 @contextlib.contextmanager
@@ -71,7 +72,7 @@ def _bar(run: Run) -> Iterator[Watcher]:
         def show(record: dict[str, Any]) -> None:
             nonlocal validation
             if "eval_loss" in record:
-                validation = f", validation {record['eval_loss']:.4f}"
+                validation = f", validation {record[f'eval_{main_figure(run.history)}']:.4f}"
                 validation += "".join(f", {x} {record[f'eval_{x}']:.3g}" for x in run.settings.get("metrics", ()))
             bar.set_postfix_str(_status(run) + validation, refresh=False)
             bar.update(record["step"] - bar.n)
@@ -91,6 +92,7 @@ def _picture(run: Run) -> Iterator[Watcher]:
     handle = display(bundle("compiling"), raw=True, display_id=True)
     drawn, latest = 0.0, "no new steps"
     ends: dict[int, float] = {}
+    table = display(run.samples, display_id=True) if "generations" in run.settings["objective"] else None
 
     def show(record: dict[str, Any]) -> None:
         nonlocal drawn, latest
@@ -100,11 +102,15 @@ def _picture(run: Run) -> Iterator[Watcher]:
             left = tqdm.format_interval(seconds_left(run, list(ends.values())))
             handle.update(bundle(f"{latest}, {left} left"), raw=True)
             drawn = time.monotonic()
+            if table:
+                table.update(run.samples)
 
     try:
         yield show
     finally:
         handle.update(bundle(latest), raw=True)
+        if table:
+            table.update(run.samples)
 
 
 def seconds_left(run: Run, ends: list[float]) -> float:
@@ -122,20 +128,21 @@ def _draw(run: Run, caption: str) -> str:
     parts = [
         f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>',
         f'<rect x="{_LEFT}" y="10" width="{span}" height="12" fill="#e4e4e4"/>',
-        f'<rect x="{_LEFT}" y="10" width="{span * run.step / run.steps:.1f}" height="12" fill="{_COLOURS["loss"]}"/>',
+        f'<rect x="{_LEFT}" y="10" width="{span * run.step / run.steps:.1f}" height="12" fill="{_COLOURS[""]}"/>',
         text(_LEFT, 42, caption),
         f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="#999"/>',
         text(_LEFT, _BOTTOM + 16, 0, "middle"),
         text(_RIGHT, _BOTTOM + 16, run.steps, "end"),
     ]
-    curves = {name: [point for point in curve(run.history, name) if math.isfinite(point[1])] for name in _COLOURS}
+    colours = {prefix + main_figure(run.history): colour for prefix, colour in _COLOURS.items()}
+    curves = {name: [point for point in curve(run.history, name) if math.isfinite(point[1])] for name in colours}
     if values := [value for points in curves.values() for _, value in points]:
         low, high = min(values), max(values)
         parts += [text(_LEFT - 6, _TOP + 8, f"{high:.3g}", "end"), text(_LEFT - 6, _BOTTOM, f"{low:.3g}", "end")]
         for line, (name, points) in enumerate(item for item in curves.items() if item[1]):
             thinned = [*points[: -1 : len(points) // span + 1], points[-1]]
             xy = [(_LEFT + span * s / run.steps, np.interp(v, [low, high], [_BOTTOM, _TOP])) for s, v in thinned]
-            path, colour = " ".join(f"{x:.1f},{y:.1f}" for x, y in xy), _COLOURS[name]
+            path, colour = " ".join(f"{x:.1f},{y:.1f}" for x, y in xy), colours[name]
             parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
             parts.append(f'<circle cx="{xy[-1][0]:.1f}" cy="{xy[-1][1]:.1f}" r="3" fill="{colour}"/>')
             parts.append(text(_RIGHT, _TOP + 8 + 16 * line, name, "end", colour))

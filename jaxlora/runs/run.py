@@ -10,6 +10,12 @@ from jaxlora.display import Summarised
 from jaxlora.errors import InputError
 from jaxlora.runs.checkpoints import kept_steps
 from jaxlora.runs.plots import curve, draw
+from jaxlora.runs.samples import Samples
+
+
+def main_figure(history: list[dict[str, Any]]) -> str:
+    """The column that shows a run's progress. GRPO's loss stays near zero however well it goes."""
+    return "reward" if history and "flat_groups" in history[-1] else "loss"
 
 
 class Run(Summarised):
@@ -17,7 +23,7 @@ class Run(Summarised):
 
     `history` has a flat dict for each update, ready for `pandas.DataFrame`. `status` is "running", "finished",
     "stopped early", "stopped" (by a callback), "interrupted" or "failed", or from `load_run` "unfinished".
-    `settings` is what settings.json records.
+    `settings` is what settings.json records, and `samples` has some of the answers that GRPO sampled.
     """
 
     def __init__(
@@ -35,6 +41,7 @@ class Run(Summarised):
         self.steps = steps
         self.best_step: int | None = None
         self.folder = folder
+        self.samples = Samples(folder)
         self._adapter, self._saved_adapter = adapter, saved_adapter
         self._logged: dict[str, float] | None = None  # What the callbacks that are being called have logged.
         self._stopping = False
@@ -116,7 +123,8 @@ class Run(Summarised):
     def _summary(self) -> Mapping[str, object]:
         facts: dict[str, object] = {"status": self.status, "step": f"{self.step} of {self.steps}"}
         measured = [f"eval_{name}" for name in self.settings.get("metrics", ())]
-        for name in ("loss", "eval_loss", "eval_accuracy", *measured):
+        main = main_figure(self.history)
+        for name in (main, f"eval_{main}", "eval_accuracy", *measured):
             if points := curve(self.history, name):
                 facts[name] = f"{points[0][1]:.4g} to {points[-1][1]:.4g}" if points[1:] else f"{points[0][1]:.4g}"
         skipped = self.history[-1].get("skipped") if self.history else None

@@ -17,6 +17,7 @@ from jaxlora.objectives.base import Loss
 from jaxlora.parallel.group import Devices
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.executor import Executor
+from jaxlora.training.policy import PlacedPolicy
 from jaxlora.training.task import Plan, Task, checked, choose_plan, devices_for, make_loader
 from jaxlora.training.task_metrics import Metrics, TaskMetrics, read_metrics
 
@@ -106,21 +107,22 @@ def validate(
     config: TrainConfig,
     plan: Plan,
     tables: Mapping[str, np.ndarray],
-    beat: Callable[[], None] = lambda: None,
+    step: int = 0,
 ) -> dict[str, float]:
     """The loss and metrics as means over the validation sets, and each named set's own as NAME_loss and so on."""
     found = {
-        name: _one_pass(executor, adapter, source, config, plan, tables.get(_table_name(name)))
+        name: _one_pass(executor, adapter, source, config, plan, tables.get(_table_name(name)), step=step)
         for name, source in task.eval_sets.items()
     }
     for name, answering in task.metrics.items():
         with jax.default_device(executor.group.local[0]):
             own = jax.device_put(executor.group.fetch(adapter))
-            found[name] = _joined(found[name], answering.measure(task.model, own, beat))
+            found[name] = _joined(found[name], answering.measure(task.model, own, executor.beat))
     keys = [key for key in next(iter(found.values())) if key not in ("examples", "labels")]
     results = {key: sum(each[key] for each in found.values()) / len(found) for key in keys}
     for name, key in itertools.product(filter(None, found), keys):
-        trial, slash, metric = key.rpartition("/")  # A sweep's metrics start with their trial.
+        # A sweep's metrics start with their trial.
+        trial, slash, metric = ("", "", key) if key.startswith("rewards/") else key.rpartition("/")
         results[f"{trial}{slash}{name}_{metric}"] = found[name][key]
     return results
 
@@ -133,12 +135,15 @@ def _one_pass(
     plan: Plan,
     table: np.ndarray | None,
     on_examples: Callable[[int], object] = lambda count: None,
+    step: int = 0,
 ) -> dict[str, Any]:
     """`evaluate`, for a stacked adapter that is already on the executor's devices."""
     source, order = source.for_evaluation(config.batch_size)
-    loader = make_loader(source, config, plan, executor.group.size, order)
-    parts, examples, labels = [], 0, 0
-    with contextlib.closing(source.updates(loader, range(loader.steps_per_epoch), lambda: adapter)) as updates:
+    loader = make_loader(source, config, plan, executor.group.size, order._replace(seed=config.seed))
+    policy, parts, examples, labels = PlacedPolicy(executor, lambda: adapter, lambda: step), [], 0, 0
+    if (measured := source.measure(loader, policy)) is not None:
+        return measured
+    with contextlib.closing(source.updates(loader, range(loader.steps_per_epoch), policy)) as updates:
         for update in updates:
             parts += executor.losses(adapter, executor.place(update.batches, table, same_rows=True))
             examples, labels = examples + update.examples, labels + update.labels

@@ -70,6 +70,10 @@ def _reference(objective: Objective, model: Any, adapter: Any, batch: Batch) -> 
     return objective.reference(model, adapter, batch)
 
 
+def _idle(objective: Objective, adapter: Any) -> Sums:
+    return Sums(objective.idle_loss(), optax.tree.zeros_like(adapter))
+
+
 def _accumulate_in_order(pending: optax.MultiStepsState, sums: Sums) -> optax.MultiStepsState:
     """Every device adds every device's row, one after another, as a single device would."""
     return jax.lax.scan(lambda total, row: (step.accumulate(total, row), None), pending, axis.all_gather(sums))[0]
@@ -99,7 +103,7 @@ def _place_model(group: Group, model: Any, objective: Objective, reproducible: b
         return Replicated(group, model, options, single_device=reproducible, any_thread=False, max_lanes=1)
     model = model.for_device(group.local[0])
     options = model.kernels.compiler_options
-    if model.dtype != np.float32 and objective.needs_reference:
+    if model.dtype != np.float32 and objective.compares_passes:
         # XLA skips a rounding where that suits its fusions, which differ between the reference and the step.
         options += (("xla_allow_excess_precision", False),)
     if model.mesh is not None:
@@ -130,7 +134,7 @@ class Executor:
             objective,
             _place_model(group, model, objective, reproducible),
         )
-        self._reference_adapter, self._beat = reference_adapter, beat
+        self._reference_adapter, self.beat = reference_adapter, beat
         self._kernels = kernels_for(group.local[0])()
         # All arithmetic needs that to be reproducible, except plain addition, which rounds alike in any program.
         self._run_alone = functools.partial(group.run, single_device=reproducible)
@@ -165,19 +169,46 @@ class Executor:
             return (ids >= 0) & np.isnan(reference[ids])
 
         wanted = [batch for batch in batches if unknown(batch.sequence_id).any()]
-        start = functools.partial(self.placement.run, _reference, self.objective, self._reference_policy, shared=(2,))
-        for batch, values in zip(wanted, self._fetch_each(start, list(map(self.group.split, wanted))), strict=True):
+        for batch, values in zip(wanted, self.values(wanted), strict=True):
             # Row by row, so that a sequence held in two rows gets the first one's value on any number of devices.
-            for ids, row in zip(batch.sequence_id, values.reshape(batch.sequence_id.shape), strict=True):
+            for ids, row in zip(batch.sequence_id, values, strict=True):
                 new = unknown(ids)
                 reference[ids[new]] = row[new]
+
+    def values(self, batches: Sequence[Any], adapter: Any = None) -> list[np.ndarray]:
+        """The objective's `reference` of host micro-batches, under `adapter` or else under the starting one."""
+        policy = self._reference_policy if adapter is None else self.group.share(adapter)
+        start = functools.partial(self.placement.run, _reference, self.objective, policy, shared=(2,))
+        found = self._fetch_each(start, list(map(self.group.split, batches)))
+        return [each.reshape(len(batch.row), -1) for batch, each in zip(batches, found, strict=True)]
+
+    def compile_ahead(self, adapter: Any, batches: Sequence[Any], *, values: bool) -> None:
+        """Compile what updates with micro-batches of these shapes, or with none, will run."""
+        self.group.run(_idle, self.objective, adapter, static=(0,))
+        for batch in map(self.group.split, batches):
+            shapes = self._buffer_shapes(adapter, batch)
+            buffers = self._workspace.take(shapes)
+            if self.placement.runs_single_device_program and len(self.group.local) > 1:  # Each compiles its own.
+                seed, done = self.group.share(np.uint32(0)), self.group.replicate(np.int32(0))
+                arguments = adapter, seed, done, batch, buffers
+                buffers = self.placement.run(gradients, self.objective, *arguments, shared=(3,), donate=(6,))[1]
+                if values:
+                    self.placement.run(_reference, self.objective, self._reference_policy, batch, shared=(2,))
+            else:
+                self.compile_step(adapter, batch)
+                if values:
+                    self.placement.lower(
+                        _reference, self.objective, self._reference_policy, batch, shared=(2,)
+                    ).compile()
+            self._workspace.give_back(shapes, jax.block_until_ready(buffers))
+            self.beat()
 
     def _each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
         """The results of `start`. The host stays one micro-batch ahead of the devices, so that a hang shows in time."""
         previous = None
         for result in self.placement.each(start, batches):
             jax.block_until_ready(previous)
-            self._beat()
+            self.beat()
             yield (previous := result)
 
     def _fetch_each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> list[Any]:
@@ -208,6 +239,8 @@ class Executor:
     def sum_gradients(self, learner: Learner, batches: Sequence[Any], config: TrainConfig) -> tuple[Sums, float]:
         """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
         group, pending, seconds = self.group, None, 0.0
+        if not batches:
+            return group.run(_idle, self.objective, learner.adapter, static=(0,)), seconds
         seed = group.share(np.uint32(config.seed))
 
         def differentiate(batch: Any) -> Sums:
@@ -228,7 +261,7 @@ class Executor:
                 seconds += taken
             else:
                 pending = group.run(step.accumulate, pending, sums, donate=(0,))
-        assert pending is not None, "an update has at least one micro-batch"
+        assert pending is not None
         if config.reproducible or group.size == 1:
             return jax.block_until_ready(pending.acc_grads), seconds
         return self._exchange(axis.all_reduce, pending.acc_grads, "sum", config.all_reduce, static=(1, 2), donate=(0,))

@@ -21,7 +21,8 @@ def run_format(model: Any, adapter: Any, data: Any) -> ChatFormat | None:
     found, revision = format_to_save(data) or format_of(adapter), _commit(model)
     if not adapter.has_head:
         _report_ending(data)
-    return dataclasses.replace(found or ChatFormat(), revision=revision) if found or revision else None
+    own: dict[str, Any] = {"revision": revision, "classes": (format_of(adapter) or ChatFormat()).classes}
+    return dataclasses.replace(found or ChatFormat(), **own) if found or any(own.values()) else None
 
 
 def _commit(model: Model) -> str | None:

@@ -2,13 +2,16 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlora import store
 from jaxlora.errors import InputError
+from jaxlora.inference.matching import BUILT_IN
+from jaxlora.inference.rewards import Term
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
+from jaxlora.objectives.rollout_source import RolloutSource
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.training.best import Criterion
 from jaxlora.training.config import TrainConfig
@@ -54,7 +57,20 @@ def fingerprints(task: Task, config: TrainConfig, optimizer: Any) -> dict[str, A
         **checkpoints.recipe(task.adapter, task.objective.given, optimizer),
         "config": {name: value for name, value in config.to_dict().items() if name not in _FREE},
         **({"metric_function": fingerprint.of_code(judges[0])} if judges else {}),
+        **(_of_rewards(task.data.rewards.terms) if isinstance(task.data, RolloutSource) else {}),
     }
+
+
+def _of_rewards(terms: Sequence[Term]) -> dict[str, Any]:
+    found: dict[str, Any] = {"list_of_rewards": [[term.name, term.weight] for term in terms]}
+    for name, judge, _ in terms:
+        if isinstance(judge, Adapter):
+            found[f"reward {name}"] = [store.hash_tree(judge), judge.config.to_dict()]
+        elif hasattr(judge, "score_many"):
+            found[f"reward {name}"] = store.hash_tree(getattr(judge, "params", None))
+        else:
+            found[f"reward {name}"] = judge.__name__ if judge in BUILT_IN.values() else fingerprint.of_reward(judge)
+    return found
 
 
 def as_saved(found: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +80,8 @@ def as_saved(found: Mapping[str, Any]) -> dict[str, Any]:
 
 def for_branching(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of a run's fingerprints that a branch must share, and those that it must share to keep the best step."""
-    judging = {name: saved[name] for name in ("evaluation_data", "metric_function") if name in saved}
+    free = ("evaluation_data", "metric_function", "list_of_rewards", "reward ")
+    judging = {name: value for name, value in saved.items() if name.startswith(free)}
     fixed = {name: value for name, value in saved.items() if name not in judging}
     if saved["optimizer"]:  # A user's own holds its learning rate. Restoring its state checks the rest.
         del fixed["optimizer"]

@@ -66,7 +66,8 @@ def train(
         adapter: From `init_adapter` or `load_adapter`. It is not changed.
         data: From `load_data`. With your own objective, a pytree of arrays with examples along the first axis.
         config: How long and how fast to train, on which devices, and where to save.
-        objective: "sft", "dpo", "reward", an object from `jaxlora.objectives`, or your own function.
+        objective: "sft", "dpo", "reward", "kto", "classify", an object from `jaxlora.objectives` such as `GRPO`, or
+            your own function.
         eval_data: Validation data like `data`, or a dict of such data sets by name.
         optimizer: An optax transformation in place of AdamW.
         callbacks: Functions that are given the run after each update. They can `log` figures and `stop` it.
@@ -84,7 +85,7 @@ def train(
         >>> run = jl.train(model, adapter, data, jl.TrainConfig(epochs=2, out="runs/a"), eval_data=held_out)
     """
     config = checked_config(config)
-    objective = checked_objective(objective)
+    objective = checked_objective(objective).for_data(adapter, data)
     given = prepared(model, adapter, objective, config.seed)
     adapter = with_token_rows(model, given, data, [config.out, branch_from])
     if adapter is not given:  # So that a new run from these settings adds the rows in the same way.
@@ -94,7 +95,7 @@ def train(
     if branch_from is not None and not config.out:
         raise InputError("branch_from needs a new folder for the branch; set out.")
     group = start_devices(task, config, callbacks)
-    steps = total_steps(config, -(-len(task.data) // config.batch_size))
+    steps = total_steps(config, task.data.steps_per_epoch(config.batch_size))
     rule = UpdateRule(make_optimizer(config, steps, task.adapter, optimizer))
     chat_format = run_format(model, task.adapter, data)
     return launch(task, config, group, rule, chat_format, callbacks=callbacks, notes=notes, branch_from=branch_from)

@@ -27,6 +27,7 @@ from jaxlora.runs.watchdog import Watchdog
 from jaxlora.training.best import Criterion
 from jaxlora.training.evaluation import validate
 from jaxlora.training.executor import Executor, Outcome
+from jaxlora.training.policy import PlacedPolicy
 from jaxlora.training.setup import Setup
 from jaxlora.training.step import Learner
 from jaxlora.training.task import make_loader, planned
@@ -35,7 +36,7 @@ _SAVE_SECONDS, _HANG_SECONDS = 300, 1800
 _LAST_FETCH_SECONDS = 5  # How long a device gets to hand over the state, once something has hung.
 # What an update's line of history has besides the objective's metrics.
 _COLUMNS = {"step", "epoch", "loss", "grad_norm", "skipped", "learning_rate", "examples", "seconds", "tokens", "labels"}
-_COLUMNS |= {"tokens_per_second", "sync_seconds", "sync_share", "recovery_seconds", "devices"}
+_COLUMNS |= {"tokens_per_second", "sync_seconds", "sync_share", "recovery_seconds", "devices", "sampling_seconds"}
 
 logger = logging.getLogger("jaxlora")
 
@@ -55,7 +56,7 @@ class Loop:
         self.terminated = False
         self._callbacks, self._stop = callbacks, stop
         self._safe = setup.start  # The last state that reached the host.
-        self._progress, self._best = setup.start.progress, setup.start.best
+        self._progress, self._best, self._held = setup.start.progress, setup.start.best, setup.start.held
         self._criterion = Criterion.of(setup.config)
         self._is_logged: bool | None = None  # Whether the criterion is left to callbacks. The first update shows.
         self._has_logged = False
@@ -136,7 +137,8 @@ class Loop:
             self._learner = group.replicate(self._safe.learner)
         loader, steps = make_loader(task.data, config, plan, group.size), range(self._progress.step, self.setup.steps)
         self._warm = False
-        with contextlib.closing(task.data.updates(loader, steps, lambda: self.run.adapter)) as updates:
+        policy = PlacedPolicy(executor, lambda: self._learner and self._learner.adapter, lambda: self._progress.step)
+        with contextlib.closing(task.data.updates(loader, steps, policy, self._held)) as updates:
             while True:
                 with self._watchdog.watching():
                     if self._progress.unfinished is None:
@@ -156,13 +158,16 @@ class Loop:
         batches = executor.place(update.batches, self.setup.references.get("data"))
         self._learner, outcome = executor.update(self._learner, batches, self.setup.rule, self.config)
         skipped, progress = bool(outcome.stats.skipped), self._progress
-        self._progress = dataclasses.replace(
+        progress_now = dataclasses.replace(
             progress,
             step=progress.step + 1,
             unfinished=self._record(update, outcome, started),
             skipped=progress.skipped + skipped,
             skipped_in_a_row=progress.skipped_in_a_row + 1 if skipped else 0,
         )
+        self._progress, self._held = progress_now, update.held
+        if update.sample and self.group.leads:
+            self.run.samples.add({"step": progress.step + 1, **update.sample})
         if skipped:
             logger.warning("Step %d was skipped: it was not finite, or had nothing to learn from.", progress.step + 1)
 
@@ -181,7 +186,11 @@ class Loop:
         if self._failed_at is not None:
             record |= {"recovery_seconds": now - self._failed_at, "devices": self.group.size}
         self._warm, self._failed_at = True, None
-        return record | {f"{name}_metric" if name in record else name: float(x) for name, x in stats.metrics.items()}
+        return (
+            record
+            | update.metrics
+            | {f"{name}_metric" if name in record else name: float(x) for name, x in stats.metrics.items()}
+        )
 
     def _finish_step(self, executor: Executor) -> dict[str, Any]:
         """Evaluate if that is due, then log the step. Until the end of this, it can be done again."""
@@ -191,8 +200,8 @@ class Loop:
         self._check_criterion(record)
         scheduled = progress.step % (config.eval_every or self.setup.steps_per_epoch) == 0
         if setup.task.eval_sets and (scheduled or progress.step == setup.steps):
-            adapter, beat = self._learner.adapter, self._watchdog.beat
-            found = validate(executor, adapter, setup.task, config, setup.plan, setup.references, beat)
+            adapter = self._learner.adapter
+            found = validate(executor, adapter, setup.task, config, setup.plan, setup.references, progress.step)
             found["loss"] = setup.rule.validation_loss(found)
             record |= {f"eval_{name}": value for name, value in found.items()}
             # The extra evaluation at the end leaves no trace here, so a longer run could have gone the same way.
@@ -272,7 +281,7 @@ class Loop:
     def _fetch(self, device: Any = None) -> Snapshot:
         if self._learner is None:
             return self._safe
-        return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best)
+        return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best, self._held)
 
     def _fetch_in_time(self, device: Any) -> Snapshot | None:
         seconds = _LAST_FETCH_SECONDS if self._watchdog.fired else self._hang_seconds
@@ -302,6 +311,7 @@ class Loop:
                     self._safe = snapshot
                     break
         self._progress, self._best, self._learner = self._safe.progress, self._safe.best, None
+        self._held = self._safe.held
         self.run.step, self.run.best_step = self._progress.step, self._progress.best_step
         logged = self._progress.step - (self._progress.unfinished is not None)
         if self.run.history and self.run.history[-1]["step"] > logged:

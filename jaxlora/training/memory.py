@@ -26,6 +26,7 @@ from jaxlora.device_memory import (
 from jaxlora.errors import InputError
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
+from jaxlora.objectives import GRPO
 from jaxlora.parallel.group import Group
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.executor import Executor, working_bytes
@@ -95,12 +96,13 @@ def search(
     if alone and not exact:
         return Fit(plan, held, limit, alone)
     scratch = _Scratch(task, config, group, step)
+    sampling = task.data.working_bytes(config.batch_size, group, reproducible=config.reproducible)
     # The bits of a reproducible run must not depend on the machine's memory.
     plans = list(_leaner(plan, task, config, group)) if adjust and not config.reproducible else [plan]
     for plan in plans:
         if plan is not plans[-1] and held + scratch.least(plan) > limit:
             continue
-        need = held + (scratch.exactly(plan) if exact else scratch.most(plan, enough=limit - held))
+        need = held + max(scratch.exactly(plan) if exact else scratch.most(plan, enough=limit - held), sampling)
         if math.isfinite(need) and need <= limit:
             return Fit(plan, need, limit, None, scratch.program)
     problem = alone or too_large(f"With {_spelt(plan, task)}, a step needs", need, _smaller_steps(plan, task, config))
@@ -207,6 +209,7 @@ def _smaller_steps(plan: Plan, task: Task, config: TrainConfig) -> list[str]:
     if plan.remat not in (None, "full"):
         advice.append('set remat="full"')
     if task.data.longest > (plan.row_length or 0):
+        advice += ["lower max_new_tokens"] * isinstance(task.objective, GRPO)
         advice.append(f"lower max_length (the longest example has {task.data.longest} tokens)")
     if not isinstance(task.model, Model):
         advice.append("use jax.checkpoint in the objective")

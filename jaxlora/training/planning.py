@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxlora.data import load_data
+from jaxlora.data.text.tasks import KINDS
 from jaxlora.device_memory import bytes_of, spelt_size
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
@@ -22,7 +23,7 @@ from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.lora.sites import adaptable_sites
 from jaxlora.models.loading import outline_model
 from jaxlora.models.model import Model
-from jaxlora.objectives import Reward
+from jaxlora.objectives import GRPO, Classify, Reward
 from jaxlora.objectives.base import Objective
 from jaxlora.parallel.group import Group, OutlineGroup
 from jaxlora.training import memory
@@ -97,7 +98,8 @@ def plan(
         model: A Hub id or a folder. Only its config.json is read.
         data: From `load_data`. Give this or `length`.
         config: As for `train`. With `gpu`, its `devices` is the number of such cards, by default 1.
-        length: Plan for sequences of this many tokens, which share nothing and are labelled throughout.
+        length: Plan for sequences of this many tokens, which share nothing and are labelled throughout. For GRPO
+            they are the prompts.
         gpu: "h100", "a100", "l4", or a file with XLA's description of a card. By default, this machine's devices.
         lora: The adapter. By default, rank 16 on all linear layers, as for `jaxlora train`.
         objective: As for `train`.
@@ -140,14 +142,17 @@ def _compile(
     config: TrainConfig,
     group: Group,
 ) -> RunPlan:
-    if isinstance(objective, Reward):
+    if isinstance(objective, GRPO):
+        objective = dataclasses.replace(objective, reward=lambda: [])  # It is never called.
+    if isinstance(objective, Reward | Classify):
         lora = dataclasses.replace(lora, task_type="SEQ_CLS")
     if length is not None:
         count = min(group.size * math.ceil(useful_slots(group) / length), max(config.batch_size, _MOST_MADE_UP))
         data = _made_up(count, length, base.config.vocab_size, objective.kind)
     if new_tokens := getattr(getattr(data, "tokenizer", None), "new_tokens", None):
         lora = config_with_rows(lora, adaptable_sites(base, lora), list(new_tokens))
-    task = checked(base, outline_adapter(base, lora), objective, data)
+    objective = objective.for_data(None, data)
+    task = checked(base, outline_adapter(base, lora, len(getattr(objective, "classes", ())) or 1), objective, data)
     if config.reproducible and base.mesh is not None:
         devices_for(base, config)
     fit = memory.search(task, config, group, exact=True)
@@ -184,9 +189,13 @@ def _made_up(count: int, length: int, vocabulary: int, kind: str | None) -> Any:
     def tokens(number: int, size: int) -> list[int]:
         return ((number + np.arange(size)) % vocabulary).tolist()
 
-    def record(n: int) -> dict[str, list[int]]:
+    def record(n: int) -> dict[str, Any]:
+        if kind in ("unpaired", "classes"):
+            return {"input_ids": tokens(n, length), "label": n % 2}
         if kind != "preference":
             return {"input_ids": tokens(n, length)}
         return {"prompt_ids": tokens(n, 1), "chosen_ids": tokens(0, length - 1), "rejected_ids": tokens(1, length - 1)}
 
-    return load_data([record(n) for n in range(count)], max_length=None, progress=False)
+    objective = next(name for name, own in KINDS.items() if own == (kind if kind in KINDS.values() else None))
+    records = [record(n) for n in range(count if kind != "classes" else max(count, 2))]
+    return load_data(records, max_length=None, progress=False, objective=objective)

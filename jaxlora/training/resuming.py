@@ -74,7 +74,8 @@ def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: 
     learner = checkpoints.section(arrays, "learner", setup.start.learner)
     best = checkpoints.section(arrays, "best", learner.adapter) if config.keeps_best and progress.best_step else None
     references = jax.tree.map(lambda table: table.copy(), checkpoints.section(arrays, "reference", setup.references))
-    return dataclasses.replace(setup, plan=plan, references=references, start=Snapshot(progress, learner, best))
+    held = {name.removeprefix("rollout/"): x for name, x in arrays.items() if name.startswith("rollout/")} or None
+    return dataclasses.replace(setup, plan=plan, references=references, start=Snapshot(progress, learner, best, held))
 
 
 def _with_branch(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> Setup:
@@ -99,13 +100,18 @@ def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Set
     if changed := fingerprint.differences(fixed, folder.identity):
         raise InputError(
             f"Cannot branch from {checkpoint}: {'; '.join(changed)}. A branch may change the optimiser's settings, the "
-            "length and the evaluation. For anything else, start a new run from that checkpoint's adapter."
+            "length, the rewards and the evaluation. For anything else, start a new run from that checkpoint's adapter."
         )
     progress = Progress(**metadata["progress"])
     if progress.step >= setup.steps:
         raise InputError(
             f"{checkpoint} is at step {progress.step}, which leaves the branch none of its {setup.steps}. "
             "Ask for more steps or epochs, counted from the start of the first run, or give an earlier checkpoint."
+        )
+    if "rollout/rewards" in arrays and judging["list_of_rewards"] != folder.identity["list_of_rewards"]:
+        raise InputError(
+            f"{checkpoint} lies between two updates on one batch, which was scored by other rewards. Keep their names "
+            "and weights, or branch from a step that is a multiple of iterations."
         )
     if fingerprint.differences(judging, folder.identity):  # The best so far was chosen in another way.
         progress = dataclasses.replace(progress, best_step=None, best_loss=None, stale=0)

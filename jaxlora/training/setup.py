@@ -39,7 +39,7 @@ class Setup:
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-len(self.task.data) // self.config.batch_size)
+        return self.task.data.steps_per_epoch(self.config.batch_size)
 
     @property
     def ended(self) -> bool:

@@ -86,6 +86,8 @@ def init_state(
     if config.steps is None and (config.schedule != "constant" or 0 < config.warmup < 1):
         raise InputError("This schedule depends on the length of the run; set steps in the TrainConfig.")
     objective = checked_objective(objective)
+    if objective.needs_the_loop:
+        raise InputError("For KTO and GRPO, an update's examples depend on the adapter. Use train, with callbacks.")
     adapter = prepared(model, adapter, objective, config.seed)
     rule = make_optimizer(config, config.steps or 1, adapter, optimizer)
     learner, pending = _start(adapter, rule)
@@ -134,8 +136,8 @@ def _checked_batch(vocabulary: int, objective: Any, batch: Any) -> Any:
     if isinstance(batch, Batch):
         check_tokens(vocabulary, batch.tokens)
         return batch
-    if kind == "preference":
-        raise InputError("This objective needs pairs; give it a Batch from jaxlora.batches.")
+    if kind not in (None, "sft"):
+        raise InputError("This objective needs pairs or labels; give it a Batch from jaxlora.batches.")
     if kind is None and isinstance(batch, Mapping | tuple):
         return batch
     tokens = check_tokens(vocabulary, batch)

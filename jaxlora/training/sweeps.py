@@ -97,7 +97,11 @@ def sweep(
     Example:
         >>> jl.sweep(model, lora, data, trials=[{"r": 4}, {"r": 16}], eval_data=held_out).best.adapter
     """
-    lora, config, objective = checked_lora(lora), checked_config(config), checked_objective(objective)
+    lora, config, objective = (
+        checked_lora(lora),
+        checked_config(config),
+        checked_objective(objective).for_data(None, data),
+    )
     settings = read_trials(trials, lora, config)
     _check_options(lora, config, objective, eval_data)
     starts = []
@@ -167,6 +171,10 @@ def sweep(
 
 
 def _check_options(lora: LoraConfig, config: TrainConfig, objective: Objective, eval_data: Any) -> None:
+    if objective.needs_the_loop:
+        raise InputError(
+            "A sweep's trials share their examples, which for KTO and GRPO depend on the adapter. Call train for each."
+        )
     if eval_data is None:
         raise InputError("A sweep ranks its trials by validation loss; pass eval_data.")
     if config.best_metric:

@@ -1,7 +1,6 @@
 """What a run works on: checked inputs, and how their updates are cut up for the devices."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -13,9 +12,8 @@ import numpy as np
 from jaxlora.batch import Layout
 from jaxlora.data import Dataset
 from jaxlora.data.arrays import ArraySource
-from jaxlora.data.source import Order, Source, TextSource, Updates
+from jaxlora.data.source import Order, Source, Updates
 from jaxlora.errors import InputError
-from jaxlora.inference.checks import can_share_prefixes
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import CustomObjective, Objective
@@ -25,8 +23,6 @@ from jaxlora.training.config import TrainConfig
 from jaxlora.training.task_metrics import Metric, Metrics, TaskMetrics, read_metrics
 
 PLAN_SETTINGS = ("remat", "row_length", "rows_per_device")  # What a TrainConfig may fix of a plan.
-
-logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +55,7 @@ class Plan:
 
 def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any = None) -> Task:
     """Refuse what does not go together, before anything is compiled or written."""
-    objective = checked_objective(objective)
+    objective = checked_objective(objective).for_data(adapter, data)
     for path, leaf in jax.tree.leaves_with_path(model):
         if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | bool | int | float):
             raise InputError(
@@ -69,11 +65,7 @@ def checked(model: Any, adapter: Any, objective: Any, data: Any, eval_data: Any 
 
     def source(given: Any, name: str) -> Source:
         objective.check(model, adapter, given)
-        if not isinstance(given, Dataset):
-            return ArraySource.of(given, name)
-        if not (shares := can_share_prefixes(model, given)):
-            logger.info("Examples in %s share no prefixes, because some are long enough for long RoPE.", name)
-        return TextSource(given, shares)
+        return objective.source(model, adapter, given) if isinstance(given, Dataset) else ArraySource.of(given, name)
 
     training = source(data, "data")
     eval_sets = {name: source(each, "eval_data") for name, each in _named(eval_data).items()}

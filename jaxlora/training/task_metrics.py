@@ -2,13 +2,10 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 import numbers
 import re
-import runpy
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +13,9 @@ import numpy as np
 from jaxlora.data import Dataset
 from jaxlora.data.dataset import permutation
 from jaxlora.data.trained_format import trained_format
-from jaxlora.errors import InputError, check_number, first_line, suggest
+from jaxlora.errors import InputError, check_number, suggest
 from jaxlora.inference.answers import Transcript
+from jaxlora.inference.functions import arguments_of, function_in_file, names_a_function
 from jaxlora.inference.generation import answers_to, make_request
 from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import vocabulary_of
@@ -67,35 +65,16 @@ def _function(given: object) -> Metric:
         return given
     if isinstance(given, str) and given in _BUILT_IN:
         return _BUILT_IN[given]
-    file, _, name = str(given).rpartition(":")
-    if not file.endswith(".py"):
+    if not names_a_function(given):
         raise InputError(
             f"The metric {given!r} is unknown.{suggest(str(given), _BUILT_IN)} "
             f"Give {', '.join(_BUILT_IN)}, a function, or FILE.py:FUNCTION."
         )
-    if not (path := Path(file).expanduser()).is_file():
-        raise InputError(f"The metric {given!r} names {path}, which is not a file. Check the path.")
-    try:
-        names = runpy.run_path(str(path))
-    except Exception as error:  # The user's file can raise anything.
-        raise InputError(f"Running {path} raised {type(error).__name__}: {first_line(error)}. Correct it.") from error
-    if not callable(names.get(name)):
-        raise InputError(f"{path} has no function {name!r}.{suggest(name, names)}")
-    return names[name]
+    return function_in_file(str(given), "metric")
 
 
 def _arguments_of(name: str, function: Metric) -> list[str]:
-    """Those of the arguments on offer that `function` takes."""
-    signature = inspect.signature(function)
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-    taken = [each for each in _ARGUMENTS if takes_all or each in signature.parameters]
-    try:
-        signature.bind(**dict.fromkeys(taken))
-    except TypeError as error:
-        raise InputError(
-            f"The metric {name!r} cannot be called ({error}). Its arguments must be among {', '.join(_ARGUMENTS)}."
-        ) from error
-    return taken
+    return arguments_of(f"The metric {name!r}", function, _ARGUMENTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +94,10 @@ class TaskMetrics:
             raise InputError(
                 "metrics are measured on generated text, so they need a model from load_model, and validation data "
                 "that load_data read with a tokenizer."
+            )
+        if self.data.kind not in ("sft", "preference"):
+            raise InputError(
+                "metrics need reference answers, as in SFT or preference data. With GRPO, add a reward of weight 0."
             )
         check_predicts_tokens(adapter)
         sampling(self.temperature, None, None)

@@ -14,6 +14,12 @@ import torch
 from safetensors.numpy import load_file
 
 import jaxlora as jl
+from jaxlora.inference.decode_loop import Rules
+from jaxlora.inference.decoding import Decoder, Shapes, Waiting
+from jaxlora.inference.sampling import sampling
+from jaxlora.lora.apply import bind
+from jaxlora.models.layers.layer import Sharing
+from jaxlora.models.serving import Weights
 from tests.parity import reference
 from tests.tiny import trained_adapter
 
@@ -181,3 +187,21 @@ def test_qlora_trains_as_peft_does_on_the_expanded_weights(tmp_path, scheme):
     jl.save_model(reference.quick_jit(jl.merge)(model, adapter), tmp_path / "merged")
     merged = reference.logits(reference.load_reference(tmp_path / "merged"), TOKENS)
     np.testing.assert_allclose(merged, reference.logits(tuned, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_answers_that_share_their_prompts_keys_have_pefts_log_probabilities(written, family):
+    case, prompts = written(family), [TOKENS[0, :19].tolist(), TOKENS[1, :4].tolist()]
+    if case.model.config.long_after:
+        pytest.skip("long RoPE shares nothing")
+    bound, shapes = bind(case.model, case.adapter), Shapes(4, 9, 1, (32,), Sharing(2, 32))
+    rules = Rules(sampling(1.0, None, None), np.zeros(96, bool), np.uint32(0), np.uint32(0))
+    decoder = Decoder(case.model, bound, Weights(case.model, bound), shapes, rules)
+    pieces = list(decoder.run([Waiting(n, tuple(prompts[n // 2])) for n in range(4)], 9))
+    for number in range(4):
+        prompt, own = prompts[number // 2], [piece for piece in pieces if piece.number == number]
+        answer = [token for piece in own for token in piece.tokens]
+        expected = torch.tensor(reference.logits(case.tuned, [prompt + answer])[0, len(prompt) - 1 : -1]).log_softmax(
+            -1
+        )
+        np.testing.assert_allclose(np.concatenate([x.logprobs for x in own]), expected[range(9), answer], atol=1e-4)

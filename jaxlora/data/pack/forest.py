@@ -18,6 +18,14 @@ class Example(NamedTuple):
     labels: int
 
 
+def continued(prompt: Sequence[int] | np.ndarray, answers: Sequence[np.ndarray], first_sequence: int) -> Example:
+    """A prompt with several answers, all of whose tokens are labels. An answer's last token predicts nothing."""
+    tokens = [np.concatenate([prompt, answer]).astype(np.int32) for answer in answers]
+    trained, held = [np.arange(len(ids)) >= len(prompt) for ids in tokens], [ids[:-1].tobytes() for ids in tokens]
+    no_pairs = np.empty((0, 2), np.int32), np.empty(0, np.float32)
+    return Example(tokens, trained, held, first_sequence, *no_pairs, sum(map(len, answers)))
+
+
 def shared(a: bytes, b: bytes) -> int:
     """How many int32 tokens two sequences have in common at the start."""
     size = min(len(a), len(b))

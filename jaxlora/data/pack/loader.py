@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxlora.batch import Batch, Layout
 from jaxlora.data.dataset import Dataset
-from jaxlora.data.pack.forest import fill_row
-from jaxlora.data.pack.packing import Round, to_items
+from jaxlora.data.pack.forest import Example, fill_row
+from jaxlora.data.pack.packing import Packer, Round, to_items
 from jaxlora.data.pack.row_lengths import plan
 from jaxlora.errors import InputError, check_choice, check_number
 
@@ -29,6 +29,10 @@ class Update:
     slots: int  # In the rows, padding included.
     batches: list[Any] = dataclasses.field(repr=False)
     padding: int = 0  # The slots that hold no token.
+    # Only sampled examples have these: figures for the history, some answers to show, and what a resume would need.
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, repr=False)
+    sample: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    held: Mapping[str, np.ndarray] | None = dataclasses.field(default=None, repr=False)
 
 
 class Loader:
@@ -74,7 +78,6 @@ class Loader:
             )
         self.data, self.batch_size, self.layout, self._reference = data, batch_size, layout, reference
         self.steps_per_epoch = -(-len(data) // batch_size)
-        self._width = layout.devices * layout.rows_per_device
         self._packer = plan(data, batch_size, layout)
         self._order = functools.lru_cache(2)(functools.partial(data.order, seed, shuffle=shuffle))
 
@@ -105,48 +108,58 @@ class Loader:
             >>> update = jl.data.Loader(data, batch_size=8).update(100)
         """
         examples = [self.data[index] for index in self.indices(step)]
-        rounds = self._packer.pack(to_items(examples, share=self.layout.share_prefixes))
-        if self.layout.fixed_rows:
-            rounds = _regroup(rounds, self._width)
-        batches, numbers, used = [], itertools.count(), 0
-        for length, rows in rounds:
-            batch = self.empty_batch(length)
-            for index, members in enumerate(rows):
-                batch.row[index] = next(numbers)
-                row = {name: values[index] for name, values in vars(batch).items()}
-                used += fill_row(row, members, share=self.layout.share_prefixes, reference=self._reference)
-            batches.append(batch)
-        tokens = sum(len(ids) for example in examples for ids in example.tokens)
-        slots = sum(batch.tokens.size for batch in batches)
-        return Update(step, len(examples), tokens, sum(e.labels for e in examples), slots, batches, slots - used)
+        return pack_update(step, examples, self._packer, self.layout, self._reference)
 
     def largest_batch(self) -> Batch:
         return self.empty_batch(self.row_lengths[-1])
 
     def empty_batch(self, length: int) -> Batch:
         """A micro-batch of padding only, with the shapes of all that have rows of this length."""
-        labels, sequences, pairs = self._packer.capacity(length)
+        return empty_batch(self._packer, self.layout, length)
 
-        def full(size: int, value: int = 0, dtype: type = np.int32) -> np.ndarray:
-            return np.full((self._width, size), value, dtype)
 
-        return Batch(
-            row=np.full(self._width, -1, np.int32),
-            tokens=full(length),
-            positions=full(length),
-            end=full(length) + np.arange(1, length + 1, dtype=np.int32),
-            label_slot=full(labels),
-            label_token=full(labels),
-            label_weight=full(labels, dtype=np.float32),
-            label_sequence=full(labels),
-            sequence_id=full(sequences, -1),
-            last_slot=full(sequences),
-            reference=full(sequences, dtype=np.float32),
-            chosen=full(pairs),
-            rejected=full(pairs),
-            margin=full(pairs, dtype=np.float32),
-            pair_weight=full(pairs, dtype=np.float32),
-        )
+def pack_update(
+    step: int, examples: Sequence[Example], packer: Packer, layout: Layout, reference: np.ndarray | None = None
+) -> Update:
+    rounds = packer.pack(to_items(examples, share=layout.share_prefixes))
+    if layout.fixed_rows:
+        rounds = _regroup(rounds, layout.devices * layout.rows_per_device)
+    batches, numbers, used = [], itertools.count(), 0
+    for length, rows in rounds:
+        batch = empty_batch(packer, layout, length)
+        for index, members in enumerate(rows):
+            batch.row[index] = next(numbers)
+            row = {name: values[index] for name, values in vars(batch).items()}
+            used += fill_row(row, members, share=layout.share_prefixes, reference=reference)
+        batches.append(batch)
+    tokens = sum(len(ids) for example in examples for ids in example.tokens)
+    slots = sum(batch.tokens.size for batch in batches)
+    return Update(step, len(examples), tokens, sum(e.labels for e in examples), slots, batches, slots - used)
+
+
+def empty_batch(packer: Packer, layout: Layout, length: int) -> Batch:
+    (labels, sequences, pairs), rows = packer.capacity(length), layout.devices * layout.rows_per_device
+
+    def full(size: int, value: int = 0, dtype: type = np.int32) -> np.ndarray:
+        return np.full((rows, size), value, dtype)
+
+    return Batch(
+        row=np.full(rows, -1, np.int32),
+        tokens=full(length),
+        positions=full(length),
+        end=full(length) + np.arange(1, length + 1, dtype=np.int32),
+        label_slot=full(labels),
+        label_token=full(labels),
+        label_weight=full(labels, dtype=np.float32),
+        label_sequence=full(labels),
+        sequence_id=full(sequences, -1),
+        last_slot=full(sequences),
+        reference=full(sequences, dtype=np.float32),
+        chosen=full(pairs),
+        rejected=full(pairs),
+        margin=full(pairs, dtype=np.float32),
+        pair_weight=full(pairs, dtype=np.float32),
+    )
 
 
 def _regroup(single: list[Round], width: int) -> list[Round]:

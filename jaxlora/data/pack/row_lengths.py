@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import statistics
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,30 +24,34 @@ _CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row
 _SECOND_SHAPE_COST = 0.02  # The share of the work that a second length must save.
 
 
-def _round_up(value: float, grain: int) -> int:
+def round_up(value: float, grain: int) -> int:
     return max(1, math.ceil(value / grain)) * grain
+
+
+def _width(layout: Layout) -> int:
+    return 1 if layout.fixed_rows else layout.devices * layout.rows_per_device
 
 
 def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     """A packer for `data`. With `fixed_rows` it does not depend on the devices."""
-    width = 1 if layout.fixed_rows else layout.devices * layout.rows_per_device
+    width = _width(layout)
     grain = min(GRAIN, layout.row_length)
     capacity = functools.cache(functools.partial(_capacity, data, _label_density(data)))
     updates = _sample(data, batch_size, layout.share_prefixes)
 
     # Every row repeats the shared prompt, so a long one calls for longer rows.
     prefix = statistics.median([item.overlap for update in updates for item in update[1:]] or [0])
-    top = min(max(layout.row_length, _round_up(6 * prefix, grain)), 4 * layout.row_length) // grain * grain
+    top = min(max(layout.row_length, round_up(6 * prefix, grain)), 4 * layout.row_length) // grain * grain
     slots = data.each("slots" if layout.share_prefixes or data.kind == "sft" else "tokens")
     # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
-    top = max(top, min(2 * top, _round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
+    top = max(top, min(2 * top, round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
     if layout.max_shapes is not None and len(slots):
         drawn = slots[data.order(0, 0, shuffle=False)]
-        top = max(top, _round_up(drawn.min(), grain))
+        top = max(top, round_up(drawn.min(), grain))
         usual = _few_lengths(drawn[drawn <= top], batch_size, width, int(prefix), top, grain, layout.max_shapes)
         return Packer(usual, _long_lengths(slots[slots > usual[0]], grain, layout.max_shapes), width, capacity)
     needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
-    top = min(top, _round_up(max(needed, slots[slots <= top].max(initial=0)), grain))
+    top = min(top, round_up(max(needed, slots[slots <= top].max(initial=0)), grain))
 
     long = _long_lengths(slots[slots > top], grain, 4)
     options = [
@@ -62,11 +67,22 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     return min(options, key=cost)
 
 
+def steady_packer(usual: Sequence[int], layout: Layout, labels_per_slot: float = 1, least_labels: int = 0) -> Packer:
+    """A packer for sequences that are not known ahead. For one that outgrows the `usual` rows, they are doubled."""
+
+    def capacity(length: int) -> Capacity:
+        return Capacity(round_up(max(labels_per_slot * length, least_labels), GRAIN), max(length // 2, 1), 1)
+
+    return Packer(
+        tuple(sorted(usual, reverse=True)), tuple(max(usual) << n for n in range(1, 21)), _width(layout), capacity
+    )
+
+
 def _menus(top: int, grain: int, most: int) -> list[tuple[int, ...]]:
     """Sets of lengths to try. Lengths close together add up to any total; spread ones suit updates of a row or two."""
     menus = {
         tuple(top - step * count for count in counts[:most] if top > step * count)
-        for step, counts in itertools.product([grain, _round_up(top / 12, grain)], _STEPS_DOWN)
+        for step, counts in itertools.product([grain, round_up(top / 12, grain)], _STEPS_DOWN)
     }
     return sorted(menus, key=lambda lengths: (len(lengths), lengths))
 
@@ -95,8 +111,8 @@ def _few_lengths(
         each = (longs * (lengths[0] + _CALL_COST) + shorts * (lengths[-1] + _CALL_COST)).min(0).mean()
         return each * (1 + _SECOND_SHAPE_COST * (len(lengths) - 1))
 
-    step = _round_up(top / 64, grain)
-    longs = {*range(top, int(slots.max()) - 1, -step), _round_up(slots.max(), grain)}
+    step = round_up(top / 64, grain)
+    longs = {*range(top, int(slots.max()) - 1, -step), round_up(slots.max(), grain)}
     pairs = [(long, short) for long in longs for short in range(step, long, step) if short > prefix and most > 1]
     return min(sorted([*((long,) for long in longs), *pairs]), key=cost)
 
@@ -136,7 +152,7 @@ def _capacity(data: Dataset, density: int, length: int) -> Capacity:
     fits = data.each("slots") <= length
     labels, sequences, pairs = (int(data.each(name)[fits].max(initial=0)) for name in Capacity._fields)
     return Capacity(
-        labels=_round_up(max(density * length, labels), min(GRAIN, length)),
+        labels=round_up(max(density * length, labels), min(GRAIN, length)),
         sequences=max(length // 4, sequences, 1),
-        pairs=max(length // 4, pairs, 1) if data.kind == "preference" else 1,
+        pairs=max(length // 4, pairs, 1) if data.kind in ("preference", "unpaired", "classes") else 1,
     )

@@ -24,8 +24,15 @@ _ROWS = 256  # Converted at a time from a table in columns.
 
 
 def read_files(
-    paths: list[Path], columns: Mapping[str, str], encoding: str | None, text_as: str | None, log: Log
+    paths: list[Path],
+    columns: Mapping[str, str],
+    encoding: str | None,
+    text_as: str | None,
+    log: Log,
+    *,
+    every_column: bool = False,
 ) -> Records:
+    """Of a Parquet file, only the columns with known names are read, unless `every_column` is wanted."""
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:
@@ -37,7 +44,7 @@ def read_files(
         if suffix(path) in ALIGNED:
             yield from _read_aligned(file, TextFile(next(remaining), encoding, log))
         elif suffix(path) in PARQUET:
-            yield from _read_parquet(path, fields)
+            yield from _read_parquet(path, fields, every_column)
         else:
             yield from _read_text(file, fields, columns, "table" if suffix(path) in TABLES else text_as)
 
@@ -77,7 +84,7 @@ def _read_aligned(sources: TextFile, targets: TextFile) -> Records:
             yield (sources if target.strip() else targets).where(number), record
 
 
-def _read_parquet(path: Path, fields: Collection[str]) -> Records:
+def _read_parquet(path: Path, fields: Collection[str], every_column: bool) -> Records:
     try:
         import pyarrow.parquet
     except ImportError as error:
@@ -86,6 +93,7 @@ def _read_parquet(path: Path, fields: Collection[str]) -> Records:
         with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             names = file.schema_arrow.names
             flags = [column.name for column in file.schema_arrow if column.type == pyarrow.bool_()]
+            flags += [column.name for column in file.schema_arrow if every_column and "binary" not in str(column.type)]
             wanted = [name for name in names if field_name(name) in {*fields, *verdicts.FIELDS} or name in flags]
             wanted = wanted or names[:1]
             unread = dict.fromkeys(names, "(not read)")  # Other columns may be images, and only their names are of use.

@@ -43,9 +43,11 @@ _NAMES = {
     "variables": ("chat_template_kwargs",),
 }
 KNOWN_FIELDS = frozenset(name for names in _NAMES.values() for name in names)
+ANSWER_FIELDS = _NAMES["answer"]
 _OPTIONAL = {name for role in ("context", "system", "tools", "margin", "history", "variables") for name in _NAMES[role]}
 _PARTNERS = {"prompt": "completion", "instruction": "output", "question": "answer", "input": "output"}
 _PROMPTING = ("prompt", "context", "system", "history", "tools", "variables")
+PROMPT_FIELDS = frozenset(name for role in (*_PROMPTING, "messages", "text", "input_ids") for name in _NAMES[role])
 
 # The roles that each form needs and those it may have. The first form that a record satisfies is taken.
 _FORMS = {
@@ -75,12 +77,12 @@ class Shape:
         return " + ".join(self.names.values())
 
 
-def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
+def check_columns(columns: Mapping[str, str] | None, also: Iterable[str] = ()) -> dict[str, str]:
     if not isinstance(columns, Mapping | None):
         raise InputError(f"columns must be a mapping such as {{'question': 'Q', 'answer': 'A'}}, not {columns!r}.")
     checked = {field_name(name): field_name(column) for name, column in (columns or {}).items()}
     for name, column in checked.items():
-        if name not in KNOWN_FIELDS:
+        if name not in KNOWN_FIELDS.union(also):
             turned = f" Did you mean {{{column!r}: {name!r}}}?" if column in KNOWN_FIELDS else ""
             raise InputError(
                 f"columns names the field {name!r}, which no record shape has. It maps a known field to your column."

@@ -10,13 +10,23 @@ FIELDS = frozenset(
     | {prefix + word for prefix in ("", "is_") for word in ("good", "correct", "accepted", "liked", "desirable")}
 )
 KTO = (
-    "Answers marked as good or bad are data for KTO, and SFT would train the bad ones as good. Keep only the good "
-    "ones, or pair each with a bad answer to the same prompt, as chosen and rejected, for DPO."
+    "Answers marked as good or bad are data for KTO, and SFT would train the bad ones as good. Pass objective='kto' "
+    "to load_data and train (--objective kto), or keep only the good ones."
 )
 _REMEDY = f"{KTO} If the field does not judge the answer, rename it."
 _BAD = {"false", "bad", "down", "thumbs_down", "dislike", "undesirable", "rejected", "incorrect", "wrong", "👎"}
 # These may be verdicts, or they may be the numbers or the names of classes.
 _LOW, _HIGH = {"0", "0.0", "_1", "_1.0", "no", "negative"}, {"1", "1.0", "yes", "positive"}
+_GOOD = {"true", "good", "up", "thumbs_up", "like", "desirable", "chosen", "accepted", "correct", "right", "👍"}
+
+
+def is_good(value: Any, key: str) -> bool:
+    word = field_name(value) if isinstance(value, str | int | float) else None
+    if word not in _GOOD | _HIGH | _BAD | _LOW:
+        raise InputError(
+            f"The field {key!r} is {describe(value)}; give true for a good answer, and false for a bad one."
+        )
+    return word in _GOOD | _HIGH
 
 
 class Verdicts:

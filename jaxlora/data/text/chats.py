@@ -62,6 +62,12 @@ class ChatRenderer:
             self._check_answers(job, drafter, drafts)
         return [Rendered(draft.text, draft.labels() if self._exact else [], False, control) for draft in drafts]
 
+    def render_prompt(self, side: Chat) -> Rendered:
+        """The conversation and the header of an answer, as generation writes them."""
+        drafter = self._drafter(side)
+        text = drafter.template.render(drafter.template.adapted(side.messages), side.tools, prompt=True)
+        return Rendered(text, [], False, self._check_messages(side, drafter, text))
+
     def _drafter(self, side: Chat) -> Drafter:
         template = self._tokenizer.template(side.tools)
         key = template, repr(side.variables) if side.variables else ""

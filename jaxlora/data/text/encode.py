@@ -20,12 +20,19 @@ class Encoder:
     """`labels` is "answers", "last" or "all", or None where no labels are wanted.
 
     `needed` is the most tokens of a sequence that can be used. A longer one may come back with its end missing.
+    `ending` is "eos" for an EOS after plain text, "none" for no EOS, or "prompt" for that and the header of an answer.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer | None, labels: str | None, needed: int | None, keep_reasoning: bool, log: Log
+        self,
+        tokenizer: Tokenizer | None,
+        labels: str | None,
+        needed: int | None,
+        keep_reasoning: bool,
+        log: Log,
+        ending: str = "eos",
     ) -> None:
-        self._tokenizer, self._labels, self._needed = tokenizer, labels, needed
+        self._tokenizer, self._labels, self._needed, self._ending = tokenizer, labels, needed, ending
         self._chats = ChatRenderer(tokenizer, labels, keep_reasoning, log) if tokenizer else None
 
     def render(self, side: Side, *, alone: bool) -> list[Rendered] | list[Tokens]:
@@ -41,7 +48,9 @@ class Encoder:
         if tokenizer is None or self._chats is None:
             raise SetupFault("This record holds text, which needs a tokenizer. Pass one from load_tokenizer.")
         if isinstance(side, Chat):
-            return self._chats.render(side, alone=alone)
+            return (
+                [self._chats.render_prompt(side)] if self._ending == "prompt" else self._chats.render(side, alone=alone)
+            )
         return [self._render_plain(side, tokenizer)]
 
     def _render_plain(self, side: Plain, tokenizer: Tokenizer) -> Rendered:
@@ -90,7 +99,7 @@ class Encoder:
     def _enclose(self, ids: list[int], trained: bytearray) -> Tokens:
         assert self._tokenizer is not None and self._tokenizer.eos_id is not None
         start = self._tokenizer.missing_start(ids)
-        end = [] if ids[-1:] == [self._tokenizer.eos_id] else [self._tokenizer.eos_id]
+        end = [] if self._ending != "eos" or ids[-1:] == [self._tokenizer.eos_id] else [self._tokenizer.eos_id]
         return Tokens(start + ids + end, bytearray(len(start)) + trained + b"\1" * len(end))
 
 

@@ -39,6 +39,7 @@ class Parser:
     log: Log
     trained: ChatFormat  # A tuned model's defaults. Unlike `system` and `chat`, they pass over plain text.
     seen: Counter[str] = dataclasses.field(default_factory=Counter)
+    shape: Shape = dataclasses.field(init=False)  # That of the latest record.
     _known: dict[tuple[str, ...], _Known] = dataclasses.field(default_factory=dict)
     _verdicts: dict[str, verdicts.Verdicts] = dataclasses.field(default_factory=dict)
 
@@ -51,7 +52,7 @@ class Parser:
             raise InputError(f"A record must be an object, a conversation or text, not {describe(value)}.")
         keys = tuple([key for key, each in value.items() if each is not None])
         known = self._known.get(keys) or self._learn(keys, value)
-        shape = known.shape
+        shape = self.shape = known.shape
         for key in known.media:
             unread.refuse_media(key, value[key])
         values = {role: value[key] for role, key in shape.keys.items()}
@@ -117,7 +118,8 @@ class Parser:
                 text = known.shape.keys.get("text", "text")
                 advice = (
                     "Texts with labels are data for classification, and as it stands a language model is trained on "
-                    f"the texts alone. To train it to answer with the label, pass columns={{'question': {text!r}, "
-                    f"'answer': {key!r}}} (--column question={text} --column answer={key})."
+                    "the texts alone. Pass objective='classify' to load_data and train (--objective classify). To have "
+                    f"the model write the label, pass columns={{'question': {text!r}, 'answer': {key!r}}} "
+                    f"(--column question={text} --column answer={key})."
                 )
             unread.report_field(self.log, key, advice)

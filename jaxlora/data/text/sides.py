@@ -33,7 +33,17 @@ Side = Plain | Chat | Tokens
 Pair = tuple[int, int, float]  # The chosen side, the rejected side and the margin.
 
 
+class Fields(NamedTuple):
+    """What rewards are told of a prompt."""
+
+    prompt: Any  # As the record gives it: text, messages or token ids.
+    context: dict[str, Any]  # A record with the whole prompt as the model reads it, which only lacks an answer.
+    others: dict[str, Any]  # The record's other fields.
+
+
 class Record(NamedTuple):
     sides: list[Side]
     pairs: list[Pair] | None = None  # None unless this is preference data.
     ties: int = 0
+    marks: list[bool] | list[str] | None = None  # For each side, whether it is a good answer, or its class.
+    fields: Fields | None = None

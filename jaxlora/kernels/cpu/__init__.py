@@ -35,6 +35,7 @@ class CpuKernels(Kernels):
     lanes: ClassVar[int] = 2
     reuses_activations: ClassVar[bool] = True
     launch_blocks: ClassVar[bool] = False
+    rollout_rows: ClassVar[int] = 64
     delta_chunk: ClassVar[int] = 32
     expert_tile: ClassVar[tuple[int, int]] = (32, 128)
     expert_weights_at_once: ClassVar[int] = 1

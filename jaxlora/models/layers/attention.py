@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.kernels import Heads
+from jaxlora.kernels.attention import attend_to_cache_and_prompts
 from jaxlora.kernels.mask import Mask
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers.layer import Layer, Norm, State
+from jaxlora.models.layers.layer import Layer, Norm, Sharing, State
 from jaxlora.models.rope import rotate
 
 
@@ -60,18 +61,27 @@ class Attention:
         shape = (rows, self.heads.keys, length, self.heads.width)
         return [] if self.borrows else [jax.ShapeDtypeStruct(shape, dtype)] * 2
 
-    def to_cache(self, state: State, capacity: int) -> State:
+    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
         """Keys [layers, R x key heads, head, capacity], and values with the last two axes the other way round.
 
-        Each lies as its product reads it fastest. Slot `i` holds position `i`.
+        Each lies as its product reads it fastest. Slot `i` holds position `i`. With `sharing`, these two start
+        after the prompt, and two more hold the prompts.
         """
 
-        def widened(stack: jax.Array, axis: int) -> jax.Array:
+        def widened(stack: jax.Array, axis: int, capacity: int) -> jax.Array:
             stack = jax.lax.collapse(stack, 1, 3)
             room = [(0, capacity - size if n == axis else 0, 0) for n, size in enumerate(stack.shape)]
             return jax.lax.pad(stack, jnp.zeros((), stack.dtype), room)
 
-        return state and (widened(state[0].mT, 3), widened(state[1], 2))
+        def both(keys: jax.Array, values: jax.Array, size: int) -> State:
+            return widened(keys.mT, 3, size), widened(values, 2, size)
+
+        if not state or sharing is None:
+            return state and both(state[0], state[1], capacity)
+        (keys, values), step = state, sharing.rows
+        return *both(keys[..., :0, :], values[..., :0, :], capacity), *both(
+            keys[:, ::step], values[:, ::step], sharing.width
+        )
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         keep, gate = layer.kernels.keep, None
@@ -135,16 +145,28 @@ class Attention:
         return layer.kernels.attend(rows.split(q), k, v, mask, self._sinks(layer), self.heads.softcap)
 
     def _attend_to_cache(self, layer: Layer, q: jax.Array, own: State) -> jax.Array:
-        slots = jnp.repeat(layer.rows.positions[:, 0], self.heads.keys)
-        heads = jnp.arange(len(slots))
+        rows, count = layer.rows, self.heads.keys
+        positions = jnp.repeat(rows.positions[:, 0], count)
+        slots, heads = (
+            positions if rows.starts is None else positions - jnp.repeat(rows.starts, count),
+            jnp.arange(len(positions)),
+        )
         if own:
             layer.remember(0, own[0].reshape(len(heads), -1), heads, slice(None), slots)
             layer.remember(1, own[1].reshape(len(heads), -1), heads, slots)
         group, index = layer.place if own or self.lender is None else layer.places[self.lender]
-        keys, values = (stack[index] for stack in layer.cache[group])
-        age = slots[:, None, None] - jnp.arange(keys.shape[-1])
-        visible = age >= 0 if layer.window is None else (age >= 0) & (age < layer.window)
-        sinks = self._sinks(layer)
+        keys, values, *prompts = (stack[index] for stack in layer.cache[group])
+
+        def visible(latest: jax.Array, size: int) -> jax.Array:
+            age = latest[:, None, None] - jnp.arange(size)
+            return age >= 0 if layer.window is None else (age >= 0) & (age < layer.window)
+
+        sinks, cached = self._sinks(layer), (keys, values, visible(slots, keys.shape[-1]))
         sinks = None if sinks is None else sinks.reshape(len(heads), -1)
         grouped = q.reshape(len(heads), -1, self.heads.width)
-        return layer.kernels.attend_to_cache(grouped, keys, values, visible, sinks, self.heads.softcap)
+        if not prompts:
+            return layer.kernels.attend_to_cache(grouped, *cached, sinks, self.heads.softcap)
+        width = prompts[0].shape[-1]
+        in_prompt = visible(positions, width) & (jnp.arange(width) < (positions - slots)[:, None, None])
+        runs = grouped.reshape(len(prompts[0]) // count, -1, count, *grouped.shape[1:])
+        return attend_to_cache_and_prompts(runs, cached, (*prompts, in_prompt), sinks, self.heads.softcap)

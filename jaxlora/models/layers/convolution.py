@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxlora.kernels.scopes import stage
 from jaxlora.lora.apply import spread
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers.layer import Layer, State
+from jaxlora.models.layers.layer import Layer, Sharing, State
 
 
 @stage("convolution")
@@ -54,7 +54,7 @@ class ShortConvolution:
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((rows, self.taps - 1, width), dtype)]
 
-    def to_cache(self, state: State, capacity: int) -> State:
+    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
         return state
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxlora.kernels import delta_rule
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers.convolution import convolve
-from jaxlora.models.layers.layer import Layer, Norm, State
+from jaxlora.models.layers.layer import Layer, Norm, Sharing, State
 from jaxlora.models.layers.mlp import ACTIVATIONS
 
 _INPUTS = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
@@ -51,7 +51,7 @@ class GatedDeltaRule:
             jax.ShapeDtypeStruct((rows, self.value_heads, self.key_width, self.value_width), jnp.float32),
         ]
 
-    def to_cache(self, state: State, capacity: int) -> State:
+    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
         return state
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:

@@ -16,6 +16,13 @@ from jaxlora.lora.sites import Site
 State = tuple[jax.Array, ...]  # What a mixer remembers. Each array has a first axis of layers.
 
 
+class Sharing(NamedTuple):
+    """In a cache, each run of `rows` has one prompt of up to `width` tokens, whose keys and values are held once."""
+
+    rows: int
+    width: int
+
+
 class Rows(NamedTuple):
     """The R rows of T slots that the decoder reads. They are packed examples, prompts, or one new token each."""
 
@@ -23,6 +30,7 @@ class Rows(NamedTuple):
     end: jax.Array | None = None  # [R, T], as in `Batch`. None when one token is added to a cache.
     lengths: jax.Array | None = None  # [R], for prompts that start a cache.
     parents: jax.Array | None = None  # [R, T], if a mixer follows them.
+    starts: jax.Array | None = None  # [R]: with `Sharing`, the lengths of the rows' prompts.
 
     @property
     def is_decoding(self) -> bool:

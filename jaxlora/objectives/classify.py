@@ -1,0 +1,105 @@
+"""Classification: a head with an output for each class, read at each text's last token."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxlora.batch import Batch
+from jaxlora.data import Dataset
+from jaxlora.data.source import Source
+from jaxlora.errors import InputError, suggest
+from jaxlora.inference.checks import check_inputs
+from jaxlora.inference.scoring import read_logits
+from jaxlora.lora.adapter import Adapter, add_head
+from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
+from jaxlora.models.model import Model
+from jaxlora.objectives.base import Loss, Objective
+from jaxlora.objectives.logprobs import batch_states
+
+logger = logging.getLogger("jaxlora")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Classify(Objective):
+    """Train a classifier. The loss is cross-entropy, as a mean over the texts of a whole update.
+
+    Args:
+        classes: The names of the classes, in the order of the head's outputs. By default they are the adapter's, or
+            for an adapter that is no classifier yet, those of the training data in sorted order.
+
+    Example:
+        >>> reviews = jl.load_data("reviews.csv", tokenizer, objective="classify")
+        >>> classifier = jl.train(model, adapter, reviews, objective=jl.objectives.Classify()).adapter
+    """
+
+    kind: ClassVar[str] = "classes"
+
+    classes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        names = tuple(map(str, self.classes)) if isinstance(self.classes, list | tuple | range) else None
+        if names is None or len(set(names)) < len(names) or len(names) == 1:
+            raise InputError(f"The classes are {self.classes!r:.100}; a classifier needs two or more different ones.")
+        object.__setattr__(self, "classes", names)
+
+    def for_data(self, adapter: Any, data: Any) -> "Classify":
+        own, found = getattr(adapter, "classes", ()), getattr(data, "classes", ())
+        # Another trainer's classifier records no names.
+        is_unnamed = not (format_of(adapter) or ChatFormat()).classes and not set(found) <= set(own)
+        if own and is_unnamed and not self.classes:
+            raise InputError(
+                f"This classifier does not record what its {len(own)} outputs stand for. Label the data 0 to "
+                f"{len(own) - 1}, or name them in order with Classify(classes=[...]) (--class)."
+            )
+        return dataclasses.replace(self, classes=self.classes or own or found)
+
+    def prepare(self, model: Model, adapter: Adapter, seed: int) -> Adapter:
+        """`adapter`, with a new head if it is no classifier, and with the classes' names."""
+        if not isinstance(adapter, Adapter) or not self.classes:
+            return adapter
+        recorded = format_of(adapter) or ChatFormat()
+        if not adapter.classes:
+            if adapter.has_head:
+                logger.info(
+                    "The adapter's head has one output, so it gets a new one for %d classes.", len(self.classes)
+                )
+            adapter = add_head(model, adapter, seed=seed, labels=len(self.classes))
+        elif recorded.classes not in ((), self.classes):
+            return adapter
+        return with_format(adapter, dataclasses.replace(recorded, classes=tuple(self.classes)))
+
+    def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
+        check_inputs(self.kind, model, adapter, data)
+        recorded = (format_of(adapter) or ChatFormat()).classes
+        if adapter is None or len(adapter.classes) != len(self.classes) or recorded not in ((), self.classes):
+            raise InputError(
+                f"This needs a classifier of the classes {_listed(self.classes)}, and the adapter has "
+                f"{_listed(adapter.classes if adapter else ()) or 'none'}. Train one with the objective classify."
+            )
+        if unknown := [name for name in data.classes if name not in self.classes]:
+            raise InputError(
+                f"The data has the label {unknown[0]!r}, which is not among the classes {_listed(self.classes)}."
+                f"{suggest(unknown[0], self.classes)} Correct it, or list every class with "
+                "Classify(classes=[...]) (--class)."
+            )
+
+    def source(self, model: Any, adapter: Any, data: Dataset) -> Source:
+        return super().source(model, adapter, data.with_classes(self.classes))
+
+    def __call__(self, model: Model, adapter: Adapter, batch: Batch, key: jax.Array | None) -> Loss:
+        if not adapter.classes:
+            raise InputError("The adapter is no classifier yet. Give the objective as Classify(classes=data.classes).")
+        logits = read_logits(*batch_states(model, adapter, batch, key), batch)
+        logits, labels = jnp.take_along_axis(logits, batch.chosen[..., None], 1), batch.margin.astype(jnp.int32)
+        losses, weights = optax.softmax_cross_entropy_with_integer_labels(logits, labels), batch.pair_weight
+        accuracy = jnp.sum((logits.argmax(-1) == labels) * weights)
+        return Loss(jnp.sum(losses * weights), jnp.sum(weights), {"accuracy": accuracy})
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:12])) + (" and more" if names[12:] else "")

@@ -1,0 +1,72 @@
+"""Some of the answers that a run sampled: OUT/samples.jsonl, and how they are shown."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxlora import files
+from jaxlora.display import escaped, printable
+from jaxlora.errors import StorageError
+from jaxlora.inference.matching import text_of
+
+_SHOWN = 400  # Characters of a prompt or an answer.
+
+
+class Samples(Sequence[dict[str, Any]]):
+    """A dict for each batch of answers, with the `step`, one `prompt` and its `answers`. The latest is displayed."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._path = folder / "samples.jsonl" if folder else None
+        self._samples = list(self._read())
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        if self._path is None or not files.is_present(self._path):
+            return
+        with files.reading(self._path):
+            lines = self._path.read_bytes().splitlines()
+        for line in lines:
+            with contextlib.suppress(ValueError):  # A kill may have cut it short.
+                if isinstance(sample := json.loads(line), dict) and sample.keys() >= {"step", "prompt", "answers"}:
+                    yield sample
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._samples[index]
+
+    def add(self, sample: Mapping[str, Any]) -> None:
+        """A step that is made again after a kill has the same answers, which the file already holds."""
+        if self._samples and sample["step"] <= self._samples[-1]["step"] and sample in self._samples:
+            return
+        self._samples.append(dict(sample))
+        if self._path is None:
+            return
+        try:
+            with self._path.open("ab+") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+                file.write(b"\n" * (file.read() not in (b"", b"\n")) + json.dumps(sample, default=str).encode() + b"\n")
+        except OSError as error:
+            raise StorageError(f"Cannot write {self._path}: {error}. Free some space, and run it again.") from error
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        latest = self._samples[-1]
+        yield f"step {latest['step']}", _shortened(text_of(latest["prompt"]))
+        for each in sorted(latest["answers"], key=lambda answer: -answer["advantage"]):
+            cut = " [cut off]" * (each["finish_reason"] == "length")
+            yield "none" if each["reward"] is None else f"{each['reward']:.3g}", _shortened(each["text"]) + cut
+
+    def __repr__(self) -> str:
+        return printable("\n".join(f"{left}: {right}" for left, right in self._rows())) if self else "No samples."
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align:left;vertical-align:top;white-space:pre-wrap">'
+        rows = (f"<tr>{cell}{escaped(a)}</td>{cell}{escaped(b)}</td></tr>" for a, b in (self._rows() if self else ()))
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"
