@@ -10,6 +10,7 @@ _CACHE = os.environ.setdefault("JAXLORA_CACHE", os.path.join(tempfile.gettempdir
 # Most of the suite's time is compiling, and many tests and processes compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE, "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+_QUICK = "JAX_DISABLE_MOST_OPTIMIZATIONS"
 
 
 def pytest_configure(config):
@@ -22,6 +23,7 @@ def pytest_configure(config):
     import jax
 
     jax.config.update("jax_num_cpu_devices", 8)
+    _compile_quickly(config.getoption("markexpr") not in ("gpu", "compiled"))
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +33,28 @@ def pytest_runtest_setup(item):
         pytest.skip("run `pytest -m gpu` on a machine with a GPU")
     if item.get_closest_marker("compiled") and item.config.getoption("markexpr") != "compiled":
         pytest.skip("run `make test-compiled`")
+
+
+@pytest.fixture(autouse=True)
+def optimised_only_where_it_matters(request):
+    """For a tiny model, optimising machine code takes about as long as all the rest, and changes only rounding."""
+    import jax
+
+    is_quick = not any(request.node.get_closest_marker(name) for name in ("optimised", "hub", "gpu", "compiled"))
+    if not is_quick and os.environ.get(_QUICK) == "1":
+        jax.clear_caches()
+    _compile_quickly(is_quick)
+    yield
+    if not is_quick and request.config.getoption("markexpr") not in ("gpu", "compiled"):
+        jax.clear_caches()
+        _compile_quickly(True)
+
+
+def _compile_quickly(on):
+    import jax
+
+    os.environ[_QUICK] = str(int(on))  # For child processes.
+    jax.config.update(_QUICK.lower(), on)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -178,6 +178,7 @@ def test_devices_that_hold_their_thread_up_still_start_together(monkeypatch):
     assert group.fetch_all(group.run(abs, group.replicate(1), single_device=True, threaded=True)).tolist() == [2, 2]
 
 
+@pytest.mark.optimised
 def test_dpo_in_bfloat16_starts_each_epoch_at_ln_2(tmp_path):
     model = jl.load_model(write_model(tmp_path), dtype="bfloat16")
     records = [{name: ids * 4 for name, ids in record.items()} for record in pairs(count=12)]

@@ -46,6 +46,7 @@ def test_the_step_overwrites_its_room_and_learns_the_same(monkeypatch, rooms):
     toy.assert_close((run.adapter, toy.column(run)), (expected.adapter, toy.column(expected)))
 
 
+@pytest.mark.optimised
 def test_reproducible_bits_do_not_depend_on_the_devices(monkeypatch, rooms):
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
     assert toy.bits(train(reproducible=True).adapter) == toy.bits(train(reproducible=True, devices=2).adapter)

@@ -55,6 +55,7 @@ def test_a_run_resumes_to_the_same_bits_even_between_updates_on_one_batch(tmp_pa
     assert toy.column(resumed, "examples") == [3, 3, 3, 3, 1, 1, 3, 3] and resumed.history[5]["epoch"] == 1
 
 
+@pytest.mark.optimised
 def test_reproducible_holds_across_devices_and_processes_and_a_kill(tmp_path):
     expected = train(grpo=SEVERAL, reproducible=True)
     assert outcome(train(grpo=SEVERAL, reproducible=True, devices=2)) == outcome(expected)
