@@ -9,7 +9,9 @@ from jaxlora.data.text.tasks import REFERENCE_FIELDS
 from jaxlora.errors import InputError
 
 # A hyphen after a word or a number is no minus sign, and a comma joins only groups of three digits.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?"
+)
 
 
 def exact_match(completions: list[Any], **fields: Any) -> list[float | None]:

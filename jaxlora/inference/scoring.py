@@ -147,8 +147,7 @@ def _read_each(
     prompts = data.sources[0].origin.prompts
     if adapter and adapter.has_head and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
         raise InputError(f"For this adapter, give load_inputs add_eos={add_eos}, which is how it was trained.")
-    width = () if reader is read_scores else (model.config.hidden_size if add_eos else len(adapter.classes),)  # type: ignore[union-attr]
-    results = np.zeros((len(data), *width), np.float32)
+    results = _room_for(model, adapter, data, reader)
     if not len(data):
         return results
     loader = Loader(data, batch_size=_PACKED_TOGETHER, layout=_layout(model, data), shuffle=False)
@@ -166,11 +165,16 @@ def _read_each(
 def read_steadily(model: Model, adapter: Adapter | None, data: Dataset, reader: Reader) -> np.ndarray:
     """`score` or `embed` in rows whose length does not depend on the inputs, so that a run compiles them once."""
     packer, examples = steady_packer([model.kernels.row_length], Layout(), 0), [data[n] for n in range(len(data))]
-    results = np.zeros(len(data) if reader is read_scores else (len(data), model.config.hidden_size), np.float32)
+    results = _room_for(model, adapter, data, reader)
     _read_into(
         results, model, bind(model, adapter), pack_update(0, examples, packer, _layout(model, data)).batches, reader
     )
     return results
+
+
+def _room_for(model: Model, adapter: Adapter | None, data: Dataset, reader: Reader) -> np.ndarray:
+    width = len(adapter.classes) if adapter and reader is read_logits else model.config.hidden_size
+    return np.zeros(len(data) if reader is read_scores else (len(data), width), np.float32)
 
 
 def _layout(model: Model, data: Dataset) -> Layout:

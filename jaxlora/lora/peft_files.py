@@ -46,16 +46,7 @@ logger = logging.getLogger("jaxlora")
 
 
 def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[str, Any] | None = None) -> None:
-    """Write an adapter as PEFT's two files, adapter_config.json and adapter_model.safetensors, with a model card.
-
-    Args:
-        adapter: The adapter to save.
-        folder: Where to write. Other files in it are left alone, and so is a README of your own.
-        settings: Names and values for the model card to list.
-
-    Example:
-        >>> jl.save_adapter(run.adapter, "adapter")
-    """
+    """Write adapter_config.json, adapter_model.safetensors and a model card that lists `settings`."""
     check_adapter(adapter)
     folder = Path(folder).expanduser()
     config = peft_config(_spelt_out(adapter), adapter.base_name)
@@ -136,22 +127,7 @@ def _matches_other_modules(pattern: str, adapter: Adapter) -> bool:
 def load_adapter(
     source: files.PathLike, model: Any, *, config: LoraConfig | None = None, revision: str | None = None
 ) -> Adapter:
-    """Read a PEFT adapter.
-
-    Every tensor must fit the config and the model; those that do not are all named in one error.
-
-    Args:
-        source: A folder, a Hub id or a safetensors file.
-        model: The base that the adapter is for.
-        config: Takes the place of the saved config. It is needed for a bare file that has none.
-        revision: The branch, tag or commit of a Hub repository.
-
-    Returns:
-        The adapter, in float32.
-
-    Example:
-        >>> adapter = jl.load_adapter("runs/a/adapter", model)
-    """
+    """Read PEFT's files, with `config` in place of the saved one. One error names all the tensors that do not fit."""
     base = as_base(model)
     path = _weights_path(source, revision)
     with files.open_tensors(path) as reader:

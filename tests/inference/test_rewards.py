@@ -15,6 +15,7 @@ from tests.inference.talker import chat, talker
         ("It is 9-4", 4, 1),
         ("1,2,3", "3", 1),
         ("about .5", 0.5, 1),
+        ("40", "4.00E+01", 1),
         ("It is 18, or else 19", 18, 0),
         ("No idea.", 18, 0),
         ("18", None, None),

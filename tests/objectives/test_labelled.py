@@ -83,7 +83,7 @@ def test_classes_keep_their_numbers_whatever_a_file_holds():
         ("classify", {"text": " ", "label": "x"}, "nothing to classify"),
         ("classify", {"text": "a", "class": "x", "category": "y"}, "could be the label"),
         ("grpo", {"answer": "4"}, "is missing"),
-        ("grpo", {"prompt": " "}, "is empty"),
+        ("grpo", {"question": " "}, "is empty"),
     ],
 )
 def test_a_bad_record_is_named(objective, record, message):

@@ -126,9 +126,9 @@ class TaskParser:
                 if others[name] is None:
                     hint = suggest(column, by_name)
                     raise InputError(f"The field {column!r}, which columns names, is missing or null.{hint}")
+        if isinstance(value[key], str) and not value[key].strip():
+            raise InputError(f"The field {key!r} is empty. Fill it in.")
         if isinstance(side, Plain):
-            if not side.text.strip():
-                raise InputError(f"The field {key!r} is empty. Fill it in.")
             return Record([side], fields=Fields(side.text, {"prompt": side.text}, others))
         if not isinstance(side, Chat):
             return Record([side], fields=Fields(side.ids, {}, others))
