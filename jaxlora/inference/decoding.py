@@ -138,6 +138,7 @@ class Decoder:
                 limits = self._left, np.int32(stride), np.int32(fewest)
                 self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits)
             yield from self._collect(drawn, ended)
+        del self._state  # The next run's cache would otherwise be made beside this one.
         if self._went_past:
             limit = self.model.config.max_position_embeddings
             logger.warning("A prompt and its answer went past the %d positions that the model was made for.", limit)
@@ -145,9 +146,8 @@ class Decoder:
     def compile(self) -> None:
         """Compile the programs for all the `widths` now."""
         for width in self.shapes.widths:
-            collections.deque(
-                self.run([Waiting(0, (0,) * min(width, self.model.config.position_limit or width))], 1), 0
-            )
+            prompt = (0,) * min(width, self.model.config.position_limit or width)
+            list(self.run([Waiting(0, prompt)], 1))
 
     def _empty(self) -> decode_loop.State:
         return decode_loop.empty_state(
