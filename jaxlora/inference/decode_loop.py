@@ -12,6 +12,7 @@ from jaxlora.inference.sampling import Sampling, penalised, pick, pick_and_score
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.models.cache import KVCache, advance, empty_cache, replace_rows
 from jaxlora.models.layers.layer import Sharing
+from jaxlora.models.prompts import PromptRows
 from jaxlora.models.serving import Weights
 
 STRIDE = 32  # The most tokens between two returns to Python, which is when Ctrl-C is noticed.
@@ -36,8 +37,7 @@ class State(NamedTuple):
 class Prompts(NamedTuple):
     """What a prefill gave."""
 
-    tokens: jax.Array
-    lengths: np.ndarray
+    rows: PromptRows
     logits: jax.Array
     states: Any
 
@@ -89,10 +89,12 @@ def admit(
     """Start row `i` from prompt `sources[i]`, unless that is -1, and draw its first token."""
     is_new, seen = sources >= 0, state.seen
     if seen is not None:
-        tokens, is_real = prompts.tokens[sources], jnp.arange(prompts.tokens.shape[1]) < prompts.lengths[sources, None]
+        rows = prompts.rows
+        tokens = rows.tokens[rows.row[sources, None], rows.slots[sources]]
+        is_real = jnp.arange(tokens.shape[1]) < rows.lengths[sources, None]
         prompted = jnp.zeros_like(seen).at[jnp.arange(len(seen))[:, None], tokens].max(is_real)
         seen = jnp.where(is_new[:, None], prompted, seen)
-    cache = replace_rows(weights, state.cache, prompts.states, prompts.lengths, sources)
+    cache = replace_rows(weights, state.cache, prompts.states, prompts.rows, sources)
     numbers, made = jnp.where(is_new, numbers, state.numbers), jnp.where(is_new, made, state.made)
     state, drawn = _draw(prompts.logits[sources], State(cache, state.last, numbers, made, seen), rules, is_new)
     return state, jax.tree.map(lambda each: each[:, None], drawn)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,9 +20,12 @@ from jaxlora.lora.adapter import Adapter
 from jaxlora.models.cache import pad_prompts, read_prompts, round_up
 from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.model import Model
+from jaxlora.models.prompts import can_pack, packed, padded, slots_after
 from jaxlora.models.serving import Weights, bind_rows, lay_out, vocabulary_size
 
-_LEAST_CAPACITY = 128
+# A row has room for at least this long a prompt and answer, so that most calls share their shapes.
+_PROMPT_ROOM, _ANSWER_ROOM = 256, 128
+_ROOMY_ROWS = 16  # More rows than this share their room for prompts, to save memory.
 
 logger = logging.getLogger("jaxlora")
 
@@ -62,6 +66,7 @@ class Shapes(NamedTuple):
     read_together: int  # The most prompts in one prefill.
     widths: tuple[int, ...] = ()  # What prompts are padded to, from the shortest up. By default, a round number.
     sharing: Sharing | None = None  # Then there must be a row for every answer, in the order of the prompts.
+    packed: int | None = None  # The slots in one row that holds all the prompts of a prefill, in place of padding.
 
 
 def most_tokens(model: Model, prompt_length: int, max_new_tokens: int) -> int:
@@ -83,19 +88,27 @@ def continuations(
     order = sorted(range(len(prompts)), key=lambda number: (len(prompts[number]), prompts[number]))
     batches = [order[start : start + rows] for start in range(0, len(order), rows)]
 
-    def kind(batch: list[int]) -> tuple[int, int]:
-        capacity = round_up(len(prompts[batch[-1]]) + request.max_new_tokens, _LEAST_CAPACITY)
-        return capacity, batch[0] if is_mixed else 0  # Where each row has its own adapter, it keeps its prompt.
+    def kind(batch: list[int]) -> tuple[Shapes, int]:
+        shapes = _shapes(model, rows, len(prompts[batch[-1]]), request.max_new_tokens, is_mixed)
+        return shapes, batch[0] if is_mixed else 0  # Where each row has its own adapter, it keeps its prompt.
 
     with advising("generating", default_device(), "lower batch_size or max_new_tokens", "quantise the model"):
-        for (capacity, _), alike in itertools.groupby(batches, kind):
+        for (shapes, _), alike in itertools.groupby(batches, kind):
             numbers = [number for batch in alike for number in batch]
             bound = bind_rows(model, [adapters[number] for number in (numbers + numbers[-1:] * rows)[:rows]], rows)
             rules = Rules(request.sampling, request.stops[: vocabulary_size(model, bound)], np.uint32(request.seed))
-            decoder = Decoder(model, bound, lay_out(model, bound), Shapes(rows, capacity, rows), rules, is_mixed)
+            decoder = Decoder(model, bound, lay_out(model, bound), shapes, rules, is_mixed)
             waiting = [Waiting(number, prompts[number]) for number in numbers]
             for piece in decoder.run(waiting, request.max_new_tokens, stride, ended):
                 yield piece.number, [token for token in piece.tokens if not request.stops[token]]
+
+
+def _shapes(model: Model, rows: int, longest: int, max_new_tokens: int, is_mixed: bool) -> Shapes:
+    room = round_up(longest, _PROMPT_ROOM * min(rows, _ROOMY_ROWS) // rows)
+    shapes = Shapes(rows, room + round_up(max_new_tokens, _ANSWER_ROOM), rows)
+    if is_mixed or not can_pack(model.config):
+        return shapes
+    return shapes._replace(packed=round_up(longest, min(rows * _PROMPT_ROOM, model.kernels.useful_slots) // 2))
 
 
 def _power_of_two(count: int) -> int:
@@ -133,8 +146,8 @@ class Decoder:
             if can_admit and not self._left.all():
                 drawn = self._admit()
             else:
-                # Taking a prompt rewrites the cache, so it waits until a few rows are free.
-                fewest = self.shapes.rows - max(1, self.shapes.rows // 8) if can_admit else 0
+                # Taking prompts has a cost of its own, so it waits until a few rows are free.
+                fewest = self.shapes.rows - max(1, self.shapes.rows // 16) if can_admit else 0
                 limits = self._left, np.int32(stride), np.int32(fewest)
                 self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits)
             yield from self._collect(drawn, ended)
@@ -162,14 +175,21 @@ class Decoder:
             taken = [(each, self._own_rows[each.number]) for each in self._unread]
             distinct = [next((each.tokens for each, own in taken if own == row), (0,)) for row in range(most)]
             self._unread.clear()
-        while self._unread and (len(distinct) < most or self._unread[0].tokens == distinct[-1]):
-            each = self._unread.popleft()
-            distinct += [each.tokens] if each.tokens not in distinct[-1:] else []
-            taken.append((each, len(distinct) - 1))
-        distinct += distinct[:1] * (min(_power_of_two(len(distinct)), most) - len(distinct))
-        width = next((each for each in self.shapes.widths if each >= max(map(len, distinct))), None)
-        tokens, lengths = pad_prompts(len(self.rules.stops), distinct, width)
-        prompts = Prompts(tokens, lengths, *read_prompts(self.model, self.bound, tokens, lengths))
+        free = self.shapes.packed or math.inf
+        while self._unread:
+            if (tokens := self._unread[0].tokens) not in distinct[-1:]:
+                free -= slots_after(distinct[-1] if distinct else (), tokens)
+                if free < 0 or len(distinct) == most:
+                    break
+                distinct.append(tokens)
+            taken.append((self._unread.popleft(), len(distinct) - 1))
+        if self.shapes.packed:
+            rows = packed(distinct + distinct[-1:] * (most - len(distinct)), self.shapes.packed)
+        else:
+            distinct += distinct[:1] * (min(_power_of_two(len(distinct)), most) - len(distinct))
+            width = next((each for each in self.shapes.widths if each >= max(map(len, distinct))), None)
+            rows = padded(*pad_prompts(len(self.rules.stops), distinct, width))
+        prompts = Prompts(rows, *read_prompts(self.model, self.bound, rows))
         self._ready.extend((each, prompts, source) for each, source in taken)
 
     def _admit(self) -> Drawn:

@@ -54,11 +54,9 @@ class Sampler:
     def shapes(self, batch_size: int, group: Group, *, reproducible: bool) -> tuple[Shapes, int]:
         """The shapes of decoding, and how many prompts one device takes at a time."""
         longest, kernels = int(self.prompt_lengths.max()), self.model.for_device(group.local[0]).kernels
-        widths = np.quantile(self.prompt_lengths, [0.8, 1], method="higher")
-        widths, capacity = (
-            tuple(sorted({round_up(each, 32) for each in widths})),
-            round_up(longest + self.max_new_tokens, 32),
-        )
+        usual = np.quantile(self.prompt_lengths, [0.8, 1], method="higher")
+        widths = tuple(sorted({round_up(each, 32) for each in usual}))
+        capacity = round_up(longest + self.max_new_tokens, 32)
         # Rounding depends on the shapes. So they never depend on free memory, and if `reproducible` not on the devices.
         prompts = 1 if reproducible else -(-batch_size // (group.size if self.model.mesh is None else 1))
         room, most = max(_LEAST_CACHE, bytes_of(jax.tree.leaves(self.model)) // 2), self.rows or kernels.rollout_rows

@@ -4,7 +4,7 @@ Memory is linear in the row's length. The loops' lengths depend on the data.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxlora.kernels.mask import MASK_VALUE, Mask
-from jaxlora.kernels.matmul import KEEP, matmul
+from jaxlora.kernels.matmul import KEEP
 
 
 def capped(scores: jax.Array, softcap: float | None) -> jax.Array:
@@ -22,43 +22,6 @@ def capped(scores: jax.Array, softcap: float | None) -> jax.Array:
 def cap_slope(capped_scores: jax.Array, softcap: float) -> jax.Array:
     """The derivative of `capped`, from its result. It is zero for a score that was then masked."""
     return 1 - jnp.maximum(capped_scores / softcap, -1) ** 2
-
-
-def attend_to_cache(
-    q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, sinks: jax.Array | None, softcap: float | None
-) -> jax.Array:
-    """Two plain batched products, for which XLA has no reason to transpose, and so copy, the cache."""
-    scores = jnp.where(visible, capped(matmul(q, keys, jnp.float32), softcap), MASK_VALUE)
-    if sinks is None:
-        return matmul(jax.nn.softmax(scores).astype(values.dtype), values)
-    weights = jnp.exp(scores - jnp.logaddexp(jax.nn.logsumexp(scores, -1), sinks)[..., None])
-    return matmul(weights.astype(values.dtype), values)
-
-
-def attend_to_cache_and_prompts(
-    q: jax.Array, own: Sequence[jax.Array], prompts: Sequence[jax.Array], sinks: jax.Array | None, softcap: float | None
-) -> jax.Array:
-    """`attend_to_cache` for rows that come in runs with one prompt, whose keys and values are read once for the run.
-
-    Queries are [prompts, rows, key heads, group, d]. `own` and `prompts` each hold keys, values and what is visible.
-    """
-    count, rows, heads, group, width = q.shape
-
-    def by_prompt(x: jax.Array) -> jax.Array:
-        return x.reshape(count, rows, heads, -1).swapaxes(1, 2).reshape(count * heads, rows * group, -1)
-
-    def by_row(x: jax.Array) -> jax.Array:
-        return x.reshape(count, heads, rows, -1).swapaxes(1, 2).reshape(count * rows * heads, group, -1)
-
-    late = matmul(q.reshape(-1, group, width), own[0], jnp.float32)
-    early = by_row(matmul(by_prompt(q), prompts[0], jnp.float32))
-    scores = [jnp.where(each[2], capped(x, softcap), MASK_VALUE) for x, each in ((early, prompts), (late, own))]
-    total = jax.nn.logsumexp(
-        jnp.concatenate(scores if sinks is None else [*scores, sinks[..., None]], -1), -1, keepdims=True
-    )
-    early, late = (jnp.exp(x - total).astype(q.dtype) for x in scores)
-    out = by_row(matmul(by_prompt(early), prompts[1], jnp.float32)) + matmul(late, own[1], jnp.float32)
-    return out.astype(q.dtype)
 
 
 def attend_in_blocks(

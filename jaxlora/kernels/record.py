@@ -11,7 +11,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jaxlora.kernels import attention, delta_rule, experts, head
+from jaxlora.kernels import attention, cache_attention, delta_rule, experts, head
+from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.matmul import KEEP, matmul
 from jaxlora.kernels.weights import Weight, dense
@@ -60,6 +61,10 @@ class Kernels:
         """This record, for a base that is divided among devices like `device`."""
         return self
 
+    def for_decoding(self) -> Self:
+        """This record, for programs that add one token a row."""
+        return self
+
     @property
     def stored_name(self) -> str:
         """What a checkpoint records of the choice."""
@@ -103,10 +108,10 @@ class Kernels:
         return 512
 
     def attend_to_cache(
-        self, q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, sinks: Any, softcap: float | None
+        self, q: jax.Array, own: Cached, prompts: Cached | None, sinks: Any, softcap: float | None
     ) -> jax.Array:
-        """Queries [N, group, d] against keys [N, d, capacity] and values [N, capacity, d], where `visible` allows."""
-        return attention.attend_to_cache(q, keys, values, visible, sinks, softcap)
+        """Queries [R, key heads, group, d] against each row's keys and values, and any that it shares with others."""
+        return cache_attention.attend(q, own, prompts, sinks, softcap)
 
     def delta_rule(
         self, inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None

@@ -25,8 +25,11 @@ class Mixer(Protocol):
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         """What one layer remembers of prompts. Each array has a first axis of rows."""
 
-    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
-        """Several layers' `prompt_state`, arranged for decoding, with room for `capacity` tokens."""
+    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
+        """Several layers' `prompt_state`, arranged for decoding, with room for `capacity` tokens.
+
+        Each row's prompt lies in its `slots` [R, T].
+        """
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         """Its output for x [R x T, width]."""

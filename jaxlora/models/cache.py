@@ -19,6 +19,7 @@ from jaxlora.models.config import ModelConfig
 from jaxlora.models.decoder import check_length, check_model, check_tokens, logits_of, run_decoder
 from jaxlora.models.layers.layer import Rows, Sharing, State
 from jaxlora.models.model import Model
+from jaxlora.models.prompts import PromptRows, padded
 from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out, vocabulary_size
 
 Adapters = Adapter | Sequence[Adapter | None] | None
@@ -94,8 +95,9 @@ def prefill(
 
     bound = bind_rows(model, adapter, len(lengths))
     weights = lay_out(model, bound)
-    logits, states = read_prompts(model, bound, jnp.atleast_2d(tokens), lengths)
-    kv_cache = remember(weights, states, lengths, np.arange(len(lengths)), capacity)
+    prompts = padded(jnp.atleast_2d(tokens), lengths)
+    logits, states = read_prompts(model, bound, prompts)
+    kv_cache = remember(weights, states, prompts, np.arange(len(lengths)), capacity)
     return logits[0] if tokens.ndim == 1 else logits, Cache(weights, kv_cache)
 
 
@@ -169,49 +171,68 @@ def cache_bytes(model: Model, rows: int, capacity: int) -> int:
 
 
 @KernelJit
-def read_prompts(model: Model, bound: Any, tokens: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Any]:
-    """The logits after each prompt, and what the layers remember of them."""
-    slots = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    positions = jnp.where(slots < lengths[:, None], slots, 0)
-    rows = Rows(positions, jnp.maximum(lengths[:, None], slots + 1), lengths, slots - 1)
+def read_prompts(model: Model, bound: Any, prompts: PromptRows) -> tuple[jax.Array, Any]:
+    """The logits after each prompt, and what the layers remember of the rows."""
+    tokens, positions, end, row, slots, lengths = map(jnp.asarray, prompts)
+    rows = Rows(positions, end, lengths, slots - 1)  # Only rows with one prompt each have their parents followed.
     states, seen = run_decoder(model, bound, tokens, rows, _prompt_states(model, *tokens.shape))
-    last = jnp.take_along_axis(states, lengths[:, None, None] - 1, axis=1)
-    return logits_of(model, bound, last)[:, 0], seen
+    last = states[row, slots[jnp.arange(len(row)), lengths - 1]]
+    return logits_of(model, bound, last[:, None])[:, 0], seen
 
 
 def remember(
-    weights: Weights, states: Any, lengths: Any, rows: Any, capacity: int, sharing: Sharing | None = None
+    weights: Weights, states: Any, prompts: PromptRows, sources: Any, capacity: int, sharing: Sharing | None = None
 ) -> KVCache:
-    """A cache whose row `i` starts as prompt `rows[i]` of `read_prompts`."""
-    return _remember(states, lengths, rows, capacity, weights.model.config, bool(weights.layers), sharing)
+    """A cache whose row `i` starts as prompt `sources[i]` of `read_prompts`."""
+    return _remember(states, prompts, sources, capacity, weights.model.config, bool(weights.layers), sharing)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _remember(
-    states: Any, lengths: Any, rows: Any, capacity: int, config: ModelConfig, unrolled: bool, sharing: Sharing | None
+    states: Any,
+    prompts: PromptRows,
+    sources: Any,
+    capacity: int,
+    config: ModelConfig,
+    unrolled: bool,
+    sharing: Sharing | None,
 ) -> KVCache:
     groups = list(zip((stack.block for stack in config.stacks), states, strict=True))
     if unrolled:
         groups = [(groups[kind][0], [x[index : index + 1] for x in states[kind]]) for kind, index in config.places]
-    chosen = (block.mixer.to_cache(tuple(x[:, rows] for x in state), capacity, sharing) for block, state in groups)
-    return KVCache(tuple(chosen), lengths[rows], capacity, sharing, lengths[rows] if sharing else None)
+    rows, slots, lengths = (jnp.asarray(x)[sources] for x in (prompts.row, prompts.slots, prompts.lengths))
+    chosen = (
+        block.mixer.to_cache(tuple(x[:, rows] for x in state), slots, capacity, sharing) for block, state in groups
+    )
+    return KVCache(tuple(chosen), lengths, capacity, sharing, lengths if sharing else None)
 
 
 def empty_cache(weights: Weights, rows: int, capacity: int, sharing: Sharing | None) -> KVCache:
-    zeros = jnp.zeros(rows, jnp.int32)
-    return remember(weights, _prompt_states(weights.model, 1, 1), zeros, zeros, capacity, sharing)
+    nothing, sources = padded(np.zeros((1, 1), np.int32), np.zeros(1, np.int32)), np.zeros(rows, np.int32)
+    like = jax.eval_shape(
+        lambda: remember(weights, _prompt_states(weights.model, 1, 1), nothing, sources, capacity, sharing)
+    )
+    return jax.tree.map(jnp.zeros_like, like)
 
 
-def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, lengths: Any, sources: jax.Array) -> KVCache:
-    """`kv_cache` with row `i` started afresh as prompt `sources[i]` of `read_prompts`, unless that is -1."""
-    fresh, is_new = remember(weights, states, lengths, sources, kv_cache.capacity, kv_cache.sharing), sources >= 0
+def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, prompts: PromptRows, sources: jax.Array) -> KVCache:
+    """`kv_cache` with row `i` started afresh as prompt `sources[i]` of `read_prompts`, unless that is -1.
 
-    def chosen(new: jax.Array, old: jax.Array) -> jax.Array:
-        axis = int(old.ndim > 1)  # That of the rows, their heads or their prompts' heads.
-        own = is_new[np.arange(old.shape[axis]) * len(is_new) // old.shape[axis]]
-        return jnp.where(own.reshape(-1, *[1] * (old.ndim - axis - 1)), new, old)
+    The rest of the cache is not touched. What an earlier answer left in a row lies past its length, and is not seen.
+    """
+    rows = jnp.flatnonzero(sources >= 0, size=len(sources))
+    written = 1 if kv_cache.sharing else min(kv_cache.capacity, prompts.slots.shape[1])
 
-    return jax.tree.map(chosen, fresh, kv_cache)
+    def replace(n: jax.Array, old: KVCache) -> KVCache:
+        def put(new: jax.Array, into: jax.Array) -> jax.Array:
+            axis = int(into.ndim > 1)  # That of the rows, their heads or their prompts' heads.
+            place = rows[n] * (into.shape[axis] // new.shape[axis]) // len(sources)
+            return jax.lax.dynamic_update_slice_in_dim(into, new, place * new.shape[axis], axis)
+
+        fresh = remember(weights, states, prompts, sources[rows[n], None], written, old.sharing)
+        return jax.tree.map(put, dataclasses.replace(fresh, capacity=old.capacity), old)
+
+    return jax.lax.fori_loop(0, (sources >= 0).sum(), replace, kv_cache)
 
 
 def advance(weights: Weights, kv_cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:

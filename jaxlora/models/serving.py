@@ -93,11 +93,14 @@ def _stack_rows(model: Model, site: str, part: str, arrays: Sequence[jax.Array |
 
 
 def lay_out(model: Model, bound: Bound) -> Weights:
-    """Give each layer arrays of its own where the kernels decode faster that way.
+    """Take the kernels for decoding, and give each layer arrays of its own where they are faster that way.
 
     Compact weights are expanded for each product anyway, so they stay stacked and compile sooner.
     """
-    if model.is_compact or is_traced((model, bound)):
+    if is_traced((model, bound)):
+        return Weights(model, bound)
+    model = dataclasses.replace(model, kernels=model.kernels.for_decoding())
+    if model.is_compact:
         return Weights(model, bound)
     with jax.ensure_compile_time_eval():
         stacks = [

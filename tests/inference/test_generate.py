@@ -131,6 +131,19 @@ def test_another_adapter_or_setting_compiles_nothing(t):
     assert not compiles
 
 
+def test_prompts_of_any_usual_length_share_their_programs_and_their_common_start(t, monkeypatch):
+    random, read, used = np.random.default_rng(0), decoding.read_prompts, []
+    monkeypatch.setattr(decoding, "read_prompts", lambda *args: used.append(args[2].tokens != 0) or read(*args))
+    ids(t)
+    for lengths in ([200, 3, 90], [1, 1, 2, 255], [40, 50, 60, 70]):
+        prompts = [[7] * (length // 2) + random.integers(8, 256, -(-length // 2)).tolist() for length in lengths]
+        with counting_compiles() as compiles:
+            found = ids(t, prompts, max_new_tokens=3)
+        assert not compiles
+        assert found == [ids(t, [prompt], max_new_tokens=3)[0] for prompt in prompts]
+    assert used[-5].sum() == 35 + (20 + 25 + 30 + 35)
+
+
 def test_an_adapter_that_diverged_is_an_error_not_text(t):
     with pytest.raises(jl.InputError, match="not finite"):
         ids(t, adapter=jax.tree.map(lambda x: x * np.nan, t.adapter))

@@ -9,7 +9,8 @@ import pytest
 
 import jaxlora as jl
 from jaxlora import files, store
-from jaxlora.kernels.cpu import decoding
+from jaxlora.kernels.cache_attention import Cached
+from jaxlora.kernels.cpu import CpuKernels, decoding
 from jaxlora.kernels.cpu.halved import Halved
 from tests.tiny import tiny_model, trained_adapter
 
@@ -75,15 +76,30 @@ def test_decoding_agrees_with_the_whole_sequence(models, rows):
 
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 272), (1, 1, 7), (3, 37, 100), (16, 5, 2000)])
-def test_products_in_blocks_that_do_not_divide_the_matrix(monkeypatch, rows, outputs, inputs, x64):
+@pytest.mark.parametrize("summed", [False, True])
+def test_products_in_blocks_that_do_not_divide_the_matrix(monkeypatch, rows, outputs, inputs, x64, summed):
     monkeypatch.setattr(decoding, "_CACHED", 900)
     random = np.random.default_rng(0)
     stack = random.normal(0, inputs**-0.5, (3, outputs, inputs)).astype(jnp.bfloat16)
     x = random.normal(size=(rows, inputs)).astype(np.float32)
     with jax.enable_x64(x64):
-        found = jax.jit(lambda *args: decoding.linear(*args))(x, Halved(stack.view(np.uint16), np.int32(2)))
+        found = jax.jit(lambda *args: decoding.linear(*args, summed=summed))(
+            x, Halved(stack.view(np.uint16), np.int32(2))
+        )
     assert found.dtype == np.float32
     assert_close(found, x @ stack[2].astype(np.float64).T)
+
+
+@pytest.mark.parametrize(("capacity", "filled"), [(192, 65), (96, 32), (50, 7), (64, 99)])
+def test_attention_over_the_filled_part_of_a_cache_is_that_over_all_of_it(capacity, filled):
+    random = np.random.default_rng(0)
+    q, keys, values = (random.normal(size=x).astype(np.float32) for x in ((2, 3, 2, 8), *[(2, 6, capacity, 8)] * 2))
+    visible = np.arange(capacity) < np.repeat([filled, 3], 3)[:, None, None]
+    kernels = CpuKernels().for_decoding()
+    assert kernels.compiler_options, "XLA no longer knows the options that make decoding fast"
+    found = kernels.attend_to_cache(q, Cached(keys, values.mT, 1, visible, filled), None, None, None)
+    odds = np.exp(q.reshape(6, 2, 8).astype(np.float64) @ keys[1].mT) * visible
+    np.testing.assert_allclose(found, odds / odds.sum(-1, keepdims=True) @ values[1], atol=1e-5)
 
 
 def test_no_step_holds_a_widened_stack(tmp_path):

@@ -85,7 +85,9 @@ def test_every_device_samples_and_a_sharded_base_gives_the_same_run(monkeypatch)
 def test_a_prompt_is_read_once_and_held_once_and_a_flat_group_is_in_no_row(monkeypatch):
     train(steps=1)
     reads, rows, read_prompts, place = [], [], decoding.read_prompts, Executor.place
-    monkeypatch.setattr(decoding, "read_prompts", lambda *args: reads.append(args[3].tolist()) or read_prompts(*args))
+    monkeypatch.setattr(
+        decoding, "read_prompts", lambda *args: reads.append(args[2].lengths.tolist()) or read_prompts(*args)
+    )
     monkeypatch.setattr(
         Executor, "place", lambda self, batches, *rest: rows.append(batches) or place(self, batches, *rest)
     )

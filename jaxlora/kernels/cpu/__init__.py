@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxlora.kernels import cache_attention
+from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.cpu import decoding
 from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.kernels.cpu.workspace import trim_heap
@@ -59,10 +61,24 @@ class CpuKernels(Kernels):
                 into[index] = piece
         return jax.block_until_ready(self.place(stack))
 
+    def for_decoding(self) -> Self:
+        return dataclasses.replace(self, compiler_options=decoding.fused_sums())
+
+    def _fuses_sums(self, x: jax.Array) -> bool:
+        return bool(self.compiler_options) and x.dtype == np.float32
+
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
-        if len(weight.shape) == 2 and x.size // x.shape[-1] <= decoding.FEW_ROWS:
-            return decoding.linear(x, weight, out_dtype)
+        rows = x.size // x.shape[-1]
+        if len(weight.shape) == 2 and rows <= decoding.FEW_ROWS:
+            return decoding.linear(x, weight, out_dtype, summed=rows <= decoding.SUMMED_ROWS and self._fuses_sums(x))
         return super().linear(x, weight, out_dtype)
+
+    def attend_to_cache(
+        self, q: jax.Array, own: Cached, prompts: Cached | None, sinks: Any, softcap: float | None
+    ) -> jax.Array:
+        if not self._fuses_sums(q):
+            return super().attend_to_cache(q, own, prompts, sinks, softcap)
+        return cache_attention.attend(q, own, prompts, sinks, softcap, (decoding.scores, decoding.weighted_values))
 
     def _attention_block(self, length: int) -> int:
         return _BLOCK if length < _LONG_ROW else _LARGE_BLOCK

@@ -1,4 +1,8 @@
-"""Products of a few rows with a weight, as in decoding, where reading the weight is the whole cost."""
+"""The products of decoding, in which reading the weights and the cache is most of the cost.
+
+XLA's matrix product needs its operands as whole float32 arrays, so it first copies them out of their stacks. A product
+written as a multiplication and a sum becomes one loop that reads them where they lie, and widens them as it goes.
+"""
 
 import functools
 import math
@@ -8,73 +12,102 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.cpu.halved import Halved
-from jaxlora.kernels.weights import Weight, dense
+from jaxlora.kernels.record import Options
+from jaxlora.kernels.weights import Compact, Weight, dense, slice_rows
 
 FEW_ROWS = 16
+SUMMED_ROWS = 2  # For more rows than this, a matrix product is faster than a loop.
 _CACHED = 2**21  # Weights to widen at a time, so that the product finds them in the cache.
-_LANES, _TERMS = 8, 16  # The fastest found, on jax 0.10 and 0.12 alike.
+_SLOTS = 64  # Those of a cache that are read at a time.
+# Without these, XLA writes out every term of a sum before it adds them up.
+_FUSED_SUMS: Options = (
+    ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+    ("xla_disable_hlo_passes", "tree_reduction_rewriter,cse_barrier_expander"),
+)
 
 
-def linear(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """x [..., in] through a weight [out, in]."""
+@functools.cache
+def fused_sums() -> Options:
+    """The options that make XLA fuse sums, or none if this version of it does not know them."""
+    try:
+        jax.jit(jnp.negative, compiler_options=dict(_FUSED_SUMS)).lower(0.0).compile()
+    except (jax.errors.JaxRuntimeError, ValueError):
+        return ()
+    return _FUSED_SUMS
+
+
+def linear(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None, *, summed: bool = False) -> jax.Array:
+    """A few rows x [..., in] through a weight [out, in]. `summed` is for float32, in a program with `fused_sums`."""
     rows = x.reshape(-1, x.shape[-1])
-    if isinstance(weight, Halved):
-        y = _one_through_halved(rows[0], weight) if len(rows) == 1 else _few_through_halved(rows, weight)
-    elif len(rows) == 1 or weight.shape[0] <= FEW_ROWS:
-        y = _row_products(rows, dense(weight, x.dtype), out_dtype)
+    if summed:
+        rows = jax.lax.optimization_barrier(rows)
+
+    def product(matrix: jax.Array) -> jax.Array:
+        if summed:
+            return (matrix[:, None] * rows).sum(-1)
+        return jnp.einsum("oi,ri->or", matrix, rows, precision="highest", preferred_element_type=out_dtype)
+
+    def of_block(start: jax.Array | int, count: int) -> jax.Array:
+        if isinstance(weight, Halved):
+            return product(weight.block((start, 0), (count, x.shape[-1])))
+        return product(slice_rows(weight, start, count).astype(x.dtype))
+
+    if isinstance(weight, Compact):
+        y = _in_blocks(of_block, weight.shape[0], -(-_CACHED // x.shape[-1]))
     else:
-        y = _swapped(_row_products(dense(weight, x.dtype), rows, out_dtype))
-    return y.reshape(*x.shape[:-1], -1)
+        y = product(dense(weight, x.dtype))
+    # XLA repacks a product's second operand, so the weight goes first. The barrier stops it from swapping them.
+    return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
 
 
-def _row_products(a: jax.Array, b: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-    return jnp.einsum("ai,bi->ab", a, b, precision="highest", preferred_element_type=out_dtype)
-
-
-def _swapped(y: jax.Array) -> jax.Array:
-    """XLA repacks a product's second operand, so the weight goes first. The barrier stops it from swapping them."""
-    return jax.lax.optimization_barrier(y).T
-
-
-def _one_through_halved(x: jax.Array, weight: Halved) -> jax.Array:
-    """Each weight is widened as it is read, so half as many bytes come from memory.
-
-    XLA does that only in elementwise arithmetic. So runs of neighbouring vectors are multiplied and added term by term,
-    which leaves a product with ones to finish a small part of the sum.
-    """
-    outputs, inputs = weight.shape
-    lanes = math.gcd(inputs, _LANES)
-    run = lanes * max(terms for terms in range(1, _TERMS + 1) if inputs // lanes % terms == 0)
-    runs = Halved(weight.bits.reshape(*weight.bits.shape[:-1], -1, run), weight.layer)
-    x = x.reshape(-1, run)
-
-    def product(start: jax.Array | int, count: int) -> jax.Array:
-        terms = (runs.block((start, 0, n), (count, len(x), lanes)) * x[:, n : n + lanes] for n in range(0, run, lanes))
-        sums = functools.reduce(jnp.add, terms).reshape(count, -1)
-        return sums @ jnp.ones(sums.shape[1], sums.dtype)
-
-    # Always a loop, or XLA would compute x afresh for each output, and widen the whole head before the first token.
-    return _in_blocks(product, outputs, min(-(-outputs // 2), -(-2 * _CACHED // inputs)))
-
-
-def _few_through_halved(rows: jax.Array, weight: Halved) -> jax.Array:
-    outputs, inputs = weight.shape
-
-    def product(start: jax.Array | int, count: int) -> jax.Array:
-        return _row_products(weight.block((start, 0), (count, inputs)), rows)
-
-    return _swapped(_in_blocks(product, outputs, -(-_CACHED // inputs)))
-
-
-def _in_blocks(compute: Callable[[jax.Array | int, int], jax.Array], total: int, size: int) -> jax.Array:
-    """`compute(0, total)`, put together from `size` rows at a time. The last block may overlap the one before."""
-    if total <= size:
+def _in_blocks(compute: Callable[[jax.Array | int, int], jax.Array], total: int, most: int) -> jax.Array:
+    """`compute(0, total)`, put together from equal blocks of rows. The last block may overlap the one before."""
+    if total <= most:
         return compute(0, total)
+    blocks = -(-total // most)
+    size = -(-total // blocks)
 
     def fill(n: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(n * size, total - size)
-        return jax.lax.dynamic_update_slice_in_dim(y, compute(start, size), start, 0)
+        return jax.lax.dynamic_update_slice_in_dim(y, jax.lax.optimization_barrier(compute(start, size)), start, 0)
 
     whole = jax.eval_shape(lambda: compute(0, total))
-    return jax.lax.fori_loop(0, -(-total // size), fill, jnp.zeros(whole.shape, whole.dtype))
+    return jax.lax.fori_loop(0, blocks, fill, jnp.zeros(whole.shape, whole.dtype))
+
+
+def scores(q: jax.Array, cached: Cached) -> jax.Array:
+    """As the portable form, for the filled part of a float32 cache. The other scores are zero."""
+
+    def add(start: jax.Array, size: int, found: jax.Array) -> jax.Array:
+        keys = _slots(cached.keys, cached.layer, 2, start, size)
+        own = jax.lax.optimization_barrier((q[:, :, None] * keys[:, None]).sum(-1))
+        return jax.lax.dynamic_update_slice_in_dim(found, own, start, 2)
+
+    return _over_filled(add, cached, jnp.zeros((*q.shape[:2], cached.visible.shape[-1]), q.dtype))
+
+
+def weighted_values(weights: jax.Array, cached: Cached) -> jax.Array:
+    """As the portable form, for the filled part of a float32 cache."""
+
+    def add(start: jax.Array, size: int, total: jax.Array) -> jax.Array:
+        own = jax.lax.dynamic_slice_in_dim(weights, start, size, 2)
+        values = _slots(cached.values, cached.layer, 3, start, size)
+        return total + (own[:, :, None] * values[:, None]).sum(-1)
+
+    return _over_filled(add, cached, jnp.zeros((*weights.shape[:2], cached.values.shape[2]), weights.dtype))
+
+
+def _over_filled(step: Callable[[jax.Array, int, jax.Array], jax.Array], cached: Cached, start: jax.Array) -> jax.Array:
+    capacity = cached.visible.shape[-1]
+    size = capacity if capacity % (_SLOTS // 2) else math.gcd(capacity, _SLOTS)
+    blocks = -(-jnp.minimum(cached.filled, capacity) // size)
+    return jax.lax.fori_loop(0, blocks, lambda n, carry: step(n * size, size, carry), start)
+
+
+def _slots(stack: jax.Array, layer: jax.Array | int, axis: int, start: jax.Array, size: int) -> jax.Array:
+    """Some slots of one layer. With two slices, XLA would copy the layer out before the loop."""
+    corner, shape = [layer, 0, 0, 0], [1, *stack.shape[1:]]
+    corner[axis], shape[axis] = start, size
+    return jax.lax.dynamic_slice(stack, [jnp.asarray(index, jnp.int32) for index in corner], shape)[0]

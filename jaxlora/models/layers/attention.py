@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.kernels import Heads
-from jaxlora.kernels.attention import attend_to_cache_and_prompts
+from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.mask import Mask
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers.layer import Layer, Norm, Sharing, State
@@ -61,27 +61,22 @@ class Attention:
         shape = (rows, self.heads.keys, length, self.heads.width)
         return [] if self.borrows else [jax.ShapeDtypeStruct(shape, dtype)] * 2
 
-    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
-        """Keys [layers, R x key heads, head, capacity], and values with the last two axes the other way round.
+    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
+        """Keys and values as in `Cached`. Slot `i` holds position `i`.
 
-        Each lies as its product reads it fastest. Slot `i` holds position `i`. With `sharing`, these two start
-        after the prompt, and two more hold the prompts.
+        With `sharing`, these two start after the prompt, and two more hold the prompts.
         """
 
-        def widened(stack: jax.Array, axis: int, capacity: int) -> jax.Array:
-            stack = jax.lax.collapse(stack, 1, 3)
-            room = [(0, capacity - size if n == axis else 0, 0) for n, size in enumerate(stack.shape)]
-            return jax.lax.pad(stack, jnp.zeros((), stack.dtype), room)
-
-        def both(keys: jax.Array, values: jax.Array, size: int) -> State:
-            return widened(keys.mT, 3, size), widened(values, 2, size)
+        def both(slots: jax.Array, step: int, size: int) -> State:
+            where = slots[None, ::step, None, :size, None]
+            taken = (jnp.take_along_axis(x[:, ::step], where, 3, mode="clip") for x in state)
+            room = [(0, 0), (0, 0), (0, size - where.shape[3]), (0, 0)]
+            keys, values = (jnp.pad(jax.lax.collapse(x, 1, 3), room) for x in taken)
+            return keys, values.mT
 
         if not state or sharing is None:
-            return state and both(state[0], state[1], capacity)
-        (keys, values), step = state, sharing.rows
-        return *both(keys[..., :0, :], values[..., :0, :], capacity), *both(
-            keys[:, ::step], values[:, ::step], sharing.width
-        )
+            return state and both(slots, 1, capacity)
+        return *both(slots[:, :0], 1, capacity), *both(slots, sharing.rows, sharing.width)
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         keep, gate = layer.kernels.keep, None
@@ -152,21 +147,22 @@ class Attention:
             jnp.arange(len(positions)),
         )
         if own:
-            layer.remember(0, own[0].reshape(len(heads), -1), heads, slice(None), slots)
-            layer.remember(1, own[1].reshape(len(heads), -1), heads, slots)
+            layer.remember(0, own[0].reshape(len(heads), -1), heads, slots)
+            layer.remember(1, own[1].reshape(len(heads), -1), heads, slice(None), slots)
         group, index = layer.place if own or self.lender is None else layer.places[self.lender]
-        keys, values, *prompts = (stack[index] for stack in layer.cache[group])
+        stacks, sinks = layer.cache[group], self._sinks(layer)
 
-        def visible(latest: jax.Array, size: int) -> jax.Array:
-            age = latest[:, None, None] - jnp.arange(size)
-            return age >= 0 if layer.window is None else (age >= 0) & (age < layer.window)
+        def cached(keys: jax.Array, values: jax.Array, latest: jax.Array, held: jax.Array) -> Cached:
+            places = jnp.arange(keys.shape[2])
+            visible = places < held[:, None, None]
+            if layer.window is not None:
+                visible &= latest[:, None, None] - places < layer.window
+            return Cached(keys, values, index, visible, held.max())
 
-        sinks, cached = self._sinks(layer), (keys, values, visible(slots, keys.shape[-1]))
-        sinks = None if sinks is None else sinks.reshape(len(heads), -1)
-        grouped = q.reshape(len(heads), -1, self.heads.width)
-        if not prompts:
-            return layer.kernels.attend_to_cache(grouped, *cached, sinks, self.heads.softcap)
-        width = prompts[0].shape[-1]
-        in_prompt = visible(positions, width) & (jnp.arange(width) < (positions - slots)[:, None, None])
-        runs = grouped.reshape(len(prompts[0]) // count, -1, count, *grouped.shape[1:])
-        return attend_to_cache_and_prompts(runs, cached, (*prompts, in_prompt), sinks, self.heads.softcap)
+        return layer.kernels.attend_to_cache(
+            q.reshape(len(q), count, -1, self.heads.width),
+            cached(stacks[0], stacks[1], slots, slots + 1),
+            cached(stacks[2], stacks[3], positions, positions - slots) if stacks[2:] else None,
+            None if sinks is None else sinks.reshape(len(heads), -1),
+            self.heads.softcap,
+        )

@@ -54,7 +54,7 @@ class ShortConvolution:
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((rows, self.taps - 1, width), dtype)]
 
-    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
+    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
         return state
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:

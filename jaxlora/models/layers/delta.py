@@ -51,7 +51,7 @@ class GatedDeltaRule:
             jax.ShapeDtypeStruct((rows, self.value_heads, self.key_width, self.value_width), jnp.float32),
         ]
 
-    def to_cache(self, state: State, capacity: int, sharing: Sharing | None) -> State:
+    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
         return state
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:

@@ -1,0 +1,66 @@
+"""Portable attention of one new token a row to the keys and values in a cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlora.kernels.attention import capped
+from jaxlora.kernels.mask import MASK_VALUE
+from jaxlora.kernels.matmul import matmul
+
+
+class Cached(NamedTuple):
+    """One layer's part of a cache, for N heads of keys. Each product sums along its array's last axis."""
+
+    keys: jax.Array  # [layers, N, capacity, d]
+    values: jax.Array  # [layers, N, d, capacity]
+    layer: Any
+    visible: jax.Array  # [N, 1, capacity]
+    filled: Any  # No slot from this one on is visible.
+
+
+Product = Callable[[jax.Array, Cached], jax.Array]
+
+
+def scores(q: jax.Array, cached: Cached) -> jax.Array:
+    """Float32 [N, group, capacity] for queries [N, group, d]."""
+    return matmul(q, cached.keys[cached.layer].mT, jnp.float32)
+
+
+def weighted_values(weights: jax.Array, cached: Cached) -> jax.Array:
+    """Float32 [N, group, d] for weights [N, group, capacity]."""
+    return matmul(weights, cached.values[cached.layer].mT, jnp.float32)
+
+
+def attend(
+    q: jax.Array,
+    own: Cached,
+    prompts: Cached | None,
+    sinks: jax.Array | None,
+    softcap: float | None,
+    products: tuple[Product, Product] = (scores, weighted_values),
+) -> jax.Array:
+    """Queries [R, key heads, group, d] against each row's `own` keys and values, by these two `products`.
+
+    With `prompts`, the rows come in runs with one prompt, whose keys and values are read once for the run.
+    """
+    rows, heads, group, width = q.shape
+    runs = 1 if prompts is None else prompts.keys.shape[1] // heads
+
+    def by_prompt(x: jax.Array) -> jax.Array:
+        return x.reshape(runs, rows // runs, heads, -1).swapaxes(1, 2).reshape(runs * heads, rows // runs * group, -1)
+
+    def by_row(x: jax.Array) -> jax.Array:
+        return x.reshape(runs, heads, rows // runs, -1).swapaxes(1, 2).reshape(rows * heads, group, -1)
+
+    parts = [jnp.where(own.visible, capped(products[0](q.reshape(-1, group, width), own), softcap), MASK_VALUE)]
+    if prompts is not None:
+        parts.append(jnp.where(prompts.visible, capped(by_row(scores(by_prompt(q), prompts)), softcap), MASK_VALUE))
+    weights = jax.nn.softmax(jnp.concatenate(parts if sinks is None else [*parts, sinks[..., None]], -1))
+    weights, capacity = weights.astype(q.dtype), own.visible.shape[-1]
+    out = products[1](weights[..., :capacity], own)
+    if prompts is not None:
+        out += by_row(weighted_values(by_prompt(weights[..., capacity : capacity + parts[1].shape[-1]]), prompts))
+    return out.astype(q.dtype)
