@@ -5,6 +5,7 @@ from . import parallel as parallel
 from . import value as value
 from .batch import Batch as Batch
 from .batch import Layout as Layout
+from .compile_cache import use_compile_cache as use_compile_cache
 from .data import batches as batches
 from .data import inspect_data as inspect_data
 from .data import load_data as load_data

@@ -9,8 +9,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from jaxlora import __version__
-from jaxlora.cli import answering, compile_cache, data_commands, demo, doctor, plan, shipping, train
+from jaxlora import __version__, compile_cache
+from jaxlora.cli import answering, data_commands, demo, doctor, plan, shipping, train
 from jaxlora.device_memory import COMMAND_MEMORY_SHARE, SHARE_VARIABLES, is_out_of_memory
 from jaxlora.display import ForgivingStream, printable
 from jaxlora.errors import InputError, JaxloraError, first_line
