@@ -137,10 +137,9 @@ class Executor:
         self._reference_adapter, self.beat = reference_adapter, beat
         self._kernels = kernels_for(group.local[0])()
         # All arithmetic needs that to be reproducible, except plain addition, which rounds alike in any program.
-        self._run_alone = functools.partial(group.run, single_device=reproducible)
-        self._workspace = Workspace(
-            lambda shapes: self._run_alone(workspace.zeros, shapes, group.replicate(0), static=(0,))
-        )
+        self._run_alone = run_alone = functools.partial(group.run, single_device=reproducible)
+        # It must not refer to `self`, or its memory would be held until Python next looks for cycles.
+        self._workspace = Workspace(lambda shapes: run_alone(workspace.zeros, shapes, group.replicate(0), static=(0,)))
 
     @functools.cached_property
     def _reference_policy(self) -> Any:

@@ -12,7 +12,8 @@ import numpy as np
 from jaxlora.batch import Layout
 from jaxlora.data import Dataset
 from jaxlora.data.arrays import ArraySource
-from jaxlora.data.source import Order, Source, Updates
+from jaxlora.data.pack.row_lengths import LONG_RUN
+from jaxlora.data.source import Order, Source, TextSource, Updates
 from jaxlora.errors import InputError
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
@@ -147,9 +148,10 @@ def choose_plan(task: Task, config: TrainConfig, group: Group, earlier: Plan | N
     if config.rows_per_device and task.data.slots is None:
         raise InputError("For array data, row_length sets how many examples a device takes; drop rows_per_device.")
     row_length = task.data.usual_row_length(kernels.row_length, config.batch_size, reproducible=config.reproducible)
-    plan = earlier or Plan(
-        task.model.remat if isinstance(task.model, Model) else None, row_length, 1, kernels.max_shapes
-    )
+    # This goes by the data and not by the number of steps, so that a run that is made longer keeps its rows.
+    is_short = isinstance(task.data, TextSource) and task.data.steps_per_epoch(config.batch_size) < LONG_RUN
+    remat = task.model.remat if isinstance(task.model, Model) else None
+    plan = earlier or Plan(remat, row_length, 1, 2 if is_short else kernels.max_shapes)
     chosen = {name: getattr(config, name) for name in PLAN_SETTINGS}
     return dataclasses.replace(plan, **{name: value for name, value in chosen.items() if value is not None})
 

@@ -1,5 +1,7 @@
 """Steps that hand their activations' memory on, which tiny models do only when told to."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -62,6 +64,17 @@ def test_a_fresh_room_a_used_one_and_the_memory_plan_share_one_program(monkeypat
     with counting_compiles() as programs:
         train(reproducible=reproducible)
     assert len(programs) == 1 and len(rooms) > 2
+
+
+def test_a_run_frees_its_room_as_it_ends(monkeypatch):
+    monkeypatch.setattr(workspace, "LEAST_STATES", 0)
+    gc.collect()
+    gc.disable()
+    try:
+        train()
+        assert not [each for each in gc.get_objects() if type(each) is workspace.Workspace and each._spare]
+    finally:
+        gc.enable()
 
 
 def test_the_memory_plan_counts_the_room(monkeypatch):

@@ -13,8 +13,9 @@ from jaxlora.data.source import TextSource
 from jaxlora.kernels.gpu import GpuKernels, cards
 from jaxlora.parallel.group import Group
 from jaxlora.training import executor, occupancy, task
+from tests.compiles import counting_compiles
 from tests.objectives.packed import pairs
-from tests.tiny import write_model
+from tests.tiny import tiny_model, write_model
 
 LORA = jl.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True)
 
@@ -25,6 +26,15 @@ def uneven(count, low, high, prefix=()):
     return jl.load_data(
         [{"input_ids": [*prefix, *random.integers(0, 96, n).tolist()]} for n in lengths], max_length=None
     )
+
+
+def test_a_second_run_on_other_data_of_like_size_compiles_nothing():
+    model = tiny_model()
+    adapter = jl.init_adapter(model)
+    jl.train(model, adapter, uneven(40, 100, 330), jl.TrainConfig(devices=1))
+    with counting_compiles() as compiles:
+        jl.train(model, adapter, uneven(56, 60, 400), jl.TrainConfig(devices=1, learning_rate=1e-3))
+    assert not compiles
 
 
 def instructions(text):

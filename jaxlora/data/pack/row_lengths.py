@@ -14,11 +14,13 @@ from jaxlora.data.pack.packing import Capacity, Item, Packer, to_items, total_sl
 
 GRAIN = 64
 _SAMPLE = 192  # Examples that the choice is tried on.
-_RUN = 200  # The fewest updates that a run is taken to have.
+LONG_RUN = 200  # With this many updates, it pays to compile more than two lengths.
 _SHAPES = 6  # At most, when some examples need long rows.
 _STEPS_DOWN = [(0, 2), (0, 1, 2), (0, 1, 3), (0, 1, 2, 3), (0, 1, 3, 4), (0, 2, 3, 5)]
 _COMPILE_COST = 600  # Compiling one more shape takes about as long as training on this many slots.
-# For a run with few shapes, as on a GPU.
+# For a run with few shapes: a short one, or one on a GPU.
+_SHORT_ROW = 512  # Up to this length an update has many rows, so their exact lengths matter little.
+_SECOND_LENGTH = 0.7  # As a share of the first.
 _ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES = 256, 2**16
 _CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row.
 _SECOND_SHAPE_COST = 0.02  # The share of the work that a second length must save.
@@ -45,12 +47,14 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     slots = data.each("slots" if layout.share_prefixes or data.kind == "sft" else "tokens")
     # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
     top = max(top, min(2 * top, round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
+    needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
+    if layout.max_shapes == 2 and layout.row_length <= _SHORT_ROW:
+        return Packer(*_round_lengths(slots, needed, top, layout.row_length, grain), width, capacity)
     if layout.max_shapes is not None and len(slots):
         drawn = slots[data.order(0, 0, shuffle=False)]
         top = max(top, round_up(drawn.min(), grain))
         usual = _few_lengths(drawn[drawn <= top], batch_size, width, int(prefix), top, grain, layout.max_shapes)
         return Packer(usual, _long_lengths(slots[slots > usual[0]], grain, layout.max_shapes), width, capacity)
-    needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
     top = min(top, round_up(max(needed, slots[slots <= top].max(initial=0)), grain))
 
     long = _long_lengths(slots[slots > top], grain, 4)
@@ -59,7 +63,7 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     ]
     if len(options) == 1:
         return options[0]
-    scale = max(_RUN, len(data) / batch_size) / len(updates)
+    scale = max(LONG_RUN, len(data) / batch_size) / len(updates)
 
     def cost(packer: Packer) -> float:
         return scale * sum(packer.cost(packer.pack(update)) for update in updates) + _COMPILE_COST * len(packer.usual)
@@ -85,6 +89,16 @@ def _menus(top: int, grain: int, most: int) -> list[tuple[int, ...]]:
         for step, counts in itertools.product([grain, round_up(top / 12, grain)], _STEPS_DOWN)
     }
     return sorted(menus, key=lambda lengths: (len(lengths), lengths))
+
+
+def _round_lengths(
+    slots: np.ndarray, needed: float, top: int, usual: int, grain: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Two usual lengths and any longer ones. They are round, so that other data of like size compiles nothing new."""
+    step, most = 2 * grain, max(needed, slots[slots <= top].max(initial=0))
+    top = min(top if top <= usual else round_up(top, step), round_up(most, grain if most <= grain else step))
+    second = round(_SECOND_LENGTH * top / step) * step
+    return (top, second) if 0 < second < top else (top,), _long_lengths(slots[slots > top], step, 2)
 
 
 def _few_lengths(
