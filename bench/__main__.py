@@ -48,7 +48,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("names", nargs="*", metavar="NAME", help="benchmarks to run (default: the standard suite)")
     parser.add_argument("--data", type=Path, metavar="FILE", help="your examples (default: generated ones)")
     parser.add_argument("--model", metavar="M", help="a Hub id or a folder (default: SmolLM2-135M-Instruct)")
-    parser.add_argument("--repeats", type=int, metavar="N", help="runs of each contestant (default: 2; 1 with --quick)")
+    parser.add_argument("--repeats", type=int, metavar="N", help="runs of each contestant (default: 3; 1 with --quick)")
     parser.add_argument("--updates", type=int, metavar="N", help="timed updates in the training benchmarks")
     parser.add_argument(
         "--seconds", type=float, metavar="S", help="a limit on each benchmark (default: its own, if any)"
@@ -79,16 +79,16 @@ def main(arguments: list[str] | None = None) -> int:
         print("\n".join(report.listing(name, runner.about(name), runner.load(name)) for name in args.names))
         return 0
     options = Options(data=args.data and args.data.resolve(), model=args.model, updates=args.updates, quick=args.quick)
-    repeats = args.repeats or (1 if args.quick else 2)
-    sound = True
+    repeats = args.repeats or (1 if args.quick else 3)
+    failed = False
     for name in args.names:
         if contestants := runner.load(name).select(args.only):
             limits = {"repeats": repeats, "seconds": args.seconds}
             so_far = functools.partial(report.write_json, folder=args.out)
             result = runner.run(name, contestants, options, logs=args.out / "logs", so_far=so_far, **limits)
             print(report.write(result, args.out), flush=True)
-            sound &= result["sound"]
-    return 0 if sound else 1
+            failed |= result["sound"] is False
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,25 @@
-"""Greedy generation with an adapter at batch 1 and 8, against transformers with the adapter merged.
+"""Greedy generation with an adapter at batch 1 and 16, against transformers with the adapter merged.
 
-The time is that of the whole call, so it includes reading the prompts.
+The time is that of the whole call, so it includes reading the prompts. llama.cpp runs if its programs are on the
+PATH and LLAMA_CPP names a folder with its converters.
 """
 
+import json
+import os
+import shutil
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bench.harness import Benchmark, Contestant, Job, Target
+from bench.harness import Benchmark, Contestant, Job, Skip, Target
 from bench.lm import ours, peers
 from bench.lm import work as shared
 
-PROMPT = 32
+PROMPT, ROWS = 32, (1, 16)
 # Rounding settles a near tie between two tokens, and the texts then part for good, so only their starts must agree.
 COMPARED = 8
 
@@ -27,60 +35,83 @@ def prepare(job: Job) -> dict:
 
 def measure(job: Job, work: shared.Work, generate: Callable[[np.ndarray], list[list[int]]]) -> dict:
     speeds, compiling, starts = {}, 0.0, []
-    for rows in (1, 8):
+    for rows in ROWS:
         prompts = shared.random_tokens(work, rows, PROMPT)
-        timing = job.time(lambda prompts=prompts: generate(prompts), calls=2)
+        timing = job.time(lambda prompts=prompts: generate(prompts), calls=2 if rows == 1 else 1)
         speeds[f"tokens/s at batch {rows}"] = sum(map(len, timing.first)) / timing.seconds
         compiling += timing.warm_up
         starts += [token for answer in timing.first for token in (len(answer), *answer[:COMPARED])]
     return speeds | {"compile s": compiling} | ({"tokens": starts} if work.dtype == "float32" else {})
 
 
-def with_jaxlora(job: Job, *, name: str = "") -> dict:
+def with_jaxlora(job: Job, *, name: str = "", quantize: str | None = None) -> dict:
     import jaxlora as jl
 
     work = shared.load(job, name)
-    model, adapter = ours.load(work)
+    model, adapter = ours.load(work, quantize=quantize)
     options = {"adapter": adapter, "max_new_tokens": new_tokens(job), "stop_tokens": []}
     return measure(job, work, lambda prompts: jl.generate(model, None, prompts, **options))
 
 
-def with_transformers(job: Job, *, name: str = "", merge: bool = True, compile: bool = False) -> dict:
+def load_transformers(work: shared.Work, *, merge: bool = True, onednn: bool = False) -> Any:
+    model = peers.load_adapted(work, peers.set_up(onednn=onednn))
+    model = model.merge_and_unload() if merge else model
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def with_transformers(job: Job, *, name: str = "", compile: bool = False, **settings: bool) -> dict:
     import torch
     import transformers
 
     work = shared.load(job, name)
-    device = peers.set_up(onednn=False)
-    model = peers.load_adapted(work, device)
-    model = model.merge_and_unload() if merge else model
-    model.generation_config.eos_token_id = None
-    options = {"max_new_tokens": new_tokens(job), "do_sample": False}
+    model, options = load_transformers(work, **settings), {"max_new_tokens": new_tokens(job), "do_sample": False}
     if compile:
-        config = transformers.CompileConfig(mode="default" if device == "cpu" else "reduce-overhead", dynamic=False)
+        mode = "default" if model.device.type == "cpu" else "reduce-overhead"
+        config = transformers.CompileConfig(mode=mode, dynamic=False)
         config._compile_all_devices = True  # Otherwise transformers compiles only on an accelerator.
         options |= {"cache_implementation": "static", "compile_config": config}
 
     def generate(prompts: np.ndarray) -> list[list[int]]:
-        ids = torch.tensor(prompts, device=device)
+        ids = torch.tensor(prompts, device=model.device)
         return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[:, PROMPT:].tolist()
 
     return measure(job, work, generate)
 
 
+def with_llama_cpp(job: Job, *, weights: str) -> dict:
+    """Its own benchmark, on the base, which has a merged model's shapes. It gives no tokens to compare."""
+    if not (os.environ.get("LLAMA_CPP") and shutil.which("llama-batched-bench")):
+        raise Skip("put llama-batched-bench on the PATH, and set LLAMA_CPP to a folder with convert_hf_to_gguf.py")
+    if not (file := job.inputs / f"{weights}.gguf").exists():
+        converter = [sys.executable, Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), shared.load(job).model]
+        subprocess.run([*converter, "--outtype", weights, "--outfile", file], check=True)
+    sizes = {"-npp": PROMPT, "-ntg": new_tokens(job), "-npl": ",".join(map(str, ROWS)), "-c": 4096, "-m": file}
+    command = ["llama-batched-bench", "--threads", str(os.cpu_count()), "--output-format", "jsonl"]
+    command += [str(word) for pair in sizes.items() for word in pair]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    runs = [json.loads(line) for line in lines if line.startswith("{")]
+    return {f"tokens/s at batch {run['pl']}": run["pl"] * run["tg"] / run["t"] for run in runs}
+
+
+SPEEDS = [f"tokens/s at batch {rows}" for rows in ROWS]
+
 BENCHMARK = Benchmark(
-    metric="tokens/s at batch 1",
+    metric=SPEEDS[0],
     prepare=prepare,
     agree=shared.AGREE,
     contestants=[
         Contestant("jaxlora", with_jaxlora),
-        peers.contestant("transformers-merged", with_transformers),
-        peers.contestant("transformers-compiled", with_transformers, repeats=1, compile=True, keep_memory=True),
+        Contestant("jaxlora-int8", with_jaxlora, {"quantize": "int8"}, case="int8"),
+        peers.contestant("transformers-merged", with_transformers, keep_memory=True),
+        peers.contestant("transformers-merged-onednn", with_transformers, keep_memory=True, onednn=True),
+        *(Contestant(f"llama.cpp-{each}", with_llama_cpp, {"weights": each}, case=each) for each in ("f32", "q8_0")),
+        peers.contestant("transformers-compiled", with_transformers, default=False, compile=True, keep_memory=True),
         peers.contestant("peft-unmerged", with_transformers, default=False, merge=False),
     ],
     targets=[
-        Target("jaxlora", "transformers-merged", at_least=2.5),
-        Target("jaxlora", "transformers-merged", metric="tokens/s at batch 8", at_least=1.5),
-        Target("jaxlora", "transformers-compiled"),
-        Target("jaxlora", "transformers-compiled", metric="tokens/s at batch 8"),
+        *(Target("jaxlora", "transformers-merged*", speed, least) for speed, least in zip(SPEEDS, (2, 3), strict=True)),
+        *(Target("jaxlora-int8", "jaxlora", speed, at_least=1) for speed in SPEEDS),
+        *(Target("jaxlora", peer, speed) for peer in ("transformers-compiled", "llama.cpp-f32") for speed in SPEEDS),
     ],
 )

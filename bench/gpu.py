@@ -104,7 +104,7 @@ def targets(size: str) -> list[Target]:
         Target(uneven, f"plan-uneven-{size}", metric="device GB", at_most=1.1),
         Target(uneven, f"peft-compiled-uneven-{size}", metric="start-up s"),
         Target(f"jaxlora-dense-{size}", f"peft-compiled-dense-{size}"),
-        *(Target(*decoding, metric=f"tokens/s at batch {rows}") for rows in (1, 8)),
+        *(Target(*decoding, metric=speed) for speed in decode.SPEEDS),
     ]
 
 

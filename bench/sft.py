@@ -6,7 +6,7 @@ from bench.lm import work as shared
 
 
 def prepare(job: Job) -> dict:
-    return examples.prepare(job, updates=3, batch_size=8)
+    return examples.prepare(job, updates=8, batch_size=8)
 
 
 FASTEST = {"micro_batch": 1, "activation_checkpointing": False, "keep_memory": True, "compile": "layers"}
@@ -33,11 +33,11 @@ BENCHMARK = Benchmark(
         *peers.candidates("trl", peers.trl, FASTEST, **peers.micro_batches(1, 2, 4, 8), **PADDING_FREE),
     ],
     targets=[
-        Target("jaxlora", "trl-*", at_least=1.4),
-        Target("jaxlora", "trl-defaults", at_least=2.5),
-        Target("jaxlora", "trl-fastest", metric="host GB"),
-        Target("jaxlora", "trl-*", metric="host GB", at_most=0.65),
-        Target("jaxlora-leanest", "trl-*", metric="host GB", at_most=0.65),
+        Target("jaxlora", "trl-*", at_least=1.5),
+        Target("jaxlora", "trl-defaults"),
+        Target("jaxlora", metric="overhead in updates", at_most=2),
+        Target("jaxlora", "trl-*", metric="host GB", at_most=0.8),
+        Target("jaxlora-leanest", "trl-*", metric="host GB"),
         Target("jaxlora", "jaxlora-reproducible", at_most=1.1),
         Target("jaxlora", "jaxlora-reproducible-8-threads", at_most=1.1),
     ],

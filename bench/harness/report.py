@@ -93,6 +93,8 @@ def _remarks(result: Result) -> list[str]:
         what = check["key"] + (f" ({check['case']})" if check["case"] else "")
         verdict = "agrees" if check["agrees"] else f"DIFFERS between {' and '.join(check['between'])}"
         lines.append(f"{what} {verdict}: largest gap {check['gap']:.1e}, allowed {check['tolerance']:g}")
+    if not result["agreement"]:
+        lines.append("UNCHECKED: no two contestants gave results to compare")
     return lines + result["notes"]
 
 

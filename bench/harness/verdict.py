@@ -11,17 +11,21 @@ Rows = dict[str, dict[str, Any]]
 
 
 def judge(benchmark: Benchmark, rows: Rows) -> dict[str, Any]:
-    """`rows` holds each contestant's case and runs, and "skipped" or "failed" if it did not finish."""
+    """`rows` holds each contestant's case and runs, and "skipped" or "failed" if it did not finish.
+
+    "sound" is True if results were compared and all agree, and None if nothing failed but none were compared.
+    """
     finished = {name: row for name, row in rows.items() if "skipped" not in row and "failed" not in row}
     summaries = {name: summarise(row["runs"]) for name, row in finished.items()}
     medians = {name: {key: each["median"] for key, each in summary.items()} for name, summary in summaries.items()}
     checks = agreement(benchmark, finished)
+    is_faulty = any(not check["agrees"] for check in checks) or any("failed" in row for row in rows.values())
     return {
         "contestants": {name: row | {"summary": summaries.get(name, {})} for name, row in rows.items()},
         "agreement": checks,
         "targets": [compare(target, benchmark.metric, medians) for target in benchmark.targets],
         "notes": list(benchmark.notes(medians)) if benchmark.notes else [],
-        "sound": all(check["agrees"] for check in checks) and not any("failed" in row for row in rows.values()),
+        "sound": False if is_faulty else True if checks else None,
     }
 
 

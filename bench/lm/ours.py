@@ -89,6 +89,7 @@ def time_training(job: Job, work: Work, model: Any, adapter: Any, **options: Any
     losses = [record["loss"] for record in history]
     figures = work.trained(seconds=seconds, compiling=compiling.seconds, whole=whole, losses=losses)
     figures["start-up s"] = moments[0] - job.started
+    figures["overhead in updates"] = (whole - seconds) / (seconds / len(history))
     tokens = sum(record["tokens"] for record in history)
     return figures | {"tokens": [tokens], "each update s": [record["seconds"] for record in history]}
 

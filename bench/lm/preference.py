@@ -12,7 +12,7 @@ FASTEST = {"micro_batch": 1, "activation_checkpointing": False, "keep_memory": T
 def benchmark(objective: str, *, speed_up: float) -> Benchmark:
     return Benchmark(
         metric="tokens/s",
-        prepare=functools.partial(examples.prepare, objective=objective, updates=3, batch_size=4),
+        prepare=functools.partial(examples.prepare, objective=objective, updates=8, batch_size=4),
         agree=shared.AGREE,
         contestants=[
             Contestant("jaxlora", ours.train),
@@ -23,6 +23,7 @@ def benchmark(objective: str, *, speed_up: float) -> Benchmark:
         ],
         targets=[
             Target("jaxlora", "trl-*", at_least=speed_up),
+            Target("trl-fastest", "jaxlora", metric="start to finish s", at_least=speed_up),
             Target("jaxlora", "trl-defaults"),
             Target("jaxlora", "trl-fastest", metric="host GB", at_most=1),
         ],

@@ -78,7 +78,7 @@ def test_a_slow_contestant_runs_once_and_shows_no_spread(tmp_path):
 def test_a_preparation_that_declines_skips_everyone(tmp_path):
     result = run_toy(tmp_path, model="unavailable")
     assert {row["skipped"] for row in result["contestants"].values()} == {"no such model"}
-    assert result["sound"]
+    assert result["sound"] is None and "UNCHECKED" in report.markdown(result)
 
 
 def judge(runs, targets=(), cases=None):
@@ -96,7 +96,9 @@ def test_every_loss_of_every_run_must_agree(loss, sound):
 
 
 def test_cases_are_not_compared_with_each_other():
-    assert judge({"short": [{"loss": 1}], "long": [{"loss": 2}]}, cases={"long": "long"})["sound"]
+    runs = {"short": [{"loss": 1}], "long": [{"loss": 2}]}
+    assert judge(runs, cases={"long": "long"})["sound"] is None
+    assert judge(runs | {"peer": [{"loss": 1}]}, cases={"long": "long"})["sound"] is True
 
 
 def test_targets_use_medians_and_the_best_peer():
