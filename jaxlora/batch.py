@@ -63,7 +63,7 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How an update's examples are cut into micro-batches. It changes speed and memory, never the maths.
+    """How an update's examples are cut into micro-batches. It changes speed, memory and rounding, but not the loss.
 
     A micro-batch has `devices * rows_per_device` rows of one length; device `d` takes the `d`-th block of them.
 

@@ -47,7 +47,7 @@ def evaluate(
         adapter: Without one, the base model is measured.
         reference: For DPO, the adapter that training started from. By default, the base model alone.
         devices: How many devices to use, or which. By default, all.
-        row_length: Slots in a packed row. It changes speed and memory only.
+        row_length: Slots in a packed row. It changes speed, memory and rounding.
         progress: Show a progress bar.
         metrics: What to measure on generated answers, as for `train`.
         max_new_tokens: The most tokens in such an answer. By default, twice the longest reference answer.
