@@ -6,6 +6,7 @@ order of length, and the time includes reading them.
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -80,21 +81,24 @@ def with_transformers(job: Job, *, batch_size: int, onednn: bool = False) -> dic
     return measure(job, work, generate, batch_size)
 
 
-FASTEST = {"batch_size": 16, "keep_memory": True, "onednn": True}
-CHANGES = {"batch4": {"batch_size": 4}, "batch64": {"batch_size": 64}, "mkl": {"onednn": False}}
+def transformers(name: str, **settings: Any) -> Contestant:
+    return peers.contestant(f"transformers-{name}", with_transformers, keep_memory=True, **settings)
+
 
 BENCHMARK = Benchmark(
     metric="answers/s",
     prepare=prepare,
     agree=shared.AGREE,
     contestants=[
-        Contestant("jaxlora", with_jaxlora, {"batch_size": 16}),
-        peers.contestant("transformers-merged", with_transformers, **FASTEST),
-        Contestant("jaxlora-try-batch32", with_jaxlora, {"batch_size": 32}, default=False),
-        *(
-            peers.contestant(f"transformers-try-{name}", with_transformers, default=False, **FASTEST | change)
-            for name, change in CHANGES.items()
-        ),
+        *(Contestant(f"jaxlora-batch{size}", with_jaxlora, {"batch_size": size}) for size in (16, 32)),
+        transformers("batch16", batch_size=16, repeats=1),
+        transformers("batch64", batch_size=64, onednn=True),
+        Contestant("jaxlora-try-batch64", with_jaxlora, {"batch_size": 64}, default=False),
+        transformers("try-batch256", batch_size=256, onednn=True, default=False),
+        transformers("try-mkl", batch_size=64, default=False),
     ],
-    targets=[Target("jaxlora", "transformers-*", at_least=5)],
+    targets=[
+        Target("jaxlora-batch16", "transformers-batch16", at_least=5),
+        Target("jaxlora-batch32", "transformers-*", at_least=5),
+    ],
 )

@@ -10,6 +10,7 @@ def prepare(job: Job) -> dict:
 
 
 FASTEST = {"micro_batch": 1, "activation_checkpointing": False, "keep_memory": True, "compile": "layers"}
+FASTEST |= {"onednn": True}
 LEANEST = {"micro_batch": 1, "keep_memory": False}
 DETERMINISTIC = {"PJRT_NPROC": "8", "XLA_FLAGS": "--xla_gpu_deterministic_ops=true"}  # As --reproducible sets them.
 UNPADDED = {"micro_batch": 2, "padding_free": True}

@@ -10,7 +10,7 @@ def prepare(job: Job) -> dict:
     return shared.describe(job, shared.with_random_tokens(work, 16 if job.quick else 256))
 
 
-FASTEST = {"micro_batch": 2, "keep_memory": True, "compile": "layers"}
+FASTEST = {"micro_batch": 2, "keep_memory": True, "compile": "layers", "onednn": True}
 
 BENCHMARK = Benchmark(
     metric="tokens/s",

@@ -40,6 +40,7 @@ def candidates(prefix: str, run: Callable, fastest: Mapping[str, Any], **changes
         "eager": {"attention": "eager"},
         "sdpa": {"attention": "sdpa"},
         "onednn": {"onednn": True},
+        "mkl": {"onednn": False},
         "huge-pages": {"huge_pages": True},
         "stock-allocator": {"keep_memory": None},
     }

@@ -7,6 +7,7 @@ from bench.lm import examples, ours, peers
 from bench.lm import work as shared
 
 FASTEST = {"micro_batch": 1, "activation_checkpointing": False, "keep_memory": True, "compile": "layers"}
+FASTEST |= {"onednn": True}
 
 
 def benchmark(objective: str, *, speed_up: float) -> Benchmark:
