@@ -96,8 +96,11 @@ class TextFile:
             file.seek(0)
             blocks = iter(functools.partial(file.read, _PIECE), b"")
             sample = next(itertools.filterfalse(bytes.isascii, blocks), b"") + next(blocks, b"")
-        # The space keeps chardet from taking a first word such as "BMI" for the signature of a binary format.
-        found = chardet.detect(b" " + sample, include_encodings=[unicode, "cp1252"], compat_names=False)
+        # The first line that is not ASCII decides, so that a file of mixed encodings is refused where it changes.
+        line = next(itertools.filterfalse(bytes.isascii, sample.splitlines(keepends=True)), b"")
+        # chardet would take control characters, or a first word such as "BMI", for signs of a binary format.
+        text = b" " + re.sub(rb"[\0-\x1f]", b" ", line)
+        found = chardet.detect(text, include_encodings=[unicode, "cp1252"], compat_names=False)
         return found["encoding"] or unicode
 
     def _vouch_for(self, piece: str, number: int) -> None:
