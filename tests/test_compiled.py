@@ -130,7 +130,7 @@ def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, 
     options = {"dtype": None, "quantize": quantize, "revision": None, "mesh": group.mesh if devices > 1 else None}
     model = outline_model(write_config(tmp_path), group.devices[0], **options)
     bound = group.share(jax.eval_shape(bind, model, outline_adapter(model, LORA)))
-    keys, values = (jax.ShapeDtypeStruct((LAYERS, 2 * rows, *shape), model.dtype) for shape in [(128, 512), (512, 128)])
+    keys, values = (jax.ShapeDtypeStruct((LAYERS, 2 * rows, *shape), model.dtype) for shape in [(512, 128), (128, 512)])
     state = group.share((cache.KVCache(((keys, values),), np.zeros(rows, np.int32), 512), np.zeros(rows, np.int32)))
     lowered = cache._advance_in_place.lower(Weights(model if devices > 1 else group.share(model), bound), *state)
     kernels = hlo.kernels(text := lowered.compile().as_text(), {})

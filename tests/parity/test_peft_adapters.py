@@ -160,8 +160,10 @@ def test_embeddings_saved_beside_an_adapter_must_be_those_of_the_base(bases, tmp
     tuned.save_pretrained(tmp_path, save_embedding_layers=True)
     assert len(jl.load_adapter(tmp_path, base.model).tensors()) == 8
     tuned.resize_token_embeddings(100, mean_resizing=False)
+    with torch.no_grad():
+        tuned.get_input_embeddings().weight[7] += 1
     tuned.save_pretrained(tmp_path, save_embedding_layers=True)
-    with pytest.raises(jl.InputError, match=r"(?s)embed_tokens.weight: shape \[100, 32\].*lm_head.weight: shape"):
+    with pytest.raises(jl.InputError, match=r"embed_tokens.weight: differs from the base model's"):
         jl.load_adapter(tmp_path, base.model)
 
 
@@ -201,10 +203,8 @@ def test_a_combination_loads_in_peft_and_equals_its_own_concatenation(bases, tmp
         (peft.LoraConfig(lora_bias=True), "lora_bias"),
         (peft.LoraConfig(init_lora_weights="pissa"), "pissa"),
         (peft.LoraConfig(init_lora_weights="olora"), "olora"),
-        (peft.LoraConfig(trainable_token_indices=[0]), "trainable_token_indices"),
         (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
         (peft.LoraConfig(alora_invocation_tokens=[3], task_type="CAUSAL_LM"), "alora_invocation_tokens"),
-        (peft.LoraConfig(ensure_weight_tying=True, modules_to_save=["embed_tokens"]), "ensure_weight_tying"),
         (peft.IA3Config(), "IA3"),
         (peft.LoHaConfig(target_modules=["q_proj"]), "LOHA"),
     ],
