@@ -131,6 +131,7 @@ class Rewards:
     tokenizer: Tokenizer | None
     fields: tuple[str, ...] = ()  # The names of all the records' other fields.
     pooling: str | None = None  # For a value function, in place of its own.
+    in_a_run: bool = False  # Then models read rows of one length, so that no later step compiles.
 
     def of(self, groups: Sequence[Answered], step: int = 0, *, only_models: bool = False) -> np.ndarray:
         """[answers, terms] in float32, with NaN where a function gave None or was left out."""
@@ -153,10 +154,11 @@ class Rewards:
             raise InputError(f"The reward {term.name!r} reads text, so it needs prompts that are not token ids.")
         records = [group.fields.context | {"completion": each.text} for group in groups for each in group.answers]
         data = answers_as_inputs(records, self.tokenizer)
+        read = scoring.read_steadily if self.in_a_run else scoring.read_packed
         if isinstance(term.judge, Adapter):
-            return scoring.read_steadily(self.model, term.judge, data, scoring.read_scores)
+            return read(self.model, term.judge, data, scoring.read_scores)
         pooling = self.pooling or getattr(term.judge, "embed_pooling", None) or "mean"
-        return term.judge.score_many(scoring.read_steadily(self.model, None, data, scoring.POOLS[pooling]))
+        return term.judge.score_many(read(self.model, None, data, scoring.POOLS[pooling]))
 
     def _called(self, term: Term, groups: Sequence[Answered], step: int) -> Any:
         try:

@@ -147,6 +147,13 @@ def _read_each(
     prompts = data.sources[0].origin.prompts
     if adapter and adapter.has_head and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
         raise InputError(f"For this adapter, give load_inputs add_eos={add_eos}, which is how it was trained.")
+    return read_packed(model, adapter, data, reader, progress)
+
+
+def read_packed(
+    model: Model, adapter: Adapter | None, data: Dataset, reader: Reader, progress: bool = False
+) -> np.ndarray:
+    """`score` or `embed` in rows whose length suits the inputs."""
     results = _room_for(model, adapter, data, reader)
     if not len(data):
         return results

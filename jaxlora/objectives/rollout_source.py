@@ -84,7 +84,8 @@ class RolloutSource(Source):
         self.settings, self.model, self.data, self.fingerprint = settings, model, data, data.fingerprint
         names = (name for source in data.sources for fields in source.store.fields for name in fields.others)
         fields = tuple(dict.fromkeys(names))
-        self.rewards = Rewards(read_rewards(model, settings.reward, fields), model, data.tokenizer, fields)
+        terms = read_rewards(model, settings.reward, fields)
+        self.rewards = Rewards(terms, model, data.tokenizer, fields, in_a_run=True)
         self._format = trained_format(data) or format_of(adapter) or ChatFormat()
         stop_ids = [*self._format.stop_token_ids, *(format_of(adapter) or ChatFormat()).stop_token_ids]
         self.sampler = Sampler(
