@@ -72,7 +72,7 @@ def test_the_stored_samples_open(version):
 def test_an_entry_of_an_earlier_version_is_not_reused(source, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(cache, "VERSION", 1)
-        earlier.setattr(load, "read_files", lambda *_: iter([("line 1", {"text": "as older rules read it"})]))
+        earlier.setattr(load, "read_files", lambda *_, **__: iter([("line 1", {"text": "as older rules read it"})]))
         load_data(source, toy_tokenizer(), skip_bad=True)
     assert list((source.parent / "cache").rglob("manifest.json"))
     assert shown(load_data(source, toy_tokenizer(), skip_bad=True)) == [chat("Q", "A")]

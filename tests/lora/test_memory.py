@@ -89,7 +89,7 @@ def test_a_real_step_that_is_too_large_is_cut_until_the_compiled_program_fits(mo
     [(1000, ("matmuls", 512, 1)), (200, ("full", 512, 1)), (100, ("full", 256, 1)), (40, ("full", 128, 1))],
 )
 def test_less_memory_brings_recomputing_and_then_shorter_rows(fit, measured, mebibytes, expected):
-    assert fit(text_task([100] * 16), mebibytes * MIB) == Plan(*expected)
+    assert fit(text_task([100] * 16), mebibytes * MIB) == Plan(*expected, max_shapes=2)
     assert len(measured) <= 3
 
 
@@ -99,7 +99,7 @@ def test_rows_fill_an_accelerator_as_far_as_the_update_and_the_memory_allow(fit,
     monkeypatch.setattr(occupancy, "useful_slots", lambda group: 4096)
     assert fit(task, np.inf, batch_size=64).rows_per_device == 8
     assert fit(task, np.inf, batch_size=8).rows_per_device == 2
-    assert fit(task, 2500 * MIB, batch_size=64) == Plan("matmuls", 512, 4)
+    assert fit(task, 2500 * MIB, batch_size=64) == Plan("matmuls", 512, 4, max_shapes=2)
     assert fit(task, np.inf, batch_size=64, reproducible=True).rows_per_device == 1
     assert fit(task, np.inf, Plan("full", 256, 2), batch_size=64) == Plan("full", 256, 2)
 

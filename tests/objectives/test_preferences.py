@@ -54,8 +54,8 @@ def test_a_reward_is_read_at_the_last_token_even_when_that_is_the_padding_id():
 @pytest.mark.parametrize(
     ("objective", "records", "head", "message"),
     [
-        ("dpo", [{"input_ids": [1, 2]}], False, "needs records with chosen and rejected"),
-        ("reward", [{"input_ids": [1, 2]}], False, "needs records with chosen and rejected"),
+        ("dpo", [{"input_ids": [1, 2]}], False, "needs preference data, with chosen and rejected"),
+        ("reward", [{"input_ids": [1, 2]}], False, "needs preference data, with chosen and rejected"),
         ("sft", pairs(), False, "This is preference data"),
         ("dpo", pairs(), True, "This is a reward adapter"),
         ("ppo", pairs(), False, "choose one of 'sft', 'dpo', 'reward'"),
