@@ -115,13 +115,13 @@ def with_trl(job: Job, *, name: str, micro_batch: int, compile: str | None = Non
 
 def _contestants(case: str) -> list[Contestant]:
     def peer(name: str, default: bool = False, **changes: Any) -> Contestant:
-        settings = {"micro_batch": 2, "keep_memory": True, "compile": "layers", "onednn": True} | changes
+        settings = {"micro_batch": 2, "keep_memory": True, "onednn": True} | changes
         return peers.contestant(f"trl-{case}-{name}", with_trl, case=case, default=default, name=case, **settings)
 
     return [
         Contestant(f"jaxlora-{case}", with_jaxlora, {"name": case}, case=case),
         peer("fastest", default=True),
-        peer("try-uncompiled", compile=None),
+        peer("try-compiled", compile="layers"),
         peer("try-mkl", onednn=False),
         *(peer(f"try-batch{size}", micro_batch=size) for size in (1, 4, 8)),
     ]
