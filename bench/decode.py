@@ -91,7 +91,8 @@ def with_llama_cpp(job: Job, *, weights: str) -> dict:
     command += [str(word) for pair in sizes.items() for word in pair]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     runs = [json.loads(line) for line in lines if line.startswith("{")]
-    return {f"tokens/s at batch {run['pl']}": run["pl"] * run["tg"] / run["t"] for run in runs}
+    speeds = {f"tokens/s at batch {run['pl']}": run["pl"] * run["tg"] / run["t"] for run in runs}
+    return speeds | {"host GB": None}  # The harness would give this process's memory, and not the program's.
 
 
 SPEEDS = [f"tokens/s at batch {rows}" for rows in ROWS]
