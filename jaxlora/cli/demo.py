@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HELD_OUT, _SHOWN = 16, 4
 # The real model already knows the words; the tiny one starts from noise.
 _RECIPE = {"steps": 16, "learning_rate": 1e-3}
-_TINY_RECIPE = {"steps": 250, "learning_rate": 1e-2}
+_TINY_RECIPE = {"steps": 400, "learning_rate": 5e-3}
 
 logger = logging.getLogger("jaxlora")
 
