@@ -101,7 +101,9 @@ def test_a_full_disk_is_one_message(start, train):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))"
     script = f"{limit}; from jaxlora.cli import main; main()"
     variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    code, said = finish(start(sys.executable, "-B", "-c", script, *train, "--steps", 1, variables=variables))
+    # One matrix of this rank is over the limit. Smaller ones might all fit, as Orbax divides them among its files.
+    flags = ("--steps", 1, "--rank", 256)
+    code, said = finish(start(sys.executable, "-B", "-c", script, *train, *flags, variables=variables))
     assert code == 1 and "Traceback" not in said, said
     assert said.splitlines()[-1].startswith("Error: Cannot save to") and "File too large" in said
 
