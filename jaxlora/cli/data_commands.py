@@ -27,7 +27,7 @@ def evaluate(
     samples: f.AnswerCount = None,
     seed: Annotated[int | None, option("For answers that are drawn. Default: 0.")] = None,
     as_json: f.Json = False,
-    reference: Annotated[str | None, option("For DPO, the adapter that training started from, if any.")] = None,
+    reference: Annotated[str | None, option("For DPO and KTO, the adapter that training started from.")] = None,
     devices: f.Devices = None,
 ) -> None:
     """Measure the loss and the answers on a data set, with or without an adapter."""

@@ -260,7 +260,7 @@ def merge(model: Any, adapter: Adapter) -> Any:
 
     Args:
         model: A model from `load_model`, an NNX module or a pytree of parameters.
-        adapter: An adapter for `model`. A reward adapter cannot be merged.
+        adapter: An adapter for `model`. A reward adapter or a classifier cannot be merged.
 
     Returns:
         A copy of `model` that needs no adapter. The original is not changed.
@@ -277,7 +277,7 @@ def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[..., dict[s
     """For each site that `adapter` changes, a function that gives its merged arrays, or those of one layer."""
     check_fits(base, adapter)
     if adapter.has_head:
-        raise InputError("A reward adapter has a scoring head, which a merged language model cannot hold. Use score.")
+        raise InputError("This adapter has a reward or classifier head, which a merged model cannot hold. Use score.")
     kinds = {site.name: site.kind for site in base.sites}
 
     def merged(name: str, bound: Module, layer: int | None = None) -> dict[str, Weight]:

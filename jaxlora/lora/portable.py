@@ -29,7 +29,7 @@ def with_one_scale(adapter: Adapter) -> Adapter:
 def obstacles(adapter: Adapter) -> list[str]:
     """A sentence for each feature of `adapter` that vLLM or llama.cpp cannot take as an adapter."""
     if adapter.has_head:
-        return ["Neither vLLM nor llama.cpp can take a reward adapter's head (score). Use it with jaxlora or PEFT."]
+        return ["Neither vLLM nor llama.cpp can take a reward or classifier head (score). Use jaxlora or PEFT."]
     features = ["use_dora"] * adapter.config.use_dora
     if whole := [target.site.name for target in adapter.targets if any(target.replaced)]:
         features.append(f"modules_to_save ({', '.join(whole)})")

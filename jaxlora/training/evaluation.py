@@ -45,7 +45,7 @@ def evaluate(
     Args:
         model, data, objective: As for `train`.
         adapter: Without one, the base model is measured.
-        reference: For DPO, the adapter that training started from. By default, the base model alone.
+        reference: For DPO and KTO, the adapter that training started from. By default, the base model alone.
         devices: How many devices to use, or which. By default, all.
         row_length: Slots in a packed row. It changes speed, memory and rounding.
         progress: Show a progress bar.

@@ -106,7 +106,7 @@ BAD = {
     "line 2": lambda at: ("eval", {"data": at.broken}),
     "Missing option '--data'": lambda at: ("eval", {}),
     "dtype is 'int4'": lambda at: ("merge", {"adapter": at.adapter, "out": "out", "dtype": "int4"}),
-    "scoring head": lambda at: ("merge", {"adapter": at.reward, "out": "out"}),
+    "reward or classifier head": lambda at: ("merge", {"adapter": at.reward, "out": "out"}),
     "would overwrite": lambda at: ("merge", {"adapter": at.adapter, "out": at.model}),
     r"\x1b[2J": lambda at: ("inspect", {"data": "\x1b[2J.jsonl"}),
 }

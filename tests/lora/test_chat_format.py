@@ -173,7 +173,7 @@ def test_what_is_no_adapter_is_named(t, tmp_path):
     [
         ({"use_rslora": True}, []),
         ({"use_dora": True, "modules_to_save": ["norm"]}, ["use_dora", "modules_to_save (model.norm)"]),
-        ({"task_type": "SEQ_CLS"}, ["reward adapter's head"]),
+        ({"task_type": "SEQ_CLS"}, ["reward or classifier head"]),
         ({"target_modules": ["lm_head"]}, ["LoRA on lm_head"]),
     ],
 )
