@@ -104,6 +104,7 @@ BENCHMARK = Benchmark(
     contestants=[
         Contestant("jaxlora", with_jaxlora),
         Contestant("jaxlora-int8", with_jaxlora, {"quantize": "int8"}, case="int8"),
+        Contestant("jaxlora-nf4", with_jaxlora, {"quantize": "nf4"}, case="nf4", repeats=1),
         peers.contestant("transformers-merged", with_transformers, keep_memory=True),
         peers.contestant("transformers-merged-onednn", with_transformers, repeats=1, keep_memory=True, onednn=True),
         Contestant("llama.cpp-f32", with_llama_cpp, {"weights": "f32"}, repeats=1),

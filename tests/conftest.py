@@ -15,7 +15,10 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tracing makes so many small objects that, at Python's default, collecting them takes a fifteenth of the time.
 gc.set_threshold(100_000, 20, 20)
-_QUICK = "JAX_DISABLE_MOST_OPTIMIZATIONS"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile every test as users do, which is much slower")
 
 
 def pytest_configure(config):
@@ -28,7 +31,14 @@ def pytest_configure(config):
     import jax
 
     jax.config.update("jax_num_cpu_devices", 8)
-    _compile_quickly(config.getoption("markexpr") not in ("gpu", "compiled"))
+    if _may_compile_quickly(config):
+        from tests import quick_compiling
+
+        quick_compiling.turn(True)
+
+
+def _may_compile_quickly(config):
+    return not config.getoption("optimised") and config.getoption("markexpr") not in ("gpu", "compiled")
 
 
 def pytest_runtest_setup(item):
@@ -42,24 +52,20 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def optimised_only_where_it_matters(request):
-    """For a tiny model, optimising machine code takes about as long as all the rest, and changes only rounding."""
+    """Tests about rounding, and tests on real models, compile as users do."""
+    matters = any(request.node.get_closest_marker(name) for name in ("optimised", "hub"))
+    if not (matters and _may_compile_quickly(request.config)):
+        yield
+        return
     import jax
 
-    is_quick = not any(request.node.get_closest_marker(name) for name in ("optimised", "hub", "gpu", "compiled"))
-    if not is_quick and os.environ.get(_QUICK) == "1":
-        jax.clear_caches()
-    _compile_quickly(is_quick)
+    from tests import quick_compiling
+
+    jax.clear_caches()
+    quick_compiling.turn(False)
     yield
-    if not is_quick and request.config.getoption("markexpr") not in ("gpu", "compiled"):
-        jax.clear_caches()
-        _compile_quickly(True)
-
-
-def _compile_quickly(on):
-    import jax
-
-    os.environ[_QUICK] = str(int(on))  # For child processes.
-    jax.config.update(_QUICK.lower(), on)
+    jax.clear_caches()
+    quick_compiling.turn(True)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -47,6 +47,7 @@ class TrainConfig:
             before any other use of JAX.
         all_reduce: How devices exchange gradients: "xla" or "ring".
         remat: What the backward pass recomputes to save memory: "none", all but the products ("matmuls"), or "full".
+            "none" acts as "matmuls" where it would keep a copy of the weights.
             For this and the next two, None chooses a value that fits the device's memory.
         row_length: The usual number of tokens in a row of a micro-batch. A longer example gets a longer row.
         rows_per_device: The number of rows that each device takes at once.

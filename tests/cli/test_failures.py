@@ -120,8 +120,7 @@ def test_ctrl_c_exits_with_130_when_it_also_ends_the_reader_of_the_log(start, tr
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_peer_is_killed_the_other_exits_with_1_and_the_message_last(start, train, tmp_path, victim):
     job = ("--steps", 10**6, "--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2)
-    quick = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    processes = [start(*PYTHON, *train, *job, "--process-id", rank, variables=quick) for rank in range(2)]
+    processes = [start(*PYTHON, *train, *job, "--process-id", rank) for rank in range(2)]
     wait_for_a_step(tmp_path / "out", *processes)
     processes[victim].kill()
     killed = time.monotonic()
@@ -136,7 +135,7 @@ def test_a_job_under_the_real_torchrun(start, train, tmp_path):
     pytest.importorskip("torch")
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1")
     command = (*launcher, "--master-port", free_port(), "-m", "jaxlora", *train, "--steps", 1, "--distributed")
-    code, said = finish(start(sys.executable, *command, variables={"XLA_FLAGS": "--xla_backend_optimization_level=0"}))
+    code, said = finish(start(sys.executable, *command))
     assert code == 0 and "on 2 x cpu" in said, said
     assert (tmp_path / "out" / "adapter" / "adapter_model.safetensors").exists()
 
