@@ -20,10 +20,11 @@ def turn(on):
     """Choose for this process, and for the processes that it starts."""
     os.environ[_UNOPTIMISED] = str(int(on))
     jax.config.update(_UNOPTIMISED.lower(), on)
+    # XLA reads XLA_FLAGS only once, so this process must not find the options there, as a worker of xdist would.
+    others = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag not in _FLAGS]
+    os.environ["XLA_FLAGS"] = " ".join(others)
     if _has_older_generator():
-        # XLA reads XLA_FLAGS only once, so this process adds the options to each program.
         compiler.get_compile_options = _quick_options if on else _usual_options
-        others = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if flag not in _FLAGS]
         os.environ["XLA_FLAGS"] = " ".join(others + _FLAGS * on)
 
 
