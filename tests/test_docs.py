@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.hub import SMOL, served_commit
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -11,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_readme_example_learns_its_answer(tmp_path, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
+    example = example.replace("(name)", f"(name, revision={served_commit(SMOL)!r})")
     # A user's CPU is one device; the tests' has eight.
     exec(example.replace("TrainConfig(", "TrainConfig(devices=1, "), {})
     assert capsys.readouterr().out == "Pip, the ship's parrot.\n"

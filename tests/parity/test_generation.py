@@ -10,6 +10,7 @@ import transformers
 
 import jaxlora as jl
 from jaxlora.inference.sampling import filtered, sampling
+from tests.hub import SMOL, served_commit
 from tests.inference.talker import chat, talker
 from tests.parity import reference
 from tests.tiny import trained_adapter
@@ -24,12 +25,13 @@ def greedy_text(model, tokenizer, prompt, count):
     return tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def assert_same_greedy_text(source, model, adapter, folder, prompts, count):
+def assert_same_greedy_text(source, model, adapter, folder, prompts, count, revision=None):
     jl.save_adapter(adapter, folder)
     theirs, tokenizer = reference.load_reference(source, folder), transformers.AutoTokenizer.from_pretrained(source)
     expected = [greedy_text(theirs, tokenizer, prompt, count) for prompt in prompts]
     assert all(expected) and len(set(expected)) == len(prompts)
-    assert jl.generate(model, jl.load_tokenizer(source), prompts, adapter=adapter, max_new_tokens=count) == expected
+    ours = jl.load_tokenizer(source, revision=revision)
+    assert jl.generate(model, ours, prompts, adapter=adapter, max_new_tokens=count) == expected
 
 
 def test_greedy_text_matches(tmp_path):
@@ -40,10 +42,10 @@ def test_greedy_text_matches(tmp_path):
 
 @pytest.mark.hub
 def test_greedy_text_matches_on_smollm2(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = jl.load_model(name)
+    commit, prompts = served_commit(SMOL), ["The capital of France is", chat("Name a fruit.")]
+    model = jl.load_model(SMOL, revision=commit)
     adapter = trained_adapter(model, target_modules=["q_proj", "v_proj"])
-    assert_same_greedy_text(name, model, adapter, tmp_path, ["The capital of France is", chat("Name a fruit.")], 12)
+    assert_same_greedy_text(SMOL, model, adapter, tmp_path, prompts, 12, commit)
 
 
 def test_sampling_keeps_the_tokens_that_transformers_keeps():

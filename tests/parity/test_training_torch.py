@@ -12,11 +12,10 @@ import torch
 
 import jaxlora as jl
 from jaxlora.objectives import SFT
+from tests.hub import SMOL, served_commit
 from tests.objectives.packed import assert_close, measure, tokens
 from tests.parity import reference
 from tests.tiny import trained_adapter
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def as_records(sequences, firsts):
@@ -61,7 +60,8 @@ def test_twenty_adamw_updates(tmp_path):
 
 @pytest.mark.hub
 def test_smollm2_logits_and_gradients(tmp_path):
-    model, tokenizer = jl.load_model(SMOL), jl.load_tokenizer(SMOL)
+    commit = served_commit(SMOL)
+    model, tokenizer = jl.load_model(SMOL, revision=commit), jl.load_tokenizer(SMOL, revision=commit)
     adapter = trained_adapter(model, lora_alpha=1)
     jl.save_adapter(adapter, tmp_path)
     peer = reference.load_reference(SMOL, tmp_path)
@@ -81,7 +81,8 @@ def test_smollm2_logits_and_gradients(tmp_path):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
 def test_peft_agrees_with_an_adapter_trained_on_real_weights(tmp_path, name):
     paragraphs = [text for text in codecs.decode(importlib.import_module("this").s, "rot13").splitlines() if text][:8]
-    model, tokenizer = jl.load_model(name, dtype="float32"), jl.load_tokenizer(name)
+    commit = served_commit(name)
+    model, tokenizer = jl.load_model(name, dtype="float32", revision=commit), jl.load_tokenizer(name, revision=commit)
     data = jl.load_data([{"text": text} for text in paragraphs], tokenizer)
     config = jl.TrainConfig(steps=6, learning_rate=1e-3, devices=1, progress=False, out=tmp_path)
     run = jl.train(model, jl.init_adapter(model, jl.LoraConfig(target_modules="all-linear")), data, config)
