@@ -142,6 +142,10 @@ class Kernels:
         """Log-probabilities of labels [N, size] under a frozen head. Only the first `chunks` of the N are computed."""
         return head.label_logprobs(self.head_tile[1], softcap, weight, states, labels, chunks, left_out)
 
+    def arranged(self, weight: Weight) -> Weight:
+        """A compact weight or a stack of them, in the form that decodes fastest. It takes no more memory."""
+        return weight
+
     def unstack(self, stacks: Mapping[str, Any], layers: int) -> tuple[Any, ...]:
         """Arrays of its own for each layer, if decoding is faster that way. Otherwise the layers are scanned."""
         return ()

@@ -101,7 +101,12 @@ def lay_out(model: Model, bound: Bound) -> Weights:
         return Weights(model, bound)
     model = dataclasses.replace(model, kernels=model.kernels.for_decoding())
     if model.is_compact:
-        return Weights(model, bound)
+        with jax.ensure_compile_time_eval():
+            arranged = {
+                name: module | {"weight": model.kernels.arranged(module["weight"])}
+                for name, module in model.weights.items()
+            }
+        return Weights(dataclasses.replace(model, weights=arranged), bound)
     with jax.ensure_compile_time_eval():
         stacks = [
             model.kernels.unstack(modules_under(model, bound, stack.prefix), len(stack.layers))

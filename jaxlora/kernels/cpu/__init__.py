@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu import decoding
+from jaxlora.kernels.cpu import amx, decoding
 from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.kernels.cpu.workspace import trim_heap
 from jaxlora.kernels.record import Kernels
@@ -64,11 +64,16 @@ class CpuKernels(Kernels):
     def for_decoding(self) -> Self:
         return dataclasses.replace(self, compiler_options=decoding.fused_sums())
 
+    def arranged(self, weight: Weight) -> Weight:
+        return amx.viewed(weight) if isinstance(weight, Halved) and amx.is_present() else weight
+
     def _fuses_sums(self, x: jax.Array) -> bool:
         return bool(self.compiler_options) and x.dtype == np.float32
 
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         rows = x.size // x.shape[-1]
+        if isinstance(weight, amx.Viewed) and rows <= amx.MOST_ROWS:
+            return amx.linear(x, weight)
         if len(weight.shape) == 2 and rows <= decoding.FEW_ROWS:
             return decoding.linear(x, weight, out_dtype, summed=rows <= decoding.SUMMED_ROWS and self._fuses_sums(x))
         return super().linear(x, weight, out_dtype)

@@ -1,0 +1,58 @@
+"""Products in three bf16 pieces. XLA can run them on any processor, so they are tested on all."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlora as jl
+from jaxlora.kernels.cpu import CpuKernels, amx
+from jaxlora.kernels.cpu.halved import Halved
+from tests.tiny import tiny_model, trained_adapter
+
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+TOKENS = np.random.default_rng(0).integers(0, 96, (3, 9))
+
+
+def halved(values):
+    return Halved(jnp.asarray(values.astype(jnp.bfloat16).view(np.uint16)))
+
+
+@pytest.mark.optimised
+def test_every_bit_of_the_input_comes_through():
+    random = np.random.default_rng(0)
+    x = (random.normal(size=(5, 64)) * 10 ** random.uniform(-20, 20, (5, 64))).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(amx.linear)(x, amx.viewed(halved(np.eye(64)))), x)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("shape", [(1, 7), (2, 3, 100)])
+def test_each_layer_agrees_with_float64(shape, x64):
+    random = np.random.default_rng(0)
+    stack = halved(random.normal(0, shape[-1] ** -0.5, (3, 37, shape[-1])))
+    x = random.normal(size=shape).astype(np.float32)
+    with jax.enable_x64(x64):
+        product = jax.jit(lambda weight, layer: amx.linear(x, weight.at_layer(layer)))
+        found = np.stack([product(amx.viewed(stack), layer) for layer in range(3)])
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, np.einsum("...i,loi->l...o", x, np.asarray(stack, np.float64)), atol=2e-6)
+
+
+def test_the_views_take_no_memory():
+    stack = CpuKernels().stack((halved(np.ones((8, 16))) for _ in range(3)), 3)
+    start = stack.bits.unsafe_buffer_pointer()
+    assert [each.unsafe_buffer_pointer() - start for each in amx.viewed(stack).matrices] == [0, 256, 512]
+
+
+@pytest.mark.parametrize("present", [False, True])
+@pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, EXPERTS], ids=["tied", "experts"])
+def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, present):
+    jl.save_model(tiny_model(**config), tmp_path, dtype="bfloat16")
+    model, used, linear = jl.load_model(tmp_path), [], amx.linear
+    monkeypatch.setattr(amx, "is_present", lambda: present)
+    monkeypatch.setattr(amx, "linear", lambda x, weight: used.append(weight.shape) or linear(x, weight))
+    adapter = trained_adapter(model)
+    _, cache = jl.prefill(model, TOKENS[:, :-1], adapter=adapter)
+    logits, _ = jl.decode_step(cache, TOKENS[:, -1])
+    np.testing.assert_allclose(logits, jl.forward(model, TOKENS, adapter=adapter)[:, -1], rtol=1e-4, atol=2e-5)
+    assert ({(32, 32), (96, 32)} <= set(used)) == present
