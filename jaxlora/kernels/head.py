@@ -1,6 +1,7 @@
 """Labels' log-probabilities under a frozen head, without ever holding all the logits."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,18 @@ from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Weight, slice_rows, take_rows
 
+Times = Callable[[jax.Array, bool], jax.Array]  # x times a matrix or, if true, times its transpose, in float32.
+Multiplier = Callable[[Weight, jax.Array, int], Times]  # For the rows of a weight from a start, so many of them.
+
+
+def times_rows(weight: Weight, start: jax.Array, count: int) -> Times:
+    rows = slice_rows(weight, start, count)
+
+    def times(x: jax.Array, transposed: bool) -> jax.Array:
+        return matmul(x, rows.T, jnp.float32) if transposed else matmul(x.astype(rows.dtype), rows, jnp.float32)
+
+    return times
+
 
 def _even_block(vocabulary: int, most: int) -> int:
     """A block of at most `most` entries, such that the last one overlaps the one before by little."""
@@ -19,6 +32,7 @@ def _even_block(vocabulary: int, most: int) -> int:
 
 
 def _over_vocabulary(
+    multiplier: Multiplier,
     block: int,
     softcap: float | None,
     weight: Weight,
@@ -38,11 +52,11 @@ def _over_vocabulary(
 
     def over_chunks(b: jax.Array, sums: Any) -> Any:
         start = jnp.minimum(b * block, vocabulary - block)
-        rows = slice_rows(weight, start, block)
+        times = multiplier(weight, start, block)
 
         def add(n: jax.Array, sums: Any) -> Any:
             running_max, total, expected = sums
-            logits = capped(matmul(states[n], rows.T, jnp.float32), softcap)
+            logits = capped(times(states[n], True), softcap)
             if vocabulary % block:  # The last block reaches back into the one before.
                 logits = jnp.where(start + jnp.arange(block) >= b * block, logits, MASK_VALUE)
             if left_out is not None:
@@ -51,7 +65,7 @@ def _over_vocabulary(
             fade, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
             if with_grads:
                 pulls = shares if softcap is None else shares * cap_slope(logits, softcap)
-                expected = expected.at[n].set(expected[n] * fade + matmul(pulls.astype(rows.dtype), rows, jnp.float32))
+                expected = expected.at[n].set(expected[n] * fade + times(pulls, False))
             total = total.at[n].set(total[n] * fade + shares.sum(-1, keepdims=True))
             return running_max.at[n].set(new_max), total, expected
 
@@ -69,8 +83,9 @@ def _over_vocabulary(
     return logprobs, (wanted - expected / total).astype(states.dtype) if with_grads else None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def label_logprobs(
+    multiplier: Multiplier,
     block: int,
     softcap: float | None,
     weight: Weight,
@@ -83,10 +98,11 @@ def label_logprobs(
 
     The tokens that are `left_out` [vocabulary] add nothing to the softmax's denominator.
     """
-    return _over_vocabulary(block, softcap, weight, states, labels, chunks, left_out, with_grads=False)[0]
+    return _over_vocabulary(multiplier, block, softcap, weight, states, labels, chunks, left_out, with_grads=False)[0]
 
 
-def _backward(_: int, __: float | None, input_grads: jax.Array, d_logprobs: jax.Array) -> tuple[Any, ...]:
+def _backward(*arguments: Any) -> tuple[Any, ...]:
+    *_, input_grads, d_logprobs = arguments
     return None, (input_grads * d_logprobs[..., None]).astype(input_grads.dtype), None, None, None
 
 

@@ -57,6 +57,10 @@ class Kernels:
         """The fastest record that is right on `device`, for a model with attention of these shapes."""
         return cls()
 
+    def for_checkpoint(self, stored: DTypeLike, dtype: np.dtype) -> Self:
+        """This record, for weights that are published as `stored` and are to compute in `dtype`."""
+        return self
+
     def for_sharding(self, device: Any) -> Self:
         """This record, for a base that is divided among devices like `device`."""
         return self
@@ -140,7 +144,11 @@ class Kernels:
         left_out: jax.Array | None = None,
     ) -> jax.Array:
         """Log-probabilities of labels [N, size] under a frozen head. Only the first `chunks` of the N are computed."""
-        return head.label_logprobs(self.head_tile[1], softcap, weight, states, labels, chunks, left_out)
+        block = self.head_tile[1]
+        return head.label_logprobs(self._times_rows, block, softcap, weight, states, labels, chunks, left_out)
+
+    def _times_rows(self, weight: Weight, start: jax.Array, count: int) -> head.Times:
+        return head.times_rows(weight, start, count)
 
     def arranged(self, weight: Weight) -> Weight:
         """A compact weight or a stack of them, in the form that decodes fastest. It takes no more memory."""

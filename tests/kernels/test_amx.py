@@ -9,6 +9,7 @@ import jaxlora as jl
 from jaxlora.kernels.cpu import CpuKernels, amx
 from jaxlora.kernels.cpu.halved import Halved
 from tests.tiny import tiny_model, trained_adapter
+from tests.training import toy
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TOKENS = np.random.default_rng(0).integers(0, 96, (3, 9))
@@ -22,7 +23,21 @@ def halved(values):
 def test_every_bit_of_the_input_comes_through():
     random = np.random.default_rng(0)
     x = (random.normal(size=(5, 64)) * 10 ** random.uniform(-20, 20, (5, 64))).astype(np.float32)
-    np.testing.assert_array_equal(jax.jit(amx.linear)(x, amx.viewed(halved(np.eye(64)))), x)
+    identity = halved(np.eye(64))
+    for weight in (identity, amx.viewed(identity)):
+        np.testing.assert_array_equal(jax.jit(amx.linear)(x, weight), x)
+
+
+def test_first_and_second_derivatives_are_those_of_a_plain_product():
+    random = np.random.default_rng(0)
+    weight, x = halved(random.normal(0, 0.3, (7, 12))), random.normal(size=(2, 5, 12)).astype(np.float32)
+
+    def derivatives(linear):
+        first = jax.grad(lambda x: jnp.sin(linear(x)).sum())
+        return jax.vmap(first)(x), jax.grad(lambda x: (first(x) ** 2).sum())(x)
+
+    found, expected = derivatives(lambda x: amx.linear(x, weight)), derivatives(lambda x: x @ np.asarray(weight).T)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -44,12 +59,34 @@ def test_the_views_take_no_memory():
     assert [each.unsafe_buffer_pointer() - start for each in amx.viewed(stack).matrices] == [0, 256, 512]
 
 
+def test_training_agrees_with_float32_and_a_resume_on_another_processor_says_so(tmp_path, monkeypatch, caplog):
+    jl.save_model(tiny_model(), tmp_path / "base", dtype="bfloat16")
+    data = jl.load_data([{"input_ids": row} for row in np.random.default_rng(0).integers(0, 96, (2, 130)).tolist()])
+    used, product = set(), amx.product
+    monkeypatch.setattr(amx, "product", lambda x, bits, flag: used.add(bits.shape) or product(x, bits, flag))
+
+    def train(present, **options):
+        monkeypatch.setattr(amx, "is_present", lambda: present)
+        model = jl.load_model(tmp_path / "base")
+        config = jl.TrainConfig(steps=2, batch_size=2, devices=1, progress=False, out=options.pop("out", None))
+        return jl.train(model, trained_adapter(model), data, config, **options)
+
+    expected = train(False)
+    assert not used
+    found = train(True, out=tmp_path / "out", callbacks=toy.stop_at(1))
+    assert {(48, 32), (96, 32)} <= used
+    for name in ("loss", "grad_norm"):
+        assert found.history[0][name] == pytest.approx(expected.history[0][name], rel=1e-5)
+    assert train(False, out=tmp_path / "out").step == 2
+    assert "used the kernels cpu/portable+amx and goes on with cpu/portable," in caplog.text
+
+
 @pytest.mark.parametrize("present", [False, True])
 @pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, EXPERTS], ids=["tied", "experts"])
 def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, present):
     jl.save_model(tiny_model(**config), tmp_path, dtype="bfloat16")
-    model, used, linear = jl.load_model(tmp_path), [], amx.linear
     monkeypatch.setattr(amx, "is_present", lambda: present)
+    model, used, linear = jl.load_model(tmp_path), [], amx.linear
     monkeypatch.setattr(amx, "linear", lambda x, weight: used.append(weight.shape) or linear(x, weight))
     adapter = trained_adapter(model)
     _, cache = jl.prefill(model, TOKENS[:, :-1], adapter=adapter)

@@ -15,6 +15,7 @@ from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.cpu import amx, decoding
 from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.kernels.cpu.workspace import trim_heap
+from jaxlora.kernels.head import Times
 from jaxlora.kernels.record import Kernels
 from jaxlora.kernels.weights import Weight
 
@@ -43,9 +44,17 @@ class CpuKernels(Kernels):
     expert_weights_at_once: ClassVar[int] = 1
 
     head_tile: tuple[int, int] = (128, 1024)
+    uses_amx: bool = False  # For the weights that are held in 16 bits.
+
+    def for_checkpoint(self, stored: DTypeLike, dtype: np.dtype) -> Self:
+        return dataclasses.replace(self, uses_amx=_halves(stored, dtype) and amx.is_present())
+
+    @property
+    def stored_name(self) -> str:
+        return super().stored_name + "+amx" * self.uses_amx
 
     def hold(self, matrix: np.ndarray, dtype: np.dtype) -> Weight:
-        if dtype == np.float32 and matrix.dtype == jnp.bfloat16:
+        if _halves(matrix.dtype, dtype):
             return Halved(matrix.view(np.uint16))
         return super().hold(matrix, dtype)
 
@@ -65,18 +74,24 @@ class CpuKernels(Kernels):
         return dataclasses.replace(self, compiler_options=decoding.fused_sums())
 
     def arranged(self, weight: Weight) -> Weight:
-        return amx.viewed(weight) if isinstance(weight, Halved) and amx.is_present() else weight
+        return amx.viewed(weight) if isinstance(weight, Halved) and self.uses_amx else weight
 
     def _fuses_sums(self, x: jax.Array) -> bool:
         return bool(self.compiler_options) and x.dtype == np.float32
 
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         rows = x.size // x.shape[-1]
-        if isinstance(weight, amx.Viewed) and rows <= amx.MOST_ROWS:
+        if self.uses_amx and isinstance(weight, Halved) and amx.suits(weight, rows):
             return amx.linear(x, weight)
         if len(weight.shape) == 2 and rows <= decoding.FEW_ROWS:
             return decoding.linear(x, weight, out_dtype, summed=rows <= decoding.SUMMED_ROWS and self._fuses_sums(x))
         return super().linear(x, weight, out_dtype)
+
+    def _times_rows(self, weight: Weight, start: jax.Array, count: int) -> Times:
+        if not (isinstance(weight, Halved) and self.uses_amx):
+            return super()._times_rows(weight, start, count)
+        bits = weight.block_bits((start, 0), (count, weight.shape[1]))
+        return lambda x, transposed: amx.product(x, bits, transposed)
 
     def attend_to_cache(
         self, q: jax.Array, own: Cached, prompts: Cached | None, sinks: Any, softcap: float | None
@@ -96,6 +111,10 @@ class CpuKernels(Kernels):
 
     def release_host_memory(self) -> None:
         trim_heap()
+
+
+def _halves(stored: DTypeLike, dtype: np.dtype) -> bool:
+    return stored == jnp.bfloat16 and dtype == np.float32
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Decoding on the bf16 matrix units that Intel's recent server processors have, with float32 results.
+"""Products on the bf16 matrix units that Intel's recent server processors have, with float32 results.
 
-A float32 is exactly the sum of three bf16 numbers, and the units add in float32. So weights held in 16 bits are read
-where they lie, and nothing more is rounded. On other processors, three products are slower than widening the weights.
+A float32 is exactly the sum of three bf16 numbers, and the units add in float32. So weights held in 16 bits need no
+widening, and nothing more is rounded. On other processors, three products are slower than one in float32.
 """
 
 import dataclasses
@@ -15,8 +15,11 @@ from flax import struct
 
 from jaxlora.kernels.cpu.halved import Halved
 
-MOST_ROWS = 32  # Beyond this, widening the weights costs less than the pieces do.
 _PIECES = 3
+_FEW_ROWS = 32  # Up to this many, reading the weights is most of the cost, so the pieces share one product.
+_MANY_ROWS = 128  # From this many, three products repay packing the weights three times.
+
+_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 @functools.cache
@@ -41,17 +44,47 @@ def viewed(weight: Halved) -> Viewed:
     return Viewed(weight.bits, matrices=jax.device_put(tuple(values), may_alias=True))
 
 
-def linear(x: jax.Array, weight: Viewed) -> jax.Array:
-    """A few float32 rows x [..., in] through a weight [out, in]."""
-    rest, pieces = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1])), []
-    for _ in range(_PIECES):
-        upper = (rest.view(jnp.uint32) >> 16).astype(jnp.uint16)
-        pieces.append(upper)
-        rest -= Halved(upper).expand()
+def suits(weight: Halved, rows: int) -> bool:
+    """With many rows, only a layer's matrix does: three sets of a head's logits would take too much memory."""
+    return (isinstance(weight, Viewed) and rows <= _FEW_ROWS) or (weight.layer is not None and rows >= _MANY_ROWS)
 
+
+def linear(x: jax.Array, weight: Halved) -> jax.Array:
+    """Float32 x [..., in] through a weight [out, in]."""
+    rows = x.reshape(-1, x.shape[-1])
+    if isinstance(weight, Viewed) and len(rows) <= _FEW_ROWS:
+        y = _in_place(rows, weight)
+    else:
+        y = product(rows, weight.block_bits((0, 0), weight.shape), True)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def product(rows: jax.Array, bits: jax.Array, transposed: bool) -> jax.Array:
+    """Float32 rows times the frozen matrix with these bits, or times its transpose."""
+    subscripts, matrix = "ri,oi->ro" if transposed else "ri,io->ro", bits.view(jnp.bfloat16)
+    large, middle, small = (_einsum(subscripts, piece.view(jnp.bfloat16), matrix) for piece in _pieces(rows))
+    return large + (middle + small)
+
+
+product.defvjp(
+    lambda rows, bits, transposed: (product(rows, bits, transposed), bits),
+    lambda transposed, bits, dy: (product(dy, bits, not transposed), None),
+)
+
+
+def _in_place(rows: jax.Array, weight: Viewed) -> jax.Array:
     # XLA repacks a product's second operand, so the weight goes first.
-    product = functools.partial(jnp.einsum, "oi,ri->or", preferred_element_type=jnp.float32)
-    branches = [functools.partial(product, matrix) for matrix in weight.matrices]
+    branches = [functools.partial(_einsum, "oi,ri->or", matrix) for matrix in weight.matrices]
     layer = 0 if weight.layer is None else weight.layer
-    y = jax.lax.switch(layer, branches, jnp.concatenate(pieces).view(jnp.bfloat16))
-    return jax.lax.optimization_barrier(y).reshape(len(y), _PIECES, -1).sum(1).T.reshape(*x.shape[:-1], -1)
+    y = jax.lax.switch(layer, branches, jnp.concatenate(_pieces(rows)).view(jnp.bfloat16))
+    return jax.lax.optimization_barrier(y).reshape(len(y), _PIECES, -1).sum(1).T
+
+
+def _pieces(x: jax.Array) -> list[jax.Array]:
+    """The bits of bf16 arrays that add up to x. Without the barrier, XLA would compute x again for each."""
+    rest, pieces = jax.lax.optimization_barrier(x), []
+    for _ in range(_PIECES):
+        pieces.append((rest.view(jnp.uint32) >> 16).astype(jnp.uint16))
+        rest -= Halved(pieces[-1]).expand()
+    return pieces

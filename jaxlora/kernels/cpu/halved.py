@@ -37,6 +37,9 @@ class Halved(Compact):
 
     def block(self, start: tuple[jax.Array | int, ...], shape: tuple[int, ...]) -> jax.Array:
         """The float32 values in a block of `shape` whose first index is `start`."""
+        return jax.lax.bitcast_convert_type(self.block_bits(start, shape).astype(jnp.uint32) << 16, jnp.float32)
+
+    def block_bits(self, start: tuple[jax.Array | int, ...], shape: tuple[int, ...]) -> jax.Array:
         if self.bits.dtype != np.uint16:
             raise InputError(
                 "This model's weights are packed in 16 bits, and cannot be cast or computed on leaf by leaf. "
@@ -44,8 +47,7 @@ class Halved(Compact):
             )
         layer = () if self.layer is None else (self.layer,)
         corner = [jnp.asarray(index, jnp.int32) for index in (*layer, *start)]
-        bits = jax.lax.dynamic_slice(self.bits, corner, (1,) * len(layer) + shape).reshape(shape)
-        return jax.lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+        return jax.lax.dynamic_slice(self.bits, corner, (1,) * len(layer) + shape).reshape(shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.bits).view(jnp.bfloat16).astype(dtype or self.dtype)
