@@ -28,7 +28,8 @@ def test_every_bit_of_the_input_comes_through():
         np.testing.assert_array_equal(jax.jit(amx.linear)(x, weight), x)
 
 
-def test_first_and_second_derivatives_are_those_of_a_plain_product():
+@pytest.mark.parametrize("form", [lambda weight: weight, amx.viewed], ids=["copied", "viewed"])
+def test_first_and_second_derivatives_are_those_of_a_plain_product(form):
     random = np.random.default_rng(0)
     weight, x = halved(random.normal(0, 0.3, (7, 12))), random.normal(size=(2, 5, 12)).astype(np.float32)
 
@@ -36,7 +37,8 @@ def test_first_and_second_derivatives_are_those_of_a_plain_product():
         first = jax.grad(lambda x: jnp.sin(linear(x)).sum())
         return jax.vmap(first)(x), jax.grad(lambda x: (first(x) ** 2).sum())(x)
 
-    found, expected = derivatives(lambda x: amx.linear(x, weight)), derivatives(lambda x: x @ np.asarray(weight).T)
+    held = form(weight)
+    found, expected = derivatives(lambda x: amx.linear(x, held)), derivatives(lambda x: x @ np.asarray(weight).T)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

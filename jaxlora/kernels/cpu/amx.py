@@ -73,12 +73,17 @@ product.defvjp(
 )
 
 
+@jax.custom_jvp
 def _in_place(rows: jax.Array, weight: Viewed) -> jax.Array:
     # XLA repacks a product's second operand, so the weight goes first.
     branches = [functools.partial(_einsum, "oi,ri->or", matrix) for matrix in weight.matrices]
     layer = 0 if weight.layer is None else weight.layer
     y = jax.lax.switch(layer, branches, jnp.concatenate(_pieces(rows)).view(jnp.bfloat16))
     return jax.lax.optimization_barrier(y).reshape(len(y), _PIECES, -1).sum(1).T
+
+
+# No derivative passes through the pieces' bits, so without a rule it would be zero.
+_in_place.defjvps(lambda d_rows, _, rows, weight: d_rows @ weight.expand().T, None)
 
 
 def _pieces(x: jax.Array) -> list[jax.Array]:
