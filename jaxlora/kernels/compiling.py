@@ -26,10 +26,13 @@ class KernelJit:
         return self._jitted(_options(args[0])).lower(*args)
 
 
-def _options(owner: Any) -> Options:
-    options = owner.kernels.compiler_options if hasattr(owner, "kernels") else ()
-    if not options:
-        return ()
+def is_outermost() -> bool:
+    """Whether no jit, grad or vmap is tracing the caller."""
     current = get_opaque_trace_state()
     with jax.core.eval_context():
-        return options if current == get_opaque_trace_state() else ()
+        return current == get_opaque_trace_state()
+
+
+def _options(owner: Any) -> Options:
+    options = owner.kernels.compiler_options if hasattr(owner, "kernels") else ()
+    return options if options and is_outermost() else ()

@@ -13,7 +13,7 @@ from flax import struct
 
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
-from jaxlora.kernels.compiling import KernelJit
+from jaxlora.kernels.compiling import KernelJit, is_outermost
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.decoder import check_length, check_model, check_tokens, logits_of, run_decoder
@@ -130,9 +130,8 @@ def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[
         check_length(cache._weights.model, longest + 1, "This step would make")
         if longest >= cache.capacity:
             raise InputError(f"The cache is full at {cache.capacity} tokens. Call prefill with a larger capacity.")
-    logits, kv_cache = (_advance_in_place if donate else _advance)(
-        cache._weights, cache._kv_cache, tokens.reshape(rows)
-    )
+    weights = cache._weights if is_outermost() else cache._weights.without_options()
+    logits, kv_cache = (_advance_in_place if donate else _advance)(weights, cache._kv_cache, tokens.reshape(rows))
     return logits if tokens.ndim else logits[0], Cache(cache._weights, kv_cache)
 
 

@@ -31,6 +31,11 @@ class Weights:
     def kernels(self) -> Kernels:
         return self.model.kernels
 
+    def without_options(self) -> "Weights":
+        """For a user's own program, which lacks the kernels' compiler options, and so must avoid what needs them."""
+        kernels = dataclasses.replace(self.kernels, compiler_options=())
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, kernels=kernels))
+
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -74,6 +74,14 @@ def test_decoding_agrees_with_the_whole_sequence(models, rows):
     assert_close(list(logits), [jl.forward(plain, TOKENS[n], adapter=each)[-1] for n, each in enumerate(adapters)])
 
 
+def test_a_users_jit_of_vmap_gets_no_fused_sums_which_xla_compiles_wrongly(tmp_path):
+    jl.save_model(tiny_model(hidden_size=128, intermediate_size=256, vocab_size=1100), tmp_path, dtype="bfloat16")
+    model = jl.load_model(tmp_path).replace(kernels=CpuKernels())
+    _, cache = jl.prefill(model, TOKENS[:, :-1], adapter=trained_adapter(model))
+    step = jax.jit(jax.vmap(lambda cache, tokens: jl.decode_step(cache, tokens)[0], (None, 0)))
+    assert_close(step(cache, TOKENS[None, :, -1])[0], jl.decode_step(cache, TOKENS[:, -1])[0])
+
+
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 272), (1, 1, 7), (3, 37, 100), (16, 5, 2000)])
 @pytest.mark.parametrize("summed", [False, True])

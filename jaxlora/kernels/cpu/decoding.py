@@ -21,7 +21,8 @@ FEW_ROWS = 16
 SUMMED_ROWS = 2  # For more rows than this, a matrix product is faster than a loop.
 _CACHED = 2**21  # Weights to widen at a time, so that the product finds them in the cache.
 _SLOTS = 64  # Those of a cache that are read at a time.
-# Without these, XLA writes out every term of a sum before it adds them up.
+# Without these, XLA writes out every term of a sum before it adds them up, or hands the sum to YNNPACK, which in
+# jaxlib 0.10.2 gets some shapes wrong.
 _FUSED_SUMS: Options = (
     ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
     ("xla_disable_hlo_passes", "tree_reduction_rewriter,cse_barrier_expander"),
