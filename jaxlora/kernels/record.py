@@ -57,8 +57,12 @@ class Kernels:
         """The fastest record that is right on `device`, for a model with attention of these shapes."""
         return cls()
 
-    def for_checkpoint(self, stored: DTypeLike, dtype: np.dtype) -> Self:
+    def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
         """This record, for weights that are published as `stored` and are to compute in `dtype`."""
+        return self
+
+    def as_recorded(self, stored_name: str | None) -> Self:
+        """This record with the choices that a checkpoint recorded, if only a timing stands between the two."""
         return self
 
     def for_sharding(self, device: Any) -> Self:

@@ -125,7 +125,7 @@ def outline_model(
     if config.storage.quantized == "bitsandbytes" and quantize not in (None, "nf4"):
         raise InputError(f"{source} is already quantised to NF4. Leave quantize out, or load the unquantised model.")
     stored = jnp.bfloat16 if (values.get("dtype") or values.get("torch_dtype")) == "bfloat16" else np.float32
-    kernels = kernels_for(device).choose(device, config.heads, dtype).for_checkpoint(stored, dtype)
+    kernels = kernels_for(device).choose(device, config.heads, dtype).for_weights(stored, dtype)
     kernels = kernels if mesh is None else kernels.for_sharding(device)
 
     def outline(site: Site, part: str) -> Any:

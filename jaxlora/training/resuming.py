@@ -1,5 +1,6 @@
 """Taking up a run's folder: from the start, from its newest checkpoint, or from a checkpoint of another run."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping
@@ -8,8 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxlora import checkpoint_files, files
-from jaxlora.errors import InputError
+from jaxlora import checkpoint_files, files, store
+from jaxlora.errors import DamageError, InputError, JaxloraError
+from jaxlora.models.model import Model
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder, read_records
@@ -22,6 +24,19 @@ from jaxlora.training.task import Plan, choose_plan
 History = list[dict[str, Any]]
 
 logger = logging.getLogger("jaxlora")
+
+
+def with_recorded_kernels(model: Any, out: files.PathLike | None) -> Any:
+    """`model`, with the kernels that the run in `out` used, so that a new timing cannot change its rounding."""
+    if out and isinstance(model, Model):
+        run = Path(out).expanduser()
+        with contextlib.suppress(JaxloraError):  # Taking up the folder says what is wrong with it.
+            for step in reversed(checkpoints.kept_steps(run / "checkpoints")):
+                with contextlib.suppress(DamageError):
+                    metadata = store.read_metadata(checkpoints.step_path(run, step), **checkpoint_files.FORMAT)
+                    kernels = model.kernels.as_recorded(metadata.get("plan", {}).get("kernels"))
+                    return model if kernels == model.kernels else dataclasses.replace(model, kernels=kernels)
+    return model
 
 
 def fitted(setup: Setup, *, resumed: bool) -> Setup:

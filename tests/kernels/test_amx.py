@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.kernels.cpu import CpuKernels, amx
+from jaxlora.kernels.cpu import CpuKernels, amx, choice
 from jaxlora.kernels.cpu.halved import Halved
+from tests.models.test_blocks import EXPERTS
 from tests.tiny import tiny_model, trained_adapter
 from tests.training import toy
 
-EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TOKENS = np.random.default_rng(0).integers(0, 96, (3, 9))
+
+
+def pretend(monkeypatch, *, present, faster=True):
+    monkeypatch.setattr(choice, "has_amx", lambda: present)
+    monkeypatch.setattr(choice, "amx_is_faster", lambda: faster)
 
 
 def halved(values):
@@ -68,7 +73,7 @@ def test_training_agrees_with_float32_and_a_resume_on_another_processor_says_so(
     monkeypatch.setattr(amx, "product", lambda x, bits, flag: used.add(bits.shape) or product(x, bits, flag))
 
     def train(present, **options):
-        monkeypatch.setattr(amx, "is_present", lambda: present)
+        pretend(monkeypatch, present=present)
         model = jl.load_model(tmp_path / "base")
         config = jl.TrainConfig(steps=2, batch_size=2, devices=1, progress=False, out=options.pop("out", None))
         return jl.train(model, trained_adapter(model), data, config, **options)
@@ -87,7 +92,7 @@ def test_training_agrees_with_float32_and_a_resume_on_another_processor_says_so(
 @pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, EXPERTS], ids=["tied", "experts"])
 def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, present):
     jl.save_model(tiny_model(**config), tmp_path, dtype="bfloat16")
-    monkeypatch.setattr(amx, "is_present", lambda: present)
+    pretend(monkeypatch, present=present)
     model, used, linear = jl.load_model(tmp_path), [], amx.linear
     monkeypatch.setattr(amx, "linear", lambda x, weight: used.append(weight.shape) or linear(x, weight))
     adapter = trained_adapter(model)
@@ -95,3 +100,56 @@ def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, 
     logits, _ = jl.decode_step(cache, TOKENS[:, -1])
     np.testing.assert_allclose(logits, jl.forward(model, TOKENS, adapter=adapter)[:, -1], rtol=1e-4, atol=2e-5)
     assert ({(32, 32), (96, 32)} <= set(used)) == present
+
+
+@pytest.mark.parametrize("faster", [False, True])
+def test_a_resume_keeps_its_form_when_a_new_timing_disagrees(tmp_path, monkeypatch, caplog, faster):
+    jl.save_model(tiny_model(), tmp_path / "base", dtype="bfloat16")
+    data = jl.load_data([{"input_ids": row} for row in np.random.default_rng(0).integers(0, 96, (2, 130)).tolist()])
+
+    def train(faster, out, **options):
+        pretend(monkeypatch, present=True, faster=faster)
+        model = jl.load_model(tmp_path / "base")
+        config = jl.TrainConfig(steps=3, batch_size=2, devices=1, progress=False, out=tmp_path / out)
+        run = jl.train(model, trained_adapter(model), data, config, **options)
+        return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.adapter)]
+
+    unbroken = train(faster, "unbroken")
+    assert train(not faster, "other") != unbroken
+    train(faster, "broken", callbacks=toy.stop_at(1))
+    assert train(not faster, "broken") == unbroken
+    assert "round differently" not in caplog.text
+
+
+@pytest.fixture
+def timings(tmp_path, monkeypatch):
+    """The results that the next timings are to give, on a machine that has made none."""
+    results = []
+    monkeypatch.setenv("JAXLORA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(choice, "_seconds", lambda: results.pop(0))
+    choice._faster_form.cache_clear()
+    yield results
+    choice._faster_form.cache_clear()
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [((2, 3), True), ((9, 3), False)])
+def test_the_first_timing_holds_for_later_processes_until_jaxlib_changes(timings, monkeypatch, seconds, expected):
+    timings += [seconds, seconds[::-1]]
+    assert choice.amx_is_faster() == expected
+    choice._faster_form.cache_clear()
+    assert choice.amx_is_faster() == expected and len(timings) == 1
+    monkeypatch.setattr(choice.jaxlib.version, "__version__", "99")
+    assert choice.amx_is_faster() != expected
+
+
+def test_without_a_usable_cache_a_process_times_once(timings, tmp_path):
+    (tmp_path / "cache").touch()
+    timings += [(2, 3), (9, 3)]
+    assert choice.amx_is_faster() and choice.amx_is_faster()
+
+
+def test_the_timing_runs_inside_a_users_jit(monkeypatch):
+    monkeypatch.setattr(choice, "_ROWS", 4)
+    found = []
+    jax.jit(lambda: found.extend(choice._seconds()))()
+    assert len(found) == 2 and min(found) > 0

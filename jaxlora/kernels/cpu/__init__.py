@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu import amx, decoding
+from jaxlora.kernels.cpu import amx, choice, decoding
 from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.kernels.cpu.workspace import trim_heap
 from jaxlora.kernels.head import Times
@@ -44,10 +44,16 @@ class CpuKernels(Kernels):
     expert_weights_at_once: ClassVar[int] = 1
 
     head_tile: tuple[int, int] = (128, 1024)
-    uses_amx: bool = False  # For the weights that are held in 16 bits.
+    may_use_amx: bool = False  # The processor has the units, and the weights are held in 16 bits.
+    uses_amx: bool = False
 
-    def for_checkpoint(self, stored: DTypeLike, dtype: np.dtype) -> Self:
-        return dataclasses.replace(self, uses_amx=_halves(stored, dtype) and amx.is_present())
+    def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
+        may = _halves(stored, dtype) and choice.has_amx()
+        return dataclasses.replace(self, may_use_amx=may, uses_amx=may and choice.amx_is_faster())
+
+    def as_recorded(self, stored_name: str | None) -> Self:
+        forms = (dataclasses.replace(self, uses_amx=uses) for uses in (False, self.may_use_amx))
+        return next((form for form in forms if form.stored_name == stored_name), self)
 
     @property
     def stored_name(self) -> str:

@@ -4,9 +4,8 @@ A float32 is exactly the sum of three bf16 numbers, and the units add in float32
 widening, and nothing more is rounded. On other processors, three products are slower than one in float32.
 """
 
-import dataclasses
 import functools
-from pathlib import Path
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +21,11 @@ _MANY_ROWS = 128  # From this many, three products repay packing the weights thr
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-@functools.cache
-def is_present() -> bool:
-    """By the processor's flags and not by a timing, so that every process on a machine gives the same bits."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and b"amx_bf16" in info.read_bytes()
-
-
 @struct.dataclass
 class Viewed(Halved):
     """With each matrix also as a bf16 array, in the same memory. XLA would copy it to slice or reinterpret it."""
 
     matrices: tuple[jax.Array, ...] = ()
-
-    def at_layer(self, index: jax.Array | int) -> "Viewed":
-        return dataclasses.replace(self, layer=index)
 
 
 def viewed(weight: Halved) -> Viewed:
@@ -46,13 +35,17 @@ def viewed(weight: Halved) -> Viewed:
 
 def suits(weight: Halved, rows: int) -> bool:
     """With many rows, only a layer's matrix does: three sets of a head's logits would take too much memory."""
-    return (isinstance(weight, Viewed) and rows <= _FEW_ROWS) or (weight.layer is not None and rows >= _MANY_ROWS)
+    return _is_read_in_place(weight, rows) or (weight.layer is not None and rows >= _MANY_ROWS)
+
+
+def _is_read_in_place(weight: Halved, rows: int) -> TypeGuard[Viewed]:
+    return isinstance(weight, Viewed) and rows <= _FEW_ROWS
 
 
 def linear(x: jax.Array, weight: Halved) -> jax.Array:
     """Float32 x [..., in] through a weight [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
-    if isinstance(weight, Viewed) and len(rows) <= _FEW_ROWS:
+    if _is_read_in_place(weight, len(rows)):
         y = _in_place(rows, weight)
     else:
         y = product(rows, weight.block_bits((0, 0), weight.shape), True)

@@ -1,7 +1,8 @@
 """Float32 weights held in 16 bits, with nothing lost."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +56,8 @@ class Halved(Compact):
     def expand(self) -> jax.Array:
         return self.block((0,) * len(self.shape), self.shape)
 
-    def at_layer(self, index: jax.Array | int) -> "Halved":
-        return Halved(self.bits, index)
+    def at_layer(self, index: jax.Array | int) -> Self:
+        return dataclasses.replace(self, layer=index)
 
     def stored_pieces(self, read: Reader) -> Iterator[np.ndarray]:
         for bits in map(np.ravel, read(self.bits)):
