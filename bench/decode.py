@@ -37,7 +37,7 @@ def measure(job: Job, work: shared.Work, generate: Callable[[np.ndarray], list[l
     speeds, compiling, starts = {}, 0.0, []
     for rows in ROWS:
         prompts = shared.random_tokens(work, rows, PROMPT)
-        timing = job.time(lambda prompts=prompts: generate(prompts), calls=2 if rows == 1 else 1)
+        timing = job.time(lambda prompts=prompts: generate(prompts), calls=1 if job.quick else 3)
         speeds[f"tokens/s at batch {rows}"] = sum(map(len, timing.first)) / timing.seconds
         compiling += timing.warm_up
         starts += [token for answer in timing.first for token in (len(answer), *answer[:COMPARED])]
