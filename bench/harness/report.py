@@ -62,8 +62,9 @@ def _figures(result: Result) -> str:
     rows = []
     for name, summary in summaries.items():
         cells = {key: _number(each["median"]) for key, each in summary.items()}
-        if (headline := summary.get(result["metric"])) and len(result["contestants"][name]["runs"]) > 1:
-            cells[result["metric"]] += f" ± {_number((headline['max'] - headline['min']) / 2)}"
+        if len(result["contestants"][name]["runs"]) > 1:
+            for key, each in summary.items():
+                cells[key] += f" ± {_number((each['max'] - each['min']) / 2)}"
         rows.append([name, *(cells.get(key, "") for key in columns)])
     return _table(["contestant", *columns], rows)
 
