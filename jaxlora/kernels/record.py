@@ -61,6 +61,10 @@ class Kernels:
         """This record, for weights that are published as `stored` and are to compute in `dtype`."""
         return self
 
+    def untimed(self) -> Self:
+        """This record without the choices that a timing made, so that it is the same on all machines of a kind."""
+        return self
+
     def as_recorded(self, stored_name: str | None) -> Self:
         """This record with the choices that a checkpoint recorded, if only a timing stands between the two."""
         return self

@@ -27,7 +27,7 @@ from jaxlora.training.formats import run_format
 from jaxlora.training.identity import describe, fingerprints
 from jaxlora.training.loop import Loop
 from jaxlora.training.optimizer import make_optimizer
-from jaxlora.training.resuming import fitted, opened, with_recorded_kernels
+from jaxlora.training.resuming import fitted, opened, with_run_kernels
 from jaxlora.training.setup import Setup
 from jaxlora.training.step import Learner, UpdateRule
 from jaxlora.training.task import (
@@ -85,7 +85,7 @@ def train(
         >>> run = jl.train(model, adapter, data, jl.TrainConfig(epochs=2, out="runs/a"), eval_data=held_out)
     """
     config = checked_config(config)
-    model = with_recorded_kernels(model, config.out)
+    model = with_run_kernels(model, config, branch_from)
     objective = checked_objective(objective).for_data(adapter, data)
     given = prepared(model, adapter, objective, config.seed)
     adapter = with_token_rows(model, given, data, [config.out, branch_from])

@@ -16,6 +16,7 @@ from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder, read_records
 from jaxlora.runs.saved import branch_point
+from jaxlora.training.config import TrainConfig
 from jaxlora.training.identity import as_saved, for_branching
 from jaxlora.training.memory import fit_plan
 from jaxlora.training.setup import Setup
@@ -26,17 +27,26 @@ History = list[dict[str, Any]]
 logger = logging.getLogger("jaxlora")
 
 
-def with_recorded_kernels(model: Any, out: files.PathLike | None) -> Any:
-    """`model`, with the kernels that the run in `out` used, so that a new timing cannot change its rounding."""
-    if out and isinstance(model, Model):
-        run = Path(out).expanduser()
-        with contextlib.suppress(JaxloraError):  # Taking up the folder says what is wrong with it.
-            for step in reversed(checkpoints.kept_steps(run / "checkpoints")):
-                with contextlib.suppress(DamageError):
-                    metadata = store.read_metadata(checkpoints.step_path(run, step), **checkpoint_files.FORMAT)
-                    kernels = model.kernels.as_recorded(metadata.get("plan", {}).get("kernels"))
-                    return model if kernels == model.kernels else dataclasses.replace(model, kernels=kernels)
-    return model
+def with_run_kernels(model: Any, config: TrainConfig, branch_from: files.PathLike | None = None) -> Any:
+    """`model`, with kernels that no new timing has chosen, if the run goes on from a checkpoint or is reproducible."""
+    if not isinstance(model, Model):
+        return model
+    kernels = model.kernels.untimed() if config.reproducible else model.kernels
+    kernels = kernels.as_recorded(_recorded_kernels(config.out) or _recorded_kernels(branch_from))
+    return model if kernels == model.kernels else dataclasses.replace(model, kernels=kernels)
+
+
+def _recorded_kernels(source: files.PathLike | None) -> str | None:
+    """The stored name in a checkpoint, or in a run's newest. Taking up the folder says what is wrong with it."""
+    if not source:
+        return None
+    with contextlib.suppress(JaxloraError):
+        path = Path(source).expanduser()
+        kept = [checkpoints.step_path(path, step) for step in checkpoints.kept_steps(path / "checkpoints")]
+        for checkpoint in kept[::-1] or [path]:
+            with contextlib.suppress(DamageError):
+                return store.read_metadata(checkpoint, **checkpoint_files.FORMAT).get("plan", {}).get("kernels")
+    return None
 
 
 def fitted(setup: Setup, *, resumed: bool) -> Setup:

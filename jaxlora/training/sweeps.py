@@ -24,7 +24,7 @@ from jaxlora.training.executor import Executor
 from jaxlora.training.formats import run_format
 from jaxlora.training.launch import launch, start_devices
 from jaxlora.training.optimizer import make_optimizer
-from jaxlora.training.resuming import with_recorded_kernels
+from jaxlora.training.resuming import with_run_kernels
 from jaxlora.training.sweep_stack import EachTrial, EachTrialRule, stacked, unstacked
 from jaxlora.training.sweep_trials import Sweep, Trial, read_trials
 from jaxlora.training.task import (
@@ -105,7 +105,7 @@ def sweep(
     )
     settings = read_trials(trials, lora, config)
     _check_options(lora, config, objective, eval_data)
-    model, starts = with_recorded_kernels(model, config.out), []
+    model, starts = with_run_kernels(model, config), []
     for own in settings:
         start = init_adapter(
             model, dataclasses.replace(lora, r=own["r"], lora_alpha=own["lora_alpha"]), seed=own["seed"]

@@ -1,5 +1,7 @@
 """Products in three bf16 pieces. XLA can run them on any processor, so they are tested on all."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ TOKENS = np.random.default_rng(0).integers(0, 96, (3, 9))
 
 
 def pretend(monkeypatch, *, present, faster=True):
+    monkeypatch.delenv("JAXLORA_AMX", raising=False)
     monkeypatch.setattr(choice, "has_amx", lambda: present)
     monkeypatch.setattr(choice, "amx_is_faster", lambda: faster)
 
@@ -103,22 +106,38 @@ def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, 
 
 
 @pytest.mark.parametrize("faster", [False, True])
-def test_a_resume_keeps_its_form_when_a_new_timing_disagrees(tmp_path, monkeypatch, caplog, faster):
+def test_a_new_timing_changes_no_resume_branch_or_reproducible_run(tmp_path, monkeypatch, caplog, faster):
     jl.save_model(tiny_model(), tmp_path / "base", dtype="bfloat16")
     data = jl.load_data([{"input_ids": row} for row in np.random.default_rng(0).integers(0, 96, (2, 130)).tolist()])
 
-    def train(faster, out, **options):
+    def train(faster, out, reproducible=False, **options):
         pretend(monkeypatch, present=True, faster=faster)
         model = jl.load_model(tmp_path / "base")
         config = jl.TrainConfig(steps=3, batch_size=2, devices=1, progress=False, out=tmp_path / out)
+        config = dataclasses.replace(config, reproducible=reproducible)
         run = jl.train(model, trained_adapter(model), data, config, **options)
         return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.adapter)]
 
     unbroken = train(faster, "unbroken")
     assert train(not faster, "other") != unbroken
     train(faster, "broken", callbacks=toy.stop_at(1))
+    assert train(not faster, "branch", branch_from=tmp_path / "broken") == unbroken
+    assert train(not faster, "again", branch_from=tmp_path / "broken/checkpoints/step-00000001") == unbroken
     assert train(not faster, "broken") == unbroken
-    assert "round differently" not in caplog.text
+    assert train(faster, "first", reproducible=True) == train(not faster, "second", reproducible=True)
+    assert "used the kernels" not in caplog.text
+
+
+def test_the_user_overrules_the_timing_and_several_processes_ignore_it(monkeypatch):
+    pretend(monkeypatch, present=True, faster=False)
+    assert not choice.wants_amx()
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert choice.wants_amx()
+    monkeypatch.setenv("JAXLORA_AMX", "0")
+    assert not choice.wants_amx() and not choice.wants_amx(timed=False)
+    monkeypatch.setenv("JAXLORA_AMX", "off")
+    with pytest.raises(jl.InputError, match="JAXLORA_AMX"):
+        choice.wants_amx()
 
 
 @pytest.fixture

@@ -49,7 +49,10 @@ class CpuKernels(Kernels):
 
     def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
         may = _halves(stored, dtype) and choice.has_amx()
-        return dataclasses.replace(self, may_use_amx=may, uses_amx=may and choice.amx_is_faster())
+        return dataclasses.replace(self, may_use_amx=may, uses_amx=may and choice.wants_amx())
+
+    def untimed(self) -> Self:
+        return dataclasses.replace(self, uses_amx=self.may_use_amx and choice.wants_amx(timed=False))
 
     def as_recorded(self, stored_name: str | None) -> Self:
         forms = (dataclasses.replace(self, uses_amx=uses) for uses in (False, self.may_use_amx))

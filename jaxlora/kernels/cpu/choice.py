@@ -6,6 +6,7 @@ A processor's flags say that it has the units, but not that the operating system
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import time
 from pathlib import Path
@@ -15,12 +16,15 @@ import jaxlib.version
 import numpy as np
 
 from jaxlora import files
+from jaxlora.errors import check_choice
 from jaxlora.kernels.cpu import amx
 from jaxlora.kernels.cpu.halved import Halved
 
 _ROWS, _INPUTS, _OUTPUTS = 512, 1024, 2048
 _ROUNDS = 8
 _NOISE = 1.1  # A tie goes to AMX, which gains more in decoding than in the product that is timed.
+
+logger = logging.getLogger("jaxlora")
 
 
 @functools.cache
@@ -35,9 +39,18 @@ def has_amx() -> bool:
     return any("amx_bf16" in line for line in _processor())
 
 
+def wants_amx(*, timed: bool = True) -> bool:
+    """Whether to use the units of a processor that has them. Hosts must agree, so a job of several times nothing."""
+    if asked := os.environ.get("JAXLORA_AMX"):
+        check_choice("JAXLORA_AMX", asked, ("0", "1"))
+        return asked == "1"
+    return not timed or jax.process_count() > 1 or amx_is_faster()
+
+
 def amx_is_faster() -> bool:
     """The verdict is a link's target, so of processes that start together the first decides for all."""
-    machine = repr((_processor(), jaxlib.version.__version__, os.environ.get("ONEDNN_MAX_CPU_ISA")))
+    settings = [os.environ.get(name) for name in ("ONEDNN_MAX_CPU_ISA", "XLA_FLAGS")]
+    machine = repr((_processor(), jaxlib.version.__version__, settings))
     verdict = files.cache_folder("kernels") / hashlib.sha256(machine.encode()).hexdigest()[:16]
     if not os.path.lexists(verdict):
         with contextlib.suppress(OSError):
@@ -49,7 +62,9 @@ def amx_is_faster() -> bool:
 @functools.cache
 def _faster_form() -> str:
     with_amx, plain = _seconds()
-    return "amx" if with_amx < _NOISE * plain else "plain"
+    form = "amx" if with_amx < _NOISE * plain else "plain"
+    logger.info("AMX products take %.2f times as long as plain ones; using the %s form.", with_amx / plain, form)
+    return form
 
 
 def _seconds() -> tuple[float, float]:
