@@ -23,7 +23,7 @@ def plan(
     data: Annotated[list[str] | None, option(f.DATA_HELP)] = None,
     length: Annotated[int | None, option("Plan for sequences of this many tokens, in place of --data.")] = None,
     gpu: Annotated[
-        str | None, option("h100, a100, l4 or a card's description file. Default: the local devices.")
+        str | None, option("t4, l4, rtx4090, a100, h100, b200 or a description file. Default: the local devices.")
     ] = None,
     devices: Annotated[int | None, option("How many devices. Default: 1 with --gpu, and otherwise all.")] = None,
     batch_size: f.BatchSize = None,

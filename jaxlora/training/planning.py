@@ -100,7 +100,8 @@ def plan(
         config: As for `train`. With `gpu`, its `devices` is the number of such cards, by default 1.
         length: Plan for sequences of this many tokens, which share nothing and are labelled throughout. For GRPO
             they are the prompts.
-        gpu: "h100", "a100", "l4", or a file with XLA's description of a card. By default, this machine's devices.
+        gpu: "t4", "l4", "rtx4090", "a100", "h100", "b200", or a file with XLA's description of a card. By default,
+            this machine's devices.
         lora: The adapter. By default, rank 16 on all linear layers, as for `jaxlora train`.
         objective: As for `train`.
         dtype, quantize, revision, shard: As for `load_model`.

@@ -75,7 +75,7 @@ def test_the_command_prints_json_and_saves_the_step(tmp_path, capsys):
     [
         ({}, "either data or a length"),
         ({"length": 10**9}, "length is 1000000000"),
-        ({"length": 8, "gpu": "h10"}, "choose one of h100, a100, l4"),
+        ({"length": 8, "gpu": "h10"}, "choose one of t4, l4, rtx4090, a100, h100, b200"),
         ({"length": 8, "gpu": __file__}, "has no device_memory_size"),
         ({"length": 8, "gpu": "h100"}, r"pip install '\.\[cuda13\]'"),
         ({"data": uneven(2, 5, 6), "objective": "dpo"}, "chosen and rejected"),

@@ -33,6 +33,7 @@ class Card(NamedTuple):
     fpus: int
     threads: int
     shared_memory: int  # Bytes.
+    reserved: int = 1024  # Bytes of the shared memory that a kernel cannot have.
 
     def description(self) -> str:
         """XLA's GpuTargetConfigProto, as text."""
@@ -43,7 +44,7 @@ class Card(NamedTuple):
               clock_rate_ghz: {self.clock_ghz} core_count: {self.cores} fpus_per_core: {self.fpus}
               threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {self.threads}
               shared_memory_per_core: {self.shared_memory} shared_memory_per_block: 49152
-              shared_memory_per_block_optin: {self.shared_memory - 1024}
+              shared_memory_per_block_optin: {self.shared_memory - self.reserved}
               registers_per_core_limit: 65536 registers_per_block_limit: 65536
               block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
               thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64 dnn_version: "9.29.0"
@@ -53,12 +54,16 @@ class Card(NamedTuple):
         """
 
 
-_HOPPER = "major: 9 feature_extension: ACCELERATED_FEATURES"
+_HOPPER, _BLACKWELL = (f"major: {major} feature_extension: ACCELERATED_FEATURES" for major in (9, 10))
+_TURING, _AMPERE, _ADA = "major: 7 minor: 5", "major: 8", "major: 8 minor: 9"
 _GB, _MIB = 10**9, 2**20
 CARDS = {
+    "t4": Card("Tesla T4", _TURING, 14913 * _MIB, 320 * _GB, 4 * _MIB, 1.59, 40, 64, 1024, 65536, reserved=0),
+    "l4": Card("NVIDIA L4", _ADA, 23_570_000_000, 300 * _GB, 48 * _MIB, 2.04, 58, 128, 1536, 102400),
+    "rtx4090": Card("NVIDIA GeForce RTX 4090", _ADA, 24081 * _MIB, 1008 * _GB, 72 * _MIB, 2.52, 128, 128, 1536, 102400),
+    "a100": Card("NVIDIA A100-SXM4-80GB", _AMPERE, 85 * _GB, 2039 * _GB, 40 * _MIB, 1.41, 108, 64, 2048, 167936),
     "h100": Card("NVIDIA H100 80GB HBM3", _HOPPER, 84_942_979_072, 3352 * _GB, 50 * _MIB, 1.98, 132, 128, 2048, 233472),
-    "a100": Card("NVIDIA A100-SXM4-80GB", "major: 8", 85 * _GB, 2039 * _GB, 40 * _MIB, 1.41, 108, 64, 2048, 167936),
-    "l4": Card("NVIDIA L4", "major: 8 minor: 9", 23_570_000_000, 300 * _GB, 48 * _MIB, 2.04, 58, 128, 1536, 102400),
+    "b200": Card("NVIDIA B200", _BLACKWELL, 191_514_411_008, 7672 * _GB, 132_644_864, 1.965, 148, 128, 2048, 233472),
 }
 
 
