@@ -2,6 +2,7 @@ from . import data as data
 from . import linear as linear
 from . import objectives as objectives
 from . import parallel as parallel
+from . import rl as rl
 from . import value as value
 from .batch import Batch as Batch
 from .batch import Layout as Layout

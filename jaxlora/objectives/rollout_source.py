@@ -20,15 +20,15 @@ from jaxlora.data.trained_format import trained_format
 from jaxlora.errors import InputError, TrainingError
 from jaxlora.inference.answers import Answer, Transcript
 from jaxlora.inference.checks import can_share_prefixes
-from jaxlora.inference.rewards import Answered, Rewards, read_rewards
-from jaxlora.inference.rollouts import Rollout, Sampler
 from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import vocabulary_of
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.models.model import Model
-from jaxlora.objectives.advantages import advantages, deviation, loss_shares
 from jaxlora.objectives.rollout_rows import RolloutBatch, RolloutRows, label_places, with_answers
 from jaxlora.parallel.group import Group
+from jaxlora.rl.advantages import advantages, deviation, loss_shares
+from jaxlora.rl.rewards import Answered, Rewards, read_rewards
+from jaxlora.rl.rollouts import Rollout, Sampler
 
 if TYPE_CHECKING:
     from jaxlora.objectives.grpo import GRPO

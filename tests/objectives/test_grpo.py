@@ -13,7 +13,7 @@ import jaxlora as jl
 from jaxlora.inference import decoding
 from jaxlora.inference.sampling import pick_and_score, sampling
 from jaxlora.objectives import GRPO
-from jaxlora.objectives.advantages import advantages
+from jaxlora.rl.advantages import advantages
 from jaxlora.training.executor import Executor
 from tests.compiles import counting_compiles
 from tests.inference.talker import chat, talker

@@ -1,12 +1,30 @@
 """Users' functions of answers, such as metrics and rewards: finding one by name, and the arguments that it takes."""
 
+import contextlib
 import inspect
 import runpy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxlora.errors import InputError, first_line, suggest
+
+_running: list[str] = []
+
+
+@contextlib.contextmanager
+def calling(subject: str) -> Iterator[None]:
+    """Within this, `running` gives `subject`, such as "the reward 'short'"."""
+    _running.append(subject)
+    try:
+        yield
+    finally:
+        _running.remove(subject)
+
+
+def running() -> str | None:
+    """The user's function that is being called, for the message about a hang. Any thread may ask."""
+    return next(iter(_running[-1:]), None)
 
 
 def names_a_function(given: object) -> bool:

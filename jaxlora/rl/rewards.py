@@ -20,14 +20,15 @@ from jaxlora.data import Tokenizer
 from jaxlora.data.load import answers_as_inputs
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, TrainingError, check_number, first_line, suggest
-from jaxlora.inference import matching, scoring
+from jaxlora.inference import scoring
 from jaxlora.inference.answers import Answer
 from jaxlora.inference.checks import check_scores
-from jaxlora.inference.functions import arguments_of, function_in_file, names_a_function
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.folders import load_adapter
 from jaxlora.models.model import Model
+from jaxlora.rl import matching
+from jaxlora.rl.functions import arguments_of, calling, function_in_file, names_a_function
 
 _LARGEST = float(np.finfo(np.float32).max)
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "finish_reasons", "trainer_state")
@@ -162,7 +163,8 @@ class Rewards:
 
     def _called(self, term: Term, groups: Sequence[Answered], step: int) -> Any:
         try:
-            return self._call(term, groups, step)
+            with calling(f"the reward {term.name!r}"):
+                return self._call(term, groups, step)
         except TrainingError:  # The function hung.
             raise
         except Exception as error:  # The user's function can raise anything.

@@ -3,7 +3,7 @@
 import pytest
 
 import jaxlora as jl
-from jaxlora.inference.matching import exact_match, last_number
+from jaxlora.rl.matching import exact_match, last_number
 from tests.inference.talker import chat, talker
 
 
