@@ -64,6 +64,7 @@ class Source(abc.ABC):
     slots: np.ndarray | None = None  # The slots that each example takes in a row, if examples are packed into rows.
     longest = 0  # Tokens in the longest sequence.
     sequences = 0  # How many there are, for an objective that keeps a reference value for each.
+    max_steps = 0  # The updates that the run is to make, which rewards are told. The loop sets it.
     # When memory is short, rows are halved down to the first before more is recomputed, and to the second after that.
     shortest_rows = (1, 1)
 
