@@ -1,12 +1,13 @@
-"""Runs that version 1 saved go on as a fresh run would."""
+"""Runs that earlier versions saved go on as an unbroken run would."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.training import released, toy
+from tests.training import released, released_v2, toy
 
 STORED = Path(__file__).parents[1] / "stored" / "runs-v1"
 
@@ -18,3 +19,11 @@ def test_a_released_run_resumes(name, tmp_path):
     assert toy.column(resumed, "seconds")[:2] == toy.logged(STORED / name, "seconds")
     np.testing.assert_allclose(toy.column(resumed), toy.column(fresh), rtol=1e-4)
     toy.assert_close(resumed.adapter.tensors(), fresh.adapter.tensors(), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", released_v2.NAMES)
+def test_a_run_of_version_2_ends_as_it_would_have_then(name, tmp_path):
+    stored = STORED.with_name("runs-v2")
+    resumed = released_v2.train(name, out=shutil.copytree(stored / name, tmp_path / name))
+    assert resumed.status == "finished" and toy.column(resumed, "seconds")[:3] == toy.logged(stored / name, "seconds")
+    toy.assert_close(released_v2.outcome(resumed), json.loads((stored / f"{name}.json").read_text()), atol=1e-4)
