@@ -11,8 +11,6 @@ _CACHE = os.environ.setdefault("JAXLORA_CACHE", os.path.join(tempfile.gettempdir
 # Most of the suite's time is compiling, and many tests and processes compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE, "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
-# The suite compiles without optimising, and on busy cores, so a timing would say nothing.
-os.environ.setdefault("JAXLORA_AMX", "1")
 # Other workers have the other cores, and torch's idle threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tracing makes so many small objects that, at Python's default, collecting them takes a fifteenth of the time.

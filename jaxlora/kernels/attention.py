@@ -1,6 +1,7 @@
 """Portable attention. Packed rows go a pair of blocks at a time, and pairs in which nothing is visible are skipped.
 
-Memory is linear in the row's length. The loops' lengths depend on the data.
+Memory is linear in the row's length. The loops' lengths depend on the data, and an accelerator stops the host at each
+trip of such a loop. So there the pairs go in rounds of a fixed length, and a row of the usual length is one round.
 """
 
 import functools
@@ -13,6 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxlora.kernels.mask import MASK_VALUE, Mask
 from jaxlora.kernels.matmul import KEEP
+
+_ROUND = 36  # The most pairs in a round: those of a row of eight blocks.
 
 
 def capped(scores: jax.Array, softcap: float | None) -> jax.Array:
@@ -33,6 +36,7 @@ def attend_in_blocks(
     softcap: float | None = None,
     *,
     block: int,
+    in_rounds: bool = False,
 ) -> jax.Array:
     """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
     rows, length, heads, width = q.shape
@@ -48,24 +52,37 @@ def attend_in_blocks(
 
     if sinks is not None:
         sinks = jnp.repeat(jnp.repeat(sinks, size, 1), per_row, 0).reshape(rows * per_row, key_heads, -1, 1)
-    out = _attend(split(q), split(k), split(v), sinks, mask.padded(extra), size, softcap)
+    out = _attend(split(q), split(k), split(v), sinks, mask.padded(extra), size, in_rounds, softcap)
     out = out.reshape(rows * per_row, heads, size, width).swapaxes(1, 2)
     return out.reshape(rows, -1, heads, width)[:, :length]
 
 
-def over_pairs(step: Callable[..., Any], start: Any, mask: Mask, chosen: jax.Array) -> Any:
-    """Fold `step(carry, query block, key block, visible [size, size])` over the `chosen` [R, blocks, blocks] pairs."""
-    rows, per_row, _ = chosen.shape
-    size = mask.end.shape[1] // per_row
-    pairs = jnp.flatnonzero(chosen, size=rows * per_row * (per_row + 1) // 2)
+def over_pairs(step: Callable[..., Any], start: Any, mask: Mask, chosen: jax.Array, in_rounds: bool = False) -> Any:
+    """Fold `step(carry, query block, key block, visible [size, size])` over the `chosen` [R, blocks, blocks] pairs.
 
-    def body(n: jax.Array, carry: Any) -> Any:
+    The last round is filled up with pairs in which nothing is visible.
+    """
+    rows, per_row, _ = chosen.shape
+    size, in_row = mask.end.shape[1] // per_row, per_row * (per_row + 1) // 2
+    at_once = min(in_row, _ROUND) if in_rounds else 1
+    most_rounds, count = -(-rows * in_row // at_once), chosen.sum()
+    pairs = jnp.flatnonzero(chosen, size=most_rounds * at_once)
+
+    def one_pair(n: jax.Array, carry: Any) -> Any:
         query, key = jnp.divmod(pairs[n], per_row)
         row = query // per_row
         visible = mask.row(row).between(query % per_row * size, size, key * size, size)
-        return step(carry, query, row * per_row + key, visible)
+        return step(carry, query, row * per_row + key, visible & (n < count) if in_rounds else visible)
 
-    return jax.lax.fori_loop(0, chosen.sum(), body, start)
+    def one_round(number: jax.Array, carry: Any) -> Any:
+        return jax.lax.fori_loop(0, at_once, lambda n, carry: one_pair(number * at_once + n, carry), carry)
+
+    if not in_rounds:
+        return jax.lax.fori_loop(0, count, one_pair, start)
+    with jax.named_scope("pair_rounds"):
+        return jax.lax.fori_loop(
+            0, most_rounds if 1 in (most_rounds, in_row) else -(-count // at_once), one_round, start
+        )
 
 
 def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -82,12 +99,14 @@ def put(stack: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(stack, value, index, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask, size: int, softcap: Any) -> jax.Array:
-    return _forward(q, k, v, sinks, mask, size, softcap)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
+def _attend(*arguments: Any) -> jax.Array:
+    return _forward(*arguments)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask, size: int, softcap: Any) -> Any:
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask, size: int, in_rounds: bool, softcap: Any
+) -> Any:
     def step(carry: Any, i: jax.Array, j: jax.Array, visible: jax.Array) -> Any:
         out, running_max, total = carry
         scores = _scores(q[i], k[j], visible, softcap)
@@ -103,12 +122,12 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask, s
     column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     softmax = (column + MASK_VALUE, column) if sinks is None else (sinks, column + 1)
     start = (jnp.zeros(q.shape, jnp.float32), *softmax)
-    out, running_max, total = over_pairs(step, start, mask, mask.visible_blocks(size)[0])
+    out, running_max, total = over_pairs(step, start, mask, mask.visible_blocks(size)[0], in_rounds)
     out, log_total = checkpoint_name(((out / total).astype(q.dtype), running_max + jnp.log(total)), KEEP)
     return out, (q, k, v, sinks, mask, out, log_total)
 
 
-def _backward(size: int, softcap: float | None, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
+def _backward(size: int, in_rounds: bool, softcap: float | None, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
     q, k, v, sinks, mask, out, log_total = saved
     mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
 
@@ -125,9 +144,8 @@ def _backward(size: int, softcap: float | None, saved: Any, d_out: jax.Array) ->
             put(dv, j, dv[j] + _product("hqk,hqd->hkd", weights, d_out[i])),
         )
 
-    gradients = over_pairs(
-        step, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), mask, mask.visible_blocks(size)[0]
-    )
+    zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
+    gradients = over_pairs(step, zeros, mask, mask.visible_blocks(size)[0], in_rounds)
     d_sinks = None if sinks is None else -jnp.exp(sinks - log_total) * mean
     return (*(gradient.astype(q.dtype) for gradient in gradients), d_sinks, None)
 

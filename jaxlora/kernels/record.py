@@ -34,7 +34,6 @@ class Kernels:
     """Every choice that changes speed and rounding, but not the maths. It is hashable, so jit can key on it."""
 
     platform: ClassVar[str] = "portable"
-    default_dtype: ClassVar[str] = "bfloat16"
     usable_memory: ClassVar[float] = 0.96  # Of JAX's limit. The rest is for fragmentation and the data.
     row_length: ClassVar[int] = 2048  # Slots in the usual packed row.
     useful_slots: ClassVar[int] = 8192  # This many slots in one call keep a device busy.
@@ -51,9 +50,14 @@ class Kernels:
     attention: str = "portable"
     head_tile: tuple[int, int] = (2048, 2**17)  # Labels by vocabulary entries in one block of logits.
     compiler_options: Options = ()  # For the programs that jaxlora compiles itself.
+    deterministic: bool = True  # Whether a program gives the same bits each time. Only a GPU gains by not doing so.
 
     @classmethod
-    def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype) -> Self:
+    def default_dtype(cls, device: Any) -> str:
+        return "bfloat16"
+
+    @classmethod
+    def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype, *, deterministic: bool = True) -> Self:
         """The fastest record that is right on `device`, for a model with attention of these shapes."""
         return cls()
 
@@ -66,7 +70,7 @@ class Kernels:
         return self
 
     def as_recorded(self, stored_name: str | None) -> Self:
-        """This record with the choices that a checkpoint recorded, if only a timing stands between the two."""
+        """This record with the choices that a checkpoint recorded, where this device allows them."""
         return self
 
     def for_sharding(self, device: Any) -> Self:
@@ -114,7 +118,12 @@ class Kernels:
 
         `sinks` [R, heads] are the float32 scores of one more key that every query sees, whose value is zero.
         """
-        return attention.attend_in_blocks(q, k, v, mask, sinks, softcap, block=self._attention_block(q.shape[1]))
+        block = self._attention_block(q.shape[1])
+        return attention.attend_in_blocks(q, k, v, mask, sinks, softcap, block=block, in_rounds=self.launch_blocks)
+
+    def workspace_bytes(self, heads: Sequence[Heads], rows: int, length: int) -> int:
+        """The memory that attention takes for such rows on a real device, and that a compile without one leaves out."""
+        return 0
 
     def _attention_block(self, length: int) -> int:
         return 512

@@ -71,7 +71,7 @@ class Block:
         keep = layer.kernels.keep
 
         def before(names: Around, x: jax.Array) -> jax.Array:
-            return self.norm(layer.modules[names[0]], x) if names[0] else x
+            return (self.norm(layer.modules[names[0]], x) if names[0] else x).astype(layer.dtype)
 
         def after(names: Around, h: jax.Array) -> jax.Array:
             h = self.norm(layer.modules[names[1]], keep(h)) if names[1] else h

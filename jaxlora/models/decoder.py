@@ -18,7 +18,7 @@ from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import Module, bind, look_up, project
 from jaxlora.models.config import ModelConfig, Stack
 from jaxlora.models.layers import Attention
-from jaxlora.models.layers.layer import Layer, Rows, State
+from jaxlora.models.layers.layer import Layer, Rows, State, residual_dtype
 from jaxlora.models.model import Model
 from jaxlora.models.rope import Rope
 from jaxlora.models.schedule import scan_layers
@@ -62,7 +62,7 @@ def run_decoder(
     own_inputs = None
     if layer_inputs := config.blocks[0].layer_inputs:
         own_key = None if key is None else jax.random.fold_in(key, config.num_hidden_layers)
-        own_inputs = layer_inputs.of_tokens(Layer(model.kernels, rows, outer, dropout, own_key), tokens, x)
+        own_inputs = layer_inputs.of_tokens(Layer(model.kernels, model.dtype, rows, outer, dropout, own_key), tokens, x)
     if rows.parents is None and not rows.is_decoding and any(block.mixer.follows_parents for block in config.blocks):
         rows = rows._replace(parents=parents_of(rows.positions))
     tables = _rope_tables(config, rows)
@@ -71,7 +71,8 @@ def run_decoder(
     def run(stack: Stack, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
         x, cache, lent = carry
         own_key = None if key is None else jax.random.fold_in(key, own["number"])
-        layer = Layer(model.kernels, rows, modules, dropout, own_key, own.get("window"), own_input=own.get("input"))
+        layer = Layer(model.kernels, model.dtype, rows, modules, dropout, own_key, own.get("window"))
+        layer.own_input = own.get("input")
         layer.cache, layer.places, layer.place, layer.lent = list(cache), places, place, dict(lent)
         for number, rope in enumerate(_ropes(config, stack)):
             table = tables[rope]
@@ -88,7 +89,7 @@ def run_decoder(
 
         return _with_remat(model, step, bool(lying)), (modules, facts)
 
-    carry = (x, tuple(cache), {} if rows.is_decoding else _room_to_lend(config, x))
+    carry = (x, tuple(cache), {} if rows.is_decoding else _room_to_lend(model, len(x)))
     facts = [_layer_facts(config, stack, own_inputs) for stack in config.stacks]
     if unrolled:
         for modules, place, (kind, index) in zip(unrolled, places, config.places, strict=True):
@@ -97,17 +98,17 @@ def run_decoder(
     else:
         steps, inputs = zip(*map(scanned, range(len(facts)), config.stacks, facts), strict=True)
         carry = scan_layers(steps, carry, inputs, [kind for kind, _ in config.places])
-    return rows.split(config.norm(outer[config.names.final_norm], carry[0])), carry[1]
+    return rows.split(config.norm(outer[config.names.final_norm], carry[0]).astype(model.dtype)), carry[1]
 
 
 @stage("embedding")
 def _embed(model: Model, modules: Mapping[str, Module], tokens: jax.Array, positions: jax.Array) -> jax.Array:
     config = model.config
-    x = look_up(modules[config.names.embedding], tokens, model.dtype)
+    x = look_up(modules[config.names.embedding], tokens, residual_dtype(model.dtype))
     if config.embedding_scale != 1:
         x = x * config.embedding_scale
     if config.names.positions:
-        x = x + look_up(modules[config.names.positions], positions, model.dtype)
+        x = x + look_up(modules[config.names.positions], positions, x.dtype)
     # Rows are joined end to end: on a CPU, XLA sums over [1, T, hidden] some twenty times slower than over [T, hidden].
     return x.reshape(tokens.size, -1)
 
@@ -153,10 +154,10 @@ def _split_stack(model: Model, bound: Bound, stack: Stack) -> tuple[dict[str, Mo
     return modules, lying
 
 
-def _room_to_lend(config: ModelConfig, x: jax.Array) -> dict[int, State]:
-    mixers = (stack.block.mixer for stack in config.stacks)
+def _room_to_lend(model: Model, slots: int) -> dict[int, State]:
+    mixers = (stack.block.mixer for stack in model.config.stacks)
     shapes = {each.lender: each.heads for each in mixers if isinstance(each, Attention) and each.lender is not None}
-    return {lender: (jnp.zeros((len(x), heads.keys, heads.width), x.dtype),) * 2 for lender, heads in shapes.items()}
+    return {lender: (jnp.zeros((slots, own.keys, own.width), model.dtype),) * 2 for lender, own in shapes.items()}
 
 
 def _with_remat(model: Model, step: Callable[..., Any], reads_weights: bool) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ from jaxlora.parallel.group import Devices, Group
 
 # What a multimodal model prepares its other inputs with. `save_model` copies them.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+DTYPES = ("float32", "bfloat16", "float16")
 
 logger = logging.getLogger("jaxlora")
 
@@ -39,16 +40,19 @@ def load_model(
     revision: str | None = None,
     shard: bool = False,
     devices: Devices = None,
+    deterministic: bool = True,
 ) -> Model:
     """Read a model from Hugging Face's files.
 
     Args:
         source: A Hub id or a folder.
-        dtype: "float32" or "bfloat16". The default is float32 on a CPU and bfloat16 elsewhere.
+        dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU, float16 on a GPU without bfloat16,
+            and bfloat16 elsewhere.
         quantize: "nf4" or "int8", for the layers' matrices. Files that are already in NF4 or MXFP4 need none.
         revision: A branch, tag or commit on the Hub.
         shard: Divide the matrices among the devices, for a model that is too large for one.
         devices: With `shard`: how many devices of each process to use, or which. By default, all.
+        deterministic: Give the same bits each time. False lets a GPU use faster kernels, which add in no fixed order.
 
     Returns:
         The frozen model.
@@ -62,7 +66,9 @@ def load_model(
     group = Group.of(devices) if shard else None
     device, mesh = (group.local[0], group.mesh) if group else (default_device(), None)
     # The config comes first, so that a model we cannot run or hold is refused before its weights are downloaded.
-    model = outline_model(source, device, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh)
+    model = outline_model(
+        source, device, dtype=dtype, quantize=quantize, revision=revision, mesh=mesh, deterministic=deterministic
+    )
     advice = ["shard it over more devices" if shard else SHARDING_ADVICE]
     advice += [*(['load it with quantize="nf4"'] * (model.quantization in (None, "int8"))), "use a smaller model"]
     if group and not group.agree(model.kernels.attention == "cudnn"):
@@ -113,10 +119,12 @@ def outline_model(
     quantize: str | None,
     revision: str | None,
     mesh: Mesh | None = None,
+    deterministic: bool = True,
 ) -> Model:
     """What `load_model` would give on `device`, with shapes in place of arrays. Only config.json is read."""
     check_choice("quantize", quantize, (None, *quantizing.SCHEMES))
-    dtype = checked_dtype(kernels_for(device).default_dtype if dtype is None else dtype, ("float32", "bfloat16"))
+    check_choice("deterministic", deterministic, (True, False))
+    dtype = checked_dtype(kernels_for(device).default_dtype(device) if dtype is None else dtype, DTYPES)
     folder = files.locate(source, ["config.json"], revision=revision)
     if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
         raise InputError(f"{source} holds an adapter. Load its base model, and then pass this to load_adapter.")
@@ -125,7 +133,8 @@ def outline_model(
     if config.storage.quantized == "bitsandbytes" and quantize not in (None, "nf4"):
         raise InputError(f"{source} is already quantised to NF4. Leave quantize out, or load the unquantised model.")
     stored = jnp.bfloat16 if (values.get("dtype") or values.get("torch_dtype")) == "bfloat16" else np.float32
-    kernels = kernels_for(device).choose(device, config.heads, dtype).for_weights(stored, dtype)
+    kernels = kernels_for(device).choose(device, config.heads, dtype, deterministic=deterministic)
+    kernels = kernels.for_weights(stored, dtype)
     kernels = kernels if mesh is None else kernels.for_sharding(device)
 
     def outline(site: Site, part: str) -> Any:
@@ -159,9 +168,11 @@ def _scheme(config: ModelConfig, site: Site, part: str, quantize: str | None) ->
 
 
 def _held(tensor: np.ndarray, site: Site, kernels: Kernels, dtype: np.dtype) -> Any:
-    if tensor.ndim == 2:
-        return kernels.hold(tensor, dtype)
-    return tensor.astype(np.float32 if site.kind == "parameter" else dtype)
+    if site.kind == "parameter":
+        return tensor.astype(np.float32)
+    if dtype == np.float16 and (peak := np.abs(tensor.astype(np.float32)).max()) > np.finfo(dtype).max:
+        raise InputError(f'{site.name} holds {peak:.3g}, which float16 cannot. Load the model with dtype="float32".')
+    return kernels.hold(tensor, dtype) if tensor.ndim == 2 else tensor.astype(dtype)
 
 
 def checked_dtype(given: DTypeLike, choices: tuple[str, ...]) -> np.dtype:

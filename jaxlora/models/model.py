@@ -99,7 +99,8 @@ class Model(Summarised):
         kind = kernels_for(device)
         if self.kernels.platform in (kind.platform, Kernels.platform):
             return self
-        return dataclasses.replace(self, kernels=kind.choose(device, self.config.heads, self.dtype))
+        kernels = kind.choose(device, self.config.heads, self.dtype, deterministic=self.kernels.deterministic)
+        return dataclasses.replace(self, kernels=kernels)
 
     def parameter_count(self) -> int:
         """Count the model's parameters.

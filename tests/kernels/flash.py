@@ -12,7 +12,7 @@ def wide(x, heads):
 
 
 def scores(q, k, bias, causal):
-    assert q.ndim == 4 and q.shape[1] % 64 == 0 and (bias is None or bias.shape == (len(q), 1, q.shape[1], k.shape[1]))
+    assert q.ndim == 4 and q.shape[1] % 128 == 0 and (bias is None or bias.shape == (len(q), 1, q.shape[1], k.shape[1]))
     found = jnp.einsum("nqhd,nkhd->nhqk", q.astype(jnp.float32), wide(k, q.shape[2])) + (0 if bias is None else bias)
     return jnp.where(jnp.tri(q.shape[1], dtype=bool), found, -jnp.inf) if causal else found
 

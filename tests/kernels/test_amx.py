@@ -1,14 +1,12 @@
 """Products in three bf16 pieces. XLA can run them on any processor, so they are tested on all."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.kernels.cpu import CpuKernels, amx, choice
+from jaxlora.kernels.cpu import CpuKernels, amx
 from jaxlora.kernels.cpu.halved import Halved
 from tests.models.test_blocks import EXPERTS
 from tests.tiny import tiny_model, trained_adapter
@@ -17,10 +15,9 @@ from tests.training import toy
 TOKENS = np.random.default_rng(0).integers(0, 96, (3, 9))
 
 
-def pretend(monkeypatch, *, present, faster=True):
-    monkeypatch.delenv("JAXLORA_AMX", raising=False)
-    monkeypatch.setattr(choice, "has_amx", lambda: present)
-    monkeypatch.setattr(choice, "amx_is_faster", lambda: faster)
+def pretend(monkeypatch, *, present, setting=""):
+    monkeypatch.setenv("JAXLORA_AMX", setting)
+    monkeypatch.setattr(amx, "is_present", lambda: present)
 
 
 def halved(values):
@@ -105,70 +102,32 @@ def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, 
     assert ({(32, 32), (96, 32)} <= set(used)) == present
 
 
-@pytest.mark.parametrize("faster", [False, True])
-def test_a_new_timing_changes_no_resume_branch_or_reproducible_run(tmp_path, monkeypatch, caplog, faster):
+@pytest.mark.parametrize(("first", "second"), ["01", "10"])
+def test_a_resume_and_a_branch_keep_the_form_that_the_run_started_with(tmp_path, monkeypatch, caplog, first, second):
     jl.save_model(tiny_model(), tmp_path / "base", dtype="bfloat16")
     data = jl.load_data([{"input_ids": row} for row in np.random.default_rng(0).integers(0, 96, (2, 130)).tolist()])
 
-    def train(faster, out, reproducible=False, **options):
-        pretend(monkeypatch, present=True, faster=faster)
+    def train(setting, out, **options):
+        pretend(monkeypatch, present=True, setting=setting)
         model = jl.load_model(tmp_path / "base")
         config = jl.TrainConfig(steps=3, batch_size=2, devices=1, progress=False, out=tmp_path / out)
-        config = dataclasses.replace(config, reproducible=reproducible)
         run = jl.train(model, trained_adapter(model), data, config, **options)
         return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.adapter)]
 
-    unbroken = train(faster, "unbroken")
-    assert train(not faster, "other") != unbroken
-    train(faster, "broken", callbacks=toy.stop_at(1))
-    assert train(not faster, "branch", branch_from=tmp_path / "broken") == unbroken
-    assert train(not faster, "again", branch_from=tmp_path / "broken/checkpoints/step-00000001") == unbroken
-    assert train(not faster, "broken") == unbroken
-    assert train(faster, "first", reproducible=True) == train(not faster, "second", reproducible=True)
+    unbroken = train(first, "unbroken")
+    assert train(second, "other") != unbroken
+    train(first, "broken", callbacks=toy.stop_at(1))
+    assert train(second, "branch", branch_from=tmp_path / "broken") == unbroken
+    assert train(second, "again", branch_from=tmp_path / "broken/checkpoints/step-00000001") == unbroken
+    assert train(second, "broken") == unbroken
     assert "used the kernels" not in caplog.text
 
 
-def test_the_user_overrules_the_timing_and_several_processes_ignore_it(monkeypatch):
-    pretend(monkeypatch, present=True, faster=False)
-    assert not choice.wants_amx()
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert choice.wants_amx()
-    monkeypatch.setenv("JAXLORA_AMX", "0")
-    assert not choice.wants_amx() and not choice.wants_amx(timed=False)
-    monkeypatch.setenv("JAXLORA_AMX", "off")
+def test_only_the_processors_flags_and_the_user_choose_the_form(monkeypatch):
+    def uses_amx(present, setting):
+        pretend(monkeypatch, present=present, setting=setting)
+        return CpuKernels().for_weights(jnp.bfloat16, np.dtype("float32")).uses_amx
+
+    assert uses_amx(True, "") and not uses_amx(True, "0") and not uses_amx(False, "1")
     with pytest.raises(jl.InputError, match="JAXLORA_AMX"):
-        choice.wants_amx()
-
-
-@pytest.fixture
-def timings(tmp_path, monkeypatch):
-    """The results that the next timings are to give, on a machine that has made none."""
-    results = []
-    monkeypatch.setenv("JAXLORA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(choice, "_seconds", lambda: results.pop(0))
-    choice._faster_form.cache_clear()
-    yield results
-    choice._faster_form.cache_clear()
-
-
-@pytest.mark.parametrize(("seconds", "expected"), [((2, 3), True), ((9, 3), False)])
-def test_the_first_timing_holds_for_later_processes_until_jaxlib_changes(timings, monkeypatch, seconds, expected):
-    timings += [seconds, seconds[::-1]]
-    assert choice.amx_is_faster() == expected
-    choice._faster_form.cache_clear()
-    assert choice.amx_is_faster() == expected and len(timings) == 1
-    monkeypatch.setattr(choice.jaxlib.version, "__version__", "99")
-    assert choice.amx_is_faster() != expected
-
-
-def test_without_a_usable_cache_a_process_times_once(timings, tmp_path):
-    (tmp_path / "cache").touch()
-    timings += [(2, 3), (9, 3)]
-    assert choice.amx_is_faster() and choice.amx_is_faster()
-
-
-def test_the_timing_runs_inside_a_users_jit(monkeypatch):
-    monkeypatch.setattr(choice, "_ROWS", 4)
-    found = []
-    jax.jit(lambda: found.extend(choice._seconds()))()
-    assert len(found) == 2 and min(found) > 0
+        uses_amx(True, "off")

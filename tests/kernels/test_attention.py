@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from jaxlora.kernels import Heads, Kernels
+from jaxlora.kernels.attention import attend_in_blocks
 from jaxlora.kernels.cpu import CpuKernels
 from jaxlora.kernels.gpu import probe
-from jaxlora.kernels.gpu.attention import attend_in_tiles
+from jaxlora.kernels.gpu.attention import attend_in_tiles, tiling
 from jaxlora.kernels.mask import Mask
 from tests.kernels import flash
 
@@ -17,7 +18,8 @@ KERNELS = {
     "cpu": CpuKernels().attend,
     "portable": Kernels().attend,
     "one tile": functools.partial(attend_in_tiles, kernel=flash.KERNEL),
-    "tiles": functools.partial(attend_in_tiles, kernel=flash.KERNEL, tile=64),
+    "tiles": functools.partial(attend_in_tiles, kernel=flash.KERNEL, tile=128),
+    "rounds": functools.partial(attend_in_blocks, block=32, in_rounds=True),
 }
 
 
@@ -70,7 +72,7 @@ def test_a_slot_attends_to_its_ancestors_alone(kernel, window, seed):
             np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kernel", "softcap"), [("cpu", 1.5), ("tiles", None)])
+@pytest.mark.parametrize(("kernel", "softcap"), [("cpu", 1.5), ("rounds", 1.5), ("tiles", None)])
 def test_sinks_and_capped_scores_match_a_plain_softmax(kernel, softcap):
     random = np.random.default_rng(0)
     _, positions, end = zip(forest(random, 0.03), forest(random, 0.003), strict=True)
@@ -143,3 +145,17 @@ def test_the_start_up_comparison_catches_a_fault_in_any_one_form(side, form):
         return getattr(flash.KERNEL, side)(q, k, v * 1.5 if wrong else v, bias, *more, causal=causal)
 
     assert "differ" in fault_of(flash.KERNEL._replace(**{side: faulty}))
+
+
+def test_the_start_up_comparison_catches_a_fault_that_only_very_low_scores_show():
+    def backward(q, k, v, bias, log_total, *more, causal):
+        gradients = flash.backward(q, k, v, bias, log_total, *more, causal=causal)
+        return tuple(each + (0 * jnp.exp(-log_total.min())).astype(each.dtype) for each in gradients)
+
+    assert "not finite" in fault_of(flash.KERNEL._replace(backward=backward))
+
+
+def test_no_row_gets_tiles_of_the_length_at_which_cudnn_fails():
+    for length in range(64, 32769, 64):
+        count, size = tiling(length)
+        assert size % 128 == 0 and size <= 4096 and length <= count * size < length + 128 * count

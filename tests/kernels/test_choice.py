@@ -43,6 +43,9 @@ def no_probe(monkeypatch):
     ("version", "width", "dtype", "attention", "warning"),
     [
         ("9.0", 256, BF16, "cudnn", ""),
+        ("10.0", 256, BF16, "cudnn", ""),
+        ("12.0", 256, BF16, "portable", "at most 128 wide on this card"),
+        ("9.0", 128, np.dtype("float16"), "portable", ""),
         ("8.9", 128, BF16, "cudnn", ""),
         ("8.0", 256, BF16, "portable", "at most 128 wide on this card"),
         ("7.5", 64, BF16, "portable", "Some GPU has no bfloat16 arithmetic"),
@@ -54,6 +57,19 @@ def test_the_choice_follows_the_target_card(no_probe, caplog, version, width, dt
     device = card(version)
     assert kernels_for(device).choose(device, [Heads(4, 2, width)], dtype) == GpuKernels(attention=attention)
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+def test_float16_is_the_default_only_on_cards_without_bfloat16():
+    found = [GpuKernels.default_dtype(card(version)) for version in ("7.0", "7.5", "8.0", "12.0", "gfx942")]
+    assert found == ["float16"] * 2 + ["bfloat16"] * 3
+
+
+@pytest.mark.parametrize("version", ["9.0", "7.5", "gfx942"])
+def test_a_gpu_compiles_for_the_same_bits_unless_told_not_to(monkeypatch, no_probe, version):
+    monkeypatch.setattr(gpu, "_known_options", lambda device, wanted: wanted)
+    usual, fast = (GpuKernels.choose(card(version), [], BF16, **own) for own in ({}, {"deterministic": False}))
+    assert dict(usual.compiler_options) == dict(fast.compiler_options) | {"xla_gpu_deterministic_ops": True}
+    assert "xla_gpu_deterministic_ops" not in dict(fast.compiler_options) and usual.stored_name != fast.stored_name
 
 
 def test_a_gpu_whose_fused_kernel_fails_falls_back_and_says_why(caplog):
@@ -78,7 +94,7 @@ def test_a_model_from_a_gpu_gets_a_cpus_kernels_there():
 def as_on_a_gpu(monkeypatch):
     """A GPU's kernels, with cuDNN's arithmetic written out, and tiles so small that these rows have several."""
     monkeypatch.setattr(cudnn, "KERNEL", flash.KERNEL)
-    monkeypatch.setattr(gpu, "attend_in_tiles", functools.partial(attend_in_tiles, tile=64))
+    monkeypatch.setattr(gpu, "attend_in_tiles", functools.partial(attend_in_tiles, tile=128))
     return GpuKernels(attention="cudnn", compiler_options=gpu._OPTIONS)
 
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu import amx, choice, decoding
+from jaxlora.kernels.cpu import amx, decoding
 from jaxlora.kernels.cpu.halved import Halved
 from jaxlora.kernels.cpu.workspace import trim_heap
 from jaxlora.kernels.head import Times
@@ -28,7 +28,6 @@ class CpuKernels(Kernels):
     """Small tiles that stay in the cache, and ways round XLA's copies and page faults."""
 
     platform: ClassVar[str] = "cpu"
-    default_dtype: ClassVar[str] = "float32"
     usable_memory: ClassVar[float] = 0.9  # Python and the compiler need some too.
     row_length: ClassVar[int] = 512
     useful_slots: ClassVar[int] = 512
@@ -47,12 +46,13 @@ class CpuKernels(Kernels):
     may_use_amx: bool = False  # The processor has the units, and the weights are held in 16 bits.
     uses_amx: bool = False
 
-    def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
-        may = _halves(stored, dtype) and choice.has_amx()
-        return dataclasses.replace(self, may_use_amx=may, uses_amx=may and choice.wants_amx())
+    @classmethod
+    def default_dtype(cls, device: Any) -> str:
+        return "float32"
 
-    def untimed(self) -> Self:
-        return dataclasses.replace(self, uses_amx=self.may_use_amx and choice.wants_amx(timed=False))
+    def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
+        may = _halves(stored, dtype) and amx.is_present()
+        return dataclasses.replace(self, may_use_amx=may, uses_amx=may and amx.is_allowed())
 
     def as_recorded(self, stored_name: str | None) -> Self:
         forms = (dataclasses.replace(self, uses_amx=uses) for uses in (False, self.may_use_amx))

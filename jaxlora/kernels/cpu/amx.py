@@ -5,6 +5,8 @@ widening, and nothing more is rounded. On other processors, three products are s
 """
 
 import functools
+import os
+from pathlib import Path
 from typing import TypeGuard
 
 import jax
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxlora.errors import check_choice
 from jaxlora.kernels.cpu.halved import Halved
 
 _PIECES = 3
@@ -19,6 +22,19 @@ _FEW_ROWS = 32  # Up to this many, reading the weights is most of the cost, so t
 _MANY_ROWS = 128  # From this many, three products repay packing the weights three times.
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@functools.cache
+def is_present() -> bool:
+    """Whether Linux lists the units among the processor's flags."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "amx_bf16" in info.read_text()
+
+
+def is_allowed() -> bool:
+    setting = os.environ.get("JAXLORA_AMX") or "1"
+    check_choice("JAXLORA_AMX", setting, ("0", "1"))
+    return setting == "1"
 
 
 @struct.dataclass

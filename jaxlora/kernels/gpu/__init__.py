@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxlora.device_memory import is_described
 from jaxlora.errors import first_line
 from jaxlora.kernels.gpu import cudnn
-from jaxlora.kernels.gpu.attention import attend_in_tiles
+from jaxlora.kernels.gpu.attention import attend_in_tiles, tiling
 from jaxlora.kernels.gpu.probe import find_fault
 from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.record import Heads, Kernels, Options
@@ -24,6 +24,8 @@ from jaxlora.kernels.weights import Weight
 # cuBLAS reads a layer's weight where it lies in the stack, and adds an adapter's output as it writes its own. For a
 # product that goes to Triton, or is merged with another, XLA first copies the weight out.
 _OPTIONS: Options = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_dot_merger_threshold_mb", 0))
+# Sums in a fixed order, also in cuDNN's backward pass, and no timing of cuBLAS's algorithms.
+_DETERMINISM: Options = (("xla_gpu_deterministic_ops", True),)
 
 logger = logging.getLogger("jaxlora")
 
@@ -37,15 +39,26 @@ class GpuKernels(Kernels):
     unfused: tuple[Heads, ...] = ()  # If cuDNN takes only some of a model's layers, the shapes of the others.
 
     @classmethod
-    def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype) -> Self:
-        version = str(getattr(device, "compute_capability", ""))
-        if not version[:1].isdigit():  # Another maker's GPU has a name here.
-            return cls()
-        unfused = tuple(each for each in heads if dtype != jnp.bfloat16 or not _can_fuse(device, float(version), each))
-        options = _known_options(device, _OPTIONS)
+    def default_dtype(cls, device: Any) -> str:
+        return "float16" if 0 < _capability(device) < 8 else "bfloat16"
+
+    @classmethod
+    def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype, *, deterministic: bool = True) -> Self:
+        options = _known_options(device, _DETERMINISM) if deterministic else ()
+        if not (capability := _capability(device)):
+            return cls(compiler_options=options, deterministic=deterministic)
+        options += _known_options(device, _OPTIONS)
+        # The bias that hides keys from cuDNN does not fit in float16.
+        unfused = tuple(
+            own for own in heads if dtype != jnp.bfloat16 or not _can_fuse(device, capability, own, options)
+        )
         if len(unfused) == len(heads):
-            return cls(compiler_options=options)
-        return cls(attention="cudnn", compiler_options=options, unfused=unfused)
+            return cls(compiler_options=options, deterministic=deterministic)
+        return cls(attention="cudnn", compiler_options=options, deterministic=deterministic, unfused=unfused)
+
+    @property
+    def stored_name(self) -> str:
+        return super().stored_name + "+deterministic" * self.deterministic
 
     def for_sharding(self, device: Any) -> Self:
         """The next layer is gathered while this one computes. Smaller tiles of logits make room for it."""
@@ -69,24 +82,36 @@ class GpuKernels(Kernels):
             return attend_in_tiles(q, k, v, mask, sinks, kernel=cudnn.KERNEL)
         return super().attend(q, k, v, mask, sinks, softcap)
 
+    def workspace_bytes(self, heads: Sequence[Heads], rows: int, length: int) -> int:
+        """cuDNN's backward pass sums gradients in float32 and, to be deterministic, writes out those of the scores."""
+        per_row, size = tiling(length)
+        fused = (own for own in heads if self.attention == "cudnn" and own not in self.unfused)
+        per_slot = max((own.queries * (8 * own.width + 2 * size * self.deterministic) for own in fused), default=0)
+        return per_slot * size * (rows if per_row == 1 else 1)
+
     def keep(self, values: Any) -> Any:
         """Without the barrier, XLA computes a product twice: into the stack of kept values, and for its user."""
         return super().keep(jax.tree.map(jax.lax.optimization_barrier, values))
 
 
-def _can_fuse(device: Any, compute_capability: float, heads: Heads) -> bool:
+def _capability(device: Any) -> float:
+    """The card's compute capability, or 0 for another maker's, which has a name there."""
+    version = str(getattr(device, "compute_capability", ""))
+    return float(version) if version[:1].isdigit() else 0
+
+
+def _can_fuse(device: Any, compute_capability: float, heads: Heads, options: Options = ()) -> bool:
     """Whether cuDNN's bf16 attention is right for these heads on `device`. If not, a warning says why."""
     if compute_capability < 8:
         logger.warning(
-            "The %s has no bfloat16 arithmetic, so that is emulated in float32, and training is several times slower "
-            'than in float16, which jaxlora does not offer. If the model fits, dtype="float32" spares the converting. '
-            "For speed, use a card from Ampere on, such as an L4 or an A100.",
+            "The %s has no bfloat16 arithmetic, so that is emulated in float32, which is several times slower than "
+            "float16. Leave dtype out to compute in float16.",
             device.device_kind,
         )
         return False
     fault = "scores cannot be soft-capped" if heads.softcap else cudnn.refusal(compute_capability, heads.width)
     if not fault and not is_described(device):
-        fault = find_fault(cudnn.KERNEL, heads, device)
+        fault = find_fault(cudnn.KERNEL, heads, device, options)
     if fault:
         logger.warning("Using portable attention, which is slower, because cuDNN's %s.", fault)
     return not fault
@@ -100,6 +125,6 @@ def _known_options(device: Any, wanted: Options) -> Options:
     try:
         jax.jit(lambda x: x).lower(nothing).compile(options)
     except jax.errors.JaxRuntimeError as error:
-        logger.warning("Compiling with XLA's defaults, which may be slower: %s", first_line(error))
+        logger.warning("This XLA refuses %s, so its defaults hold: %s", " or ".join(options), first_line(error))
         return ()
     return tuple(options.items())

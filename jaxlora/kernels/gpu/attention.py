@@ -1,6 +1,6 @@
 """Attention over packed rows, made of calls to a fused kernel that knows only a causal flag and a bias.
 
-A row is cut into tiles. One causal call takes every tile against itself, with the mask as a bias, and for a row of one
+A row is cut into tiles. A causal call takes each tile against itself, with the mask as a bias, and for rows of one
 tile that is all. In a longer row, each tile then meets the earlier tiles that it can see, and the results are merged
 by their log-sum-exp. A pair that is wholly visible needs no bias, and a pair that is wholly hidden is skipped. So any
 forest and any window work, and nothing grows with the square of the row's length.
@@ -19,7 +19,8 @@ from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.matmul import KEEP
 
 TILE = 4096  # The most slots in a tile. A larger one needs fewer merges, and a larger bias.
-_GRAIN = 64
+# With a bias and a length of 64 modulo 128, cuDNN's backward pass gives NaN where a log-sum-exp is below -88.7.
+_GRAIN = 128
 # cuDNN scales scores in a way that rounds, and overflows, when a whole row is hidden by any other kind of number.
 _HIDING_BIAS = -(2.0**41)  # A power of two, and far below any real score.
 
@@ -33,13 +34,18 @@ class FusedKernel(NamedTuple):
     backward: Callable[..., tuple[jax.Array, jax.Array, jax.Array]]
 
 
+def tiling(length: int, tile: int = TILE) -> tuple[int, int]:
+    """How many tiles a row is cut into, and their size."""
+    count = -(-length // tile)
+    return count, -(-length // (count * _GRAIN)) * _GRAIN
+
+
 def attend_in_tiles(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: Any = None, *, kernel: FusedKernel, tile: int = TILE
 ) -> jax.Array:
     """Scaled queries [R, T, heads, d] against keys and values [R, T, key heads, d]."""
     rows, length = q.shape[:2]
-    per_row = -(-length // tile)
-    size = -(-length // (per_row * _GRAIN)) * _GRAIN
+    per_row, size = tiling(length, tile)
     extra = per_row * size - length
     tiles = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).reshape(-1, size, *x.shape[2:]) for x in (q, k, v))
     sinks = None if sinks is None else jnp.repeat(sinks, per_row, 0)[..., None]
@@ -48,6 +54,21 @@ def attend_in_tiles(
 
 def _bias(visible: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.where(visible, 0, _HIDING_BIAS).astype(like.dtype).reshape(-1, 1, *visible.shape[-2:])
+
+
+def _on_diagonal(call: Callable[..., Any], mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array, *more: Any) -> Any:
+    """Each tile against itself. Long rows go a tile at a time, to bound the workspace, and give float32 to add to."""
+    size = q.shape[1]
+    if len(q) == len(mask.end):
+        return call(q, k, v, _bias(mask.within_blocks(size), q), *more, causal=True)
+
+    def one_tile(number: jax.Array) -> Any:
+        row, place = jnp.divmod(number, len(q) // len(mask.end))
+        bias = _bias(mask.row(row).between(place * size, size, place * size, size), q)
+        results = call(*_tiles_at(number, q, k, v), bias, *_tiles_at(number, *more), causal=True)
+        return tuple(each[0].astype(jnp.float32) for each in results)
+
+    return jax.lax.map(one_tile, jnp.arange(len(q)))
 
 
 def _over_earlier_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax.Array) -> Any:
@@ -78,9 +99,9 @@ def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sink
         share = jnp.exp(log_more - log_both).T[..., None]  # Exactly 0 for a query that sees nothing in this tile.
         return put(out, i, (1 - share) * out[i] + share * more), put(log_total, i, log_both)
 
-    out, log_total = kernel.forward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), causal=True)
+    out, log_total = _on_diagonal(kernel.forward, mask, q, k, v)
     if len(q) > len(mask.end):
-        out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q)
+        out, log_total = _over_earlier_tiles(merge, (out, log_total), mask, q)
     if sinks is not None:  # A sink is one more key, whose value is zero.
         out, log_total = out * jax.nn.sigmoid(log_total - sinks).mT[..., None], jnp.logaddexp(log_total, sinks)
     out, log_total = checkpoint_name((out.astype(q.dtype), log_total), KEEP)
@@ -98,9 +119,9 @@ def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, .
             put(total, at, total[at] + part[0]) for total, at, part in zip(sums, (i, j, j), parts, strict=True)
         )
 
-    gradients = kernel.backward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), log_total, out, d_out, causal=True)
+    gradients = _on_diagonal(kernel.backward, mask, q, k, v, log_total, out, d_out)
     if len(q) > len(mask.end):
-        gradients = _over_earlier_tiles(add, tuple(each.astype(jnp.float32) for each in gradients), mask, q)
+        gradients = _over_earlier_tiles(add, gradients, mask, q)
     d_sinks = None
     if sinks is not None:
         mean = (d_out.astype(jnp.float32) * out).sum(-1).mT

@@ -21,7 +21,7 @@ _UNUSED_ARRAYS = ("q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "page_tabl
 
 def refusal(compute_capability: float, head_width: int) -> str | None:
     """Why cuDNN cannot take such heads on such a card."""
-    widest = 256 if compute_capability >= 9 else 128
+    widest = 256 if 9 <= compute_capability < 12 else 128  # 12 is GeForce's Blackwell, which has less shared memory.
     if head_width % 8 or head_width > widest:
         return f"heads must be a multiple of 8 and at most {widest} wide on this card, and these are {head_width}"
     return None

@@ -99,7 +99,7 @@ class Attention:
             out = attend(layer, q, tuple(own)).reshape(q.shape)
         if gate is not None:
             out = out * jax.nn.sigmoid(keep(gate))
-        return layer.linear(self.output, out.reshape(len(x), -1))
+        return layer.output(self.output, out.reshape(len(x), -1))
 
     def _project(self, layer: Layer, x: jax.Array) -> list[jax.Array]:
         """q, k and v [R x T, heads, head], or only q."""

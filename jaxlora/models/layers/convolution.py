@@ -59,4 +59,4 @@ class ShortConvolution:
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         before, after, h = jnp.split(layer.kernels.keep(layer.linear("conv.in_proj", x)), 3, -1)
-        return layer.linear("conv.out_proj", after * convolve(layer, "conv.conv", before * h))
+        return layer.output("conv.out_proj", after * convolve(layer, "conv.conv", before * h))

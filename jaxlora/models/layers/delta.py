@@ -65,7 +65,7 @@ class GatedDeltaRule:
         with jax.named_scope("delta_rule"):
             out = self._recur(layer, (q, k, v, g, jax.nn.sigmoid(b.astype(jnp.float32)))).reshape(v.shape)
         out = self.norm(layer.modules["linear_attn.norm"], out.astype(x.dtype))
-        return layer.linear("linear_attn.out_proj", out.reshape(len(x), -1) * jax.nn.silu(gate))
+        return layer.output("linear_attn.out_proj", out.reshape(len(x), -1) * jax.nn.silu(gate))
 
     def _unit(self, x: jax.Array) -> jax.Array:
         """Each head at length one, repeated for the heads of values that share it."""

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlora.kernels.experts import collect, dispatch
 from jaxlora.lora.apply import project, project_experts
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers.layer import Layer, Norm
+from jaxlora.models.layers.layer import Layer, Norm, residual_dtype
 from jaxlora.models.layers.mlp import ACTIVATIONS, Mlp
 
 
@@ -66,9 +66,9 @@ class Experts:
         with jax.named_scope("experts"):
             rows = jnp.arange(len(x))[:, None] // (len(x) // copies)
             tiles = kernels.route(numbers + self.count * rows, self.count * copies)
-            h = kernels.keep(project_experts(kernels, first, dispatch(x, tiles), tiles, self.count))
+            h = kernels.keep(project_experts(kernels, first, dispatch(x.astype(layer.dtype), tiles), tiles, self.count))
             y = kernels.keep(collect(project_experts(kernels, second, self._gated(h), tiles, self.count), tiles))
-            return (y * shares[..., None]).sum(1).astype(x.dtype)
+            return (y * shares[..., None]).sum(1).astype(residual_dtype(layer.dtype))
 
     def _gated(self, h: jax.Array) -> jax.Array:
         if self.clamp is None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlora.kernels import Kernels
 from jaxlora.kernels.scopes import stage
@@ -14,6 +16,11 @@ from jaxlora.lora.apply import Module, project, reduce_together, spread
 from jaxlora.lora.sites import Site
 
 State = tuple[jax.Array, ...]  # What a mixer remembers. Each array has a first axis of layers.
+
+
+def residual_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type of the residual stream, and of what is added to it. In many models these outgrow float16."""
+    return np.dtype(np.float32 if dtype == np.float16 else dtype)
 
 
 class Sharing(NamedTuple):
@@ -71,6 +78,7 @@ class Layer:
     """One layer, for as long as it is being traced. Its parts read from it, and leave their state in it."""
 
     kernels: Kernels
+    dtype: np.dtype  # Of the inputs to products.
     rows: Rows
     modules: Mapping[str, Module]  # By their names within the layer.
     dropout: float = 0.0
@@ -84,16 +92,21 @@ class Layer:
     place: tuple[int, Any] = (0, 0)
     lent: dict[int, State] = dataclasses.field(default_factory=dict)  # Keys and values that later layers borrow.
 
-    def linear(self, name: str, x: jax.Array, reduced: jax.Array | None = None) -> jax.Array:
+    def linear(self, name: str, x: jax.Array, **options: Any) -> jax.Array:
         own_key = None if self.key is None else jax.random.fold_in(self.key, zlib.crc32(name.encode()))
         with jax.named_scope(name):
-            return project(self.kernels, self.modules[name], x, dropout=self.dropout, key=own_key, reduced=reduced)
+            x = x.astype(self.dtype)
+            return project(self.kernels, self.modules[name], x, dropout=self.dropout, key=own_key, **options)
+
+    def output(self, name: str, x: jax.Array) -> jax.Array:
+        """A map whose result goes to the residual stream."""
+        return self.linear(name, x, out_dtype=residual_dtype(self.dtype))
 
     def linears(self, names: Sequence[str], x: jax.Array) -> tuple[jax.Array, ...]:
         """Several maps of one input. With dropout, each adapter sees another input."""
         together = self.kernels.joins_adapters and self.key is None
         reduced = reduce_together(self.kernels, {name: self.modules[name] for name in names}, x) if together else {}
-        return tuple(self.linear(name, x, reduced.get(name)) for name in names)
+        return tuple(self.linear(name, x, reduced=reduced.get(name)) for name in names)
 
     def vector(self, name: str, x: jax.Array) -> jax.Array:
         """A parameter [width], shaped to multiply or add to x [R x T, width]."""

@@ -31,7 +31,7 @@ class LayerInputs:
         """[layers, R x T, size]. `model` holds the modules of `model_sites`."""
         shape = (len(embedded), -1, self.size)
         own = look_up(model.modules["embed_tokens_per_layer"], tokens, embedded.dtype) * math.sqrt(self.size)
-        projected = model.linear("per_layer_model_projection", embedded) * embedded.shape[-1] ** -0.5
+        projected = model.output("per_layer_model_projection", embedded) * embedded.shape[-1] ** -0.5
         projected = self.norm(model.modules["per_layer_projection_norm"], projected.reshape(shape))
         return ((projected + own.reshape(shape)) * 2**-0.5).swapaxes(0, 1)
 
@@ -45,5 +45,5 @@ class LayerInputs:
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         assert layer.own_input is not None
         gate = ACTIVATIONS[self.activation](layer.kernels.keep(layer.linear("per_layer_input_gate", x)))
-        h = layer.linear("per_layer_projection", gate * layer.own_input)
+        h = layer.output("per_layer_projection", gate * layer.own_input)
         return self.norm(layer.modules["post_per_layer_input_norm"], h)

@@ -46,4 +46,4 @@ class Mlp:
         with jax.named_scope("activation"):
             h = ACTIVATIONS[self.activation](found[0])
             h = h * found[1] if self.gated else h
-        return layer.linear(self.output, h)
+        return layer.output(self.output, h)
