@@ -17,8 +17,6 @@ from .errors import JaxloraError as JaxloraError
 from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
 from .inference import Answer as Answer
-from .inference import Best as Best
-from .inference import best_of_n as best_of_n
 from .inference import embed as embed
 from .inference import generate as generate
 from .inference import load_tuned as load_tuned
@@ -39,6 +37,8 @@ from .models import forward as forward
 from .models import load_model as load_model
 from .models import prefill as prefill
 from .models import save_model as save_model
+from .rl.selection import Best as Best
+from .rl.selection import best_of_n as best_of_n
 from .training import Run as Run
 from .training import Sweep as Sweep
 from .training import TrainConfig as TrainConfig

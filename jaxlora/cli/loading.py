@@ -63,10 +63,10 @@ def with_base(flags: Flags) -> dict[str, Any]:
     """`flags` with the adapter's `source`, and with the model and revision that it records where they are left out."""
     if "adapter" not in flags and "model" in flags:
         return dict(flags)
-    from jaxlora.inference.functions import names_a_function
-    from jaxlora.inference.matching import BUILT_IN
     from jaxlora.inference.tuned import base_of
     from jaxlora.lora.sources import find_source, is_value_function
+    from jaxlora.rl.functions import names_a_function
+    from jaxlora.rl.matching import BUILT_IN
 
     folders = [each for each in flags.get("reward", ()) if not names_a_function(each) and each not in BUILT_IN]
     given = flags.get("adapter") or next((each for each in folders if not is_value_function(Path(each))), None)

@@ -10,9 +10,9 @@ from jaxlora.data import Tokenizer
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_choice, check_number
 from jaxlora.inference.generation import StopStrings, StopTokens, generate, is_token_ids, list_prompts
-from jaxlora.inference.rewards import Answered, Rewards, read_rewards
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.models.model import Model
+from jaxlora.rl.rewards import Answered, Rewards, read_rewards
 
 
 @dataclasses.dataclass(frozen=True)
