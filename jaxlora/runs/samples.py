@@ -10,7 +10,7 @@ from typing import Any
 from jaxlora import files
 from jaxlora.display import escaped, printable
 from jaxlora.errors import StorageError
-from jaxlora.inference.matching import text_of
+from jaxlora.rl.matching import text_of
 
 _SHOWN = 400  # Characters of a prompt or an answer.
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxlora import store
 from jaxlora.errors import InputError
-from jaxlora.inference.matching import BUILT_IN
-from jaxlora.inference.rewards import Term
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.objectives.rollout_source import RolloutSource
+from jaxlora.rl.matching import BUILT_IN
+from jaxlora.rl.rewards import Term
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.training.best import Criterion
 from jaxlora.training.config import TrainConfig
