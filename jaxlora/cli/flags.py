@@ -53,7 +53,10 @@ DATA_HELP = "A file, a folder or a pattern. Repeat it for several."
 Model = Annotated[str, option(MODEL_HELP)]
 ModelOfAdapter = Annotated[str | None, option(f"{MODEL_HELP} Default: the base that --adapter records.")]
 Revision = Annotated[str | None, option("The model's branch, tag or commit on the Hub.")]
-Dtype = Annotated[str | None, option("float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")]
+Dtype = Annotated[
+    str | None,
+    option("float32, bfloat16 or float16. Default: float32 on a CPU, else bfloat16, or float16 on a GPU without it."),
+]
 Quantize = Annotated[str | None, option("Hold the layers' weights as nf4 or int8.")]
 Shard = Annotated[bool | None, option("Divide the model's weights among the devices.", "--shard/--no-shard")]
 Adapter = Annotated[str | None, option(ADAPTER_HELP)]
@@ -108,7 +111,10 @@ Beta = Annotated[
 ]
 Rewards = Annotated[
     list[str] | None,
-    option("FILE.py:FUNCTION, exact_match, last_number, a reward adapter or a value function. Repeatable.", "--reward"),
+    option(
+        "FILE.py:FUNCTION, exact_match, last_number, math, a reward adapter or a value function. Repeatable.",
+        "--reward",
+    ),
 ]
 RewardWeights = Annotated[str | None, option("A weight for each --reward, such as 1,0.5. Default: 1 each.")]
 Gamma = Annotated[float | None, option("SimPO's target margin. Default: 0.5.")]
@@ -199,7 +205,13 @@ LORA = {
     "use_rslora": Annotated[bool | None, option("Scale by alpha / sqrt(rank).", "--rslora/--no-rslora")],
 }
 ROWS = {
-    "remat": Annotated[str | None, option("What the backward pass recomputes: none, matmuls or full.")],
+    "remat": Annotated[
+        str | None,
+        option(
+            "What the backward pass recomputes: none, matmuls, full, or offload, which is full with each layer's "
+            "input kept in the host's memory."
+        ),
+    ],
     "row_length": Annotated[int | None, option("Tokens in a packed row. Default: automatic.")],
     "rows_per_device": Annotated[int | None, option("Rows in a micro-batch. Default: automatic.")],
     "reproducible": Annotated[

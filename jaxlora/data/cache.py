@@ -5,10 +5,13 @@ always be rebuilt, so one that is damaged or of a later version is treated as ab
 opens, but the version is part of an entry's name, so a load never takes tokens or warnings from older rules.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,8 +26,9 @@ from jaxlora.errors import StorageError
 
 logger = logging.getLogger("jaxlora")
 
-VERSION = 3  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
+VERSION = 4  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
 WORTH_KEEPING = 1 << 20  # Bytes of source. Less is tokenised in a second or two.
+MOST_BYTES = 10**10  # Beyond this, the entries that were used longest ago are removed.
 _MANIFEST = "manifest.json"
 
 
@@ -40,15 +44,30 @@ def cached(paths: list[Path], describe: Callable[[], object], make: Callable[[],
     key = json.dumps([VERSION, jaxlora.__version__, tokenizers.__version__, contents, describe()], sort_keys=True)
     folder = files.cache_folder("data") / hashlib.sha256(key.encode()).hexdigest()[:32]
     if (data := load(folder)) is not None:
+        with contextlib.suppress(OSError):  # The time of last use.
+            os.utime(folder)
         return data
     data = make()
     try:
         if len(data) and _stamps(paths) == before:
+            _make_room(folder.parent, sum(values.nbytes for values in data.store.columns.values()))
             save(data, folder)
             return load(folder) or data
     except (StorageError, OSError) as error:
         logger.warning("The tokens were not cached. %s", error)
+        shutil.rmtree(folder, ignore_errors=True)  # Half an entry would take the room that checkpoints need.
     return data
+
+
+def _make_room(cache: Path, needed: int) -> None:
+    """Remove entries until `needed` more bytes fit. A process that has one mapped keeps its contents."""
+    entries = []
+    for entry in cache.glob("[0-9a-f]" * 32):
+        with contextlib.suppress(OSError):  # Another process may be removing it.
+            entries.append((entry.stat().st_mtime_ns, sum(path.stat().st_size for path in entry.iterdir()), entry))
+    for _, size, entry in sorted(entries, reverse=True):
+        if (needed := needed + size) > MOST_BYTES:
+            shutil.rmtree(entry, ignore_errors=True)
 
 
 def _stamps(paths: list[Path]) -> list[tuple[int, int]]:

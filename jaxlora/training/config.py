@@ -47,6 +47,7 @@ class TrainConfig:
             before any other use of JAX.
         all_reduce: How devices exchange gradients: "xla" or "ring".
         remat: What the backward pass recomputes to save memory: "none", all but the products ("matmuls"), or "full".
+            "offload" is "full", with each layer's input kept in the host's memory.
             "none" acts as "matmuls" where it would keep a copy of the weights.
             For this and the next two, None chooses a value that fits the device's memory.
         row_length: The usual number of tokens in a row of a micro-batch. A longer example gets a longer row.
@@ -107,7 +108,7 @@ class TrainConfig:
         self._check_numbers()
         check_choice("schedule", self.schedule, ["constant", "cosine", "linear"])
         check_choice("all_reduce", self.all_reduce, ["xla", "ring"])
-        check_choice("remat", self.remat, [None, "none", "matmuls", "full"])
+        check_choice("remat", self.remat, [None, "none", "matmuls", "full", "offload"])
         for name in ("shuffle", "reproducible", "progress", "tensorboard", "raise_on_interrupt"):
             check_choice(name, getattr(self, name), [True, False])
         check_choice("greater_is_better", self.greater_is_better, [None, True, False])

@@ -137,6 +137,8 @@ class Loop:
             self._learner = group.replicate(self._safe.learner)
         loader, steps = make_loader(task.data, config, plan, group.size), range(self._progress.step, self.setup.steps)
         self._warm = False
+        for source in (task.data, *task.eval_sets.values()):
+            source.max_steps = self.setup.steps
         policy = PlacedPolicy(executor, lambda: self._learner and self._learner.adapter, lambda: self._progress.step)
         with contextlib.closing(task.data.updates(loader, steps, policy, self._held)) as updates:
             while True:

@@ -28,11 +28,10 @@ logger = logging.getLogger("jaxlora")
 
 
 def with_run_kernels(model: Any, config: TrainConfig, branch_from: files.PathLike | None = None) -> Any:
-    """`model`, with kernels that no new timing has chosen, if the run goes on from a checkpoint or is reproducible."""
+    """`model`, with the kernels that the run's checkpoint records, if it goes on from one."""
     if not isinstance(model, Model):
         return model
-    kernels = model.kernels.untimed() if config.reproducible else model.kernels
-    kernels = kernels.as_recorded(_recorded_kernels(config.out) or _recorded_kernels(branch_from))
+    kernels = model.kernels.as_recorded(_recorded_kernels(config.out) or _recorded_kernels(branch_from))
     return model if kernels == model.kernels else dataclasses.replace(model, kernels=kernels)
 
 
