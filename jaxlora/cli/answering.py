@@ -48,14 +48,17 @@ def generate(
         fields = {"answer": references} if references else None
         best = jl.best_of_n(base, tokenizer, inputs, reward=loading.rewards(flags), fields=fields, **options)
         answers = [{"completion": x.text, "finish_reason": x.finish_reason, "score": x.score} for x in best]
+        thoughts = [x.reasoning for x in best]
     elif as_json or len(inputs) > 1:
         found = jl.generate(base, tokenizer, inputs, details=True, **options)
         answers = [{"completion": x.text, "finish_reason": x.finish_reason} for x in found]
+        thoughts = [x.reasoning for x in found]
     else:
         _show(jl.stream(base, tokenizer, inputs[0], **options), [])
         return
     if as_json:
-        print("\n".join(json.dumps({"prompt": text} | answer) for text, answer in zip(texts, answers, strict=True)))
+        for text, thought, answer in zip(texts, thoughts, answers, strict=True):
+            print(json.dumps({"prompt": text} | ({"reasoning": thought} if thought else {}) | answer))
         return
     print("\n\n".join(printable(answer["completion"]) for answer in answers))
     if cut := sum(answer["finish_reason"] == "length" for answer in answers):
@@ -133,9 +136,13 @@ def _options(flags: Flags) -> dict[str, Any]:
 
 
 def _show(stream: Any, pieces: list[str]) -> None:
-    for piece in stream:
-        pieces.append(piece)
-        print(printable(piece), end="", flush=True)
+    """Reasoning goes to standard error, so that standard output holds the answer alone."""
+    for kind, piece in stream.with_reasoning():
+        if kind == "text":
+            if stream.reasoning and not pieces:
+                print("\n", file=sys.stderr)
+            pieces.append(piece)
+        print(printable(piece), end="", flush=True, file=sys.stdout if kind == "text" else sys.stderr)
     print(flush=True)
     if stream.finish_reason == "length":
         logger.warning("The answer did not stop, and was cut at --max-new-tokens.")

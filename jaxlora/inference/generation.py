@@ -77,7 +77,7 @@ def generate(
         stop_strings: Texts that end an answer and are left out of it, in place of any that the adapter records.
         tools: JSON schemas of tools, for the chat template to describe.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
-        details: Give an `Answer` for each prompt, with its `text`, `finish_reason` and `token_ids`.
+        details: Give an `Answer` for each prompt, with its `text`, `reasoning`, `finish_reason` and `token_ids`.
 
     Returns:
         A list with the new text for each prompt, in order. One prompt that is not in a list gives one answer.

@@ -23,7 +23,8 @@ class Best:
     score: float
     answers: list[str]
     scores: list[float]
-    finish_reason: str = "stop"  # The best answer's.
+    finish_reason: str = "stop"  # The best answer's, as is its reasoning.
+    reasoning: str | None = None
 
 
 def best_of_n(
@@ -121,7 +122,6 @@ def best_of_n(
     for group, scores in zip(groups, rewards.total(rewards.of(groups)).reshape(-1, n) if groups else (), strict=True):
         best = int(np.nan_to_num(scores, nan=-np.inf).argmax())
         texts = [str(each.text) for each in group.answers]
-        results.append(
-            Best(texts[best], float(scores[best]), texts, scores.tolist(), group.answers[best].finish_reason)
-        )
+        won = group.answers[best]
+        results.append(Best(texts[best], float(scores[best]), texts, scores.tolist(), won.finish_reason, won.reasoning))
     return results[0] if single else results

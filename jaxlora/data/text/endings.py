@@ -25,6 +25,8 @@ def turn_ending(tokenizer: Tokenizer) -> Ending:
     between = between.partition(_QUESTION)[0]
     own = frozenset(tokenizer.encode(tokenizer.template().render(exchange * 2), add_special_tokens=False))
     ids = tokenizer.encode(last, add_special_tokens=False)
+    # The token that ends reasoning may end every other message too, and the answer is still to come after it.
+    ids = [each for each in ids if each != tokenizer.token_id(tokenizer.template().markup.end)] or ids
     if (
         token := [each for each in ids if each in tokenizer.special_ids or each in tokenizer.stop_ids][:1]
         or [each for each in ids if each in tokenizer.whole_ids and tokenizer.decode([each]).strip()][-1:]

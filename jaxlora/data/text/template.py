@@ -19,6 +19,7 @@ from jinja2.runtime import LoopContext
 from jaxlora.data.limits import TEMPLATE_CHARACTERS, TEMPLATE_SECONDS, TEMPLATE_STEPS
 from jaxlora.data.read.values import describe, from_json
 from jaxlora.data.text import reasoning
+from jaxlora.data.text.markup import PAIRS, THINK, Markup, shared_header
 from jaxlora.errors import InputError
 
 Message = dict[str, Any]
@@ -31,6 +32,7 @@ PLAIN = (
 )
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Unicode noncharacters, set aside for marks like these.
 _RESERVED = ("messages", "tools", "add_generation_prompt", "_open", "_close")
+_QUESTION, _THOUGHT, _ANSWER = "97531", "75319", "86420"  # For made-up conversations.
 _TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's own default. The real date would change the tokens overnight.
 
 
@@ -178,7 +180,8 @@ class Template:
             return self
         other = copy.copy(self)
         other._variables = self._variables | dict(variables)
-        vars(other).pop("reasoning_field", None)
+        for name in ("reasoning_field", "markup", "header"):
+            vars(other).pop(name, None)
         return other
 
     @functools.cached_property
@@ -195,6 +198,34 @@ class Template:
                     if "86420" in self.render(probe):
                         return name
         return None
+
+    @functools.cached_property
+    def markup(self) -> Markup:
+        """How it marks reasoning. One that knows of none is taken to use <think> tags."""
+        answer = {"role": "assistant", "content": _ANSWER}
+        written = self._after_question(answer | {self.reasoning_field or reasoning.REASONING: _THOUGHT})
+        before, _, rest = written.partition(_THOUGHT)
+        closing, is_written, _ = rest.partition(_ANSWER)
+        known = next((each for each in PAIRS if each.end in (closing if is_written else self.source)), None)
+        if not (is_written and closing.strip()):
+            return known or THINK
+        if known:
+            return Markup(known.start + before[len(before.rstrip()) :], closing)
+        plain = self._after_question(answer).partition(_ANSWER)[0]
+        size = len(shared_header([before, plain, self._after_question()]))
+        return Markup(before[size:], closing, plain[size:]) if before[size:].strip() else THINK
+
+    @functools.cached_property
+    def header(self) -> str:
+        """What it writes between a question and the answer that is to be generated, short of any reasoning tags."""
+        text = self._after_question()
+        return text.removesuffix(self.markup.tags_before(text))
+
+    def _after_question(self, *answer: Message) -> str:
+        with contextlib.suppress(InputError):
+            messages = [{"role": "user", "content": _QUESTION}, *answer]
+            return self.render(messages, prompt=not answer).partition(_QUESTION)[2]
+        return ""
 
     def adapted(self, messages: list[Message]) -> list[Message]:
         """The messages with their reasoning under the name that this template reads."""
