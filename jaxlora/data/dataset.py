@@ -49,6 +49,7 @@ class Dataset(Summarised):
     """
 
     tokenizer: Tokenizer | None = None  # The one that it was read with.
+    made_with: Mapping[str, Any] = {}  # For a run to record: its "paths" and settings, a "split", or "weights".
 
     def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
@@ -154,6 +155,8 @@ class Dataset(Summarised):
             Dataset(self.store, self.origin, np.sort(part)) for part in (rows[count:], rows[:count])
         )
         training.tokenizer = validation.tokenizer = self.tokenizer
+        for name, part in (("training", training), ("validation", validation)):
+            part.made_with = {**self.made_with, "split": [name, float(fraction), int(seed)]}
         return training, validation
 
     def _summary(self) -> Mapping[str, object]:

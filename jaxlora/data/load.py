@@ -201,6 +201,8 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
 
     data = cached(paths, describe, make) if cache and paths else make()
     data.tokenizer = tokenizer
+    given = source if isinstance(source, list | tuple) else [source]
+    data.made_with = vars(settings) | {"paths": paths and [os.path.abspath(os.path.expanduser(x)) for x in given]}
     origin, listed = data.origin, listing.origin({})
     data.origin = dataclasses.replace(origin, notes=listed.notes + origin.notes, asides=listed.asides + origin.asides)
     if unused := origin.unused_fields:

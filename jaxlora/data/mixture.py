@@ -22,6 +22,7 @@ class Mixture(Dataset):
         sources = [source.with_classes(self.classes) for source in sources] if self.classes else sources
         self._sources, self._weights, self.kind = tuple(sources), tuple(weights), sources[0].kind
         self.tokenizer = next((source.tokenizer for source in sources if source.tokenizer), None)
+        self.made_with = {"weights": [float(weight) for weight in weights]}
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._sequence_starts = [0, *itertools.accumulate(source.n_sequences for source in sources)]
         bounds = np.rint(np.cumsum([0, *weights]) / np.sum(weights) * len(self)).astype(int)
