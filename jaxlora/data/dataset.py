@@ -8,6 +8,7 @@ import json
 import mmap
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
