@@ -4,6 +4,7 @@ Differentiating is one program, in which a device sees only its own examples. Ad
 small programs of their own.
 """
 
+import dataclasses
 import functools
 import math
 import time
@@ -29,17 +30,28 @@ from jaxlora.parallel.group import Group
 from jaxlora.parallel.placement import Placement, Replicated, ShardedBase
 from jaxlora.training import step
 from jaxlora.training.config import TrainConfig
+from jaxlora.training.loss_scale import LossScale, check_forward, first_scale
 from jaxlora.training.step import Learner, Stats, Sums, UpdateRule
+from jaxlora.training.sweep_stack import EachTrial
 
 
 def gradients(
-    objective: Objective, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any, buffers: Buffers
+    objective: Objective,
+    model: Any,
+    adapter: Any,
+    seed: jax.Array,
+    done: jax.Array,
+    batch: Any,
+    buffers: Buffers,
+    scale: LossScale | None,
 ) -> tuple[Sums, Buffers]:
     """One device's share of one micro-batch, after `done` updates, and what takes the place of donated `buffers`."""
     if buffers:  # pmap drops an argument that nothing reads, and its donation with it.
         batch, _ = jax.lax.optimization_barrier((batch, buffers))
     key = step.dropout_key(seed, done, batch.row[0])
-    sums, backward = step.differentiate(objective, model, adapter, _contents(batch), key)
+    if isinstance(objective, EachTrial):
+        return _unless_idle(batch, objective.sums(model, adapter, _contents(batch), key, scale)), ()
+    sums, backward = step.differentiate(objective, model, adapter, _contents(batch), key, scale)
     return _unless_idle(batch, sums), _activations(backward, model, adapter) if buffers else ()
 
 
@@ -79,7 +91,15 @@ def _accumulate_in_order(pending: optax.MultiStepsState, sums: Sums) -> optax.Mu
     return jax.lax.scan(lambda total, row: (step.accumulate(total, row), None), pending, axis.all_gather(sums))[0]
 
 
-def _apply(rule: UpdateRule, learner: Learner, sums: Sums) -> tuple[Learner, Stats, jax.Array | None]:
+def _backed_off(rule: UpdateRule, scale: LossScale, sums: Sums) -> tuple[LossScale, jax.Array]:
+    return rule.backed_off(scale, sums)
+
+
+def _apply(
+    rule: UpdateRule, learner: Learner, sums: Sums, scale: LossScale | None
+) -> tuple[Learner, Stats, jax.Array | None]:
+    if scale and learner.scale:
+        learner = dataclasses.replace(learner, scale=scale.unless_lowest(learner.scale))
     return *rule.apply(learner, sums), rule.rate(learner.step)
 
 
@@ -179,6 +199,8 @@ class Executor:
         policy = self._reference_policy if adapter is None else self.group.share(adapter)
         start = functools.partial(self.placement.run, _reference, self.objective, policy, shared=(2,))
         found = self._fetch_each(start, list(map(self.group.split, batches)))
+        for each in found:
+            check_forward(self.placement.model, each, "A reference log-probability")
         return [each.reshape(len(batch.row), -1) for batch, each in zip(batches, found, strict=True)]
 
     def compile_ahead(self, adapter: Any, batches: Sequence[Any], *, values: bool) -> None:
@@ -188,8 +210,7 @@ class Executor:
             shapes = self._buffer_shapes(adapter, batch)
             buffers = self._workspace.take(shapes)
             if self.placement.runs_single_device_program and len(self.group.local) > 1:  # Each compiles its own.
-                seed, done = self.group.share(np.uint32(0)), self.group.replicate(np.int32(0))
-                arguments = adapter, seed, done, batch, buffers
+                arguments = self._first_arguments(adapter, batch, buffers)
                 buffers = self.placement.run(gradients, self.objective, *arguments, shared=(3,), donate=(6,))[1]
                 if values:
                     self.placement.run(_reference, self.objective, self._reference_policy, batch, shared=(2,))
@@ -229,10 +250,15 @@ class Executor:
         saved = _saved.eval_shape(self.objective, placement.model, *own)
         return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in saved)
 
+    def _first_arguments(self, adapter: Any, batch: Any, buffers: Any) -> tuple[Any, ...]:
+        """Those of `gradients` in a run's first update, for compiling it."""
+        trials = (self.objective.trials,) if isinstance(self.objective, EachTrial) else ()
+        done, scale = self.group.replicate((np.int32(0), first_scale(self.placement.model, trials)))
+        return adapter, self.group.share(np.uint32(0)), done, batch, buffers, scale
+
     def compile_step(self, adapter: Any, batch: Any) -> Any:
         """The program that `sum_gradients` runs for a placed micro-batch."""
-        seed, done = self.group.share(np.uint32(0)), self.group.replicate(np.int32(0))
-        arguments = (adapter, seed, done, batch, self.group.outline(self._buffer_shapes(adapter, batch)))
+        arguments = self._first_arguments(adapter, batch, self.group.outline(self._buffer_shapes(adapter, batch)))
         return self.placement.lower(gradients, self.objective, *arguments, shared=(3,), donate=(6,)).compile()
 
     def sum_gradients(self, learner: Learner, batches: Sequence[Any], config: TrainConfig) -> tuple[Sums, float]:
@@ -244,7 +270,7 @@ class Executor:
 
         def differentiate(batch: Any) -> Sums:
             shapes = self._buffer_shapes(learner.adapter, batch)
-            arguments = (learner.adapter, seed, learner.step, batch, self._workspace.take(shapes))
+            arguments = (learner.adapter, seed, learner.step, batch, self._workspace.take(shapes), learner.scale)
             sums, buffers = self.placement.run(gradients, self.objective, *arguments, shared=(3,), donate=(6,))
             # Waiting keeps another lane from taking buffers that are still in use.
             self._workspace.give_back(shapes, jax.block_until_ready(buffers))
@@ -276,11 +302,21 @@ class Executor:
         self, learner: Learner, batches: Sequence[Any], rule: UpdateRule, config: TrainConfig
     ) -> tuple[Learner, Outcome]:
         """One update. `learner` is donated, but only after all the gradients have arrived safely."""
-        sums, seconds = self.sum_gradients(learner, batches, config)
-        learner, *measured = self._run_alone(_apply, rule, learner, sums, shared=(0,), donate=(1,))
+        (sums, seconds), scale = self.sum_gradients(learner, batches, config), learner.scale
+        while scale:
+            total, done = self.group.fetch((sums.loss.total, learner.step))
+            check_forward(self.placement.model, total, f"The loss of step {done + 1}")
+            scale, again = self._run_alone(_backed_off, rule, scale, sums, shared=(0,))
+            if not self.group.fetch(again):
+                break
+            del sums  # The plan has no room for it beside the next.
+            sums, seconds = self.sum_gradients(dataclasses.replace(learner, scale=scale), batches, config)
+        learner, *measured = self._run_alone(_apply, rule, learner, sums, scale, shared=(0,), donate=(1,))
         stats, rate = self.group.fetch(measured)
         return learner, Outcome(stats, rate, seconds)
 
     def losses(self, adapter: Any, batches: Sequence[Any]) -> list[Loss]:
         """Each micro-batch's sums, as host arrays with an entry for each device."""
-        return self._fetch_each(functools.partial(self.placement.run, losses, self.objective, adapter), batches)
+        found = self._fetch_each(functools.partial(self.placement.run, losses, self.objective, adapter), batches)
+        check_forward(self.placement.model, [each.total for each in found], "The evaluation's loss")
+        return found

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from jaxlora.parallel import all_reduce
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.training import step
 from jaxlora.training.config import TrainConfig, checked_config
+from jaxlora.training.loss_scale import LossScale, check_forward, first_scale, is_float16
 from jaxlora.training.optimizer import Optimizer, make_optimizer
 from jaxlora.training.step import Learner, Stats, Sums
 from jaxlora.training.task import checked_objective, prepared
@@ -90,15 +91,15 @@ def init_state(
         raise InputError("For KTO and GRPO, an update's examples depend on the adapter. Use train, with callbacks.")
     adapter = prepared(model, adapter, objective, config.seed)
     rule = make_optimizer(config, config.steps or 1, adapter, optimizer)
-    learner, pending = _start(adapter, rule)
+    learner, pending = _start(adapter, rule, first_scale(model))
     reference = adapter if objective.needs_reference else None
     seed, calls = np.array(config.seed, np.uint32), np.array(accumulate, np.int32)
     return TrainState(learner, pending, reference, seed, calls, rule, objective.given, config.remat)
 
 
 @jax.jit
-def _start(adapter: Any, optimizer: Optimizer) -> tuple[Learner, optax.MultiStepsState]:
-    return step.new_learner(adapter, optimizer), step.no_sums(Sums(Loss(jnp.zeros(()), jnp.zeros(())), adapter))
+def _start(adapter: Any, optimizer: Optimizer, scale: LossScale | None) -> tuple[Learner, optax.MultiStepsState]:
+    return step.new_learner(adapter, optimizer, scale), step.no_sums(Sums(Loss(jnp.zeros(()), jnp.zeros(())), adapter))
 
 
 def train_step(
@@ -116,7 +117,7 @@ def train_step(
 
     Returns:
         The new state, whose `adapter` is the one trained so far, and statistics: `loss` (the mean over the update so
-        far), `stepped`, `skipped`, `grad_norm` and this micro-batch's `metrics`.
+        far), `stepped`, `skipped`, `grad_norm` and this micro-batch's `metrics`, in float16 with the `loss_scale`.
 
     Example:
         >>> state, stats = jl.train_step(model, state, token_ids)
@@ -128,7 +129,12 @@ def train_step(
         batch = _checked_batch(vocabulary_of(model, state.adapter), state.objective, batch)
     elif checked_objective(state.objective).kind is not None:
         raise InputError("The built-in objectives need a model from load_model; give init_state your own objective.")
-    return _train_step(model, state, batch, update, axis_name)
+    if is_float16(model) != (state.learner.scale is not None):
+        raise InputError("Only a model in float16 has a loss scale in its state. Give init_state this same model.")
+    state, stats = _train_step(model, state, batch, update, axis_name)
+    if not isinstance(stats.loss, jax.core.Tracer):
+        check_forward(model, stats.loss, "The loss")
+    return state, stats
 
 
 def _checked_batch(vocabulary: int, objective: Any, batch: Any) -> Any:
@@ -179,23 +185,44 @@ def _train_step(model: Any, state: TrainState, batch: Any, due: Any, axis_name: 
         batch = batch.replace(reference=state.objective.reference(model, state.reference, batch))
     if axis_name is not None:
         key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-    sums, _ = step.differentiate(state.objective, model, state.adapter, batch, key)
-    if axis_name is not None:
-        sums = all_reduce(sums, axis_name=axis_name)
+
+    def differentiate(scale: LossScale | None) -> Sums:
+        sums, _ = step.differentiate(state.objective, model, state.adapter, batch, key, scale)
+        return sums if axis_name is None else all_reduce(sums, axis_name=axis_name)
+
+    scale, sums = _without_overflow(differentiate, state.learner.scale)
+    before = dataclasses.replace(state.learner, scale=scale)
     # Which metrics there are is not known until now, so they cannot be part of a state that keeps its structure.
     metrics = {name: step.mean(value, sums.loss.weight) for name, value in sums.loss.metrics.items()}
     pending = step.accumulate(state.pending, Sums(Loss(sums.loss.total, sums.loss.weight), sums.gradients))
     total: Sums = pending.acc_grads
 
     def update() -> tuple[Learner, Stats, optax.MultiStepsState]:
-        return *step.apply(state.optimizer, state.learner, total), step.no_sums(total)
+        return *step.apply(state.optimizer, before, total), step.no_sums(total)
 
     def wait() -> tuple[Learner, Stats, optax.MultiStepsState]:
         no, loss = jnp.array(False), step.mean(total.loss.total, total.loss.weight)
-        return state.learner, Stats(loss, stepped=no, skipped=no, grad_norm=jnp.zeros_like(loss), metrics={}), pending
+        return before, Stats(loss, stepped=no, skipped=no, grad_norm=jnp.zeros_like(loss), metrics={}), pending
 
     learner, stats, left = jax.lax.cond(pending.mini_step >= state.accumulate if due is None else due, update, wait)
-    return dataclasses.replace(state, learner=learner, pending=left), dataclasses.replace(stats, metrics=metrics)
+    stats = step.with_scale(dataclasses.replace(stats, metrics=metrics), scale)
+    return dataclasses.replace(state, learner=learner, pending=left), stats
+
+
+def _without_overflow(
+    differentiate: Callable[[LossScale | None], Sums], scale: LossScale | None
+) -> tuple[LossScale | None, Sums]:
+    """The first loss scale from `scale` down that gives finite gradients, and the sums at that scale."""
+    if scale is None:
+        return None, differentiate(None)
+
+    def attempt(last: tuple[LossScale, jax.Array, Sums]) -> tuple[LossScale, jax.Array, Sums]:
+        sums = differentiate(last[0])
+        return *last[0].backed_off(sums.loss, sums.gradients), sums
+
+    nothing = optax.tree.zeros_like(jax.eval_shape(differentiate, scale))
+    found, _, sums = jax.lax.while_loop(lambda last: last[1], attempt, (scale, jnp.array(True), nothing))
+    return found.unless_lowest(scale), sums
 
 
 def save_state(state: TrainState, folder: PathLike) -> None:
@@ -231,6 +258,9 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
     if not isinstance(like, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(like).__name__}.")
     arrays, metadata = checkpoint_files.read(folder)
+    # The model may have another dtype than it had, and then the loss scale is dropped or starts afresh.
+    scale = store.flatten({"learner": {"loss_scale": like.learner.scale}})
+    arrays = scale | {name: x for name, x in arrays.items() if scale or not name.startswith("learner/loss_scale/")}
     wanted = {"learner": like.learner, "pending": like.pending, "start": like.reference}
     saved = metadata["fingerprints"]
     if "progress" in metadata:

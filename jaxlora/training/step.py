@@ -1,5 +1,6 @@
 """The pure pieces of an update, for any model, adapter and objective: differentiate, accumulate, apply."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxlora.errors import InputError
 from jaxlora.kernels.scopes import stage
 from jaxlora.objectives.base import Loss
 from jaxlora.stored_names import stored_as
+from jaxlora.training.loss_scale import LossScale
 from jaxlora.training.optimizer import Optimizer
 
 LossFunction = Callable[[Any, Any, Any, jax.Array | None], Loss]  # (model, adapter, batch, key)
@@ -32,7 +34,7 @@ class Sums:
     gradients: Any
 
 
-@stored_as(adapter="adapter", moments="moments", step="step", skipped="skipped")
+@stored_as(adapter="adapter", moments="moments", step="step", skipped="skipped", scale="loss_scale")
 @struct.dataclass
 class Learner:
     """What an update changes."""
@@ -41,6 +43,7 @@ class Learner:
     moments: optax.OptState
     step: Array  # [] int32: updates so far, skipped ones included
     skipped: Array  # [] int32
+    scale: LossScale | None = None  # Only for a model in float16.
 
 
 @struct.dataclass
@@ -54,9 +57,9 @@ class Stats:
     metrics: dict[str, jax.Array]
 
 
-def new_learner(adapter: Any, optimizer: Optimizer) -> Learner:
+def new_learner(adapter: Any, optimizer: Optimizer, scale: LossScale | None = None) -> Learner:
     zero = jnp.zeros((), jnp.int32)
-    return Learner(adapter=adapter, moments=optimizer.at(zero).init(adapter), step=zero, skipped=zero)
+    return Learner(adapter=adapter, moments=optimizer.at(zero).init(adapter), step=zero, skipped=zero, scale=scale)
 
 
 def dropout_key(seed: Array, step: Array, part: Array) -> jax.Array:
@@ -73,7 +76,9 @@ def loss_sums(objective: LossFunction, model: Any, adapter: Any, batch: Any, key
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), Loss(loss.total, loss.weight, metrics))
 
 
-def differentiate(objective: LossFunction, model: Any, adapter: Any, batch: Any, key: jax.Array) -> tuple[Sums, Any]:
+def differentiate(
+    objective: LossFunction, model: Any, adapter: Any, batch: Any, key: jax.Array, scale: LossScale | None = None
+) -> tuple[Sums, Any]:
     """The sums, and the function from `jax.vjp`, which holds what the forward pass saved."""
 
     def total(adapter: Any) -> tuple[jax.Array, Loss]:
@@ -81,7 +86,9 @@ def differentiate(objective: LossFunction, model: Any, adapter: Any, batch: Any,
         return loss.total, loss
 
     value, backward, loss = jax.vjp(total, adapter, has_aux=True)
-    return Sums(loss, *backward(jnp.ones_like(value))), backward
+    if scale is None:
+        return Sums(loss, *backward(jnp.ones_like(value))), backward
+    return Sums(loss, *scale.unscaled(backward(scale.factor))), backward
 
 
 def no_sums(like: Sums) -> optax.MultiStepsState:
@@ -114,10 +121,16 @@ def apply(optimizer: Optimizer, learner: Learner, sums: Sums) -> tuple[Learner, 
         (learner.adapter, learner.moments),
     )
     metrics = {name: mean(value, weight) for name, value in sums.loss.metrics.items()}
+    scale = learner.scale and learner.scale.grown(good & (norm > 0))
     return (
-        Learner(adapter=adapter, moments=moments, step=learner.step + 1, skipped=learner.skipped + ~good),
+        Learner(adapter=adapter, moments=moments, step=learner.step + 1, skipped=learner.skipped + ~good, scale=scale),
         Stats(loss=loss, stepped=good, skipped=~good, grad_norm=norm, metrics=metrics),
     )
+
+
+def with_scale(stats: Stats, scale: LossScale | None) -> Stats:
+    """`stats`, with any loss scale among its metrics."""
+    return stats if scale is None else dataclasses.replace(stats, metrics=stats.metrics | {"loss_scale": scale.factor})
 
 
 @struct.dataclass
@@ -125,12 +138,18 @@ class UpdateRule:
     """How the training loop turns an update's sums into a new adapter. A sweep has its own, for many at once."""
 
     optimizer: Optimizer
+    first_scale: LossScale | None = struct.field(default=None, kw_only=True)
 
     def start(self, adapter: Any) -> Learner:
-        return new_learner(adapter, self.optimizer)
+        return new_learner(adapter, self.optimizer, self.first_scale)
+
+    def backed_off(self, scale: LossScale, sums: Sums) -> tuple[LossScale, jax.Array]:
+        """A loss scale, and whether `sums` must be computed again with it."""
+        return scale.backed_off(sums.loss, sums.gradients)
 
     def apply(self, learner: Learner, sums: Sums) -> tuple[Learner, Stats]:
-        return apply(self.optimizer, learner, sums)
+        after, stats = apply(self.optimizer, learner, sums)
+        return after, with_scale(stats, learner.scale)
 
     def rate(self, step: Array) -> jax.Array | None:
         """The learning rate to report, if there is just one."""

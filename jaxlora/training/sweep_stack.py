@@ -15,9 +15,10 @@ from flax import struct
 from jaxlora.lora.adapter import Adapter
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.training import step
+from jaxlora.training.loss_scale import LossScale
 from jaxlora.training.step import Learner, Stats, Sums, UpdateRule
 
-_BY_TRIAL = Learner(adapter=0, moments=0, step=None, skipped=0)  # type: ignore[arg-type]
+_BY_TRIAL = Learner(adapter=0, moments=0, step=None, skipped=0, scale=0)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class EachTrial(Objective):
     runs_the_decoder: ClassVar[bool] = False  # It keeps no activations, since each trial takes its own gradient.
 
     objective: Objective
+    trials: int
     # For each site, [trial][layer]: what B is multiplied by, so that the stack's scale becomes the trial's own.
     factors: tuple[tuple[str, tuple[tuple[float, ...], ...]], ...]
     together: int = 1  # How many trials are computed side by side. The rest take turns, in the same memory.
@@ -43,22 +45,27 @@ class EachTrial(Objective):
         return self.objective.reference(model, adapter, batch)
 
     def __call__(self, model: Any, stack: Adapter, batch: Any, key: jax.Array | None) -> Loss:
-        def run(trial: tuple[Adapter, dict[str, jax.Array]]) -> Sums:
+        return self.sums(model, stack, batch, None, None).loss
+
+    def sums(self, model: Any, stack: Adapter, batch: Any, key: jax.Array | None, scales: LossScale | None) -> Sums:
+        """With a `key`, each trial takes its own gradient. That of the loop would keep all their activations."""
+
+        def run(trial: tuple[Adapter, dict[str, jax.Array], LossScale | None]) -> Sums:
+            own, factors, scale = trial
+
             def objective(model: Any, adapter: Adapter, batch: Any, key: jax.Array | None) -> Loss:
-                return self.objective(model, _rescaled(adapter, trial[1]), batch, key)
+                return self.objective(model, _rescaled(adapter, factors), batch, key)
 
             if key is None:
-                return Sums(step.loss_sums(objective, model, trial[0], batch), None)
-            return step.differentiate(objective, model, trial[0], batch, key)[0]
+                return Sums(step.loss_sums(objective, model, own, batch), None)
+            return step.differentiate(objective, model, own, batch, key, scale)[0]
 
-        trials = jax.lax.stop_gradient(stack), {name: jnp.array(values, jnp.float32) for name, values in self.factors}
+        trials = stack, {name: jnp.array(values, jnp.float32) for name, values in self.factors}, scales
         sums = jax.lax.map(run, trials, batch_size=self.together if self.together > 1 else None)
         named = {"loss": sums.loss.total, **sums.loss.metrics}
         metrics = {f"{k}/{name}": value for name, values in named.items() for k, value in enumerate(values)}
-        # Differentiating the loop would keep every trial's activations at once. So each trial took its own gradient,
-        # and the total is a stand-in that has exactly those gradients; its value is never read.
-        total = 0.0 if key is None else sum(jax.tree.leaves(jax.tree.map(jnp.vdot, sums.gradients, stack)))
-        return Loss(jnp.asarray(total), sums.loss.weight[0], metrics)
+        # The total says only whether some trial's loss is finite.
+        return Sums(Loss(jnp.nanmin(sums.loss.total), sums.loss.weight[0], metrics), sums.gradients)
 
 
 def _rescaled(adapter: Adapter, factors: Mapping[str, jax.Array]) -> Adapter:
@@ -97,24 +104,32 @@ def unstacked(stack: Adapter, index: int, start: Adapter) -> Adapter:
 
 @struct.dataclass
 class EachTrialRule(UpdateRule):
-    """Each trial is clipped, checked and stepped on its own. The run as a whole reports its best trial."""
+    """Each trial is scaled, clipped, checked and stepped on its own. The run as a whole reports its best trial."""
 
     rates: Any  # [trials] float32
 
     def start(self, adapter: Any) -> Learner:
-        return jax.vmap(step.new_learner, (0, None), _BY_TRIAL)(adapter, self.optimizer)
+        return jax.vmap(step.new_learner, (0, None, None), _BY_TRIAL)(adapter, self.optimizer, self.first_scale)
+
+    def _losses(self, sums: Sums) -> Loss:
+        totals = jnp.stack([sums.loss.metrics[f"{k}/loss"] for k in range(len(self.rates))])
+        return Loss(totals, jnp.broadcast_to(sums.loss.weight, totals.shape))
+
+    def backed_off(self, scale: LossScale, sums: Sums) -> tuple[LossScale, jax.Array]:
+        scale, again = jax.vmap(LossScale.backed_off)(scale, self._losses(sums), sums.gradients)
+        return scale, again.any()
 
     def apply(self, learner: Learner, sums: Sums) -> tuple[Learner, Stats]:
         def apply(rate: jax.Array, learner: Learner, total: jax.Array, gradients: Adapter) -> tuple[Learner, Stats]:
             own = dataclasses.replace(self.optimizer, learning_rate=rate)
             return step.apply(own, learner, Sums(Loss(total, sums.loss.weight), gradients))
 
-        trials = range(len(self.rates))
-        totals = jnp.stack([sums.loss.metrics[f"{k}/loss"] for k in trials])
+        trials, scale = range(len(self.rates)), learner.scale
         each_trial = jax.vmap(apply, (0, _BY_TRIAL, 0, 0), (_BY_TRIAL, 0))
-        learner, each = each_trial(self.rates, learner, totals, sums.gradients)
+        learner, each = each_trial(self.rates, learner, self._losses(sums).total, sums.gradients)
         metrics = {name: step.mean(total, sums.loss.weight) for name, total in sums.loss.metrics.items()}
         metrics |= {f"{k}/skipped": each.skipped[k] for k in trials}
+        metrics |= {f"{k}/loss_scale": scale.factor[k] for k in trials} if scale else {}
         best = jnp.nanargmin(each.loss)
         return learner, Stats(each.loss[best], each.stepped.any(), each.skipped.all(), each.grad_norm[best], metrics)
 

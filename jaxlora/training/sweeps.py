@@ -23,6 +23,7 @@ from jaxlora.training.evaluation import reference_tables, validate
 from jaxlora.training.executor import Executor
 from jaxlora.training.formats import run_format
 from jaxlora.training.launch import launch, start_devices
+from jaxlora.training.loss_scale import first_scale
 from jaxlora.training.optimizer import make_optimizer
 from jaxlora.training.resuming import with_run_kernels
 from jaxlora.training.sweep_stack import EachTrial, EachTrialRule, stacked, unstacked
@@ -38,9 +39,9 @@ from jaxlora.training.task import (
 from jaxlora.training.tokens import with_token_rows
 
 
-def _side_by_side(task: Task, objective: EachTrial, count: int, config: TrainConfig, group: Group) -> Task:
+def _side_by_side(task: Task, objective: EachTrial, config: TrainConfig, group: Group) -> Task:
     """Where one trial's micro-batch leaves a device idle, several go side by side, if that fits."""
-    together = count
+    together = count = objective.trials
     if task.data.slots is not None:
         longest = (
             make_loader(task.data, config, choose_plan(task, config, group), group.size).largest_batch().tokens.shape[1]
@@ -114,12 +115,11 @@ def sweep(
     single = checked(model, starts[0], objective, data, eval_data)
     group = start_devices(single, config)
     optimizer = make_optimizer(config, total_steps(config, -(-len(single.data) // config.batch_size)), starts[0])
-    rule = EachTrialRule(optimizer, np.array([own["learning_rate"] for own in settings], np.float32))
+    rates = np.array([own["learning_rate"] for own in settings], np.float32)
+    rule = EachTrialRule(optimizer, rates, first_scale=first_scale(model))
     stack, factors = stacked(starts)
-    each_trial = EachTrial(objective, factors)
-    task = _side_by_side(
-        dataclasses.replace(single, adapter=stack, objective=each_trial), each_trial, len(starts), config, group
-    )
+    each_trial = EachTrial(objective, len(starts), factors)
+    task = _side_by_side(dataclasses.replace(single, adapter=stack, objective=each_trial), each_trial, config, group)
     chat_format = run_format(model, starts[0], data)
     divergence = _Divergence(len(starts), config.max_skipped)
 
