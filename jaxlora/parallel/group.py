@@ -28,7 +28,18 @@ class Program(NamedTuple):
     # XLA fuses a program for several devices differently from one for a single device, which changes the rounding. This
     # gives each device the single-device program, with no collectives, at the price of compiling for each.
     single_device: bool = False
-    compiler_options: Options | None = None  # Only for a function with no collectives, which each process runs alone.
+    compiler_options: Options = ()
+    is_local: bool = False  # It has no collectives, and each process runs it alone.
+
+    def spec(self, index: int) -> PartitionSpec:
+        """How an argument lies on the devices."""
+        return PartitionSpec() if index in self.shared else PartitionSpec(axis.AXIS)
+
+    def on_one_device(self, *args: Any) -> Any:
+        """The function, for stacked arguments and results of one slice."""
+        whole = self.shared + self.static
+        own = [arg if i in whole else jax.tree.map(lambda x: x[0], arg) for i, arg in enumerate(args)]
+        return jax.tree.map(lambda x: x[None], self.function(*own))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +153,8 @@ class Group:
         """
         health.raise_if_simulated(self.devices)
         program = Program(function, **settings)
+        if self._is_joint(program):
+            return self.viewed(shard_mapped(program, self.mesh)(*self.whole(program, args)), self.stacked)
         if not program.single_device:
             return self._mapped(program, len(args))(*_boxed(args))
         parts = [_parts(args, program.static, device) for device in self.local]
@@ -163,7 +176,33 @@ class Group:
         return self._mapped(program, len(args)).lower(*_boxed(args))
 
     def _mapped(self, program: Program, count: int) -> Any:
-        return _mapped(program, self.devices if program.compiler_options is None else self.local, count)
+        return _mapped(program, self.local if program.is_local else self.devices, count)
+
+    def _is_joint(self, program: Program) -> bool:
+        """pmap takes no compiler options, and a jit around it takes no arrays that only one process has."""
+        return (
+            bool(program.compiler_options) and self.spans_processes and not (program.is_local or program.single_device)
+        )
+
+    def whole(self, program: Program, args: Sequence[Any], first: int = 0) -> list[Any]:
+        """The program's arguments from number `first` on, as arrays of the whole job."""
+        return [
+            arg if i in program.static else self.viewed(arg, NamedSharding(self.mesh, program.spec(i)))
+            for i, arg in enumerate(args, first)
+        ]
+
+    def viewed(self, tree: Any, sharding: NamedSharding) -> Any:
+        """The same buffers, seen as one process's stacked arrays or as the whole job's. Nothing is copied."""
+        if not self.spans_processes:
+            return tree
+
+        def view(array: jax.Array) -> jax.Array:
+            parts = [shard.data for shard in array.addressable_shards]
+            shape = (sharding.mesh.size, *array.shape[1:]) if sharding.spec else array.shape
+            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+        # One from the host is the same in every process.
+        return jax.tree.map(lambda leaf: view(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
 class OutlineGroup(Group):
@@ -199,7 +238,7 @@ def _parts(args: tuple[Any, ...], static: tuple[int, ...], device: Any) -> list[
     return [arg if i in static else local_part(arg, device) for i, arg in enumerate(args)]
 
 
-def jit_program(function: Callable[..., Any], program: Program) -> Any:
+def _jitted(function: Callable[..., Any], program: Program) -> Any:
     options = dict(program.compiler_options or ()) or None
     return jax.jit(
         function,
@@ -212,12 +251,26 @@ def jit_program(function: Callable[..., Any], program: Program) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _single(program: Program) -> Any:
-    def on_one_device(*args: Any) -> Any:
-        whole = program.shared + program.static
-        own = [arg if i in whole else jax.tree.map(lambda x: x[0], arg) for i, arg in enumerate(args)]
-        return jax.tree.map(lambda x: x[None], program.function(*own))
+    return _jitted(program.on_one_device, program)
 
-    return jit_program(on_one_device, program)
+
+@functools.lru_cache(maxsize=256)
+def shard_mapped(program: Program, mesh: Mesh, own_specs: Callable[[Any], Any] | None = None) -> Any:
+    """The program under `shard_map`. With `own_specs`, that says how each shared argument lies on the devices."""
+
+    def on_every_device(*args: Any) -> Any:
+        def on_one(own: dict[int, Any]) -> Any:
+            return program.on_one_device(*(own.get(i, arg) for i, arg in enumerate(args)))
+
+        arrays = {i: arg for i, arg in enumerate(args) if i not in program.static}
+        specs = {i: own_specs(x) if own_specs and i in program.shared else program.spec(i) for i, x in arrays.items()}
+        # Each device differentiates its own copy of the adapter, so no sum over devices must be slipped in.
+        mapped = jax.shard_map(
+            on_one, mesh=mesh, in_specs=(specs,), out_specs=PartitionSpec(axis.AXIS), check_vma=False
+        )
+        return mapped(arrays)
+
+    return _jitted(on_every_device, program)
 
 
 @functools.lru_cache(maxsize=256)
@@ -225,13 +278,14 @@ def _mapped(program: Program, devices: tuple[Any, ...], count: int) -> Any:
     def on_every_device(*boxes: tuple[Any]) -> Any:
         return program.function(*(arg for (arg,) in boxes))
 
+    is_plain = not (program.compiler_options or program.is_local)
     mapped = jax.pmap(
         on_every_device,
         axis.AXIS,
         in_axes=tuple((None if i in program.shared + program.static else 0,) for i in range(count)),
         static_broadcasted_argnums=program.static,
-        donate_argnums=program.donate if program.compiler_options is None else (),
+        donate_argnums=program.donate if is_plain else (),
         devices=devices,
         axis_size=len(devices) if jax.process_count() > 1 else None,
     )
-    return mapped if program.compiler_options is None else jit_program(lambda *boxes: mapped(*boxes), program)
+    return mapped if is_plain else _jitted(lambda *boxes: mapped(*boxes), program)

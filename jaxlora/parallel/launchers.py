@@ -1,5 +1,6 @@
 """What torchrun, Open MPI and Slurm tell a process about its job: where to meet the others, and which GPUs are its."""
 
+import importlib.util
 import logging
 import os
 import re
@@ -52,6 +53,13 @@ def detection_method() -> str | None:
     """JAX's name for the cluster that it should read the job from. With None it tries every kind that it knows."""
     if "OMPI_MCA_orte_hnp_uri" in os.environ:  # Inside a Slurm job, mpirun's numbering is the one that counts.
         return "ompi"
+    if "OMPI_COMM_WORLD_RANK" in os.environ:  # Open MPI 5 tells a process its rank, but not where the first one is.
+        if not importlib.util.find_spec("mpi4py"):
+            raise InputError(
+                "Under Open MPI 5, the processes need help to find each other. Run pip install mpi4py, or give each "
+                "the first one's 'host:port' as coordinator (--coordinator)."
+            )
+        return "mpi4py"
     return "slurm" if all(name in os.environ for name in _SLURM) else None
 
 
@@ -67,6 +75,11 @@ def local_device_ids() -> list[int] | None:
     gpus = _visible_gpus() if _may_use_gpus() else None
     if (place := _place(gpus)) is None:
         return None
+    if place.has_own_gpus and place.size != 1 and place.rank == 0:
+        logger.warning(
+            "Slurm hides the other tasks' GPUs from each task, and NCCL may then fail with 'invalid device ordinal'. "
+            "Ask for --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+        )
     if place.size == 1 or place.has_own_gpus or gpus == 1:
         return list(range(gpus or 0))
     if not gpus or place.size is None:

@@ -1,20 +1,17 @@
 """Where the base lives, and how a step runs on the devices."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlora.kernels import kernels_for
 from jaxlora.kernels.record import Options
 from jaxlora.parallel import health, sharded
-from jaxlora.parallel.axis import AXIS
-from jaxlora.parallel.group import Group, Program, jit_program
+from jaxlora.parallel.group import Group, Program, shard_mapped
 
 Step = Callable[..., Any]  # (objective, model, *arguments), for one device's examples.
 
@@ -56,7 +53,8 @@ class Replicated:
         self.lanes = min(self._kernels.lanes, max_lanes) if any_thread and group.size == 1 else 1
         self.runs_single_device_program = single_device or group.size == 1
         self._threaded = any_thread and self._kernels.launch_blocks
-        self._settings: dict[str, Any] = {"static": (0,), "single_device": single_device, "compiler_options": options}
+        self._settings: dict[str, Any] = {"static": (0,), "single_device": single_device, "is_local": True}
+        self._settings["compiler_options"] = options
         self._programs: set[tuple[Any, ...]] = set()
 
     def run(
@@ -108,7 +106,7 @@ class ShardedBase:
     ) -> Any:
         health.raise_if_simulated(self.group.devices)
         program, arguments = self._prepare(step, objective, args, shared, donate)
-        return self._moved(program(*arguments), self.group.stacked)
+        return self.group.viewed(program(*arguments), self.group.stacked)
 
     def lower(
         self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
@@ -123,39 +121,6 @@ class ShardedBase:
     def _prepare(
         self, step: Step, objective: Any, args: tuple[Any, ...], shared: tuple[int, ...], donate: tuple[int, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
-        mesh = self.group.mesh
-        placed = (self._moved(arg, NamedSharding(mesh, _spec(index, shared))) for index, arg in enumerate(args, 2))
-        program = Program(step, shared, (0,), donate, compiler_options=self._options)
-        return _shard_mapped(program, mesh), (objective, self.model, *placed)
-
-    def _moved(self, tree: Any, sharding: NamedSharding) -> Any:
-        """The same buffers, seen as one process's stacked arrays or as the whole job's. Nothing is copied."""
-        if not self.group.spans_processes:
-            return tree
-
-        def view(array: jax.Array) -> jax.Array:
-            parts = [shard.data for shard in array.addressable_shards]
-            shape = (sharding.mesh.size, *array.shape[1:]) if sharding.spec else array.shape
-            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
-
-        return jax.tree.map(view, tree)
-
-
-def _spec(index: int, shared: tuple[int, ...]) -> PartitionSpec:
-    return PartitionSpec() if index in shared else PartitionSpec(AXIS)
-
-
-@functools.lru_cache(maxsize=256)
-def _shard_mapped(program: Program, mesh: Mesh) -> Any:
-    def on_every_device(objective: Any, model: Any, *args: Any) -> Any:
-        def on_one(model: Any, *args: Any) -> Any:
-            own = (x if i in program.shared else jax.tree.map(lambda leaf: leaf[0], x) for i, x in enumerate(args, 2))
-            return jax.tree.map(lambda leaf: leaf[None], program.function(objective, model, *own))
-
-        in_specs = (sharded.specs(model), *(_spec(index, program.shared) for index in range(2, 2 + len(args))))
-        # Each device differentiates its own copy of the adapter, so no sum over devices must be slipped in.
-        return jax.shard_map(on_one, mesh=mesh, in_specs=in_specs, out_specs=PartitionSpec(AXIS), check_vma=False)(
-            model, *args
-        )
-
-    return jit_program(on_every_device, program)
+        program = Program(step, (1, *shared), (0,), donate, compiler_options=self._options)
+        mapped = shard_mapped(program, self.group.mesh, sharded.specs)
+        return mapped, (objective, self.model, *self.group.whole(program, args, first=2))

@@ -42,18 +42,19 @@ def use_cpu_devices(count: int) -> None:
 
 
 def use_deterministic_kernels() -> None:
-    """Call it before any other use of JAX, for `reproducible` to give the same bits from one process to the next.
+    """Fix the two things about rounding that only the whole process can. Call it before any other use of JAX.
 
-    It turns on XLA's deterministic GPU kernels, and gives the CPU one number of threads for up to eight devices.
+    A CPU gets one number of threads for up to eight devices, which `reproducible` needs there. On a GPU, jaxlora's
+    programs are deterministic without it, and it makes those that you compile yourself so too.
 
     Example:
         >>> jl.parallel.use_deterministic_kernels()
     """
-    _fix_cpu_threads()
+    fix_cpu_threads()
     _use_deterministic_gpu()
 
 
-def _fix_cpu_threads() -> None:
+def fix_cpu_threads() -> None:
     """XLA divides a product's sums between its threads, and has one for each core or, if more, each virtual device."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = variable("PJRT_NPROC", "NPROC") or cores
@@ -76,7 +77,7 @@ def _use_deterministic_gpu() -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
     elif jax.default_backend() == "gpu":
         raise InputError(
-            "Reproducible training on a GPU needs XLA's deterministic mode, and JAX has already started without it. "
+            "JAX has already started, so your own GPU programs cannot be made deterministic now; jaxlora's are anyway. "
             "Restart the process or kernel and call jaxlora.parallel.use_deterministic_kernels() before any other "
             f"use of JAX, or set XLA_FLAGS={_DETERMINISTIC}."
         )
@@ -93,8 +94,8 @@ def start_distributed(
     """Join the other processes of one job. Call it in each of them, before any other use of JAX.
 
     What is left out comes from JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID; then from MASTER_ADDR,
-    MASTER_PORT, WORLD_SIZE and RANK, as torchrun sets them; then from what JAX detects (Slurm, Open MPI, Kubernetes,
-    Cloud TPU). The processes that a launcher starts on one host share its GPUs equally.
+    MASTER_PORT, WORLD_SIZE and RANK, as torchrun sets them; then from Open MPI; then from what JAX detects (Slurm,
+    Kubernetes, Cloud TPU). The processes that a launcher starts on one host share its GPUs equally.
 
     Args:
         coordinator: The "host:port" of process 0.
@@ -114,8 +115,10 @@ def start_distributed(
     address = re.fullmatch(r"\S+:(\d{1,5})", coordinator or "")
     if coordinator and not (address and 0 < int(address[1]) <= launchers.LAST_PORT):
         raise InputError(f"coordinator is {coordinator!r}; give the 'host:port' of process 0.")
-    processes = variable("JAX_NUM_PROCESSES", "WORLD_SIZE") if processes is None else processes
-    process_id = variable("JAX_PROCESS_ID", "RANK") if process_id is None else process_id
+    if processes is None:
+        processes = variable("JAX_NUM_PROCESSES", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
+    if process_id is None:
+        process_id = variable("JAX_PROCESS_ID", "RANK", "OMPI_COMM_WORLD_RANK")
     if processes is not None:
         check_number("processes", processes, whole=True, least=1, below=2**20)
     if process_id is not None:

@@ -21,6 +21,7 @@ from jaxlora.data.arrays import Blocks
 from jaxlora.kernels import kernels_for
 from jaxlora.kernels.cpu import workspace
 from jaxlora.kernels.cpu.workspace import Buffers, Shapes, Workspace
+from jaxlora.kernels.gpu.cards import offline_options
 from jaxlora.kernels.record import Options
 from jaxlora.models.model import Model
 from jaxlora.models.schedule import outer_loops
@@ -117,12 +118,20 @@ def working_bytes(program: Any) -> int:
     return analysis.temp_size_in_bytes + analysis.alias_size_in_bytes if analysis else 0
 
 
+def determinism(model: Any, device: Any) -> Options:
+    """The compiler's options that make a program's bits the same each time, unless the model has opted out."""
+    if isinstance(model, Model) and not model.kernels.deterministic:
+        return ()
+    exact, free = (kernels_for(device).choose(device, (), np.dtype("float32"), deterministic=x) for x in (True, False))
+    return tuple(option for option in exact.compiler_options if option not in free.compiler_options)
+
+
 def _place_model(group: Group, model: Any, objective: Objective, reproducible: bool) -> Placement:
-    options: Options = ()
+    options = determinism(model, group.local[0])
     if not isinstance(model, Model):
         return Replicated(group, model, options, single_device=reproducible, any_thread=False, max_lanes=1)
     model = model.for_device(group.local[0])
-    options = model.kernels.compiler_options
+    options = tuple(dict(model.kernels.compiler_options + options + offline_options(group.local[0])).items())
     if model.dtype != np.float32 and objective.compares_passes:
         # XLA skips a rounding where that suits its fusions, which differ between the reference and the step.
         options += (("xla_allow_excess_precision", False),)
@@ -156,8 +165,9 @@ class Executor:
         )
         self._reference_adapter, self.beat = reference_adapter, beat
         self._kernels = kernels_for(group.local[0])()
+        self._run = functools.partial(group.run, compiler_options=determinism(model, group.local[0]))
         # All arithmetic needs that to be reproducible, except plain addition, which rounds alike in any program.
-        self._run_alone = run_alone = functools.partial(group.run, single_device=reproducible)
+        self._run_alone = run_alone = functools.partial(self._run, single_device=reproducible)
         # It must not refer to `self`, or its memory would be held until Python next looks for cycles.
         self._workspace = Workspace(lambda shapes: run_alone(workspace.zeros, shapes, group.replicate(0), static=(0,)))
 
@@ -205,7 +215,7 @@ class Executor:
 
     def compile_ahead(self, adapter: Any, batches: Sequence[Any], *, values: bool) -> None:
         """Compile what updates with micro-batches of these shapes, or with none, will run."""
-        self.group.run(_idle, self.objective, adapter, static=(0,))
+        self._run(_idle, self.objective, adapter, static=(0,))
         for batch in map(self.group.split, batches):
             shapes = self._buffer_shapes(adapter, batch)
             buffers = self._workspace.take(shapes)
@@ -265,7 +275,7 @@ class Executor:
         """The update's sums over all devices, once they are ready, and the seconds spent exchanging them."""
         group, pending, seconds = self.group, None, 0.0
         if not batches:
-            return group.run(_idle, self.objective, learner.adapter, static=(0,)), seconds
+            return self._run(_idle, self.objective, learner.adapter, static=(0,)), seconds
         seed = group.share(np.uint32(config.seed))
 
         def differentiate(batch: Any) -> Sums:
@@ -280,12 +290,12 @@ class Executor:
             # Planning compiled the longest, so at the start one lane can work while the other compiles.
             batches = sorted(batches, key=lambda batch: -batch.tokens.size)
         for sums in self._each(differentiate, batches):
-            pending = group.run(step.no_sums, sums) if pending is None else pending
+            pending = self._run(step.no_sums, sums) if pending is None else pending
             if config.reproducible and group.size > 1:
                 pending, taken = self._exchange(_accumulate_in_order, pending, sums, donate=(0,))
                 seconds += taken
             else:
-                pending = group.run(step.accumulate, pending, sums, donate=(0,))
+                pending = self._run(step.accumulate, pending, sums, donate=(0,))
         assert pending is not None
         if config.reproducible or group.size == 1:
             return jax.block_until_ready(pending.acc_grads), seconds
@@ -295,7 +305,7 @@ class Executor:
         # Waiting first keeps the computing out of the time, and XLA aborts when one CPU device waits long for another.
         jax.block_until_ready(args)
         started = time.perf_counter()
-        result = jax.block_until_ready(self.group.run(collective, *args, **options))
+        result = jax.block_until_ready(self._run(collective, *args, **options))
         return result, time.perf_counter() - started
 
     def update(

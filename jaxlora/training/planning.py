@@ -91,6 +91,7 @@ def plan(
     quantize: str | None = None,
     revision: str | None = None,
     shard: bool = False,
+    deterministic: bool = True,
 ) -> RunPlan:
     """Say whether a run fits, by compiling the step that `train` would run. No weights are read, and no GPU is needed.
 
@@ -104,7 +105,7 @@ def plan(
             this machine's devices.
         lora: The adapter. By default, rank 16 on all linear layers, as for `jaxlora train`.
         objective: As for `train`.
-        dtype, quantize, revision, shard: As for `load_model`.
+        dtype, quantize, revision, shard, deterministic: As for `load_model`.
 
     Returns:
         A record with `fits`, `device_bytes`, `remat`, `attention`, the rows, and `advice` if there is any.
@@ -129,6 +130,7 @@ def plan(
             dtype=dtype,
             quantize=quantize,
             revision=revision,
+            deterministic=deterministic,
             mesh=group.mesh if shard else None,
         )
         return _compile(base, lora, objective, data, length, config, group)
@@ -154,7 +156,7 @@ def _compile(
         lora = config_with_rows(lora, adaptable_sites(base, lora), list(new_tokens))
     objective = objective.for_data(None, data)
     task = checked(base, outline_adapter(base, lora, len(getattr(objective, "classes", ())) or 1), objective, data)
-    if config.reproducible and base.mesh is not None:
+    if config.reproducible and (base.mesh is not None or not base.kernels.deterministic):
         devices_for(base, config)
     fit = memory.search(task, config, group, exact=True)
     return RunPlan(

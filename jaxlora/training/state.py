@@ -16,6 +16,7 @@ from jaxlora.batch import Array, Batch
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.files import PathLike
+from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import vocabulary_of
 from jaxlora.models.decoder import check_tokens
@@ -25,6 +26,7 @@ from jaxlora.parallel import all_reduce
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.training import step
 from jaxlora.training.config import TrainConfig, checked_config
+from jaxlora.training.executor import determinism
 from jaxlora.training.loss_scale import LossScale, check_forward, first_scale, is_float16
 from jaxlora.training.optimizer import Optimizer, make_optimizer
 from jaxlora.training.step import Learner, Stats, Sums
@@ -131,7 +133,7 @@ def train_step(
         raise InputError("The built-in objectives need a model from load_model; give init_state your own objective.")
     if is_float16(model) != (state.learner.scale is not None):
         raise InputError("Only a model in float16 has a loss scale in its state. Give init_state this same model.")
-    state, stats = _train_step(model, state, batch, update, axis_name)
+    state, stats = _train_step(_with_kernels(model), state, batch, update, axis_name)
     if not isinstance(stats.loss, jax.core.Tracer):
         check_forward(model, stats.loss, "The loss")
     return state, stats
@@ -178,8 +180,24 @@ def _whole_rows(tokens: jax.Array) -> Batch:
     )
 
 
+@struct.dataclass
+class _Compiled:
+    """Any model, with the kernels whose options its step is compiled with."""
+
+    model: Any
+    kernels: Kernels = struct.field(pytree_node=False)
+
+
+def _with_kernels(model: Any) -> _Compiled:
+    own = model.kernels if isinstance(model, Model) else Kernels(compiler_options=determinism(model, default_device()))
+    return _Compiled(model, own)
+
+
 @functools.partial(KernelJit, static_argnums=4)
-def _train_step(model: Any, state: TrainState, batch: Any, due: Any, axis_name: str | None) -> tuple[TrainState, Stats]:
+def _train_step(
+    compiled: _Compiled, state: TrainState, batch: Any, due: Any, axis_name: str | None
+) -> tuple[TrainState, Stats]:
+    model = compiled.model
     key = step.dropout_key(state.seed, state.step, state.pending.mini_step)
     if state.reference is not None:
         batch = batch.replace(reference=state.objective.reference(model, state.reference, batch))

@@ -123,13 +123,17 @@ def prepared(model: Any, adapter: Any, objective: Objective, seed: int) -> Any:
 
 def devices_for(model: Any, config: TrainConfig) -> Group:
     """The devices that a run uses. For a sharded model, they are those that it was loaded on."""
+    if config.reproducible and isinstance(model, Model) and not model.kernels.deterministic:
+        raise InputError(
+            "reproducible needs a deterministic model. Leave out deterministic=False (--no-deterministic)."
+        )
     if not isinstance(model, Model) or model.mesh is None:
         return Group.of(config.devices)
     if config.reproducible:
         raise InputError(
             "reproducible and shard cannot be used together: a sharded step is one program for all its devices, and "
-            "rounds differently on another number of them. Leave one out. For an exact resume on the same GPUs, set "
-            "XLA_FLAGS=--xla_gpu_deterministic_ops=true; a CPU needs nothing."
+            "rounds differently on another number of them. Leave one out. On the same devices, a run resumes "
+            "exactly without reproducible."
         )
     group = Group(tuple(model.mesh.devices.flat))
     if config.devices is not None and Group.of(config.devices) != group:

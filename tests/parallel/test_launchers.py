@@ -2,6 +2,8 @@
 
 import os
 import socket
+import sys
+import types
 
 import jax
 import pytest
@@ -17,6 +19,16 @@ class Joined(Exception):
     pass
 
 
+class Mpi4py:
+    """JAX's cluster of this name, which asks MPI itself where process 0 is."""
+
+    name, opt_in_only_method = "mpi4py", True
+    is_env_present = staticmethod(lambda: True)
+    get_coordinator_address = staticmethod(lambda *args, **options: "127.0.0.1:61441")
+    get_local_process_id = staticmethod(lambda: int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]))
+    get_partition_index = staticmethod(lambda: None)
+
+
 @pytest.fixture
 def launch(monkeypatch, tmp_path):
     """The coordinator, the process's number and its GPUs, on a host where nvidia-smi lists `gpus`."""
@@ -30,7 +42,7 @@ def launch(monkeypatch, tmp_path):
     monkeypatch.setattr(distributed, "global_state", distributed.State())
     monkeypatch.setattr(distributed.config, "update", settings.__setitem__)
     monkeypatch.setattr(xla_bridge, "backends_are_initialized", lambda: False)
-    monkeypatch.setattr(clusters.ClusterEnv, "_cluster_types", [clusters.OmpiCluster, clusters.SlurmCluster])
+    monkeypatch.setattr(clusters.ClusterEnv, "_cluster_types", [clusters.OmpiCluster, clusters.SlurmCluster, Mpi4py])
     monkeypatch.setattr(startup, "_started", lambda: False)
     monkeypatch.setattr(startup, "_check_port_is_free", lambda port: None)
     monkeypatch.setattr(exits, "explain_aborts", lambda: None)
@@ -65,10 +77,13 @@ def slurm(rank, size, **more):
     return {f"SLURM_{name}": value for name, value in job.items()} | more
 
 
-def mpirun(rank, size):
+def mpirun_5(rank, size):
     job = {"SIZE": 2 * size, "RANK": size + rank, "LOCAL_SIZE": size, "LOCAL_RANK": rank}
-    job = {f"OMPI_COMM_WORLD_{name}": value for name, value in job.items()}
-    return job | {"OMPI_MCA_orte_hnp_uri": "1531576320.0;tcp://127.0.0.1:34911"}
+    return {f"OMPI_COMM_WORLD_{name}": value for name, value in job.items()}
+
+
+def mpirun(rank, size):
+    return mpirun_5(rank, size) | {"OMPI_MCA_orte_hnp_uri": "1531576320.0;tcp://127.0.0.1:34911"}
 
 
 @pytest.mark.parametrize("launcher", [torchrun, slurm, mpirun])
@@ -101,6 +116,24 @@ def test_every_gpu_of_a_host_goes_to_exactly_one_process(launch, launcher, size)
 )
 def test_gpus_that_are_hidden_bound_or_chosen(launch, variables, gpus, expected):
     assert launch(variables, gpus)[2] == expected
+
+
+def test_inside_a_slurm_job_open_mpi_5s_ranks_count(launch, monkeypatch):
+    job = slurm(0, 1) | mpirun_5(3, 4)
+    assert launch(job | {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:4000"}) == ("127.0.0.1:4000", 7, [6, 7])
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(InputError, match="pip install mpi4py"):
+        launch(job)
+    monkeypatch.setitem(sys.modules, "mpi4py", types.SimpleNamespace(__spec__=True))
+    assert launch(job) == ("127.0.0.1:61441", 7, [6, 7])
+
+
+def test_gpus_that_slurm_hides_from_other_tasks_are_reported(launch, caplog):
+    launch(slurm(0, 2, SLURM_GPUS_PER_TASK=4), 8)
+    launch(slurm(0, 1, SLURM_GPUS_PER_TASK=4), 4)
+    assert not caplog.text
+    launch(slurm(0, 2, SLURM_GPUS_PER_TASK=4), 4)
+    assert "--gpus-per-node" in caplog.text
 
 
 def test_gpus_that_do_not_divide_are_reported(launch, caplog):

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
+from jaxlora.device_memory import is_described
 from jaxlora.errors import InputError, first_line
 from jaxlora.files import PathLike
+from jaxlora.kernels.record import Options
 
 _PLUGINS = ("jax-cuda12-pjrt", "jax-cuda13-pjrt")
-_INSTALL = "pip install 'jax[cuda13]<0.12'"
 _LARGEST_DESCRIPTION = 2**20
+_NO_CUDNN_GRAPHS = "xla_gpu_experimental_disable_binary_libraries"
 
 
 class Card(NamedTuple):
@@ -74,7 +76,7 @@ def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
     if installed.isdisjoint(_PLUGINS):
         raise InputError(
             "Planning for a GPU needs XLA's GPU compiler, but no GPU. In a clone of jaxlora, on Linux, run "
-            f"pip install '.[cuda13]'. Elsewhere, run {_INSTALL}."
+            "pip install '.[cuda13]'. Elsewhere, run pip install 'jax[cuda13]'."
         )
     describe = functools.partial(
         topologies.get_topology_desc, "card", "cuda", target_config=text, topology=f"1x1x{count}"
@@ -97,6 +99,16 @@ def described_devices(card: PathLike, count: int) -> tuple[Any, ...]:
     return tuple(found)
 
 
+def offline_options(device: Any) -> Options:
+    """What a step for `device` must be compiled with, if that is only described.
+
+    From jax 0.12.1, XLA wants a card to build cuDNN's graphs on, and its mode for doing without one fails with some
+    releases of cuDNN. This leaves the graphs unbuilt, as earlier releases did. The calls stay in the program.
+    """
+    is_needed = is_described(device) and jax.__version_info__ >= (0, 12, 1)
+    return ((_NO_CUDNN_GRAPHS, True),) if is_needed else ()
+
+
 @contextlib.contextmanager
 def compiling_offline() -> Iterator[None]:
     """Compile for a described card within this block. Such programs are not tuned, so they stay out of JAX's cache."""
@@ -104,10 +116,11 @@ def compiling_offline() -> Iterator[None]:
         with _setting("jax_persistent_cache_min_compile_time_secs", math.inf):
             yield
     except jax.errors.JaxRuntimeError as error:
-        if "deviceless cuDNN" not in str(error):
+        if "deviceless cuDNN" not in str(error) and _NO_CUDNN_GRAPHS not in str(error):
             raise
         raise InputError(
-            f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. To plan here, run {_INSTALL}."
+            f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. Plan in another environment, "
+            "after pip install 'jax[cuda13]<=0.12.1' there."
         ) from error
 
 
