@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from tqdm import tqdm
 from jaxlora.data.dataset import Builder, Dataset
 from jaxlora.data.events import Log
 from jaxlora.data.limits import CLASSES
+from jaxlora.data.read import left_out
+from jaxlora.data.read.nested import with_nested
+from jaxlora.data.read.values import FieldFault
 from jaxlora.data.text.encode import LONG, Encoder, start_together
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Pair, Plain, Record, Rendered, Tokens
@@ -67,7 +71,7 @@ def build(
             waiting = started
         if waiting:
             work.keep(waiting[0], waiting[1].result())
-        work.parser.finish()
+        work.finish()
         origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes))
         if settings.ending != "eos":
             origin.prompts["ending"] = settings.ending
@@ -82,12 +86,15 @@ class _Pass:
         trained = tokenizer.format if tokenizer else ChatFormat()
         columns = TaskParser.columns_for_parser(settings.kind, settings.columns)
         self.parser = Parser(columns, settings.system, settings.chat, settings.labels is not None, log, trained)
-        self.parse = (
+        self.reader = (
             TaskParser(settings.kind, settings.columns, settings.class_names, self.parser)
             if settings.kind
             else self.parser
-        ).parse
+        )
+        self.nested = [column for column in settings.columns.values() if "." in column]
+        self.records_of: Counter[str] = Counter()  # By their kind, whether they are kept or not.
         self.classes: dict[str, int] = {}
+        self.keys: tuple[str, ...] = ()  # Of the latest record.
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
         self.kind = ""
@@ -98,11 +105,11 @@ class _Pass:
         for where, value in records:
             try:
                 chunk.append(self.prepare(where, value))
-            except SetupFault as error:
+            except (SetupFault, FieldFault) as error:
                 raise InputError(f"{where}: {error}") from error
             except InputError as error:
                 if not self.settings.skip_bad:
-                    can_skip = self.settings.labels or self.settings.kind
+                    can_skip = (self.settings.labels or self.settings.kind) and len(self.records_of) < 2
                     skip = " To leave out bad records, pass skip_bad=True (--skip-bad)." if can_skip else ""
                     raise InputError(f"{where}: {error}{skip}") from error
                 self.count("bad_records", f"{where}: {error}")
@@ -113,13 +120,27 @@ class _Pass:
                 chunk, size = [], 0
         yield chunk
 
+    def finish(self) -> None:
+        self.reader.finish()
+        for kind, count in self.records_of.items():
+            if self.kind and count > self.records_of[self.kind]:
+                raise InputError(f"The first record is {self.kind} data, but most are {kind} data. Keep them apart.")
+
     def prepare(self, where: str, value: Any) -> _Pending:
         if isinstance(value, InputError):
             raise value
         self.log.where = where
-        record = self.parse(value)
+        if self.nested and isinstance(value, dict):
+            value = with_nested(value, self.nested, keep=self.settings.kind == "prompts")
+        if self.settings.labels and isinstance(value, dict) and not self.settings.kind and tuple(value) != self.keys:
+            left_out.refuse_unread_choice(value, self.settings.columns)
+            self.keys = tuple(value)
+        record = self.reader.parse(value)
+        if self.settings.labels and self.parser.shape.form == "text" and self.parser.shape.unused:
+            left_out.refuse_unread_turns(value, self.parser.shape.unused)
         kind = "inputs" if self.settings.labels is None else "sft" if record.pairs is None else "preference"
         kind = self.settings.kind or kind
+        self.records_of[kind] += 1
         if kind != (self.kind or kind):
             raise InputError(f"This is {kind} data, but the records before it are {self.kind} data. Keep them apart.")
         sides = [each for side in record.sides for each in self.encoder.render(side, alone=kind == "sft")]

@@ -13,7 +13,7 @@ from jaxlora.data.events import Log
 from jaxlora.data.read.formats import read_files, read_objects
 from jaxlora.data.read.paths import find_files
 from jaxlora.data.read.shapes import check_columns
-from jaxlora.data.text.tasks import KINDS
+from jaxlora.data.text.tasks import HEADER_FIELDS, KINDS
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import printable
 from jaxlora.errors import InputError, check_choice, check_number
@@ -48,7 +48,8 @@ def load_data(
         overlong: "truncate" cuts the end off a longer example, "drop" leaves it out and "error" refuses it.
             "split" makes it several examples, in which every token is trained exactly once.
         labels: Train on all "answers", on the "last" one only, or on "all" tokens.
-        columns: Your name for each field, such as `{"question": "Q", "answer": "A"}`.
+        columns: Your name for each field, such as `{"question": "Q", "answer": "A"}`. Dots name a field inside
+            another, as in `"reward_model.ground_truth"`.
         system: A system prompt for each conversation that has none. It implies `chat`.
         chat: Put a `prompt` string through the chat template, as a user's turn, instead of continuing it.
         skip_bad: Count and leave out bad records instead of stopping at the first.
@@ -182,10 +183,11 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     def make() -> Dataset:
         log = Log()
         options = settings.columns, settings.encoding, settings.text_as
+        also = HEADER_FIELDS.get(settings.kind or "", ())
         records = (
             read_objects(source)
             if paths is None
-            else read_files(paths, *options, log, every_column=bool(settings.kind))
+            else read_files(paths, *options, log, every_column=bool(settings.kind), also=also)
         )
         try:
             return build(records, tokenizer, settings, log, progress=progress)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlora.data.dataset import Dataset, in_order, permutation
 from jaxlora.data.pack.forest import Example
+from jaxlora.data.read.classes import check_spellings
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_number
 
@@ -123,4 +124,6 @@ def mix_data(sources: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
     kinds = [source.kind for source in sources]
     if len(set(kinds)) > 1 or kinds[0] == "inputs":
         raise InputError(f"The sources hold {', '.join(kinds)} data. Mix data of one kind, from load_data.")
+    if len({source.classes for source in sources}) > 1:
+        check_spellings({name: f"source {n}" for n, source in enumerate(sources, 1) for name in source.classes})
     return Mixture(sources, [weight / max(weights) for weight in weights])

@@ -56,6 +56,12 @@ class Classify(Objective):
                 f"This classifier does not record what its {len(own)} outputs stand for. Label the data 0 to "
                 f"{len(own) - 1}, or name them in order with Classify(classes=[...]) (--class)."
             )
+        if not (self.classes or own) and set(found) == {"-1", "0", "1"}:
+            raise InputError(
+                "The labels are -1, 0 and 1, and data sets often give -1 to a text that has no label. Remove those "
+                "records or, if -1 is a class, list the classes: Classify(classes=[0, 1, -1]) (--class 0 --class 1 "
+                "--class -1)."
+            )
         return dataclasses.replace(self, classes=self.classes or own or found)
 
     def prepare(self, model: Model, adapter: Adapter, seed: int) -> Adapter:
@@ -81,7 +87,8 @@ class Classify(Objective):
                 f"This needs a classifier of the classes {_listed(self.classes)}, and the adapter has "
                 f"{_listed(adapter.classes if adapter else ()) or 'none'}. Train one with the objective classify."
             )
-        if unknown := [name for name in data.classes if name not in self.classes]:
+        known = set(self.classes)
+        if unknown := [name for name in data.classes if name not in known]:
             raise InputError(
                 f"The data has the label {unknown[0]!r}, which is not among the classes {_listed(self.classes)}."
                 f"{suggest(unknown[0], self.classes)} Correct it, or list every class with "

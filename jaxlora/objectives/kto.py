@@ -1,6 +1,7 @@
 """Kahneman-Tversky optimisation, for single answers that are marked as good or bad."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, ClassVar
@@ -23,6 +24,8 @@ from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
+
+_SEARCHED = 1024  # Examples, for one with another prompt.
 
 
 @struct.dataclass
@@ -61,6 +64,8 @@ class KTO(Objective):
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
         check_inputs(self.kind, model, adapter, data)
         check_predicts_tokens(adapter)
+        if len(data) < 2:
+            raise InputError("KTO compares each prompt with the answer to another, so it needs two examples or more.")
 
     def source(self, model: Model, adapter: Any, data: Dataset) -> Source:
         return _KTOSource(data, can_share_prefixes(model, 2 * data.longest), model.config.position_limit)
@@ -116,14 +121,23 @@ class _KTOSource(TextSource):
             kl = self._divergence(loader, update.step, policy)
             yield dataclasses.replace(update, batches=[_with_kl(batch, kl) for batch in update.batches])
 
+    def _halves(self, index: int) -> tuple[list[int], np.ndarray]:
+        """The tokens of an example's prompt and of its answer."""
+        example = self.dataset[index]
+        start, end = int(example.trained[0].argmax()), example.trained[0].tobytes().rfind(1) + 1
+        return example.tokens[0][:start].tolist(), example.tokens[0][start:end]
+
     def _divergence(self, loader: Loader, step: int, policy: Policy) -> float:
-        examples, mismatched = [self.dataset[index] for index in loader.indices(step)], []
-        starts = [int(each.trained[0].argmax()) for each in examples]
-        prompts = [each.tokens[0][:start].tolist() for each, start in zip(examples, starts, strict=True)]
-        for number, prompt in enumerate(prompts):
-            earlier = range(number - 1, number - len(prompts), -1)
-            other = next((n for n in earlier if prompts[n] != prompt), number - 1)
-            answer = examples[other].tokens[0][starts[other] : examples[other].trained[0].tobytes().rfind(1) + 1]
+        indices, mismatched = loader.indices(step), []
+        examples = [self._halves(index) for index in indices]
+        for number, (prompt, _) in enumerate(examples):
+            # Where the update has no other prompt, as when it is an epoch's last, one comes from the data before it.
+            earlier = (examples[number - back] for back in range(1, len(examples)))
+            further = (self._halves(indices[number] - back) for back in range(1, min(len(self.dataset), _SEARCHED)))
+            others = (answer for other, answer in itertools.chain(earlier, further) if other != prompt)
+            answer = next(others, None)
+            if answer is None:  # All the answers are to one prompt.
+                answer = examples[number - 1][1] if len(examples) > 1 else self._halves(indices[0] - 1)[1]
             mismatched.append(continued(prompt, [answer[: (self._position_limit or INT32_MAX) - len(prompt)]], number))
         layout = loader.layout
         length = max((each for each in loader.row_lengths if each <= 2 * layout.row_length), default=layout.row_length)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.objectives import kto
 from tests.inference.talker import chat, talker
 from tests.training import toy
 
@@ -48,7 +49,7 @@ def test_a_sharded_base_gives_the_same_losses(objective):
 
 
 def test_marks_are_read_as_people_write_them():
-    words = [True, "FALSE", 1, "0", "thumbs up", "👎", -1, "yes"]
+    words = [True, "FALSE", 1, "0", "thumbs up", "👎", "0.0", "yes"]
     records = [{"messages": chat("a", "first", "b", "last"), "Feedback": word} for word in words]
     data = load([*records, {"prompt": "a", "chosen": " b", "rejected": " c"}], "kto")
     assert labels(data) == [1, 0, 1, 0, 1, 0, 0, 1, 1, 0]
@@ -76,7 +77,7 @@ def test_classes_keep_their_numbers_whatever_a_file_holds():
     ("objective", "record", "message"),
     [
         ("kto", {"prompt": "a", "completion": "b"}, "'label' is missing"),
-        ("kto", {"prompt": "a", "completion": "b", "label": 3}, "give true for a good answer"),
+        ("kto", {"prompt": "a", "completion": "b", "label": 3}, "true for a good answer"),
         ("kto", {"text": "a", "label": True}, "needs a prompt, one answer and a label"),
         ("classify", {"text": "a", "label": ["x", "y"]}, "one class"),
         ("classify", {"text": "a", "label": 3.8}, "one class"),
@@ -114,3 +115,32 @@ def test_tables_keep_the_columns_that_these_objectives_read(tmp_path):
     named = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]})
     data = load(named.cast_column("label", datasets.ClassLabel(names=["neg", "pos"])), "classify")
     assert (data.classes, labels(data)) == (("neg", "pos"), [1, 0])
+
+
+@pytest.mark.parametrize("prompts", ["abc", "abcc"])
+def test_kto_pairs_a_last_batch_with_the_answer_to_another_prompt(prompts, monkeypatch):
+    seen, continued = [], kto.continued
+    monkeypatch.setattr(kto, "continued", lambda *args: seen.append(args) or continued(*args))
+    records = [{"prompt": x, "completion": f"{x.upper()}{n}", "label": n % 2} for n, x in enumerate(prompts)]
+    train("kto", load(records, "kto"), batch_size=2, steps=2, shuffle=False)
+    decode = talker().tokenizer.decode
+    pairs = [decode([*prompt, *answer.tolist()]) for prompt, (answer,), _ in seen]
+    assert pairs == ["aB1", "bA0", *["cB1"] * (len(prompts) - 2)]
+
+
+def test_checking_many_classes_compares_each_name_only_a_few_times():
+    compared = []
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            compared.append(1)
+            return str.__eq__(self, other)
+
+    t, data = talker(), load([{"text": "a", "label": f"c{n}"} for n in range(500)], "classify")
+    adapter = jl.init_adapter(t.model, jl.LoraConfig(r=2, target_modules=["v_proj"]))
+    objective = jl.objectives.Classify().for_data(adapter, data)
+    data.classes = tuple(map(Name, data.classes))
+    objective.check(t.model, objective.prepare(t.model, adapter, 0), data)
+    assert 500 <= len(compared) < 2000

@@ -31,13 +31,17 @@ def read_files(
     log: Log,
     *,
     every_column: bool = False,
+    also: Collection[str] = (),
 ) -> Records:
-    """Of a Parquet file, only the columns with known names are read, unless `every_column` is wanted."""
+    """Of a Parquet file, only the columns with known names are read, unless `every_column` is wanted.
+
+    `also` has further names to know.
+    """
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:
         raise InputError(f"encoding is {encoding!r}, which Python does not know. Try one such as 'cp1251'.") from None
-    fields = KNOWN_FIELDS | set(columns.values())
+    fields = KNOWN_FIELDS.union(also, columns.values(), (column.partition(".")[0] for column in columns.values()))
     remaining = iter(paths)
     for path in remaining:
         file = TextFile(path, encoding, log)

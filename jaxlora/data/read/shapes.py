@@ -56,7 +56,7 @@ _FORMS = {
     "messages": (("messages",), ("system", "tools", "variables")),
     "pair": (("prompt", "answer"), _PROMPTING),
     "ranked": (("answers",), (*_PROMPTING, "prompt_ids", "messages", "scores", "ranks")),
-    "text": (("text",), ()),
+    "text": (("text",), ("context",)),
     "prompt": (("prompt",), _PROMPTING),
 }
 _HELP = (
@@ -125,12 +125,16 @@ def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: boo
             raise InputError(f"The field {other!r} is missing or null, and {present[roles[side]]!r} needs it. Add it.")
         # Training on the text alone would quietly leave out what looks like the other half of an exchange.
         halves = roles.keys() & {"prompt", "answer"}
-        if (form == "text" and halves and not mapped) or (form == "prompt" and (needs_answer or "text" in roles)):
+        if (form == "text" and halves and not mapped - {"context"}) or (
+            form == "prompt" and (needs_answer or "text" in roles)
+        ):
             continue
         if roles.keys() >= set(needed):
             names = {role: roles[role] for role in (*optional, *needed) if role in roles}
             if "messages" in names and "prompt" in names:
                 del names["messages"]
+            if form == "text" and "context" not in mapped:  # It is joined to a text only when that is asked for.
+                names.pop("context", None)
             if "prompt" in names and rivals:
                 raise InputError(_two_prompts(names["prompt"], rivals[0], present))
             used = {role: present[name] for role, name in names.items()}

@@ -7,14 +7,22 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from jaxlora.data.limits import RECORD_CHARACTERS
+from jaxlora.data.read.nested import decoded
 from jaxlora.data.read.text_files import Oversize, TextFile
-from jaxlora.data.read.values import TOO_LARGE, field_name
+from jaxlora.data.read.values import TOO_LARGE, SemicolonCell, field_name
 from jaxlora.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 20
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+_FIGURE = re.compile(r"[\s$€£(+\u2212-]*\d[\d\s.,'\u2019]*([eE][-+]?\d+)?[\s$€£%)-]*")
+_TOTAL = re.compile(
+    r"\s*((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt\w*|somme|average|count|итого|合计|合計)\s*:?\s*",
+    re.IGNORECASE,
+)
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
+_PROMPTS, _SIDES = {"prompt", "messages", "conversations", "conversation"}, {"chosen", "rejected"}
 
 
 class Header(NamedTuple):
@@ -38,6 +46,46 @@ def read_table(
     file: TextFile, header: Header, fields: Collection[str], numbers: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
     """The rows under `header`. In the columns named in `numbers`, a decimal comma is read as a point."""
+    if not header.known and any(
+        _FIGURE.fullmatch(cell) or re.search(r"\w[.?!]$|(\S+ ){4}", cell) for cell in header.cells
+    ):
+        raise InputError(
+            f"{file.where(header.line + 1)}: The table seems to have no header, since this row holds data. Add a "
+            "first line with the columns' names, such as question,answer or text,label. If it is the header, say "
+            "what the columns are, as in columns={'question': NAME} (--column question=NAME)."
+        )
+    return _without_totals(file, _records(file, header, fields, numbers))
+
+
+def _without_totals(file: TextFile, records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Rows at the end that hold a word such as "Total", and otherwise only numbers, sum up the others."""
+    totals: list[tuple[str, Any]] = []
+    for count, (where, record) in enumerate(records):
+        cells = [cell for cell in record.values() if cell] if isinstance(record, dict) and count else []
+        is_named = cells and len(record) > 1 and isinstance(cells[0], str) and _TOTAL.fullmatch(cells[0])
+        if is_named and all(isinstance(x, str) and (x.isspace() or _FIGURE.fullmatch(x)) for x in cells[1:]):
+            totals.append((where, record))
+            continue
+        yield from totals
+        totals.clear()
+        yield where, record
+    if totals:
+        file.log.warn(f"{totals[0][0]} is taken as a row of totals, and is left out. If it is a record, move it up.")
+
+
+def _with_messages(record: dict[str, Any]) -> dict[str, Any]:
+    """A table holds a conversation as text. An answer alone that looks like one may be what is to be written."""
+    found = {key: decoded(cell) for key, cell in record.items() if "[" in cell[:8] and _MESSAGES.match(cell)}
+    found = {key: each for key, each in found.items() if isinstance(each, list)}
+    names = set(map(field_name, found))
+    if not (names & _PROMPTS or names >= _SIDES):
+        return record
+    return record | {key: each for key, each in found.items() if field_name(key) in {*_PROMPTS, *_SIDES, "completion"}}
+
+
+def _records(
+    file: TextFile, header: Header, fields: Collection[str], numbers: Collection[str]
+) -> Iterator[tuple[str, Any]]:
     names = [field_name(cell) for cell in header.cells]
     while names and not names[-1]:
         names.pop()
@@ -55,7 +103,7 @@ def read_table(
     if len(header.cells) == 1 and ".tsv" in file.path.name.lower():
         header = header._replace(delimiter="\t")
     literal = header.delimiter == "\t" and _quotes_are_text(file, header)
-    last_may_be_blank = False
+    last_may_be_blank, has_turns = False, not (_PROMPTS | _SIDES).isdisjoint(names)
     for number, cells in _rows(file, header, csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL):
         if cells is None:
             yield file.where(number), InputError(TOO_LARGE)
@@ -78,7 +126,9 @@ def read_table(
             for name in numeric:
                 if name in record:
                     record[name] = _with_point(record[name], header.delimiter)
-            yield file.where(number), record
+            if header.delimiter == ";":
+                record = {name: SemicolonCell(x) if _FIGURE.fullmatch(x) else x for name, x in record.items()}
+            yield file.where(number), _with_messages(record) if has_turns else record
 
 
 def _with_point(cell: str, delimiter: str) -> str:

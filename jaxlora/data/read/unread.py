@@ -18,44 +18,47 @@ def _words(text: str) -> frozenset[str]:
 _JUDGEMENTS = _words(
     "label mask masked weight score rating rated reward rank ranking margin advantage loss train trainable class "
     "sentiment correct correctness incorrect quality grade verdict vote upvote downvote thumb feedback preference "
-    "preferred winner desirable accepted approved helpful helpfulness toxic toxicity flagged kto skip ignore exclude"
+    "preferred winner desirable accepted approved helpful helpfulness toxic toxicity flagged kto skip ignore exclude "
+    "better safer"
 )
 # A field with one of these holds some of the exchange.
 _CONTENTS = _words(
     "prompt instruction question query problem input context passage document history system message conversation "
     "text answer completion output response solution target chosen rejected reasoning thinking thought think cot "
-    "rationale explanation tool function choice option image audio video kwarg"
+    "rationale explanation tool function choice option image audio video kwarg "
+    "aspect hypothesi premise claim evidence reply replie"
 )
 # A name that ends in one of these describes the record, whatever other words it has.
 _METADATA = _words(
     "id uuid uid idx index hash url at time timestamp date created updated meta metadata source model version "
     "lang language len length count token usage signature"
 )
-_NEVER_METADATA = _words("label class mask weight loss image audio video")  # As in label_id and image_url.
+_NEVER_METADATA = _words("label class mask weight loss image audio video better safer")  # As in label_id.
 _ALSO_HARMLESS = _words("cache_control finish_reason stop_reason status logprobs")
 _ROLE_KEYS = ("role", "from", "speaker", "type")
 
 
 @functools.lru_cache(1024)
-def _parts(key: str) -> list[str]:
+def words_in(key: str) -> list[str]:
+    """The words of a field's name, in lower case and without a last "s"."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower()
     return [word if word.endswith("ss") else word.removesuffix("s") for word in re.findall("[a-z]+", spaced)]
 
 
 def is_metadata(key: str) -> bool:
-    words = _parts(key)
+    words = words_in(key)
     if not _NEVER_METADATA.isdisjoint(words) or (field_name(key).endswith("_ids") and _CONTENTS & set(words)):
         return False
     return key in _ALSO_HARMLESS or not _METADATA.isdisjoint(words[-1:])
 
 
 def is_judgement(key: str) -> bool:
-    return not is_metadata(key) and not _JUDGEMENTS.isdisjoint(_parts(key))
+    return not is_metadata(key) and not _JUDGEMENTS.isdisjoint(words_in(key))
 
 
 def matters(key: str) -> bool:
     """Whether a record's field of this name could change what should be trained."""
-    return is_judgement(key) or (not is_metadata(key) and not _CONTENTS.isdisjoint(_parts(key)))
+    return is_judgement(key) or (not is_metadata(key) and not _CONTENTS.isdisjoint(words_in(key)))
 
 
 def is_blank(value: Any) -> bool:

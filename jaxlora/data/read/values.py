@@ -26,6 +26,19 @@ class Written(float):
         return number
 
 
+class SemicolonCell(str):
+    """A number from a table with semicolons between its cells, where a comma may be the decimal mark."""
+
+
+class FieldFault(InputError):
+    """A field cannot be read safely in any record, so leaving out this record would not help."""
+
+
+SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NV|NAME\?|[A-ZÀ-Ý¡]{3,8}!|##+|ERROR!?|GETTING_DATA)|Err:\d{3}")
+_MISSING = {"", "n/a", "n.a.", "na", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014", "?", "(blank)"}
+_MISSING |= {"unlabeled", "unlabelled"}
+
+
 def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(items)
     if len(fields) < len(items):
@@ -47,6 +60,13 @@ TOO_LARGE = f"The record has more than {RECORD_CHARACTERS:,} characters, which i
 def field_name(name: object) -> str:
     """`name` without differences of case, spacing and hyphens."""
     return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\r\n\xa0\ufeff\u200b").lower())
+
+
+def is_missing(label: Any) -> bool:
+    """Whether a label is one of the ways in which tables say that there is none. It is not for texts."""
+    if not isinstance(label, str):
+        return label is None
+    return label.strip().lower() in _MISSING or bool(SPREADSHEET_ERROR.fullmatch(label.strip()))
 
 
 def plain_value(value: Any, *, keep_nulls: bool = True) -> Any:

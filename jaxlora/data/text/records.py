@@ -52,7 +52,8 @@ class Reading:
                 raise InputError(
                     "This record is plain text, which has no turns. Leave out the system and chat options."
                 )
-            return Record([Plain(self.filled("text"), 0)])
+            text, context = self.filled("text"), self.text("context")
+            return Record([Plain(f"{text}\n\n{context}" if context.strip() else text, 0)])
         if form == "messages":
             messages = read_messages(values["messages"], keys["messages"], self.log)
             if self.shape.spare_answer and messages and messages[-1]["role"] != "assistant":

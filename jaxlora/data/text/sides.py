@@ -39,6 +39,7 @@ class Fields(NamedTuple):
     prompt: Any  # As the record gives it: text, messages or token ids.
     context: dict[str, Any]  # A record with the whole prompt as the model reads it, which only lacks an answer.
     others: dict[str, Any]  # The record's other fields.
+    where: str = ""  # Its place in its source.
 
 
 class Record(NamedTuple):

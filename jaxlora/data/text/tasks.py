@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlora.data.read import unread, verdicts
+from jaxlora.data.read import classes, left_out, unread, verdicts
 from jaxlora.data.read.shapes import ANSWER_FIELDS, PROMPT_FIELDS
-from jaxlora.data.read.values import as_text, describe, field_name
+from jaxlora.data.read.values import FieldFault, field_name
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Fields, Plain, Record
 from jaxlora.errors import InputError, suggest
@@ -25,7 +25,8 @@ _CLASS_FIELDS = ("label", "class", "category", "sentiment", "labels")
 _BESIDE_A_PROMPT = frozenset({"prompt", "system", "system_prompt", "history", "tools", "chat_template_kwargs"})
 # Where a prompt's right answer may be, the likeliest first.
 REFERENCE_FIELDS = tuple(dict.fromkeys(("answer", "solution", "reference", "ground_truth", *ANSWER_FIELDS, "label")))
-_LONGEST_CLASS = 200
+# Besides those of the record shapes, the names by which a table's header is known.
+HEADER_FIELDS = {"unpaired": ("label",), "classes": _CLASS_FIELDS, "prompts": ("ground_truth", "reward_model")}
 
 
 class TaskParser:
@@ -35,6 +36,8 @@ class TaskParser:
         self, kind: str, columns: Mapping[str, str], class_names: Mapping[str, list[str]], parser: Parser
     ) -> None:
         self._kind, self._columns, self._class_names, self._parser = kind, columns, class_names, parser
+        self._marks, self._second_fields = verdicts.Marks(), left_out.SecondFields()
+        self._classes: dict[str, str] = {}  # Where each label was first met, unless a ClassLabel named it.
 
     @staticmethod
     def columns_for_parser(kind: str | None, columns: Mapping[str, str]) -> dict[str, str]:
@@ -47,6 +50,14 @@ class TaskParser:
     def parse(self, value: Any) -> Record:
         return {"unpaired": self._marked, "classes": self._classified, "prompts": self._prompt}[self._kind](value)
 
+    def finish(self) -> None:
+        """Refuse what only all the records together can show."""
+        self._parser.finish()
+        classes.check_classes(self._classes)
+        self._second_fields.finish()
+        if warning := self._marks.finish():
+            self._parser.log.warn(warning)
+
     def _label(self, value: Any, names: Any) -> str | None:
         """The record's key for its label."""
         keys = (
@@ -56,52 +67,57 @@ class TaskParser:
             keys[name] for name in ([self._columns["label"]] if "label" in self._columns else names) if name in keys
         ]
         if len(found) > 1 and field_name(found[0]) != "label":
-            raise InputError(
+            raise FieldFault(
                 f"Both {found[0]!r} and {found[1]!r} could be the label. "
                 f"Choose one, as in columns={{'label': {found[0]!r}}}."
             )
         return found[0] if found else None
 
-    def _missing(self, meaning: str) -> InputError:
+    def _missing(self, meaning: str, value: Any) -> InputError:
+        keys = ", ".join(repr(key)[:40] for key in list(value)[:12]) if isinstance(value, dict) else "no fields"
         return InputError(
-            f"The field {self._columns.get('label', 'label')!r} is missing or null. It must hold {meaning}. "
-            "For another name, pass columns={'label': NAME} (--column label=NAME)."
+            f"The field {self._columns.get('label', 'label')!r} is missing or null; the record has {keys}. It must "
+            f"hold {meaning}. For another name, pass columns={{'label': NAME}} (--column label=NAME)."
         )
 
     def _marked(self, value: Any) -> Record:
-        key = self._label(value, ["label", *sorted(verdicts.FIELDS - {"label"})])
+        key, where = self._label(value, ["label", *sorted(verdicts.FIELDS - {"label"})]), self._parser.log.where
+        if key is not None:
+            left_out.refuse_unread_choice(value, self._parser.columns)
         record = self._parser.parse(_without(value, key) if key else value)
-        if key is None and record.pairs == [(0, 1, 0.0)]:  # A pair is a good answer and a bad one.
-            return Record(record.sides, marks=[True, False])
+        if key is None and len(record.sides) == 2 and record.pairs:  # A pair is a good answer and a bad one.
+            return Record(record.sides, marks=[self._marks.add(side == record.pairs[0][0]) for side in (0, 1)])
         if key is None:
-            raise self._missing("true for a good answer, or false for a bad one")
+            self._marks.lacks(where)
+            raise self._missing("true for a good answer, or false for a bad one", value)
         (side, *others) = record.sides
         if others or (isinstance(side, Plain) and not side.answer):
             raise InputError("For KTO, a record needs a prompt, one answer and a label.")
         if isinstance(side, Chat) and not any(each["role"] != "system" for each in side.messages[: side.answer]):
             answers = [number for number, each in enumerate(side.messages) if each["role"] == "assistant"]
             side = side._replace(answer=max(answers, default=0))  # The label is about the last answer.
-        return Record([side], marks=[verdicts.is_good(value[key], key)])
+        return Record([side], marks=[self._marks.read(value[key], key, where)])
 
     def _classified(self, value: Any) -> Record:
         if (key := self._label(value, _CLASS_FIELDS)) is None:
-            raise self._missing("the name or the number of a class")
-        label = value[key]
+            raise self._missing("the name or the number of a class", value)
+        label, where = value[key], self._parser.log.where
         if (names := self._class_names.get(key)) and isinstance(label, int):
             if not 0 <= label < len(names):
                 raise InputError(f"The field {key!r} is {label}, so the record has no label. Use a labelled split.")
-            label = names[label]
-        is_score = re.fullmatch(r"-?\d*\.\d*[1-9]\d*", str(label))
-        if is_score or not isinstance(label, str | int | float) or not 0 < len(str(label).strip()) <= _LONGEST_CLASS:
-            raise InputError(f"The field {key!r} is {describe(label)}; give the name or the number of one class.")
-        # An empty cell turns a table's whole numbers into floats, and each program spells truth in its own way.
-        name = as_text(str(label), key).strip()
-        name = name.lower() if name.lower() in ("true", "false") else name
-        name = name.removesuffix(".0") if name.removesuffix(".0").lstrip("-").isdecimal() else name
-        sides = self._parser.parse(_without(value, key)).sides
-        for other in self._parser.shape.unused:  # Such as the second of two sentences.
+            name = names[label]
+        else:
+            name = classes.class_name(label, key)
+        sides, shape = self._parser.parse(_without(value, key)).sides, self._parser.shape
+        if not names:
+            self._classes.setdefault(name, where)
+        others = {other: value.get(other) for other in shape.unused if field_name(other) not in _CLASS_FIELDS}
+        self._second_fields.add(where, sides, name, others, [value[each] for each in shape.keys.values()])
+        for other in shape.unused:  # Such as a title.
             if isinstance(text := value.get(other), str) and text.count(" ") > 2 and not unread.is_metadata(other):
-                unread.report_field(self._parser.log, other, "If the class depends on it, join it to the text.")
+                unread.report_field(
+                    self._parser.log, other, f"If the class depends on it, pass columns={{'context': {other!r}}}."
+                )
         return Record(sides, marks=[name])
 
     def _prompt(self, value: Any) -> Record:
@@ -117,7 +133,7 @@ class TaskParser:
         if len(prompting) > 1 and "text" not in mapped:
             prompting = {key: each for key, each in prompting.items() if field_name(key) != "text"}
         (side,) = self._parser.parse(prompting or value).sides
-        shape = self._parser.shape
+        shape, where = self._parser.shape, self._parser.log.where
         key = next(shape.keys[role] for role in ("prompt", "messages", "text", "input_ids") if role in shape.keys)
         others = {str(name): each for name, each in value.items() if name != key}
         for name, column in self._columns.items():
@@ -129,17 +145,32 @@ class TaskParser:
         if isinstance(value[key], str) and not value[key].strip():
             raise InputError(f"The field {key!r} is empty. Fill it in.")
         if isinstance(side, Plain):
-            return Record([side], fields=Fields(side.text, {"prompt": side.text}, others))
+            return Record([side], fields=Fields(side.text, {"prompt": side.text}, others, where))
         if not isinstance(side, Chat):
-            return Record([side], fields=Fields(side.ids, {}, others))
+            return Record([side], fields=Fields(side.ids, {}, others, where))
         if side.messages[-1]["role"] == "assistant" and len(side.messages) > 1:
+            _refuse_prefill(side.messages[-1], key, is_prompt="prompt" in shape.keys)
             self._parser.log.flag("answered_prompts")
             if all(by_name.get(name) is None for name in REFERENCE_FIELDS):
                 others["answer"] = others.get("answer") or side.messages[-1]["content"]
             side = side._replace(messages=side.messages[:-1])
         context = {"prompt": side.messages, "tools": side.tools, "chat_template_kwargs": side.variables}
         return Record(
-            [side], fields=Fields(value[key] if isinstance(value[key], str) else side.messages, context, others)
+            [side], fields=Fields(value[key] if isinstance(value[key], str) else side.messages, context, others, where)
+        )
+
+
+def _refuse_prefill(last: Mapping[str, Any], key: str, *, is_prompt: bool) -> None:
+    """An assistant's turn at the end may be the right answer, or the opening of an answer that is to be continued."""
+    is_open = last.get("prefix") is True or re.search(
+        r"<(think|answer|reasoning)>(?!.*</\1>)", last["content"], re.DOTALL
+    )
+    if is_prompt or is_open:
+        rename = f"If it is the right answer, pass columns={{'messages': {key!r}}} (--column messages={key}). "
+        raise FieldFault(
+            f"The field {key!r} ends with a turn of the assistant, which may be the opening of an answer. "
+            f"{'' if is_open else rename}To have it continued, write the prompt and the opening as one string, in "
+            "the model's chat format, in a field named prompt."
         )
 
 

@@ -1,0 +1,204 @@
+"""Labels, and fields that the right result depends on: read as they are meant, or refused by name."""
+
+import csv
+import json
+
+import pytest
+
+import jaxlora as jl
+from tests.data.toy import chat, read, shown, toy_tokenizer, turns, warnings
+
+
+def load(source, objective, **options):
+    return jl.load_data(source, toy_tokenizer(), objective=objective, **options)
+
+
+def marked(*marks, key="label"):
+    return [{"question": f"Q{n}", "answer": f"A{n}", key: mark} for n, mark in enumerate(marks)]
+
+
+def classed(*labels):
+    return [{"text": f"T{n}", "label": label} for n, label in enumerate(labels)]
+
+
+def labels(data):
+    found = [int(each.margins[0]) for each in data]
+    return [data.classes[n] for n in found] if data.classes else found
+
+
+def table(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text, "utf-8")
+    return path
+
+
+def refused(source, objective, message, **options):
+    """It is refused with and without skip_bad, which the error does not advise."""
+    for skip_bad in (False, True):
+        with pytest.raises(jl.InputError, match=message) as caught:
+            load(source, objective, skip_bad=skip_bad, **options)
+        assert "skip" not in str(caught.value).rpartition("/")[2]
+
+
+@pytest.mark.parametrize(
+    ("marks", "message"),
+    [
+        ([1, 1, 3, 5], "index 2: The field 'rating' is 3, so it is not a mark"),
+        ([0, 1, 0.7], "is 0.7"),
+        (["good", "superb", "bad"], "is 'superb'"),
+        ([1, 0, 1, -1], r"both -1 \(.*index 3\) and 0 \(.*index 1\)"),
+        (["-1.0", "+1", "0"], "both -1"),
+    ],
+)
+def test_marks_on_another_scale_are_refused_as_a_field(marks, message):
+    refused(marked(*marks, key="rating"), "kto", message)
+
+
+def test_marks_are_read_as_spreadsheets_write_them_and_only_missing_ones_are_skipped():
+    assert labels(load(marked("WAHR", "Faux", "1,0", "\u22121", "+1", " N ", "True.", "\uff11"), "kto")) == [
+        *(1, 0, 1, 0, 1, 0, 1, 1)
+    ]
+    assert labels(load(marked(True, "", "N/A", None, "neutral", False), "kto", skip_bad=True)) == [1, 0]
+    with pytest.raises(jl.InputError, match=r"index 1: .*no mark may mean bad"):
+        load(marked("1", "", "1"), "kto", skip_bad=True)
+    assert labels(load([{"prompt": "a", "answers": ["b", "c"], "scores": [1, 2]}], "kto")) == [0, 1]
+
+
+def test_marks_of_one_kind_bring_a_warning(caplog):
+    load(marked(True, False), "kto")
+    assert not warnings(caplog)
+    load(marked(True, 1), "kto")
+    assert "Every answer is marked as good" in warnings(caplog)[0]
+
+
+def test_skipping_the_bad_answers_of_sft_never_keeps_worse_ones():
+    assert read(marked("good", "bad", ""), skip_bad=True) == [chat("Q0", "A0"), chat("Q2", "A2")]
+    with pytest.raises(jl.InputError, match=r"index 2: .*'awful'.*may be bad too"):
+        read(marked("good", "bad", "awful"), skip_bad=True)
+
+
+def test_skipping_never_keeps_a_stray_first_record_in_place_of_the_data():
+    records = [{"text": "a"}, *[{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2]
+    refused(records, None, "preference data")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["spam", "ham", "Spam", "spam."], r"3 ways: 'spam' \(.*index 0\), 'Spam' \(.*index 2\), 'spam.'"),
+        (["not spam", "not_spam"], "2 ways"),
+        (["ham", "\uff48\uff41\uff4d"], "2 ways"),
+        (["07", 7], "2 ways"),
+        ([0, 1, 2, -1], "index 3: The label is -1"),
+        (["ham", "spam", "-1"], "The label is -1"),
+        ([4.0, 3.5, 2.0], "index 1: .* is a score"),
+        (["4", "3,5"], "is a score"),
+        (["art", ["art", "law"]], "one class"),
+        (["art", "law", "art; law"], "index 2: .*lists classes"),
+        (["1", "about 2"], "others are numbers"),
+    ],
+)
+def test_classes_that_cannot_be_told_apart_are_refused_as_a_field(given, message):
+    refused(classed(*given), "classify", message)
+
+
+def test_a_class_has_one_name_and_a_missing_label_is_none():
+    same = ["caf\xe9 bar", "cafe\u0301 bar", " caf\xe9\xa0bar\u200b", "2", 2.0, "2,00", "2.00E+00"]
+    assert load(classed(*same), "classify").classes == ("2", "caf\xe9 bar")
+    distinct = ["C", "C++", "C#", "A+", "A-", "A", "none", "-2", "-1", "1"]
+    assert labels(load(classed(*distinct), "classify")) == distinct
+    holes = classed("a", "N/A", "nan", "#N/A", " ", "NULL", "b")
+    with pytest.raises(jl.InputError, match=r"index 1: .*has no label"):
+        load(holes, "classify")
+    assert labels(load(holes, "classify", skip_bad=True)) == ["a", "b"]
+    with pytest.raises(jl.InputError, match=r"'ham' \(source 1\), 'Ham' \(source 2\)"):
+        jl.mix_data([load(classed(name, "spam"), "classify") for name in ("ham", "Ham")], [1, 1])
+
+
+def test_minus_one_beside_zero_and_one_is_a_class_only_when_listed():
+    data, classify = load(classed(-1, 0, 1), "classify"), jl.objectives.Classify
+    with pytest.raises(jl.InputError, match="if -1 is a class, list the classes"):
+        classify().for_data(None, data)
+    assert classify(classes=[0, 1, -1]).for_data(None, data).classes == data.classes
+    assert classify().for_data(None, load(classed(-1, 1), "classify")).classes == ("1", "-1")
+
+
+@pytest.mark.parametrize("key", ["aspect", "hypothesis", "text_b", "facet"])
+def test_a_second_field_that_decides_the_class_is_joined_or_refused(key):
+    records = [{"text": "Fast, dear", key: about, "label": label} for about, label in [("speed", "up"), ("cost", "no")]]
+    refused(records, "classify", f"--column context={key}")
+    joined = shown(load(records, "classify", columns={"context": key}))
+    assert joined == ["<s>Fast, dear\n\nspeed", "<s>Fast, dear\n\ncost"]
+    assert shown(jl.data.load_inputs(records, toy_tokenizer(), columns={"context": key}, add_eos=False)) == joined
+
+
+def test_fields_that_only_describe_a_label_are_no_second_field():
+    records = [{"text": "Fine", "id": f"r{n}", "rater": x, "label_text": x, "label": n} for n, x in enumerate("ab")]
+    assert len(load(records, "classify")) == 2
+
+
+def test_a_tree_of_turns_is_not_trained_as_its_root():
+    reply = {"text": "Blue.", "role": "assistant"}
+    refused([{"text": "Which colour?", "role": "prompter", "replies": [reply]}], None, "the field 'replies'")
+    refused([reply | {"parent_id": "7"}], None, "the field 'parent_id'")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "pick"),
+    [
+        ("response_0", "response_1", "better_response_id"),
+        ("answer_a", "answer_b", "winner"),
+        ("response1", "response2", "label"),
+    ],
+)
+def test_the_field_that_says_which_answer_is_better_is_never_dropped(first, second, pick):
+    records = [{"prompt": "Q", first: "a", second: "b", pick: 1}]
+    for columns in ({}, {"chosen": first, "rejected": second}, {"completion": first}):
+        refused(records, None, f"The field '{pick}' seems to say which", columns=columns)
+    assert read([records[0] | {"chosen": "b", "rejected": "a"}]) == ["<s>Q«b</s>»", "<s>Q«a</s>»"]
+
+
+def test_the_opening_of_an_answer_never_becomes_the_reference():
+    refused([{"prompt": turns("2 + 2?", "In 3 steps:")}], "grpo", "may be the opening of an answer")
+    refused([{"messages": turns("2 + 2?", "<think>Step 1")}], "grpo", "may be the opening of an answer")
+    data = load([{"prompt": turns("2 + 2?", "4")}], "grpo", columns={"messages": "prompt"})
+    assert data.fields(0).others == {"answer": "4"} and data.fields(0).prompt == turns("2 + 2?")
+
+
+def test_nested_fields_can_be_named_and_their_unread_neighbours_are_reported(tmp_path, caplog):
+    records = [{"input": {"text": "Q", "context": "C"}, "gold": {"texts": ["A"]}}]
+    columns = {"question": "input.text", "answer": "gold.texts.0"}
+    assert read(records, columns=columns) == [chat("Q", "A")] and "'input.context'" in warnings(caplog)[0]
+    pytest.importorskip("pandas").DataFrame(records).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", columns=columns) == [chat("Q", "A")]
+
+
+@pytest.mark.parametrize("objective", [None, "kto", "classify", "grpo"])
+@pytest.mark.parametrize(
+    "rows", ['"1","Rain due","It will be wet."\n"0","Sun","Dry."\n', "Is it wet?;yes\nIs it dry?;no\n"]
+)
+def test_a_table_without_a_header_is_said_to_have_none(tmp_path, objective, rows):
+    refused(table(tmp_path, rows), objective, "line 1: The table seems to have no header")
+
+
+@pytest.mark.parametrize(
+    ("objective", "text"),
+    [
+        ("grpo", "question,answer\nTotal,4\nb,5\nTotal,9\n"),
+        ("classify", "id,text,label\n1,a,1\n2,b,0\nSubtotal,,1\nGrand Total:,,1\n,,\n"),
+        ("classify", "Sheet 1\n\nreview;Sentiment\na;up\nb;down\nSumme;\n"),
+        ("kto", "question,answer,label\na,b,1\nc,d,0\nTOTAL,,1\n"),
+    ],
+)
+def test_a_row_of_totals_is_no_record(tmp_path, caplog, objective, text):
+    columns = {"text": "review"} if "review" in text else {}
+    assert len(load(table(tmp_path, text), objective, columns=columns)) == 2
+    assert "is taken as a row of totals" in caplog.text
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_conversations_in_a_table_are_read_as_conversations(tmp_path, write):
+    question, answer = turns("Who's there?", "Me.")
+    with (path := tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "completion", "label"], [write([question]), write([answer]), True]])
+    assert shown(load(path, "kto")) == [chat("Who's there?", "Me.")]
+    assert load(path, "grpo").fields(0).prompt == [question]
