@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import json
 import logging
 import math
 import time
@@ -18,7 +19,7 @@ from jaxlora.data.pack.row_lengths import GRAIN, round_up
 from jaxlora.data.source import Order, Policy, Source
 from jaxlora.data.trained_format import trained_format
 from jaxlora.errors import InputError, TrainingError
-from jaxlora.inference.answers import Answer, Transcript
+from jaxlora.inference.answers import Transcript
 from jaxlora.inference.checks import can_share_prefixes
 from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import vocabulary_of
@@ -27,7 +28,8 @@ from jaxlora.models.model import Model
 from jaxlora.objectives.rollout_rows import RolloutBatch, RolloutRows, label_places, with_answers
 from jaxlora.parallel.group import Group
 from jaxlora.rl.advantages import advantages, deviation, loss_shares
-from jaxlora.rl.rewards import Answered, Rewards, read_rewards
+from jaxlora.rl.calls import Answered, Logs, TrainerState
+from jaxlora.rl.rewards import Rewards, check_references, read_rewards
 from jaxlora.rl.rollouts import Rollout, Sampler
 
 if TYPE_CHECKING:
@@ -85,6 +87,8 @@ class RolloutSource(Source):
         names = (name for source in data.sources for fields in source.store.fields for name in fields.others)
         fields = tuple(dict.fromkeys(names))
         terms = read_rewards(model, settings.reward, fields)
+        check_references(terms, [data.fields(index) for index in range(len(data))])
+        self.latest: dict[str, Any] | None = None  # The last batch that was trained on, for `score_again`.
         self.rewards = Rewards(terms, model, data.tokenizer, fields, in_a_run=True)
         self._format = trained_format(data) or format_of(adapter) or ChatFormat()
         stop_ids = [*self._format.stop_token_ids, *(format_of(adapter) or ChatFormat()).stop_token_ids]
@@ -129,8 +133,10 @@ class RolloutSource(Source):
 
     def measure(self, loader: Any, policy: Policy) -> dict[str, float]:
         """The figures of one batch that holds every prompt. Its loss is the mean reward, negated."""
-        parts = [self._scored(loader, policy, n, _EVALUATION_ROUND) for n in range(loader.batches_per_epoch)]
+        logs = Logs()
+        parts = [self._scored(loader, policy, n, _EVALUATION_ROUND, logs) for n in range(loader.batches_per_epoch)]
         found = self._figures({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        found |= _logged(logs, policy.group)
         return {
             "loss": -found["reward"],
             **found,
@@ -146,17 +152,45 @@ class RolloutSource(Source):
             (number, iteration), started = divmod(step, settings.iterations), time.perf_counter()
             if not count:
                 policy.compile([loader.rows.empty(n) for n in loader.row_lengths], values=settings.compares_passes)
+            logged, logs = {}, Logs()
             if not iteration:
-                batch = self._scored(loader, policy, number, number, compile_all=count < settings.iterations)
-            figures = self._figures(batch) | {"sampling_seconds": time.perf_counter() - started}
+                batch = self._scored(loader, policy, number, number, logs, compile_all=count < settings.iterations)
+                logged, self.latest = _logged(logs, policy.group), self._as_json(loader, number, policy.step, batch)
+            figures = self._figures(batch) | logged | {"sampling_seconds": time.perf_counter() - started}
             if not iteration:
                 is_idle = not (self._advantages(batch) * (batch["stopped"] | (not settings.mask_truncated))).any()
                 if (idle_batches := idle_batches + 1 if is_idle else 0) == _IDLE_BATCHES:
                     logger.warning("For %d batches, nothing has been learnt. %s", _IDLE_BATCHES, _why_idle(figures))
             update = self._rows(loader, policy, step, batch)
-            sample = None if iteration else self._sample(loader.indices(number), batch)
+            sample = None if iteration else self._sample(loader.indices(number), batch, logs)
             is_needed = iteration + 1 < settings.iterations
             yield dataclasses.replace(update, metrics=figures, sample=sample, held=dict(batch) if is_needed else None)
+
+    def _as_json(self, loader: RolloutLoader, number: int, step: int, batch: Held) -> dict[str, Any]:
+        groups = zip(batch["tokens"], batch["lengths"], strict=True)
+        columns = zip(self.rewards.terms, np.moveaxis(batch["rewards"], -1, 0), strict=True)
+        return {
+            "indices": loader.indices(number),
+            "tokens": [[row[:length].tolist() for row, length in zip(*group, strict=True)] for group in groups],
+            "step": step,
+            "max_steps": self.max_steps,
+            "batch_size": loader.batch_size,
+            "rewards": {term.name: _listed(each) for term, each in columns if not term.uses_model},
+        }
+
+    def score_again(self, saved: Mapping[str, Any]) -> dict[str, list[float | None]]:
+        """What the reward functions now give for the answers of a `latest`, with the arguments that they had then."""
+        groups = [
+            self._answered(index, answers, [len(each) for each in answers])
+            for index, answers in zip(saved["indices"], saved["tokens"], strict=True)
+        ]
+        found = self.rewards.of_functions(groups, self._state(saved["step"], saved["max_steps"], saved["batch_size"]))
+        return {name: _listed(np.array(values, np.float32)) for name, values in found.items()}
+
+    def _state(self, step: int, max_steps: int, batch_size: int) -> TrainerState:
+        steps = self.steps_per_epoch(batch_size)
+        max_steps = max_steps or steps  # `evaluate` makes no run.
+        return TrainerState(step, max_steps, step / steps, -(-max_steps // steps))
 
     def _transcript(self, prompt: Sequence[int]) -> Transcript:
         tokenizer, own = self.data.tokenizer, self._format
@@ -165,18 +199,18 @@ class RolloutSource(Source):
             tokenizer, prompt, self.settings.max_new_tokens, own.stop_strings if tokenizer else (), hidden
         )
 
-    def _answered(self, index: int, tokens: np.ndarray, lengths: np.ndarray) -> Answered:
+    def _answered(self, index: int, tokens: Iterable[Any], lengths: Iterable[int]) -> Answered:
         prompt, answers = self.data[index].tokens[0].tolist(), []
         for row, length in zip(tokens, lengths, strict=True):
-            transcript, ids = self._transcript(prompt), row[:length].tolist()
+            transcript, ids = self._transcript(prompt), list(map(int, row[:length]))
             has_stop_token = bool(self.sampler.stops[ids[-1]])
             transcript.add(ids[: len(ids) - has_stop_token])
             reason = "stop" if has_stop_token or transcript.stopped else "length"
-            answers.append(Answer(transcript.text() if self.data.tokenizer else None, reason, ids))
+            answers.append(dataclasses.replace(transcript.answer(), finish_reason=reason, token_ids=ids))
         return Answered(self.data.fields(index), answers)
 
     def _scored(
-        self, loader: RolloutLoader, policy: Policy, number: int, round_: int, compile_all: bool = False
+        self, loader: RolloutLoader, policy: Policy, number: int, round_: int, logs: Logs, compile_all: bool = False
     ) -> Held:
         """Sample and score the answers of batch `number`. Only the first process calls the reward functions."""
         group, indices, (device, model) = policy.group, loader.indices(number), policy.local_models()[0]
@@ -185,11 +219,12 @@ class RolloutSource(Source):
         rollout = self.sampler.sample(policy, prompts, (loader.order.seed, round_), loader.batch_size, **options)
         groups = list(map(self._answered, indices, rollout.tokens, rollout.lengths))
         rewards = np.zeros((loader.batch_size, self.settings.generations, len(self.rewards.terms)), np.float32)
+        state = self._state(policy.step, self.max_steps, loader.batch_size)
         with group.together(), jax.default_device(device):
             try:
                 if group.leads or self.model.mesh is not None:
                     found = dataclasses.replace(self.rewards, model=model).of(
-                        groups, policy.step, only_models=not group.leads
+                        groups, state, logs, only_models=not group.leads
                     )
                     rewards[: len(groups)] = found.reshape(len(groups), *rewards.shape[1:])
             except InputError as error:
@@ -206,7 +241,7 @@ class RolloutSource(Source):
         return rollout._asdict() | {"stopped": stopped, "rewards": rewards[: len(groups)]}
 
     def _advantages(self, batch: Held) -> np.ndarray:
-        totals, settings = self.rewards.total(batch["rewards"]), self.settings
+        totals, settings = self.rewards.group_totals(batch["rewards"]), self.settings
         return advantages(totals, settings.scale_rewards, leave_one_out=settings.leave_one_out)
 
     def _rows(self, loader: RolloutLoader, policy: Policy, step: int, batch: Held) -> Update:
@@ -246,16 +281,16 @@ class RolloutSource(Source):
         return dataclasses.replace(update, examples=len(prompts), tokens=tokens, batches=batches)
 
     def _figures(self, batch: Held) -> dict[str, float]:
-        totals, lengths = self.rewards.total(batch["rewards"]), batch["lengths"]
+        totals, lengths = self.rewards.group_totals(batch["rewards"]), batch["lengths"]
         found = {"reward": _mean(totals), "reward_std": _mean(deviation(totals))}
         for term, each in zip(self.rewards.terms, np.moveaxis(batch["rewards"], -1, 0), strict=True):
             found |= {f"rewards/{term.name}": _mean(each), f"rewards/{term.name}/std": _mean(deviation(each))}
         found |= {"flat_groups": _mean(deviation(totals) == 0), "answer_length": _mean(lengths)}
         return found | {"truncated": _mean(~batch["stopped"]), "entropy": _mean(batch["entropy"]) / _mean(lengths)}
 
-    def _sample(self, indices: list[int], batch: Held) -> dict[str, Any]:
+    def _sample(self, indices: list[int], batch: Held, logs: Logs) -> dict[str, Any]:
         """The group whose rewards differ most."""
-        totals = self.rewards.total(batch["rewards"])
+        totals = self.rewards.group_totals(batch["rewards"])
         row = int(deviation(totals).argmax())
         group = self._answered(indices[row], batch["tokens"][row], batch["lengths"][row])
         answers = [
@@ -263,6 +298,11 @@ class RolloutSource(Source):
             | {"reward": None if np.isnan(reward) else float(reward), "advantage": float(advantage)}
             for each, reward, advantage in zip(group.answers, totals[row], self._advantages(batch)[row], strict=True)
         ]
+        for number, answer in enumerate(answers):
+            if (reasoning := group.answers[number].reasoning) is not None:
+                answer["reasoning"] = reasoning
+            if extra := logs.extra(row * len(answers) + number):
+                answer["extra"] = extra
         return {"prompt": group.fields.prompt, "answers": answers}
 
 
@@ -272,6 +312,18 @@ def _why_idle(figures: Mapping[str, float]) -> str:
     if figures["flat_groups"] < 1:
         return "The answers were cut off, and mask_truncated leaves those out. Raise max_new_tokens."
     return "All answers to a prompt had the same reward. Use easier prompts, partial credit or more generations."
+
+
+def _logged(logs: Logs, group: Group) -> dict[str, float]:
+    """The rewards' own metrics. Only the first process has called them, and any may be the one to go by."""
+    if not group.spans_processes:
+        return logs.means()
+    written = np.frombuffer(json.dumps(logs.means()).encode().ljust(Logs.BYTES), np.uint8)
+    return json.loads(group.fetch_all(group.replicate(written))[0].tobytes())
+
+
+def _listed(rewards: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(each) else each for each in rewards.ravel().tolist()]
 
 
 def _mean(values: np.ndarray) -> float:

@@ -1,63 +1,136 @@
 """The built-in rewards, which compare each answer with a field of its record."""
 
-import re
-from decimal import Decimal
+import functools
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
-from jaxlora.data.read.values import field_name
-from jaxlora.data.text.tasks import REFERENCE_FIELDS
 from jaxlora.errors import InputError
-
-# A hyphen after a word or a number is no minus sign, and a comma joins only groups of three digits.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?"
-)
+from jaxlora.rl import formulas, numerals
+from jaxlora.rl.references import after_reasoning, reference_text, references_in
 
 
-def exact_match(completions: list[Any], **fields: Any) -> list[float | None]:
-    """1 where the answer equals the record's, apart from space at either end."""
+def exact_match(completions: Sequence[Any], **fields: Any) -> list[float | None]:
+    """1 where an answer equals the right one, apart from space at either end, and otherwise 0.
+
+    Args:
+        completions: The answers, each a string or a list of messages. Reasoning in `<think>` tags is passed over.
+        fields: The records' fields, each with a value for each answer. The right answer is in `answer`, `solution` or
+            `ground_truth`.
+
+    Returns:
+        A reward for each answer, or None where the record has no right answer.
+
+    Example:
+        >>> jl.rl.exact_match(completions=[" Paris", "Lyon"], answer=["Paris", "Paris"])
+        [1.0, 0.0]
+    """
+    return _rewards(exact_match, completions, fields, lambda text, wanted: _composed(text) in wanted)
+
+
+def last_number(completions: Sequence[Any], **fields: Any) -> list[float | None]:
+    """1 where the last number in an answer has the value of the right answer, and otherwise 0.
+
+    A right answer that is not plainly a number, such as a formula or a list, is refused.
+
+    Args:
+        completions: The answers, each a string or a list of messages. Reasoning in `<think>` tags is passed over.
+        fields: The records' fields, each with a value for each answer. The right answer is in `answer`, `solution` or
+            `ground_truth`.
+
+    Returns:
+        A reward for each answer, or None where the record has no right answer.
+
+    Example:
+        >>> jl.rl.last_number(completions=["It costs $1,250.00.", "So 3/4"], answer=[1250, "0.75"])
+        [1.0, 1.0]
+    """
+    return _rewards(last_number, completions, fields, lambda text, wanted: numerals.last_in(text) == wanted)
+
+
+def math(completions: Sequence[Any], **fields: Any) -> list[float | None]:
+    """1 where an answer is mathematically equal to the right one, and otherwise 0. It needs `jaxlora[math]`.
+
+    The math-verify library compares them. An answer that takes it too long scores 0.
+
+    Args:
+        completions: The answers, each a string or a list of messages. Reasoning in `<think>` tags is passed over.
+        fields: The records' fields, each with a value for each answer. The right answer is in `answer`, `solution` or
+            `ground_truth`, as a number, as LaTeX, or as a worked solution with its result in a box.
+
+    Returns:
+        A reward for each answer, or None where the record has no right answer.
+
+    Example:
+        >>> jl.rl.math(completions=["The answer is $x + 1$."], answer=["1 + x"])
+        [1.0]
+    """
+    return _rewards(math, completions, fields, functools.cache(formulas.are_equal))
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _spellings(value: Any) -> set[str]:
+    """A table with an empty cell turns 7 into 7.0, and a JSON `true` is Python's `True`."""
+    found = {_composed(reference_text(value))}
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        found.add(str(value if isinstance(value, bool) else int(value)))
+    return found
+
+
+def _number(value: Any) -> Fraction:
+    text = reference_text(value)
+    try:
+        return numerals.meant_by(text)
+    except InputError as error:
+        others = "last_number needs a number, exact_match compares text, and math compares formulas"
+        raise InputError(f"{error}. {others}") from None
+
+
+_READERS: dict[Callable[..., Any], Callable[[Any], Any]] = {
+    exact_match: _spellings,
+    last_number: _number,
+    math: lambda value: formulas.meant_by(reference_text(value)),
+}
+BUILT_IN = {function.__name__: function for function in _READERS}
+
+
+def built_in(judge: Any) -> Callable[..., Any] | None:
+    """The built-in reward that `judge` is, if it is one."""
+    return next((function for function in _READERS if function is judge), None)
+
+
+def read_reference(reward: Callable[..., Any], value: Any) -> Any:
+    """A right answer in the form in which a built-in `reward` compares it."""
+    try:
+        return _READERS[reward](value)
+    except formulas.Unavailable:
+        raise
+    except InputError as error:
+        shown = f"{value!r}" if len(f"{value!r}") <= 80 else f"...{value!r}"[-80:]
+        raise InputError(f"The right answer is {shown}, which {error}.") from None
+
+
+def _rewards(
+    reward: Callable[..., Any],
+    completions: Sequence[Any],
+    fields: Mapping[str, Any],
+    matches: Callable[[str, Any], bool],
+) -> list[float | None]:
+    references = references_in(fields)
+    if isinstance(completions, str) or len(completions) != len(references):
+        raise InputError(f"completions must be a list with an entry for each of the {len(references)} right answers.")
     return [
-        None if wanted is None else float(text_of(made).strip() == text_of(wanted).strip())
-        for made, wanted in zip(completions, _references(fields), strict=True)
+        None if each is None else float(matches(after_reasoning(text_of(made)), read_reference(reward, each)))
+        for made, each in zip(completions, references, strict=True)
     ]
-
-
-def last_number(completions: list[Any], **fields: Any) -> list[float | None]:
-    """1 where the last number in the answer equals the last number in the record's."""
-    references = _references(fields)
-    wanted = [None if each is None else _last_number(text_of(each)) for each in references]
-    if wrong := [each for each, number in zip(references, wanted, strict=True) if number is None and each is not None]:
-        raise InputError(f"the right answer is {wrong[0]!r:.60}, which holds no number")
-    return [
-        None if number is None else float(_last_number(text_of(made)) == number)
-        for made, number in zip(completions, wanted, strict=True)
-    ]
-
-
-def _references(fields: dict[str, list[Any]]) -> list[Any]:
-    """Each record's own right answer, since the sources of a mixture may have other names for it."""
-    rows = zip(*(fields[key] for key in reference_fields(fields)), strict=True)
-    return [next((each for each in row if each is not None), None) for row in rows]
-
-
-def reference_fields(names: Any) -> list[str]:
-    if not (keys := [key for wanted in REFERENCE_FIELDS for key in names if field_name(key) == wanted]):
-        raise InputError(
-            "exact_match and last_number need the right answer in a field named answer. For another name, pass "
-            "columns={'answer': NAME} to load_data (--column answer=NAME), or fields= to best_of_n (--answer)."
-        )
-    return keys
 
 
 def text_of(value: Any) -> str:
+    """A string, or the content of the last of some messages."""
     if isinstance(value, list) and value and isinstance(value[-1], dict):
-        return str(value[-1].get("content"))
-    return str(getattr(value, "text", value))  # A number from a file knows how it was spelt.
-
-
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(re.sub("[,$]", "", found[-1]).replace("\u2212", "-")) if found else None
-
-
-BUILT_IN = {"exact_match": exact_match, "last_number": last_number}
+        return str(value[-1].get("content") or "")
+    return str(value)

@@ -1,16 +1,11 @@
 """Scoring answers with functions, reward adapters and value functions, alone or as a weighted sum."""
 
-import asyncio
-import copy
 import dataclasses
-import inspect
-import math
+import logging
 import numbers
 import os
 import re
-import types
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,19 +14,21 @@ import numpy as np
 from jaxlora.data import Tokenizer
 from jaxlora.data.load import answers_as_inputs
 from jaxlora.data.text.sides import Fields
-from jaxlora.errors import InputError, TrainingError, check_number, first_line, suggest
+from jaxlora.errors import InputError, check_number, suggest
 from jaxlora.inference import scoring
-from jaxlora.inference.answers import Answer
 from jaxlora.inference.checks import check_scores
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.folders import load_adapter
 from jaxlora.models.model import Model
-from jaxlora.rl import matching
-from jaxlora.rl.functions import arguments_of, calling, function_in_file, names_a_function
+from jaxlora.rl import calls, formulas, matching
+from jaxlora.rl.calls import Answered, Logs, TrainerState
+from jaxlora.rl.functions import arguments_of, function_in_file, names_a_function
+from jaxlora.rl.references import reference_fields, references_in
 
-_LARGEST = float(np.finfo(np.float32).max)
-_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish_reasons", "trainer_state")
+_NOISE = 1e-12  # What is left of terms that cancel in float64.
+
+logger = logging.getLogger("jaxlora")
 
 
 class Term(NamedTuple):
@@ -46,15 +43,11 @@ class Term(NamedTuple):
         return isinstance(self.judge, Adapter) or hasattr(self.judge, "score_many")
 
 
-class Answered(NamedTuple):
-    """A prompt and the answers to it."""
-
-    fields: Fields
-    answers: list[Answer]
-
-
 def read_rewards(model: Model, given: Any, fields: Iterable[str] = ()) -> tuple[Term, ...]:
-    """Rewards as users give them, checked against the model and the names of the records' `fields`."""
+    """Rewards as users give them, checked against the model and the records' `fields`.
+
+    Those are names, or a value for each prompt by name, in which case the right answers are checked as well.
+    """
     if isinstance(given, Mapping):
         named: Any = given.items()
     else:
@@ -76,7 +69,39 @@ def read_rewards(model: Model, given: Any, fields: Iterable[str] = ()) -> tuple[
             "There is no reward to learn from. Give one, as in GRPO(reward=function) (--reward FILE.py:FUNCTION), "
             "with a weight other than 0."
         )
+    if isinstance(fields, Mapping) and all(isinstance(each, list | tuple) for each in fields.values()):
+        rows = enumerate(zip(*fields.values(), strict=False), 1)
+        records = [Fields("", {}, dict(zip(fields, row, strict=True)), f"Prompt {number}") for number, row in rows]
+        check_references(terms.values(), records)
     return tuple(terms.values())
+
+
+def check_references(terms: Iterable[Term], records: Sequence[Fields]) -> None:
+    """Refuse right answers that a built-in reward cannot read, before anything is sampled."""
+    if not records or not (used := [term for term in terms if matching.built_in(term.judge)]):
+        return
+    keys = reference_fields(dict.fromkeys(name for record in records for name in record.others))
+    references = references_in({key: [record.others.get(key) for record in records] for key in keys})
+    missing = [record.where for record, each in zip(records, references, strict=True) if each is None]
+    if len(missing) == len(records):
+        raise InputError(f"{missing[0]}: The field {keys[0]!r} is empty, as in every record. Give the right answers.")
+    for term in used:
+        faults = []
+        for record, reference in zip(records, references, strict=True):
+            try:
+                if reference is not None:
+                    matching.read_reference(term.judge, reference)
+            except formulas.Unavailable:
+                raise
+            except InputError as error:
+                faults.append((record.where, error))
+        if faults:
+            places = "; ".join(where for where, _ in faults[1:4])
+            others = f" It cannot read {len(faults) - 1:,} more ({places}{'; ...' * bool(faults[4:])})." * bool(places)
+            raise InputError(f"{faults[0][0]}: {faults[0][1]} Correct it for the reward {term.name!r}.{others}")
+    if missing:
+        names = " and ".join(term.name for term in used)
+        logger.warning("Records with no right answer, which get no %s: %d (first: %s)", names, len(missing), missing[0])
 
 
 def _is_weighted(given: Any) -> bool:
@@ -119,10 +144,10 @@ def _check(model: Model, term: Term, fields: list[str]) -> None:
     elif not callable(judge):
         check_scores(judge)
         check_fits(model, judge)
-    elif judge in matching.BUILT_IN.values():
-        matching.reference_fields(fields)
+    elif matching.built_in(judge):
+        reference_fields(fields)
     else:
-        arguments_of(f"The reward {term.name!r}", judge, [*_ARGUMENTS, *fields])
+        arguments_of(f"The reward {term.name!r}", judge, [*calls.ARGUMENTS, *fields])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,21 +159,43 @@ class Rewards:
     pooling: str | None = None  # For a value function, in place of its own.
     in_a_run: bool = False  # Then models read rows of one length, so that no later step compiles.
 
-    def of(self, groups: Sequence[Answered], step: int = 0, *, only_models: bool = False) -> np.ndarray:
+    def of(
+        self,
+        groups: Sequence[Answered],
+        state: TrainerState | None = None,
+        logs: Logs | None = None,
+        *,
+        only_models: bool = False,
+    ) -> np.ndarray:
         """[answers, terms] in float32, with NaN where a function gave None or was left out."""
-        count = sum(len(group.answers) for group in groups)
-        found = np.full((count, len(self.terms)), np.nan, np.float32)
         # Models go first, since with a sharded base all processes take part, and a function may raise in one.
-        for column, term in sorted(zip(found.T, self.terms, strict=True), key=lambda each: not each[1].uses_model):
-            if term.uses_model or not only_models:
-                values = self._with_model(term, groups) if term.uses_model else self._called(term, groups, step)
-                column[:] = _checked(term, values, groups)
-        return found
+        found = {
+            term.name: calls.checked(term.name, self._with_model(term, groups), groups)
+            for term in self.terms
+            if term.uses_model
+        }
+        found |= {} if only_models else self.of_functions(groups, state, logs)
+        absent = [np.nan] * sum(len(group.answers) for group in groups)
+        return np.array([found.get(term.name, absent) for term in self.terms], np.float32).T.copy()
+
+    def of_functions(
+        self, groups: Sequence[Answered], state: TrainerState | None = None, logs: Logs | None = None
+    ) -> dict[str, list[float]]:
+        functions = {term.name: term.judge for term in self.terms if not term.uses_model}
+        return calls.Calls(self.fields, state or TrainerState(), logs or Logs()).all(functions, groups)
 
     def total(self, each: np.ndarray) -> np.ndarray:
         """The weighted sum of the terms. It is NaN for an answer that none with a weight has scored."""
         weights = np.array([term.weight for term in self.terms], np.float32)
         return np.where(np.isnan(each[..., weights != 0]).all(-1), np.nan, np.nansum(each * weights, -1))
+
+    def group_totals(self, each: np.ndarray) -> np.ndarray:
+        """`total` of [groups, answers, terms]. In a group whose totals differ only by rounding, all are the same."""
+        totals, weights = self.total(each), np.array([term.weight for term in self.terms])
+        size = np.nansum(abs(each * weights), -1).max(-1, keepdims=True)
+        rounding = (np.count_nonzero(weights) + 1) * np.finfo(np.float32).eps * size + _NOISE
+        high, low = (extreme.reduce(totals, -1, keepdims=True) for extreme in (np.fmax, np.fmin))
+        return np.where((high - low <= rounding) & ~np.isnan(totals), high, totals)
 
     def _with_model(self, term: Term, groups: Sequence[Answered]) -> np.ndarray:
         if self.tokenizer is None or not all(group.fields.context for group in groups):
@@ -160,73 +207,3 @@ class Rewards:
             return read(self.model, term.judge, data, scoring.read_scores)
         pooling = self.pooling or getattr(term.judge, "embed_pooling", None) or "mean"
         return term.judge.score_many(read(self.model, None, data, scoring.POOLS[pooling]))
-
-    def _called(self, term: Term, groups: Sequence[Answered], step: int) -> Any:
-        try:
-            with calling(f"the reward {term.name!r}"):
-                return self._call(term, groups, step)
-        except TrainingError:  # The function hung.
-            raise
-        except Exception as error:  # The user's function can raise anything.
-            culprit = next((group for group in groups if self._fails(term, group, step)), None)
-            where = f"the prompt {_quoted(culprit)}" if culprit else f"the prompts that start with {_quoted(groups[0])}"
-            raise InputError(
-                f"The reward {term.name!r} raised {type(error).__name__} ({first_line(error)}) on {where}."
-            ) from error
-
-    def _fails(self, term: Term, group: Answered, step: int) -> bool:
-        try:
-            self._call(term, [group], step)
-        except Exception:
-            return True
-        return False
-
-    def _call(self, term: Term, groups: Sequence[Answered], step: int) -> Any:
-        pairs = [(group.fields, answer) for group in groups for answer in group.answers]
-        arguments: dict[str, Any] = {name: [fields.others.get(name) for fields, _ in pairs] for name in self.fields}
-        arguments |= {
-            "prompts": [fields.prompt for fields, _ in pairs],
-            "completions": [_as_given(fields.prompt, answer) for fields, answer in pairs],
-            "completion_ids": [answer.token_ids for _, answer in pairs],
-            "finish_reasons": [answer.finish_reason for _, answer in pairs],
-            "trainer_state": types.SimpleNamespace(global_step=step),
-        }
-        # Copies, so that a function which changes its arguments cannot change the data.
-        taken = arguments_of(f"The reward {term.name!r}", term.judge, arguments)
-        result = term.judge(**{name: copy.deepcopy(arguments[name]) for name in taken})
-        if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
-                return thread.submit(asyncio.run, result).result()
-        return result
-
-
-def _as_given(prompt: Any, answer: Answer) -> Any:
-    """As in TRL, the answer to a conversation is a list of one message."""
-    if answer.text is None:
-        return answer.token_ids
-    is_conversation = isinstance(prompt, list) and isinstance(prompt[0], dict)
-    return [{"role": "assistant", "content": answer.text}] if is_conversation else answer.text
-
-
-def _checked(term: Term, result: Any, groups: Sequence[Answered]) -> list[float]:
-    owners = [group for group in groups for _ in group.answers]
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple) or len(values) != len(owners):
-        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"{result!r:.60}"
-        raise InputError(
-            f"The reward {term.name!r} returned {found} for {len(owners)} answers, the first of them to the prompt "
-            f"{_quoted(groups[0])}. Return a list with a number or None for each."
-        )
-    values = [each.item() if getattr(each, "shape", None) == () else each for each in values]
-    for value, owner in zip(values, owners, strict=True):
-        if value is not None and not (isinstance(value, numbers.Real) and abs(float(value)) <= _LARGEST):
-            raise InputError(
-                f"The reward {term.name!r} returned {value!r:.60} for an answer to the prompt {_quoted(owner)}. "
-                "Return a finite number, or None if it does not apply."
-            )
-    return [math.nan if value is None else float(value) for value in values]
-
-
-def _quoted(group: Answered) -> str:
-    text = matching.text_of(group.fields.prompt)
-    return repr(text if len(text) <= 120 else f"{text[:117]}...")

@@ -1,0 +1,126 @@
+"""Reading the number that a text ends on, however it is spelt."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+from jaxlora.data.read.values import SemicolonCell
+from jaxlora.errors import InputError
+
+# Layout that says nothing about a value, and what stands in for it.
+_LAYOUT = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\{,\}|,\\!\s*", ","),
+        (r"\\[,;: ]|[~\xa0\u2009\u202f]", " "),
+        (r"\u2212|(?<![\w)] )\u2013", "-"),
+        (r"\\(?:text\w*|math\w\w|mbox)\s*\{([^{}]*)\}", r" \1 "),
+        (r"\b([mckd]?m|in|ft|yd|mi|s|units?|inches|feet|meters?) ?(?:\^\{?[23]\}?|[²³])", r"\1"),
+        (r"\^\s*(?:\\circ|\{\\circ\})|\\?%|°", " "),
+        (r"\\?[$€£¥₹]|\\[()\[\]!]|\\left|\\right|(?<!\d)\*\*|\*\*(?!\d)", ""),
+    ]
+]
+# Only groups of three digits are joined, and a hyphen after a word or a number is no minus sign.
+_DECIMAL = (
+    r"(?:\d{1,3}(?P<group>[, '\u2019])\d{3}(?:(?P=group)\d{3})*(?!\d)|\d+|(?<![\w.])(?=\.\d))"
+    r"(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?"
+)
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)}])-)?(?<!\d)(?:"
+    r"(?:(?P<whole>\d+) ?)?\\[dt]?frac\s*(?P<top>\{\s*-?\d+\s*\}|\d)\s*(?P<bottom>\{\s*-?\d+\s*\}|\d)"
+    r"|(?P<units>\d+) (?P<over>\d{1,2})/(?P<under>\d{1,3})(?![\d.,]?\d)"
+    rf"|(?P<decimal>{_DECIMAL})(?: ?/ ?(?P<divisor>\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+(?:\.\d+)?))?)"
+)
+# What makes a number only a part of a formula, when it comes just before it or just after.
+_FORMULA_BEFORE = re.compile(r"(?:[\^_/√]|\\sqrt(?:\[\d+\])?|\\[dt]?frac|\}(?=\{))\s*[{(]?\s*$")
+_FORMULA_AFTER = re.compile(r"\s*(?:[\^√π²³¼-¾⅐-⅞]|\\(?:sqrt|pi|[dt]?frac)|\}\s*\{)")
+_SYMBOLS = re.compile(r"[\\^_+*/<>(){}\[\]|#√π±\u00d7÷≤≥≠∞²³¼-¾⅐-⅞]|(?<![^\W\d])-|-(?![^\W\d])")
+_JOINING = frozenset({"and", "or", "to", "by", "x", "times", "plus", "minus", "over", "out", "of"})
+_CHANGES_THE_VALUE = re.compile(
+    r"[!-]|\s*(?:hundred|thousand|[mb]illion|trillion|dozen|bn|pi|squared|cubed|[a-fijknp-rt-zKMB])s?\b(?! \w)"
+    r"|\s+(?:hundred|thousand|[mb]illion|trillion|dozen)"
+)
+_MARKED_FINAL = re.compile(r"####(?!#)|\\(?:boxed|fbox)\s*\{")
+
+
+def last_in(text: str) -> Fraction | None:
+    """The last number in an answer. None if there is none, or if it is a part of a formula such as 2^10."""
+    text = _plain(text)
+    if not (found := list(_NUMBER.finditer(text))):
+        return None
+    start, end = found[-1].span()
+    if _FORMULA_BEFORE.search(text[max(start - 20, 0) : start]) or _FORMULA_AFTER.match(text, end):
+        return None
+    return _value(found[-1])
+
+
+def meant_by(reference: str) -> Fraction:
+    """The number that a right answer ends on. If that is not plainly its value, the error says why."""
+    text = _plain(final_part(with_decimal_point(reference)))
+    if not (found := list(_NUMBER.finditer(text))):
+        raise InputError("holds no number")
+    last = found[-1]
+    before, after = text[: last.start()], text[last.end() :]
+    if re.search(r"\d,$", before):
+        raise InputError("could be a list, or a number with a decimal comma")
+    if (rounded := re.fullmatch(r"\d\.(\d+)E\+(\d+)", text.strip())) and int(rounded[2]) > max(len(rounded[1]), 10):
+        raise InputError("is how a spreadsheet shows a long number, without its last digits")
+    clause = re.split(r"(?<![<>!])=|[.:]\s|\n", before)[-1]
+    earlier = list(_NUMBER.finditer(clause))
+    is_listed = earlier and _JOINING.issuperset(re.findall(r"[^\W\d]+", clause[earlier[-1].end() :].lower()))
+    has_unknowns = len(re.findall(r"\b[a-z] ?=", before.rpartition("\n")[2])) > 1
+    is_joined = clause[-1:].isalpha() or _SYMBOLS.search(clause) or _SYMBOLS.search(re.sub(r"\w/\w", "", after))
+    if is_listed or has_unknowns or is_joined or _CHANGES_THE_VALUE.match(after) or (value := _value(last)) is None:
+        raise InputError("is not one plain number")
+    return value
+
+
+def alone_in(text: str) -> Fraction | None:
+    """The number that is all of `text`."""
+    found = _NUMBER.fullmatch(_plain(text).strip().removesuffix("."))
+    return _value(found) if found else None
+
+
+def final_part(solution: str) -> str:
+    """What a worked solution marks as its result, after `####` or in its last box. Otherwise, all of it."""
+    if not (marks := list(_MARKED_FINAL.finditer(solution))):
+        return solution
+    start, depth = marks[-1].end(), 1
+    if marks[-1][0] == "####":
+        return solution[start:]
+    for brace in re.compile(r"\\.|[{}]").finditer(solution, start):
+        if not (depth := depth + (brace[0] == "{") - (brace[0] == "}")):
+            return solution[start : brace.start()]
+    return solution
+
+
+def with_decimal_point(text: str) -> str:
+    """Spreadsheets write semicolons between cells where the comma is the decimal mark."""
+    if not isinstance(text, SemicolonCell):
+        return text
+    if re.search(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])", text):
+        raise InputError("has a mark that could be a decimal one or could separate thousands")
+    return re.sub(
+        r"(?<![\d.,])(?:\d{1,3}(?:\.\d{3})+(?:,\d+)?|\d+,\d+)(?![.,]?\d)",
+        lambda found: found[0] if found[0].startswith("0.") else found[0].replace(".", "").replace(",", "."),
+        text,
+    )
+
+
+def _plain(text: str) -> str:
+    text = re.sub("[\uff01-\uff5e]", lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+    for pattern, replacement in _LAYOUT:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _value(found: re.Match[str]) -> Fraction | None:
+    def part(*names: str, default: str = "") -> Fraction:
+        digits = next(filter(None, map(found.group, names)), default)
+        return Fraction(Decimal(re.sub(r"[\s{},'\u2019]", "", digits)))
+
+    if not (divisor := part("bottom", "under", "divisor", default="1")):
+        return None
+    value = part("whole", "units", default="0") + part("top", "over", "decimal") / divisor
+    return -value if found["minus"] else value
