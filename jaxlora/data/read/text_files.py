@@ -13,8 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from jaxlora.data.events import Log
 from jaxlora.data.limits import RECORD_CHARACTERS
 from jaxlora.errors import InputError
@@ -98,6 +96,10 @@ class TextFile:
             sample = next(itertools.filterfalse(bytes.isascii, blocks), b"") + next(blocks, b"")
         # The first line that is not ASCII decides, so that a file of mixed encodings is refused where it changes.
         line = next(itertools.filterfalse(bytes.isascii, sample.splitlines(keepends=True)), b"")
+        if not line:
+            return unicode
+        import chardet  # Here, so that `bench gpu` runs on a machine that lacks it.
+
         # chardet would take control characters, or a first word such as "BMI", for signs of a binary format.
         text = b" " + re.sub(rb"[\0-\x1f]", b" ", line)
         found = chardet.detect(text, include_encodings=[unicode, "cp1252"], compat_names=False)
