@@ -72,7 +72,7 @@ def build(
         if waiting:
             work.keep(waiting[0], waiting[1].result())
         work.finish()
-        origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes))
+        origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes), pieces=work.pieces)
         if settings.ending != "eos":
             origin.prompts["ending"] = settings.ending
         return Dataset(builder.finish(work.kind or settings.kind or ("sft" if settings.labels else "inputs")), origin)
@@ -95,6 +95,7 @@ class _Pass:
         self.records_of: Counter[str] = Counter()  # By their kind, whether they are kept or not.
         self.classes: dict[str, int] = {}
         self.keys: tuple[str, ...] = ()  # Of the latest record.
+        self.pieces: list[list[int]] = []
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
         self.kind = ""
@@ -166,7 +167,7 @@ class _Pass:
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:
         start = 0
         for where, record, sides in chunk:
-            whole = encoded[start : (start := start + len(sides))]
+            whole, first = encoded[start : (start := start + len(sides))], self.builder.count
             if record.pairs is None:
                 for number, (side, sequence) in enumerate(zip(sides, whole, strict=True)):
                     own = record._replace(marks=record.marks[number : number + 1]) if record.marks else record
@@ -175,6 +176,8 @@ class _Pass:
                 if self.settings.labels != "all":
                     start_together(sides, whole)
                 self.keep_one(where, record, sides, whole)
+            if self.builder.count > first + 1:
+                self.pieces.append([first, self.builder.count - first])
         self.builder.flush()
 
     def keep_one(self, where: str, record: Record, sides: list[Rendered | Tokens], whole: list[Tokens]) -> None:

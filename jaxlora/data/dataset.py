@@ -132,12 +132,14 @@ class Dataset(Summarised):
             digest.update(self._rows.astype("<i8").tobytes())
         return digest.hexdigest()
 
-    def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+    def split(self, fraction: float, *, seed: int = 0, whole_records: bool = True) -> tuple["Dataset", "Dataset"]:
         """Hold out some examples, drawn at random, for validation.
 
         Args:
             fraction: The share to hold out, between 0 and 1. Each part gets at least one example.
             seed: The same seed holds out the same examples.
+            whole_records: Keep the examples that came from one record in one part, such as the pieces of a document.
+                If every record is far larger than the share, the end of one is held out.
 
         Returns:
             The training data and the validation data.
@@ -150,11 +152,12 @@ class Dataset(Summarised):
         if len(self) < 2:
             raise InputError("One example cannot be split into training and validation data. Add more.")
         count = min(max(round(fraction * len(self)), 1), len(self) - 1)
-        order = permutation(len(self), seed, 0, 0)
-        rows = order if self._rows is None else self._rows[order]
-        training, validation = (
-            Dataset(self.store, self.origin, np.sort(part)) for part in (rows[count:], rows[:count])
-        )
+        rows = np.arange(len(self)) if self._rows is None else self._rows
+        records = np.arange(len(self.store.facts["tokens"]))
+        for first, size in self.origin.pieces if whole_records else ():
+            records[first : first + size] = first
+        held = _held_out(records[rows], count, seed)
+        training, validation = (Dataset(self.store, self.origin, rows[part]) for part in (~held, held))
         training.tokenizer = validation.tokenizer = self.tokenizer
         for name, part in (("training", training), ("validation", validation)):
             part.made_with = {**self.made_with, "split": [name, float(fraction), int(seed)]}
@@ -165,6 +168,23 @@ class Dataset(Summarised):
         counts |= {"longest": self.longest, "truncated": self.n_truncated, "dropped": self.n_dropped}
         counts["classes"] = len(self.classes)
         return {"kind": self.kind} | {name: f"{count:,}" for name, count in counts.items() if count}
+
+
+def _held_out(records: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Which examples to hold out: those of as many `records`, drawn at random, as fit in `count`."""
+    _, starts, sizes = np.unique(records, return_index=True, return_counts=True)
+    order, held, room = permutation(len(starts), seed, 0, 0), np.zeros(len(records), bool), count
+    if sizes.min() > count:
+        start, size = starts[order[0]], sizes[order[0]]
+        is_near = size <= 2 * count and len(starts) > 1
+        held[start if is_near else start + size - count : start + size] = True
+        return held
+    for start, size in zip(starts[order].tolist(), sizes[order].tolist(), strict=True):
+        if size <= room:
+            held[start : start + size] = True
+            if not (room := room - size):
+                break
+    return held
 
 
 def in_order(classes: Iterable[str]) -> list[str]:
@@ -185,10 +205,11 @@ class Builder:
         self._pending: dict[str, array.array] = {name: array.array(code) for name, code in COLUMNS.items()}
         self._files = {name: tempfile.SpooledTemporaryFile(_IN_MEMORY) for name in COLUMNS}  # noqa: SIM115
         self.fields: list[Fields] = []
+        self.count = 0  # Of examples.
         self._digests = {name: hashlib.sha256() for name in COLUMNS}
 
     def add(self, kind: str, sequences: list[Tokens], pairs: list[Pair]) -> None:
-        pending = self._pending
+        pending, self.count = self._pending, self.count + 1
         tokens = labels = longest = top = 0
         for ids, trained in sequences:
             pending["tokens"].fromlist(ids)

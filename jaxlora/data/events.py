@@ -53,6 +53,8 @@ class Origin:
     # The "forms" of the records, and the "system" prompt and "variables" of conversations, or None where those differ.
     prompts: dict[str, Any] = dataclasses.field(default_factory=dict)
     classes: list[str] = dataclasses.field(default_factory=list)  # In the order in which they were met.
+    # The first example and the number of examples, of each record that gave several.
+    pieces: list[list[int]] = dataclasses.field(default_factory=list)
 
     def warnings(self) -> list[str]:
         return [*self.notes, *(self._line(event) for event in self.first if event not in _ASKED_FOR)]

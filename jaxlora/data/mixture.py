@@ -81,12 +81,13 @@ class Mixture(Dataset):
         parts = [f"{source.fingerprint}:{quota}" for source, quota in zip(self.sources, self.quotas, strict=True)]
         return hashlib.sha256(" ".join(["mixture", *parts]).encode()).hexdigest()
 
-    def split(self, fraction: float, *, seed: int = 0) -> tuple[Dataset, Dataset]:
+    def split(self, fraction: float, *, seed: int = 0, whole_records: bool = True) -> tuple[Dataset, Dataset]:
         """Hold out some examples. Each source is split, so that no validation example is ever drawn for training.
 
         Args:
             fraction: The share of each source to hold out, between 0 and 1.
             seed: The same seed holds out the same examples.
+            whole_records: Keep the examples that came from one record in one part.
 
         Returns:
             The training data, with the same weights, and the validation data.
@@ -94,7 +95,8 @@ class Mixture(Dataset):
         Example:
             >>> training, held_out = jl.mix_data([chats, maths], [3, 1]).split(0.1)
         """
-        training, validation = zip(*(source.split(fraction, seed=seed) for source in self.sources), strict=True)
+        parts = [source.split(fraction, seed=seed, whole_records=whole_records) for source in self.sources]
+        training, validation = zip(*parts, strict=True)
         return Mixture(training, self._weights), Mixture(validation, list(map(len, validation)))
 
     def _summary(self) -> Mapping[str, object]:

@@ -12,7 +12,7 @@ from jaxlora.inference.checks import check_inputs
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.models.model import Model
-from jaxlora.objectives.base import Loss, Objective
+from jaxlora.objectives.base import Loss, Objective, logger
 from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
 from jaxlora.objectives.pairs import over_pairs, sides
 from jaxlora.objectives.ranking import bradley_terry, hinge
@@ -54,6 +54,8 @@ class DPO(Objective):
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
         check_inputs(self.kind, model, adapter, data)
         check_predicts_tokens(adapter)
+        if any(source.store.columns["margins"].any() for source in getattr(data, "sources", ())):
+            logger.warning("The field 'margin' is not read: DPO counts all pairs alike. Only a reward model uses it.")
 
     def reference(self, model: Model, adapter: Adapter | None, batch: Batch) -> jax.Array:
         """[R, S]: what `Batch.reference` must hold for `adapter` to be the reference policy."""

@@ -29,7 +29,7 @@ from jaxlora.objectives.rollout_rows import RolloutBatch, RolloutRows, label_pla
 from jaxlora.parallel.group import Group
 from jaxlora.rl.advantages import advantages, deviation, loss_shares
 from jaxlora.rl.calls import Answered, Logs, TrainerState
-from jaxlora.rl.rewards import Rewards, check_references, read_rewards
+from jaxlora.rl.rewards import Rewards, check_references, read_rewards, report_unseen
 from jaxlora.rl.rollouts import Rollout, Sampler
 
 if TYPE_CHECKING:
@@ -87,7 +87,9 @@ class RolloutSource(Source):
         names = (name for source in data.sources for fields in source.store.fields for name in fields.others)
         fields = tuple(dict.fromkeys(names))
         terms = read_rewards(model, settings.reward, fields)
-        check_references(terms, [data.fields(index) for index in range(len(data))])
+        records = [data.fields(index) for index in range(len(data))]
+        check_references(terms, records)
+        report_unseen(terms, records)
         self.latest: dict[str, Any] | None = None  # The last batch that was trained on, for `score_again`.
         self.rewards = Rewards(terms, model, data.tokenizer, fields, in_a_run=True)
         self._format = trained_format(data) or format_of(adapter) or ChatFormat()

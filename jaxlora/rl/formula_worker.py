@@ -4,6 +4,7 @@ import faulthandler
 import json
 import logging
 import os
+import re
 import signal
 import sys
 
@@ -22,7 +23,8 @@ def main() -> None:
             reference, answer, seconds = json.loads(line)
             faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)  # It exits with status 1.
             parsed = [parse(text, targets, parsing_timeout=None) for text in (reference, answer)]
-            equal = verify(*parsed, timeout_seconds=None)
+            places = max([6, *map(len, re.findall(r"(?<=\.)0{3}\d+", reference))])  # Or 1e-7 would equal 0.
+            equal = verify(*parsed, float_rounding=places, timeout_seconds=None)
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(bool(equal)), file=replies, flush=True)
 

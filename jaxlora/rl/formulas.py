@@ -12,8 +12,11 @@ import re
 import subprocess
 import sys
 import threading
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
+from jaxlora.data.read.values import is_missing
 from jaxlora.errors import InputError
 from jaxlora.rl import numerals
 
@@ -33,6 +36,10 @@ def meant_by(reference: str) -> str:
     if importlib.util.find_spec("math_verify") is None:
         raise Unavailable("The reward math needs the math-verify library: pip install 'jaxlora[math]'.")
     text = numerals.final_part(numerals.with_decimal_point(reference)).strip()
+    if is_missing(text):
+        raise InputError("says that there is none")
+    if re.fullmatch(r"\([\d.]+\)|[\d.,]+-", text):
+        raise InputError("may be a negative number as accountants write it")
     number = None if "%" in text else numerals.alone_in(text)
     formulas = {"".join(parts).strip() for parts in _DELIMITED.findall(text)}
     if number is None and len(formulas) == 1 and not re.search(r"\d", _DELIMITED.sub("", text)):
@@ -43,16 +50,21 @@ def meant_by(reference: str) -> str:
         except InputError:
             raise InputError("does not mark its result. Put that in \\boxed{}") from None
     if number is not None:
-        is_decimal = number.denominator > 1 and not re.search("/|frac", text)
-        return format(float(number), ".15f").rstrip("0") if is_decimal else str(number)
+        return _written(number, text)
     text = _DELIMITED.sub(lambda found: "".join(filter(None, found.groups())), text).removesuffix(".")
     if not _is_readable(text):
         raise InputError("math-verify cannot read")
     return text
 
 
+def _written(number: Fraction, text: str) -> str:
+    """math-verify lets a decimal be rounded, so one stays a decimal."""
+    is_decimal = number.denominator > 1 and not re.search("/|frac", text)
+    return f"{Decimal(number.numerator) / number.denominator:f}" if is_decimal else str(number)
+
+
 def _is_prose(text: str) -> bool:
-    return bool(re.search(r"[^\W\d_]{3}|\b(?:is|so|So)\b|\n", _NOT_WORDS.sub("", text.strip())))
+    return bool(re.search(r"\b[^\W\d_]{3}|\b(?:is|so|So)\b|\n", _NOT_WORDS.sub("", text.strip())))
 
 
 @functools.lru_cache(2**16)
@@ -65,8 +77,10 @@ def _boxed(formula: str) -> str:
 
 
 def are_equal(answer: str, formula: str) -> bool:
+    if "%" not in answer and (number := numerals.alone_in(answer)) is not None:
+        answer = _written(number, answer)
     # Of a formula with nothing around it, math-verify would take only a number.
-    is_bare = not re.search(r"\$|\\[(\[]|\\boxed", answer) and not (_is_prose(answer) and " " in answer.strip())
+    is_bare = not re.search(r"(?<!\\)\$|\\[(\[]|\\boxed", answer) and not (_is_prose(answer) and " " in answer.strip())
     marked = _boxed(answer.strip().removesuffix(".")) if is_bare else answer
     return _WORKER.ask(_boxed(formula), marked)
 

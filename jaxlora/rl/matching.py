@@ -3,7 +3,6 @@
 import functools
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 from jaxlora.errors import InputError
@@ -81,18 +80,9 @@ def _spellings(value: Any) -> set[str]:
     return found
 
 
-def _number(value: Any) -> Fraction:
-    text = reference_text(value)
-    try:
-        return numerals.meant_by(text)
-    except InputError as error:
-        others = "last_number needs a number, exact_match compares text, and math compares formulas"
-        raise InputError(f"{error}. {others}") from None
-
-
 _READERS: dict[Callable[..., Any], Callable[[Any], Any]] = {
     exact_match: _spellings,
-    last_number: _number,
+    last_number: lambda value: numerals.meant_by(reference_text(value)),
     math: lambda value: formulas.meant_by(reference_text(value)),
 }
 BUILT_IN = {function.__name__: function for function in _READERS}
@@ -110,7 +100,7 @@ def read_reference(reward: Callable[..., Any], value: Any) -> Any:
     except formulas.Unavailable:
         raise
     except InputError as error:
-        shown = f"{value!r}" if len(f"{value!r}") <= 80 else f"...{value!r}"[-80:]
+        shown = f"{value!r}" if len(f"{value!r}") <= 80 else "..." + f"{value!r}"[-77:]
         raise InputError(f"The right answer is {shown}, which {error}.") from None
 
 

@@ -36,11 +36,15 @@ _NUMBER = re.compile(
 _FORMULA_BEFORE = re.compile(r"(?:[\^_/√]|\\sqrt(?:\[\d+\])?|\\[dt]?frac|\}(?=\{))\s*[{(]?\s*$")
 _FORMULA_AFTER = re.compile(r"\s*(?:[\^√π²³¼-¾⅐-⅞]|\\(?:sqrt|pi|[dt]?frac)|\}\s*\{)")
 _SYMBOLS = re.compile(r"[\\^_+*/<>(){}\[\]|#√π±\u00d7÷≤≥≠∞²³¼-¾⅐-⅞]|(?<![^\W\d])-|-(?![^\W\d])")
-_JOINING = frozenset({"and", "or", "to", "by", "x", "times", "plus", "minus", "over", "out", "of"})
+# Between two numbers that are close together, only such a word makes the second a result.
+_CONCLUDING = frozenset({"is", "are", "was", "equals", "gives", "makes", "get", "leaves", "so", "answer", "total"})
+_EQUATION = re.compile(r"\b[a-z] ?=.*\b[a-z] ?=|(\d[a-z]\b|\b[a-z] ?[-+^]|[-+] ?[a-z]\b)[^=,.]*=[^=]*$")
+_MOST_DIGITS = 4000
 _CHANGES_THE_VALUE = re.compile(
     r"[!-]|\s*(?:hundred|thousand|[mb]illion|trillion|dozen|bn|pi|squared|cubed|[a-fijknp-rt-zKMB])s?\b(?! \w)"
     r"|\s+(?:hundred|thousand|[mb]illion|trillion|dozen)"
 )
+_OTHERS = "The reward exact_match compares text, and math compares formulas"
 _MARKED_FINAL = re.compile(r"####(?!#)|\\(?:boxed|fbox)\s*\{")
 
 
@@ -59,7 +63,7 @@ def meant_by(reference: str) -> Fraction:
     """The number that a right answer ends on. If that is not plainly its value, the error says why."""
     text = _plain(final_part(with_decimal_point(reference)))
     if not (found := list(_NUMBER.finditer(text))):
-        raise InputError("holds no number")
+        raise InputError(f"holds no number. {_OTHERS}")
     last = found[-1]
     before, after = text[: last.start()], text[last.end() :]
     if re.search(r"\d,$", before):
@@ -68,11 +72,12 @@ def meant_by(reference: str) -> Fraction:
         raise InputError("is how a spreadsheet shows a long number, without its last digits")
     clause = re.split(r"(?<![<>!])=|[.:]\s|\n", before)[-1]
     earlier = list(_NUMBER.finditer(clause))
-    is_listed = earlier and _JOINING.issuperset(re.findall(r"[^\W\d]+", clause[earlier[-1].end() :].lower()))
-    has_unknowns = len(re.findall(r"\b[a-z] ?=", before.rpartition("\n")[2])) > 1
+    between = re.findall(r"[^\W\d]+", clause[earlier[-1].end() :].lower()) if earlier else None
+    is_listed = between is not None and len(between) < 3 and _CONCLUDING.isdisjoint(between)
+    has_unknowns = _EQUATION.search(before.rpartition("\n")[2][-200:])
     is_joined = clause[-1:].isalpha() or _SYMBOLS.search(clause) or _SYMBOLS.search(re.sub(r"\w/\w", "", after))
     if is_listed or has_unknowns or is_joined or _CHANGES_THE_VALUE.match(after) or (value := _value(last)) is None:
-        raise InputError("is not one plain number")
+        raise InputError(f"is not one plain number. {_OTHERS}")
     return value
 
 
@@ -100,7 +105,7 @@ def with_decimal_point(text: str) -> str:
     if not isinstance(text, SemicolonCell):
         return text
     if re.search(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])", text):
-        raise InputError("has a mark that could be a decimal one or could separate thousands")
+        raise InputError("has a mark that could be a decimal one or could separate thousands. Write 1250, or 1,25")
     return re.sub(
         r"(?<![\d.,])(?:\d{1,3}(?:\.\d{3})+(?:,\d+)?|\d+,\d+)(?![.,]?\d)",
         lambda found: found[0] if found[0].startswith("0.") else found[0].replace(".", "").replace(",", "."),
@@ -120,7 +125,7 @@ def _value(found: re.Match[str]) -> Fraction | None:
         digits = next(filter(None, map(found.group, names)), default)
         return Fraction(Decimal(re.sub(r"[\s{},'\u2019]", "", digits)))
 
-    if not (divisor := part("bottom", "under", "divisor", default="1")):
+    if len(found[0]) > _MOST_DIGITS or not (divisor := part("bottom", "under", "divisor", default="1")):
         return None
     value = part("whole", "units", default="0") + part("top", "over", "decimal") / divisor
     return -value if found["minus"] else value

@@ -13,8 +13,10 @@ import numpy as np
 
 from jaxlora.data import Tokenizer
 from jaxlora.data.load import answers_as_inputs
+from jaxlora.data.read.unread import is_blank, repeats
+from jaxlora.data.read.values import field_name
 from jaxlora.data.text.sides import Fields
-from jaxlora.errors import InputError, check_number, suggest
+from jaxlora.errors import InputError, check_number, printable, suggest
 from jaxlora.inference import scoring
 from jaxlora.inference.checks import check_scores
 from jaxlora.lora.adapter import Adapter
@@ -26,6 +28,7 @@ from jaxlora.rl.calls import Answered, Logs, TrainerState
 from jaxlora.rl.functions import arguments_of, function_in_file, names_a_function
 from jaxlora.rl.references import reference_fields, references_in
 
+_OF_THE_QUESTION = ("question", "context", "passage", "input", "choices", "options")
 _NOISE = 1e-12  # What is left of terms that cancel in float64.
 
 logger = logging.getLogger("jaxlora")
@@ -101,7 +104,18 @@ def check_references(terms: Iterable[Term], records: Sequence[Fields]) -> None:
             raise InputError(f"{faults[0][0]}: {faults[0][1]} Correct it for the reward {term.name!r}.{others}")
     if missing:
         names = " and ".join(term.name for term in used)
-        logger.warning("Records with no right answer, which get no %s: %d (first: %s)", names, len(missing), missing[0])
+        line = f"Records with no right answer, which get no {names}: {len(missing):,} (first: {missing[0]})"
+        logger.warning("%s", printable(line))
+
+
+def report_unseen(terms: Iterable[Term], records: Iterable[Fields]) -> None:
+    """Warn of a field that seems to be a part of the question, if neither the model nor a reward reads it."""
+    if all(term.uses_model or matching.built_in(term.judge) for term in terms):
+        for record in records:
+            for key, value in record.others.items():
+                if field_name(key) in _OF_THE_QUESTION and not is_blank(value) and not repeats(value, [record.context]):
+                    advice = "If the model needs it, write it into the prompt."
+                    return logger.warning("%s", printable(f"{record.where}: The field {key!r} is not read. {advice}"))
 
 
 def _is_weighted(given: Any) -> bool:

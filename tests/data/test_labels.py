@@ -102,7 +102,7 @@ def test_classes_that_cannot_be_told_apart_are_refused_as_a_field(given, message
 
 
 def test_a_class_has_one_name_and_a_missing_label_is_none():
-    same = ["caf\xe9 bar", "cafe\u0301 bar", " caf\xe9\xa0bar\u200b", "2", 2.0, "2,00", "2.00E+00"]
+    same = ["caf\xe9 bar", "cafe\u0301 bar", " caf\xe9\xa0bar\u200b", "2", 2.0, "2,00", "2.00E+00", "\uff12"]
     assert load(classed(*same), "classify").classes == ("2", "caf\xe9 bar")
     distinct = ["C", "C++", "C#", "A+", "A-", "A", "none", "-2", "-1", "1"]
     assert labels(load(classed(*distinct), "classify")) == distinct
@@ -202,3 +202,27 @@ def test_conversations_in_a_table_are_read_as_conversations(tmp_path, write):
         csv.writer(file).writerows([["prompt", "completion", "label"], [write([question]), write([answer]), True]])
     assert shown(load(path, "kto")) == [chat("Who's there?", "Me.")]
     assert load(path, "grpo").fields(0).prompt == [question]
+
+
+def test_a_text_that_is_missing_is_named():
+    with pytest.raises(jl.InputError, match=r"'text' is missing or null; the record has 'review', 'label'.*text=NAME"):
+        load([{"review": "a", "label": "b"}], "classify")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_split_keeps_the_pieces_of_a_record_together(seed):
+    documents = [{"text": letter * 10 * (1 + n % 4)} for n, letter in enumerate("cdefghijklmnopqr")]
+    data = load(documents, None, max_length=8, overlong="split")
+
+    def letters(part):
+        return {letter for text in shown(part) for letter in text if letter in "cdefghijklmnopqr"}
+
+    training, held = data.split(0.3, seed=seed)
+    assert letters(training).isdisjoint(letters(held)) and len(training) + len(held) == len(data)
+    assert 0.25 < len(held) / len(data) < 0.32
+    assert set.isdisjoint(*map(letters, training.split(0.3, seed=seed)))
+    assert not set.isdisjoint(*map(letters, data.split(0.3, seed=seed, whole_records=False)))
+    book = load([{"text": "c" * 90 + "d" * 20}], None, max_length=8, overlong="split")
+    assert letters(book.split(0.1, seed=seed)[1]) == {"d"}
+    pairs = load([{"prompt": x, "chosen": "1", "rejected": "2"} for x in "cdefgh"], "kto")
+    assert set.isdisjoint(*map(letters, pairs.split(0.3, seed=seed)))

@@ -6,6 +6,7 @@ import pytest
 import jaxlora as jl
 from jaxlora.batch import Layout
 from jaxlora.objectives import DPO, Reward
+from tests.inference.talker import talker
 from tests.objectives.packed import assert_close, measure, pairs, tokens
 from tests.tiny import tiny_model, trained_adapter
 
@@ -76,3 +77,11 @@ def test_what_does_not_go_together_is_refused_and_nothing_is_written(tmp_path, o
 def test_bad_settings_are_named(make, message):
     with pytest.raises(jl.InputError, match=message):
         make()
+
+
+def test_dpo_says_that_it_does_not_read_a_margin(caplog):
+    t = talker()
+    for margin in (0, 2):
+        data = jl.load_data([{"prompt": "a", "chosen": "b", "rejected": "c", "margin": margin}], t.tokenizer)
+        jl.objectives.DPO().check(t.model, t.adapter, data)
+        assert ("'margin' is not read" in caplog.text) == bool(margin)

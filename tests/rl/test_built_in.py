@@ -48,7 +48,22 @@ def test_last_number_pays_the_value_that_is_meant(reference, right, wrong):
     "reference",
     [
         *(r"5\sqrt{2}", r"\frac{\pi}{4}", r"3\pi", "x^3", "4x", "2 x", "1+2i", "y = 2x + 3", "2^{10}", r"x \le 5"),
-        *("(1, 7)", "[0, 4)", "4, 6", "4 or 6", "x = 1 or x = 2", "7,25", "3:45", "10-12", "x >= 5", "1.2.3", "5!"),
+        *(
+            "(1, 7)",
+            "[0, 4)",
+            "4, 6",
+            "4 or 6",
+            "x = 1 or x = 2",
+            "3x + y = 0",
+            "2 hours and 5 minutes",
+            "5 ft 3 in",
+            "7,25",
+            "3:45",
+            "10-12",
+            "x >= 5",
+            "1.2.3",
+            "5!",
+        ),
         *("2021-03-04", "3/4/2021", "4-Mar", "(12)", "12-", "3 million", "15k", "2½", "1/0", "4.56789E+14", "v2"),
         *("#REF!", "#DIV/0!", "Err:502", "odd", True, float("inf"), ["3", "4"], {"ground_truth": 3, "style": "v2"}),
     ],
@@ -94,6 +109,8 @@ def test_exact_match_reads_references_as_tables_and_trainers_keep_them():
         (r"Add 1 and 2 to get $\boxed{\frac{6}{2}}$ in step 4.", "3", "4"),
         ("6 * 7 = 42 in all\n#### 42", r"<think>\boxed{1}</think>42", r"<think>\boxed{42}"),
         (0.25, "1/4", "25/10"),
+        (2e-7, "2e-7", "0"),
+        (r"\$1,\!250", r"\$1,\!250", "250"),
     ],
 )
 def test_math_compares_formulas(reference, right, wrong):
@@ -103,6 +120,9 @@ def test_math_compares_formulas(reference, right, wrong):
 def test_math_refuses_a_solution_without_a_result_and_outlasts_an_answer_that_never_ends(monkeypatch, caplog):
     with pytest.raises(jl.InputError, match="does not mark its result"):
         math(["1"], answer=[r"First take $x^2$, and then $\sqrt{3}$ follows."])
+    for unclear in ("n/a", "(3)", "#REF!"):
+        with pytest.raises(jl.InputError, match="The right answer is"):
+            math(["3"], answer=[unclear])
     assert math(["3"], answer=[3]) == [1]
     monkeypatch.setattr(formulas, "SECONDS", 1)
     assert math([r"\boxed{9^{9^{9^{9}}}}"], answer=[3]) == [0] and "scores 0" in caplog.text

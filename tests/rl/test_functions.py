@@ -195,6 +195,33 @@ def test_records_without_a_reference_are_counted(caplog):
         source_for([{"question": "b", "answer": ""}], "last_number")
 
 
+def test_a_part_of_the_question_that_nothing_reads_is_reported(caplog):
+    record = {"question": "Red or blue?", "choices": ["Red", "blue"], "answer": "blue"}
+    source_for([record], "exact_match")
+    source_for([record | {"question": "Which?"}], len_of)
+    assert "not read" not in caplog.text
+    source_for([record | {"question": "Which?"}], "exact_match")
+    assert "index 0: The field 'choices' is not read" in caplog.text
+
+
+def test_rewards_get_the_answer_apart_from_its_reasoning_and_tags_as_trl_leaves_them():
+    t, seen = talker(), {}
+
+    def noting(completions, final_answers, reasonings):
+        seen.update(completions=completions, final_answers=final_answers, reasonings=reasonings)
+        return [0, 0]
+
+    data = jl.load_data([{"prompt": chat("?"), "answer": 3}], t.tokenizer, objective="grpo")
+    source, texts = (
+        GRPO(reward=["last_number", noting]).source(t.model, t.adapter, data),
+        ["<think>9</think>3", "<think>3"],
+    )
+    tokens = [[t.tokenizer.encode_prompt(text)[1:] for text in texts]]
+    found = source.score_again({"indices": [0], "tokens": tokens, "step": 0, "max_steps": 1, "batch_size": 1})
+    assert found["last_number"] == [1, 0] and (seen["final_answers"], seen["reasonings"]) == (["3", ""], ["9", "3"])
+    assert seen["completions"][0] == [{"role": "assistant", "content": texts[0], "reasoning_content": "9"}]
+
+
 def paid(source, text):
     ids = talker().tokenizer.encode_prompt(text)[1:]
     indices = list(range(len(source)))

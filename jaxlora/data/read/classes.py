@@ -23,6 +23,8 @@ def class_name(label: Any, key: str) -> str:
         )
     name = as_text(str(label), key) if isinstance(label, str | int | float | Decimal) else ""
     name = " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split())
+    if name.isdecimal():
+        name = unicodedata.normalize("NFKC", name)
     # An empty cell turns a table's whole numbers into floats, and each program spells truth in its own way.
     if (is_number := _NUMBER.fullmatch(name)) and re.search(r"[.,E]", name) and not name.endswith("."):
         number = Decimal(name.replace(",", "."))
@@ -66,7 +68,7 @@ def check_classes(classes: Mapping[str, str]) -> None:
         parts = {part.strip("'\" ") for part in re.split(r"[,;|]", name.strip("[]"))}
         if name.startswith(("['", '["')) or (len(parts) > 1 and parts <= classes.keys()):
             raise FieldFault(f"{where}: The label {name!r} lists classes, and a text can have only one class.")
-    if may_be_unlabelled(classes) and set(classes) != {"-1", "0", "1"}:
+    if _may_be_unlabelled(classes) and set(classes) != {"-1", "0", "1"}:
         raise FieldFault(
             f"{classes['-1']}: The label is -1, which data sets give to a text that has no label. Remove those "
             "records or, if -1 is a class, rename it."
@@ -77,7 +79,7 @@ def check_classes(classes: Mapping[str, str]) -> None:
         raise FieldFault(f"{classes[stray[0]]}: The label is {stray[0]!r}, and the others are numbers. Correct it.")
 
 
-def may_be_unlabelled(classes: Collection[str]) -> bool:
+def _may_be_unlabelled(classes: Collection[str]) -> bool:
     """Whether -1 is among the classes, and is neither one of two poles nor a step of a longer scale."""
     return (
         "-1" in classes and "-2" not in classes and set(classes) not in ({"-1", "1"}, {"-1", "+1"}, {"-1", "0", "+1"})

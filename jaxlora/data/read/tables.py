@@ -17,6 +17,7 @@ _TITLE_LINES = 20
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 _FIGURE = re.compile(r"[\s$€£(+\u2212-]*\d[\d\s.,'\u2019]*([eE][-+]?\d+)?[\s$€£%)-]*")
+_QUANTITY = re.compile(r"[\s$€£+\u2212-]*\d[\d\xa0\u202f .,]*(E[-+]\d+)?[^\d,()\\]{0,12}")  # Such as 2,5 kg.
 _TOTAL = re.compile(
     r"\s*((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt\w*|somme|average|count|итого|合计|合計)\s*:?\s*",
     re.IGNORECASE,
@@ -127,7 +128,7 @@ def _records(
                 if name in record:
                     record[name] = _with_point(record[name], header.delimiter)
             if header.delimiter == ";":
-                record = {name: SemicolonCell(x) if _FIGURE.fullmatch(x) else x for name, x in record.items()}
+                record = {name: SemicolonCell(x) if _QUANTITY.fullmatch(x) else x for name, x in record.items()}
             yield file.where(number), _with_messages(record) if has_turns else record
 
 

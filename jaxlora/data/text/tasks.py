@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlora.data.read import classes, left_out, unread, verdicts
-from jaxlora.data.read.shapes import ANSWER_FIELDS, PROMPT_FIELDS
+from jaxlora.data.read.shapes import ANSWER_FIELDS, KNOWN_FIELDS, PROMPT_FIELDS
 from jaxlora.data.read.values import FieldFault, field_name
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Fields, Plain, Record
@@ -73,11 +73,11 @@ class TaskParser:
             )
         return found[0] if found else None
 
-    def _missing(self, meaning: str, value: Any) -> InputError:
+    def _missing(self, meaning: str, value: Any, name: str = "label") -> InputError:
         keys = ", ".join(repr(key)[:40] for key in list(value)[:12]) if isinstance(value, dict) else "no fields"
         return InputError(
-            f"The field {self._columns.get('label', 'label')!r} is missing or null; the record has {keys}. It must "
-            f"hold {meaning}. For another name, pass columns={{'label': NAME}} (--column label=NAME)."
+            f"The field {self._columns.get(name, name)!r} is missing or null; the record has {keys}. It must "
+            f"hold {meaning}. For another name, pass columns={{{name!r}: NAME}} (--column {name}=NAME)."
         )
 
     def _marked(self, value: Any) -> Record:
@@ -108,6 +108,9 @@ class TaskParser:
             name = names[label]
         else:
             name = classes.class_name(label, key)
+        given = {field_name(other) for other, each in value.items() if each is not None and other != key}
+        if given.isdisjoint(KNOWN_FIELDS) and not self._parser.columns:
+            raise self._missing("what is to be classified", value, "text")
         sides, shape = self._parser.parse(_without(value, key)).sides, self._parser.shape
         if not names:
             self._classes.setdefault(name, where)
