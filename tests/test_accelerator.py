@@ -96,6 +96,8 @@ def test_an_8b_model_compiles_from_shapes_and_its_scratch_is_linear_in_length():
 
 @gpu
 def test_gpu_default_is_bfloat16_with_fused_attention_and_is_near_float32(tmp_path):
+    if float(jax.devices()[0].compute_capability) < 8:
+        pytest.skip("this card has no bfloat16")
     model = jl.load_model(write_model(tmp_path, **WIDER))
     assert probe.find_fault(cudnn.KERNEL, Heads(4, 2, 64), jax.devices()[0]) is None
     assert (model.dtype, model.kernels.attention) == (jnp.bfloat16, "cudnn")
@@ -149,20 +151,33 @@ def test_gpu_value_function_trains_there_from_host_samples():
 
 
 @gpu
-@pytest.mark.parametrize("objective", ["sft", "dpo", "reward"])
-def test_gpu_resume_gives_the_unbroken_runs_bytes(tmp_path, objective):
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_gpu_float16_trains_as_float32_does(tmp_path, quantize):
+    config, folder = jl.TrainConfig(steps=4, batch_size=4, learning_rate=1e-3), write_model(tmp_path, **WIDER)
+    half, exact = (
+        jl.train(model, trained_adapter(model), jl.load_data(TEXTS), config).history
+        for model in (jl.load_model(folder, dtype=dtype, quantize=quantize) for dtype in ("float16", "float32"))
+    )
+    assert half[-1]["skipped"] == 0 and half[-1]["loss_scale"] > 1
+    for name, tolerance in (("loss", 2e-3), ("grad_norm", 0.02)):
+        assert [each[name] for each in half] == pytest.approx([each[name] for each in exact], rel=tolerance)
+
+
+@gpu
+@pytest.mark.parametrize(("objective", "dtype"), [("sft", "float16"), ("sft", ""), ("dpo", ""), ("reward", "")])
+def test_gpu_resume_gives_the_unbroken_runs_bytes_with_no_setting(tmp_path, objective, dtype):
     data = tmp_path / "data.jsonl"
     data.write_text("\n".join(map(json.dumps, TEXTS if objective == "sft" else pairs(count=8))))
-    # In processes of their own, because XLA's deterministic mode is chosen at start-up.
+    # Each process compiles afresh, since a timing while compiling is one way for bits to differ.
     script = (
-        "import sys, jaxlora as jl; jl.parallel.use_deterministic_kernels();"
-        "_, base, data, objective, out, steps = sys.argv;"
-        "m = jl.load_model(base); a = jl.init_adapter(m, jl.LoraConfig(lora_dropout=0.1));"
-        "c = jl.TrainConfig(steps=int(steps), batch_size=4, learning_rate=1e-2, out=out, reproducible=True);"
+        "import sys, jax, jaxlora as jl; jax.config.update('jax_enable_compilation_cache', False);"
+        "_, base, data, objective, dtype, out, steps = sys.argv;"
+        "m = jl.load_model(base, dtype=dtype or None); a = jl.init_adapter(m, jl.LoraConfig(lora_dropout=0.1));"
+        "c = jl.TrainConfig(steps=int(steps), batch_size=4, learning_rate=1e-2, out=out);"
         "jl.train(m, a, jl.load_data(data, None), c, objective=objective)"
     )
-    base = write_model(tmp_path / "base", **WIDER)
+    command = [sys.executable, "-c", script, write_model(tmp_path / "base", **WIDER), data, objective, dtype]
     for out, steps in (("whole", "6"), ("broken", "3"), ("broken", "6")):
-        subprocess.run([sys.executable, "-c", script, base, data, objective, tmp_path / out, steps], check=True)
+        subprocess.run([*command, tmp_path / out, steps], check=True)
     whole, broken = (tmp_path / out / "adapter" / "adapter_model.safetensors" for out in ("whole", "broken"))
     assert whole.read_bytes() == broken.read_bytes()

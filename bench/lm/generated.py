@@ -62,46 +62,36 @@ def model_config(name: str) -> dict[str, Any]:
 
 
 def write_model(name: str, folder: Path) -> None:
-    """Write a Llama of the shape `name`, with random bfloat16 weights and a small tokenizer, a layer to a file."""
+    """Write a Llama of the shape `name`, with random weights and a small tokenizer."""
+    write_weights(model_config(name), folder)
+    _write_tokenizer(folder)
+
+
+def write_weights(values: dict[str, Any], folder: Path) -> None:
+    """Write a model of any family with `values` as its config and random bfloat16 weights, a module to a file."""
     import ml_dtypes
     from safetensors.numpy import save_file
 
-    vocabulary, width, inner, layers, heads, kv_heads, tied = SHAPES[name]
-    kv_width = width // heads * kv_heads
-    outside = {"model.embed_tokens": (vocabulary, width), "model.norm": (width,)}
-    layer = {
-        "input_layernorm": (width,),
-        "post_attention_layernorm": (width,),
-        "self_attn.q_proj": (width, width),
-        "self_attn.k_proj": (kv_width, width),
-        "self_attn.v_proj": (kv_width, width),
-        "self_attn.o_proj": (width, width),
-        "mlp.gate_proj": (inner, width),
-        "mlp.up_proj": (inner, width),
-        "mlp.down_proj": (width, inner),
-    }
-    shards = [outside | ({} if tied else {"lm_head": (vocabulary, width)})]
-    shards += [{f"model.layers.{index}.{key}": shape for key, shape in layer.items()} for index in range(layers)]
+    from jaxlora.models.families import read_config
 
     # Drawing eight billion numbers would take minutes, so tensors repeat a pool of prime length from random offsets.
-    rng = np.random.default_rng(0)
+    rng, config = np.random.default_rng(0), read_config(values, "config")
     pool = (0.02 * rng.standard_normal(1_000_003)).astype(ml_dtypes.bfloat16)
 
-    def tensor(shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1:
-            return np.ones(shape, pool.dtype)
-        return np.resize(np.roll(pool, rng.integers(pool.size)), shape)
+    def tensor(site: Any, part: str) -> np.ndarray:
+        if site.kind == "norm" and part == "weight":
+            return np.full(site.shape, 1 - config.norm.offset, pool.dtype)
+        return np.resize(np.roll(pool, rng.integers(pool.size)), site.file_shape(part))
 
     folder.mkdir(parents=True)
     homes = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {f"{key}.weight": tensor(shape) for key, shape in shard.items()}
+    for number, site in enumerate(config.stored_sites, 1):
+        file = f"model-{number:05}-of-{len(config.stored_sites):05}.safetensors"
+        tensors = {site.tensor_name(path, part): tensor(site, part) for path in site.paths for part in site.parts}
         save_file(tensors, folder / file, metadata={"format": "pt"})
         homes |= dict.fromkeys(tensors, file)
-    (folder / "config.json").write_text(json.dumps(model_config(name)))
+    (folder / "config.json").write_text(json.dumps(values))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
-    _write_tokenizer(folder)
 
 
 def _write_tokenizer(folder: Path) -> None:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import time
 
 import jax
@@ -119,6 +121,16 @@ def test_compiling_is_counted_once():
 def test_growth_shows_memory_that_is_not_linear():
     lines = long.growth({f"jaxlora-{length}": {"host GB": (length / 2048) ** 2} for length in long.LENGTHS})
     assert ["1.46 MB" in lines[0], "2.93 MB" in lines[1]] == [True, True]
+
+
+def test_the_gpu_preset_imports_none_of_the_packages_that_a_bare_gpu_machine_lacks(tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"input_ids": [1, 2]}')
+    script = (
+        "import sys; sys.modules |= dict.fromkeys(['chardet', 'lazy_loader', 'trl', 'datasets', 'matplotlib']);"
+        "import bench.gpu, jaxlora as jl, tests.test_accelerator; [getattr(jl, name) for name in jl.__all__];"
+        "jl.load_data(sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "data.jsonl"], check=True)
 
 
 def test_the_gpu_preset_runs_at_a_tiny_shape_and_agrees_with_peft(tmp_path):
