@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,10 @@ _READ_FAILED = re.compile(r"\b(PERMISSION_DENIED|UNAVAILABLE|RESOURCE_EXHAUSTED|
 _NOT_FOUND = re.compile(r"\bNOT_FOUND\b")
 _OUR_FOLDER = re.compile(r"\w-[0-9a-f]{12}(/|\.orbax-checkpoint-tmp)")
 
+_AFTERMATH_SECONDS = 60
+
 _under_way: list[Path] = []
+_failed_at: list[float] = []
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -28,14 +33,31 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.levelno >= logging.ERROR and (_under_way or _OUR_FOLDER.search(record.getMessage())))
 
 
+class _WithoutClosedLoops:
+    """An unraisable hook. After one array of a save or a load has failed, the others find Orbax's loop closed."""
+
+    def __init__(self, hook: Callable[[Any], object]) -> None:
+        self._hook = hook
+
+    def __call__(self, unraisable: Any) -> None:
+        is_ours = _under_way or any(time.monotonic() - moment < _AFTERMATH_SECONDS for moment in _failed_at)
+        if not (is_ours and str(unraisable.exc_value) == "Event loop is closed"):
+            self._hook(unraisable)
+
+
 @contextlib.contextmanager
 def _quietly(folder: Path) -> Iterator[None]:
     orbax()  # It imports absl, which must be the one to make its logger.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(_is_news)
+    if not isinstance(sys.unraisablehook, _WithoutClosedLoops):
+        sys.unraisablehook = _WithoutClosedLoops(sys.unraisablehook)
     _under_way.append(folder)
     try:
         yield
+    except Exception:
+        _failed_at[:] = [time.monotonic()]
+        raise
     finally:
         _under_way.remove(folder)
 
