@@ -8,7 +8,8 @@ from jaxlora.errors import MissingFileError
 from jaxlora.files import PathLike
 
 # Version 2 adds max_shapes and kernels to the plan. Version 1 reads as a plan in which both are None.
-FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 2}
+# Version 3 adds the probes of a user's own code in place of hashes of its bytecode and, in float16, the loss scale.
+FORMAT: dict[str, Any] = {"kind": "checkpoint", "version": 3}
 
 
 class IncompleteError(MissingFileError):

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -15,6 +16,7 @@ from jaxlora.device_memory import COMMAND_MEMORY_SHARE, SHARE_VARIABLES, is_out_
 from jaxlora.display import ForgivingStream, printable
 from jaxlora.errors import InputError, JaxloraError, first_line
 
+_EXIT_SECONDS = 5
 _LESS_MEMORY = (
     "Lower --batch-size, --max-length or --max-new-tokens, add --quantize nf4, or take a smaller model; "
     "and check that no other program holds the memory."
@@ -75,13 +77,6 @@ def _configure_jax(command: str | None) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # In a job of several processes, this service would swallow a SIGTERM that comes before training has started.
     os.environ.setdefault("JAX_ENABLE_PREEMPTION_SERVICE", "false")
-    sys.unraisablehook = _unless_from_a_failed_read
-
-
-def _unless_from_a_failed_read(unraisable: Any) -> None:
-    """After one read of a checkpoint has failed, each of Orbax's other reads finds its event loop closed."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(unraisable)
 
 
 class _AboveTheBar(logging.Handler):
@@ -153,11 +148,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, then exit: with 2 for bad input, and 1 when a run, a save or the machine failed."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the terminal cannot encode.
-    with _surviving_closed_streams():
-        try:
-            with _logging_to_stderr():
-                app(arguments, prog_name="jaxlora")
-        except Exception as error:
-            if (message := _explain(error)) is None:
-                raise
-            _fail(message, 2 if isinstance(error, InputError) else 1)
+    try:
+        with _surviving_closed_streams():
+            try:
+                with _logging_to_stderr():
+                    app(arguments, prog_name="jaxlora")
+            except Exception as error:
+                if (message := _explain(error)) is None:
+                    raise
+                _fail(message, 2 if isinstance(error, InputError) else 1)
+    except SystemExit as ending:
+        if arguments is None and isinstance(ending.code, int) and ending.code:
+            # Python would wait for ever for the threads and processes of a reward that hangs.
+            last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [ending.code])
+            last_resort.daemon = True
+            last_resort.start()
+        raise

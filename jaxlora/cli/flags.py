@@ -59,6 +59,10 @@ Dtype = Annotated[
 ]
 Quantize = Annotated[str | None, option("Hold the layers' weights as nf4 or int8.")]
 Shard = Annotated[bool | None, option("Divide the model's weights among the devices.", "--shard/--no-shard")]
+Deterministic = Annotated[
+    bool | None,
+    option("The same bits each time on a GPU (default), or more speed.", "--deterministic/--no-deterministic"),
+]
 Adapter = Annotated[str | None, option(ADAPTER_HELP)]
 Devices = Annotated[int | None, option("How many devices to use; on a CPU they are virtual. Default: all.")]
 Json = Annotated[bool, option("Write JSON.", "--json")]
@@ -123,7 +127,7 @@ Center = Annotated[float | None, option("How strongly a reward model's scores ar
 RANK = 16
 
 # Groups of flags, by the names of the settings that they give.
-MODEL = {"revision": Revision, "dtype": Dtype, "quantize": Quantize, "shard": Shard}
+MODEL = {"revision": Revision, "dtype": Dtype, "quantize": Quantize, "shard": Shard, "deterministic": Deterministic}
 TEMPLATE = {"chat_template": ChatTemplate, "chat_template_kwargs": ChatTemplateKwargs}
 READING = {
     "columns": Columns,

@@ -1,5 +1,6 @@
 """`--config`: taking back the settings.json of an earlier run, and recording what only the command knows."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,10 @@ from jaxlora.errors import InputError, check_choice, suggest
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
 _NOTED = (*_PATHS, "weights", "eval_sets", "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
-_NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes")
+_NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes", "split_seed")
+# With another value of one of these, the data is meant to differ from the recorded run's.
+_SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template_kwargs", "add_tokens", "seed")
+_SHAPING += ("model", "revision", "adapter", "objective")
 _LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
 _TEXTS = (
     "reward_weights",
@@ -25,11 +29,13 @@ _TEXTS = (
     "text_as",
     "weights",
 )
-_FOR_THE_RECORD = ("steps", "metrics", "branch")  # Parts of settings.json that set no flag.
+_FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.
 _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "reward": ["reward_weights"]} | {
     key: list(VALIDATION) for key in VALIDATION
 }
+
+logger = logging.getLogger("jaxlora")
 
 
 def notes(flags: Flags) -> dict[str, Any]:
@@ -60,24 +66,72 @@ def for_branch(flags: Flags) -> dict[str, Any]:
     return {"config": str(found), **flags}
 
 
-def with_recorded(flags: Flags) -> dict[str, Any]:
-    """The settings in the file that `--config` names, as flags, under those on the command line."""
+def _read(flags: Flags) -> tuple[Path, dict[str, Any]]:
     from jaxlora.files import read_json
 
     path = Path(flags["config"]).expanduser()
     path = path / "settings.json" if path.is_dir() else path
-    settings = read_json(path)
+    return path, read_json(path)
+
+
+def with_recorded(flags: Flags) -> dict[str, Any]:
+    """The settings in the file that `--config` names, as flags, under those on the command line."""
+    path, settings = _read(flags)
     try:
-        recorded = _as_flags(settings, flags)
+        recorded = _as_flags(settings, flags, path.parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if path.name == "settings.json" and path.with_name("metrics.jsonl").exists():
         recorded["out"] = str(path.parent)  # The recorded path may be relative, and a run can be moved or copied.
     displaced = [rival for name, rivals in _RIVALS.items() if name in flags for rival in rivals]
+    displaced += ["revision"] if flags.get("model", recorded.get("model")) != recorded.get("model") else []
     return {name: value for name, value in recorded.items() if name not in displaced} | dict(flags)
 
 
-def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
+def note_other_data(typed: Flags, flags: Flags, data: Any, eval_data: Any) -> None:
+    """Warn if a new run from recorded settings gets other data, although no flag that was `typed` asks for that."""
+    from jaxlora.training.inputs import data_hashes
+
+    path, settings = _read(typed)
+    if chosen(typed, _SHAPING) or Path(flags["out"]).expanduser().resolve() == path.parent.resolve():
+        return
+    inputs, noted = _section(settings, "inputs"), _section(settings, "notes")
+    has_path = "data" in noted or "data" in _section(inputs, "flags")
+    if "data" in typed and has_path:
+        return
+    old = _section(inputs, "hashes")
+    if not old and "classes" not in flags:
+        old = {"training data": _section(settings, "fingerprints").get("training_data")}
+    if changed := [name for name, found in data_hashes(data, eval_data).items() if old.get(name) not in (None, found)]:
+        cause = "A file has changed since" if has_path else "The records differ"
+        logger.warning(
+            "The %s is not that of the run in %s. %s, or that run read it with options or a version that these "
+            "settings do not give.",
+            " and the ".join(changed),
+            path.parent,
+            cause,
+        )
+
+
+def _of_a_script(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str, Any]:
+    """The flags that stand for what a run's own Python gave to `load_model`, `load_tokenizer` and `load_data`."""
+    from jaxlora.lora.chat_format import read_format
+    from jaxlora.lora.sources import RUN_TOKENIZER
+
+    if inputs := _section(settings, "inputs"):
+        for name, what in _section(inputs, "not_recorded").items():
+            if not chosen(flags, VALIDATION if name in VALIDATION else [name]):
+                flag = VALIDATION.get(name, f"--{name.removesuffix('s')}")
+                logger.warning("That run was made in Python, and does not record %s. Give %s.", what, flag)
+        found = chosen(_section(inputs, "flags"), _NOTED)
+        can_measure = chosen({**found, **flags}, VALIDATION)
+        return {name: value for name, value in found.items() if name != "metrics" or can_measure}
+    chat_format = read_format(folder / RUN_TOKENIZER) if "format" in settings else None
+    known = {name: getattr(chat_format, name, None) for name in ("system", "chat", "chat_template_kwargs")}
+    return {name: value for name, value in known.items() if value}
+
+
+def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str, Any]:
     sections = ("model", "objective", "lora", "train", "notes")
     extras = _FOR_THE_RECORD if "format" in settings else ()
     _check_known("The file", settings, (*sections, "format", "version", "versions", "fingerprints", *extras))
@@ -94,7 +148,8 @@ def _as_flags(settings: dict[str, Any], flags: Flags) -> dict[str, Any]:
         raise InputError("That run had its own optimizer, and the command has only AdamW. Run it from Python.")
 
     name = objective.pop("name", None) or "sft"
-    found = chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name}
+    found = {} if "data" in noted else _of_a_script(settings, flags, folder)
+    found |= chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name}
     if flags.get("objective", name) == name:
         found |= objective
     else:

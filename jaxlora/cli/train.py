@@ -66,7 +66,8 @@ def train(
     greater_is_better: Annotated[
         bool | None,
         option(
-            "Default: more of --best-metric is better, unless it is a loss.", "--greater-is-better/--less-is-better"
+            "Which way --best-metric is better. Needed for a metric of your own.",
+            "--greater-is-better/--less-is-better",
         ),
     ] = None,
     eval_max_new_tokens: f.AnswerLength = None,
@@ -89,6 +90,7 @@ def train(
         if out is None:
             raise InputError("--branch-from needs --out, a new folder for the branch.")
         flags = recorded.for_branch(flags)
+    typed = flags
     if "config" in flags:
         flags = recorded.with_recorded(flags)
     if (train_tokens := flags.pop("train_tokens", None)) is not None:
@@ -96,13 +98,25 @@ def train(
     needed = ("data", "out") if flags.get("adapter") else ("model", "data", "out")
     if missing := [f"--{name}" for name in needed if not flags.get(name)]:
         raise InputError(f"train needs {' and '.join(missing)}.")
-    run = _run(flags)
+    run = _run(flags, typed)
     if run.status == "interrupted":
         raise typer.Exit(_INTERRUPTED)
-    logger.info("%r\nThe adapter is in %s.", run, Path(flags["out"]) / "adapter")
+    logger.info("%r\n%s", run, _where(run, Path(flags["out"])))
 
 
-def _run(flags: Flags) -> Any:
+def _where(run: Any, out: Path) -> str:
+    from jaxlora.runs.checkpoints import step_path  # It imports JAX.
+
+    found = f"The adapter of step {run.adapter_step} is in {out / 'adapter'}."
+    if run.best_step in (None, run.adapter_step) or run.best_step not in run.checkpoints:
+        return found
+    return (
+        f"{found} Step {run.best_step} did best on the validation data. To use that one, give --adapter "
+        f"{step_path(out, run.best_step)}. With --best-metric loss, a run's result is its best step."
+    )
+
+
+def _run(flags: Flags, typed: Flags) -> Any:
     # Whatever can be refused without the weights is refused before they are fetched.
     settings, objective, config = loading.train_config(flags), loading.objective(flags), loading.lora_config(flags)
     if len(given := [flag for name, flag in recorded.VALIDATION.items() if name in flags]) > 1:
@@ -112,8 +126,10 @@ def _run(flags: Flags) -> Any:
     tokenizer = loading.tokenizer(flags)
     data, eval_data = loading.training_data(flags, tokenizer), loading.validation_data(flags, tokenizer)
     if "eval_fraction" in flags:
-        data, eval_data = data.split(flags["eval_fraction"], seed=settings.seed)
+        data, eval_data = data.split(flags["eval_fraction"], seed=flags.get("split_seed", settings.seed))
     logger.info("%r", data)
+    if "config" in typed:
+        recorded.note_other_data(typed, flags, data, eval_data)
 
     model = loading.model(flags)
     if "adapter" in flags:

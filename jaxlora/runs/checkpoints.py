@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import re
 import shutil
@@ -56,20 +57,25 @@ class Snapshot:
     learner: Any  # The adapter and the optimiser's state.
     best: Any = None  # The adapter at `best_step`, when early stopping may have to go back to it.
     held: Mapping[str, np.ndarray] | None = None  # Sampled answers that the next update will use again.
+    probes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # What the user's own code gave, as JSON.
 
 
 def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
     """The fingerprints that a run and a low-level state share."""
     return {
         "lora_config": adapter.config.to_dict() if isinstance(adapter, Adapter) else None,
-        "objective": fingerprint.of_code(objective),
-        "optimizer": fingerprint.of_code(optimizer),
+        "objective": fingerprint.of_objective(objective),
+        "optimizer": fingerprint.of_optimizer(optimizer, adapter),
     }
 
 
 def section(arrays: Mapping[str, np.ndarray], name: str, template: Any) -> Any:
     """The tree that was stored under `name`."""
     return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
+
+
+def probes_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return json.loads(arrays["probes"].tobytes()) if "probes" in arrays else {}
 
 
 def without_advice(error: DamageError) -> str:
@@ -200,6 +206,8 @@ class Checkpoints:
         step = snapshot.progress.step
         described = {"step": step, "parts": parts, "progress": dataclasses.asdict(snapshot.progress), **metadata}
         own = dict(list(arrays.items())[part::parts])
+        if snapshot.probes and not part:  # Only the first process calls the rewards.
+            own["probes"] = np.frombuffer(json.dumps(snapshot.probes).encode(), np.uint8)
         return store.save_async(part_path(self.path(step), part), own, described, **FORMAT)
 
     def _prune(self, saved: Progress) -> None:

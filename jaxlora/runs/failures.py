@@ -1,18 +1,11 @@
-"""What a run tells the user when it cannot go on, or when it ends without having learnt."""
+"""What a run tells the user when it cannot go on."""
 
-import logging
 from pathlib import Path
-from typing import Any
-
-import jax
-import numpy as np
 
 from jaxlora.device_memory import is_out_of_memory
 from jaxlora.errors import TrainingError, first_line
 from jaxlora.parallel import health
 from jaxlora.runs.checkpoints import Progress
-
-logger = logging.getLogger("jaxlora")
 
 
 def divergence(progress: Progress, max_skipped: int, *, ending: bool) -> TrainingError | None:
@@ -50,9 +43,11 @@ def hang(seconds: float | None, step: int, out: Path | None, *, in_job: bool) ->
     )
 
 
-def warn_if_little_was_learnt(progress: Progress, start: Any, result: Any) -> None:
-    """At the end of a run, say what a progress bar that reached its end would hide."""
-    if progress.skipped:
-        logger.warning("%d of the %d updates were skipped.", progress.skipped, progress.step)
-    if all(map(np.array_equal, jax.tree.leaves(start), jax.tree.leaves(result))):
-        logger.warning("Training left the adapter unchanged. Check the learning rate, the warm-up and the objective.")
+def unanswered(culprit: str, seconds: float | None, step: int, out: Path | None) -> TrainingError:
+    """For a user's function that took more than `seconds` or, without those, was still running after a signal."""
+    cause = f"has not returned for {seconds:g} seconds" if seconds else "had not returned when a signal came"
+    advice = f"Run it again to resume from {out}." if out else "Set out to keep checkpoints."
+    more = " Give it a time limit of its own or, if it really takes that long, raise hang_timeout." if seconds else ""
+    return TrainingError(
+        f"Training stopped after step {step}: {culprit} {cause}. {advice}{more}", recoverable=out is not None
+    )

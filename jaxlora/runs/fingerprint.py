@@ -1,53 +1,28 @@
-"""Hashes that tell whether a run is being resumed with what it started with."""
+"""Telling whether a run is being resumed with what it started with."""
 
 import dataclasses
-import dis
 import functools
-import hashlib
-import json
 import logging
-import re
-import sys
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxlora import __version__, store
+from jaxlora import __version__
 from jaxlora.objectives.named import built_in_name
 
-# Only the values that their functions hold are of interest, and not their code.
-_LIBRARIES = ("jaxlora", "optax", "jax", "flax", "numpy")
 _PLAIN = bool | int | float | str | None
-_ARRAYS = np.ndarray | np.generic | jax.Array
-_RULES = (re.Pattern, frozenset)
+# An optimiser is tried at these steps, so that its schedule shows, on gradients and weights of many sizes.
+_COUNTS = np.array([0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000, 3000, 10**4, 10**5, 10**6], np.int32)
+_GRADIENTS = np.resize(np.float32([1e-7, 1e-7, 1e-3, 1, 100]), len(_COUNTS))
+_WEIGHTS = np.resize(np.float32([1, 0.01, 100]), len(_COUNTS))
+_OPTIMIZER_TOLERANCE = 1e-3
 
 logger = logging.getLogger("jaxlora")
-
-
-def of_code(thing: Any) -> dict[str, Any] | None:
-    """A built-in objective's settings. For other objectives and optimisers, a hash of their bytecode and values.
-
-    The hash changes with Python and the libraries, so it comes with the versions under which it can be compared.
-    """
-    if thing is None:
-        return None
-    if built_in_name(thing):
-        return described(thing)
-    return {
-        "name": getattr(thing, "__name__", None),
-        "code": hashlib.sha256(json.dumps(_outline(thing, ())).encode()).hexdigest(),
-        "versions": {"python": "{}.{}".format(*sys.version_info)} | versions(),
-    }
-
-
-def of_reward(function: Any) -> dict[str, Any] | None:
-    """`of_code`, with the regular expressions and the constant sets that rewards often depend on."""
-    found = of_code(function)
-    return found and found | {"code": hashlib.sha256(json.dumps(_outline(function, (), _RULES)).encode()).hexdigest()}
 
 
 def versions() -> dict[str, str]:
@@ -59,55 +34,59 @@ def described(objective: Any) -> dict[str, Any]:
     return {"name": name} | _settings_of(objective)
 
 
-def _outline(thing: Any, parents: tuple[int, ...], also: tuple[type, ...] = ()) -> Any:
-    if isinstance(thing, _PLAIN):
-        return thing
-    if isinstance(thing, also):
-        return sorted(map(repr, thing)) if isinstance(thing, frozenset) else [repr(thing.pattern), thing.flags]  # type: ignore[attr-defined]
-    if id(thing) in parents:
-        return "itself"
-    if isinstance(thing, _ARRAYS):
-        return store.hash_tree(thing)
-    return [_outline(part, (*parents, id(thing)), also) for part in _parts(thing, also)]
+def of_function(function: Any) -> dict[str, Any]:
+    """The name of a user's function. What it does is compared by training/probes.py."""
+    return {"name": getattr(function, "__name__", None)}
 
 
-def _parts(thing: Any, also: tuple[type, ...]) -> list[Any]:
-    """What `thing` is made of. Lists and unknown objects are left out: they may be logs that change as it runs."""
-    if isinstance(thing, tuple):
-        return list(thing)
-    if isinstance(thing, Mapping):
-        return list(thing.items())
-    if isinstance(thing, functools.partial):
-        return [thing.func, thing.args, thing.keywords]
-    if isinstance(thing, types.MethodType):
-        return [thing.__func__, thing.__self__]
-    if isinstance(thing, types.CodeType):
-        return [thing.co_code.hex(), thing.co_names, thing.co_consts]
-    if isinstance(thing, types.FunctionType):
-        parts = [thing.__name__, thing.__defaults__, thing.__kwdefaults__, *map(_held, thing.__closure__ or ())]
-        if _is_users(thing):
-            used = (thing.__globals__.get(name) for name in dict.fromkeys(_globals_read(thing.__code__)))
-            parts += [thing.__code__, *(each for each in used if _is_constant(each) or isinstance(each, also))]
-        return parts
-    if not callable(thing) or isinstance(thing, type):
-        return []
-    if hasattr(thing, "__wrapped__"):  # A jitted function, for one.
-        return [thing.__wrapped__]
-    return [type(thing).__name__, _settings_of(thing), type(thing).__call__ if _is_users(type(thing)) else None]
+def of_objective(objective: Any) -> dict[str, Any]:
+    """Its name and, if it is a dataclass, its settings. Other objects may hold counters and the like."""
+    if built_in_name(objective):
+        return described(objective)
+    return (_settings_of(objective) if dataclasses.is_dataclass(objective) else {}) | of_function(objective)
 
 
-def _globals_read(code: types.CodeType) -> Iterator[str]:
-    """`co_names` would add attributes, so that `x.mean()` depended on a notebook's variable `mean`."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, types.CodeType):
-            yield from _globals_read(instruction.argval)
+def of_optimizer(optimizer: optax.GradientTransformation | None, adapter: Any) -> dict[str, Any] | None:
+    """The updates that a user's optimiser makes of fixed gradients, in a few numbers."""
+    if optimizer is None:
+        return None
+    leaves, structure = jax.tree.flatten(adapter)
+    shapes = tuple(jax.ShapeDtypeStruct(np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    with jax.default_matmul_precision("highest"):
+        updates = np.nan_to_num(_updates(optimizer, structure, shapes)).tolist()
+    return {"name": None, "updates": updates, "versions": versions()}
 
 
-def _is_constant(value: Any) -> bool:
-    kinds = _PLAIN | _ARRAYS | tuple | types.FunctionType | functools.partial
-    return isinstance(value, kinds) or (callable(value) and hasattr(value, "__wrapped__"))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _updates(optimizer: Any, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> jax.Array:
+    """[steps, 2]: the norm of each update, and its product with a fixed direction."""
+
+    def noise(seed: Any, size: Any) -> Any:
+        leaves = [(size * _noise(like, 64 * n + seed)).astype(like.dtype) for n, like in enumerate(shapes)]
+        return jax.tree.unflatten(structure, leaves)
+
+    def step(state: Any, trial: Any) -> tuple[Any, jax.Array]:
+        number, count, gradient, weight = trial
+
+        def at_count(path: Any, leaf: Any) -> Any:
+            return jnp.full_like(leaf, count) if jax.tree_util.keystr(path[-1:], simple=True) == "count" else leaf
+
+        state = jax.tree.map_with_path(at_count, state)
+        updates, after = rule.update(noise(2 + number, gradient), state, noise(0, weight), value=jnp.float32(1))
+        updates, direction = optax.tree.cast((updates, noise(1, 1)), jnp.float32)
+        after = jax.tree.map(lambda new, old: new.astype(old.dtype) if new.dtype != old.dtype else new, after, state)
+        return after, jnp.stack([optax.tree.norm(updates), optax.tree.vdot(updates, direction)])
+
+    rule, trials = optax.with_extra_args_support(optimizer), (np.arange(len(_COUNTS)), _COUNTS, _GRADIENTS, _WEIGHTS)
+    return jax.lax.scan(step, jax.tree.map(jnp.asarray, rule.init(noise(0, 1))), trials)[1]
+
+
+def _noise(like: jax.ShapeDtypeStruct, seed: Any) -> jax.Array:
+    """Numbers between -1 and 1 from an integer hash, which no setting or version of JAX changes."""
+    bits = jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(seed + 1) * np.uint32(0x9E3779B9)
+    for _ in range(2):
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x45D9F3B)
+    return ((bits >> 8).astype(jnp.float32) / 2**23 - 1).reshape(like.shape)
 
 
 def _settings_of(objective: Any) -> dict[str, Any]:
@@ -120,17 +99,6 @@ def _settings_of(objective: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, _PLAIN)}
 
 
-def _held(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # A variable that has not been assigned yet.
-        return None
-
-
-def _is_users(thing: Any) -> bool:
-    return str(thing.__module__).partition(".")[0] not in _LIBRARIES
-
-
 def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     """One phrase for each difference. A setting that the saved run did not know is no difference."""
     found = []
@@ -138,20 +106,32 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]
         new: Any = given.get(name)
         if old == new:
             continue
+        subject = name.replace("_", " ")
         if not (isinstance(old, dict) and isinstance(new, dict) and old.get("name") == new.get("name")):
-            found.append(f"the {name.replace('_', ' ')} differs")
-        elif "code" in old | new:
-            found += _code_differences(name, old, new)
+            found.append(f"the {subject} differs")
+        elif old.keys() == {"name", "code", "versions"}:
+            logger.warning("Your %s is taken to be the same. An earlier jaxlora saved nothing to check it by.", subject)
+        elif "updates" in old and "updates" in new:
+            found += measured_differences(subject, old, agree(old["updates"], new["updates"], _OPTIMIZER_TOLERANCE))
         else:
             found += [f"{key} was {old[key]!r} and is now {new.get(key)!r}" for key in old if old[key] != new.get(key)]
     return found
 
 
-def _code_differences(name: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Hashes of code can be compared only under the same versions."""
-    if "code" not in old or "code" not in new or old["versions"] == new["versions"]:
-        return [f"the {name.replace('_', ' ')} differs"]
-    if old["code"] != new["code"]:
-        upgrades = "; ".join(differences({"versions": old["versions"]}, new))
-        logger.warning("Your %s is taken to be the same, which cannot be checked: %s.", name, upgrades)
-    return []
+def agree(old: Any, new: Any, tolerance: float) -> bool:
+    """Whether each row of numbers is the same, to `tolerance` of the largest in it."""
+    return all(
+        np.abs(np.subtract(a, b)).max() <= tolerance * np.abs([a, b]).max() for a, b in zip(old, new, strict=True)
+    )
+
+
+def measured_differences(subject: str, old: Mapping[str, Any], agrees: bool) -> list[str]:
+    """An upgrade can change what the same code computes, as by drawing other random numbers. It strands no run."""
+    if not agrees and (upgrades := differences({"versions": old["versions"]}, {"versions": versions()})):
+        logger.warning(
+            "Your %s gives other results than before. That is put down to the upgrade (%s), and the run goes on.",
+            subject,
+            "; ".join(upgrades),
+        )
+        return []
+    return [] if agrees else [f"the {subject} differs"]

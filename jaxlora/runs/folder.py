@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ from jaxlora.lora.chat_format import ChatFormat, write_format
 from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.parallel.group import Group
 from jaxlora.runs import checkpoints, fingerprint
-from jaxlora.runs.results import Results
+from jaxlora.runs.results import Export, Results
 from jaxlora.runs.run import Run
 
 _FORMAT, _VERSION = "jaxlora run", 1
+_USE_THE_SAME = "Use the same model, data and settings to resume it, or choose another out."
 
 logger = logging.getLogger("jaxlora")
 
@@ -65,11 +66,11 @@ class Folder:
             raise InputError(f"Cannot use {self.path} as out: {error.strerror}. Choose a writable folder.") from error
 
     def check_same(self, saved: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> None:
-        if changed := fingerprint.differences(saved, given or self.identity):
-            raise InputError(
-                f"{self.path} holds another run: {'; '.join(changed)}. "
-                "Use the same model, data and settings to resume it, or choose another out."
-            )
+        self.refuse(fingerprint.differences(saved, given or self.identity))
+
+    def refuse(self, changed: Sequence[str], advice: str = _USE_THE_SAME) -> None:
+        if changed:
+            raise InputError(f"{self.path} holds another run: {'; '.join(changed)}. {advice}")
 
     def check_free(self, damaged: Mapping[int, DamageError], steps: int) -> None:
         """With no checkpoint to go by, refuse to start over results that are finished or not this same run's."""
@@ -108,8 +109,9 @@ class Folder:
         if not self._group.leads:
             return
         with self._writing():
-            for folder in (self.path, self.path / "adapter"):
+            for folder in (self.path, self.path / "adapter", self.path / RUN_TOKENIZER):
                 files.remove_partial_files(folder)
+            self._results.tidy()
             # After a plain kill only a few steps are repeated. Here the run has lost ground that it had saved.
             set_back = bool(damaged) or self._results.may_be_after(len(history))
             self.write_history(history, keep_whole=set_back)
@@ -182,16 +184,17 @@ class Folder:
             with self._writing(), self._metrics.open("a") as file:
                 os.fsync(file.fileno())
 
-    def export(self, adapter: Any, run: Run, trained: int, ended: bool) -> None:
-        """Export the adapter of step `trained`."""
+    def export(self, adapter: Any, run: Run, *, ended: bool, cost: float | None) -> None:
+        """Export the run's result. `cost` is the figure that made it the best, if one did."""
         if not self._group.leads:
             return
         # A card gets published, so it names no folders of this machine.
         settings = run.settings
         train = {name: value for name, value in settings["train"].items() if name != "out"}
-        card = {"objective": settings["objective"], "trained_steps": trained, **train, "versions": settings["versions"]}
+        card = {"objective": settings["objective"], "trained_steps": run.adapter_step, **train}
+        export = Export(run.step, ended, {}, run.best_step, cost)
         with self._writing():
-            self._results.export(adapter, card, run.step, ended=ended, best_step=run.best_step)
+            self._results.export(adapter, card | {"versions": settings["versions"]}, export)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

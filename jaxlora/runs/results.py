@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from jaxlora import files, store
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter, save_adapter
 from jaxlora.lora.card import CARD_FILE
-from jaxlora.lora.chat_format import FORMAT_FILES
+from jaxlora.lora.chat_format import FORMAT_FILES, format_of
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 
 PLAIN_WEIGHTS = "weights.safetensors"  # For an adapter that is the user's own pytree.
@@ -30,6 +30,8 @@ class Export(NamedTuple):
     ended: bool  # Whether the run had finished or stopped early.
     sha256: dict[str, str]  # Of each file but the card, which looks after its own edits.
     best_step: int | None = None
+    cost: float | None = None  # The figure that made it the run's best adapter, if one did. Less is better.
+    files: Sequence[str] = ()  # All that it consists of.
 
 
 class Results:
@@ -38,6 +40,11 @@ class Results:
     def __init__(self, out: Path) -> None:
         self._out, self._adapter, self._replaced = out, out / "adapter", out / "replaced"
         self._note = out / ".jaxlora-export.json"
+        self._scratch = out / ".jaxlora-export.partial"
+
+    def tidy(self) -> None:
+        """Remove what a kill left of a first export."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def exported(self) -> bool:
         """Whether OUT/adapter holds anything."""
@@ -66,36 +73,65 @@ class Results:
             os.fsync(file.fileno())
         return path
 
-    def export(self, adapter: Any, card: Mapping[str, Any], step: int, *, ended: bool, best_step: int | None) -> None:
-        """Write OUT/adapter for a run that has come to `step`, unless it holds this adapter or a later one."""
+    def export(self, adapter: Any, card: Mapping[str, Any], export: Export) -> None:
+        """Write OUT/adapter, unless it holds all of this adapter, or a later or better one.
+
+        The note says that an export is whole, so one that a kill or a full disk cuts off is made again.
+        """
         is_peft = isinstance(adapter, Adapter)
         tensors = adapter.tensors() if is_peft else store.flatten(adapter)
         names = (WEIGHTS_FILE, CONFIG_FILE, CARD_FILE) if is_peft else (PLAIN_WEIGHTS,)
-        paths = [self._adapter / name for name in names]
-        last, present = self.last_export(), list(map(files.is_present, paths))
-        if all(present) and (last is None or last.step == step) and _holds(paths[0], tensors):
+        chat_format, last = format_of(adapter), self.last_export()
+        others = dict.fromkeys([*FORMAT_FILES, *chat_format.files] if chat_format else ())
+
+        def write(folder: Path) -> None:
+            if is_peft:
+                save_adapter(adapter, folder, settings=card)
+            else:
+                files.write_tensors(folder / PLAIN_WEIGHTS, tensors, {})
+            present = [name for name in (*names, *others) if files.is_present(folder / name)]
+            whole = export._replace(sha256=_checksums(folder / name for name in names), files=present)
+            files.write_json(self._note, whole._asdict())
+
+        if not files.is_present(self._adapter):  # It appears in one step, so that no program can load a part of it.
+            try:
+                write(self._scratch)
+                self._scratch.rename(self._adapter)
+            finally:
+                self.tidy()
             return
-        if present[0]:
-            ours = last if last is not None and last.sha256 == _checksums(paths) else None
-            if ours and ours.step > step and not ended:
-                logger.warning(
-                    "%s is from step %d, so it stays. Step %d is in the checkpoints.", self._adapter, ours.step, step
-                )
+        paths = [self._adapter / name for name in names]
+        if files.is_present(paths[0]):
+            is_same, found = _holds(paths[0], tensors), _checksums(paths)
+            ours = last if last is not None and last.sha256 == found else None
+            is_whole = last and all(files.is_present(self._adapter / name) for name in (*names, *last.files))
+            if is_same and is_whole and last and (last.step, last.ended) == (export.step, export.ended):
                 return
-            if ours is None or ours.step > step or (ours.ended and not ended):
-                kept = self.keep([*paths, *(self._adapter / name for name in FORMAT_FILES)]) / self._adapter.name
-                logger.warning("The adapter that was in %s is kept in %s.", self._adapter, kept)
-        if is_peft:
-            save_adapter(adapter, self._adapter, settings=card)
-        else:
-            files.write_tensors(paths[0], tensors, {})
-        files.write_json(self._note, Export(step, ended, _checksums(paths), best_step)._asdict())
+            if ours and not export.ended and (reason := _reason_to_stay(ours, export)):
+                logger.warning("%s %s, so it stays. Step %d is in the checkpoints.", self._adapter, reason, export.step)
+                return
+            is_config_ours = found.get(CONFIG_FILE) in (None, last and last.sha256.get(CONFIG_FILE))
+            if not (is_same and is_config_ours) and (ours is None or _may_be_better(ours, export)):
+                kept = self.keep([*paths, *(self._adapter / name for name in dict.fromkeys([*FORMAT_FILES, *others]))])
+                logger.warning("The adapter that was in %s is kept in %s.", self._adapter, kept / self._adapter.name)
+        write(self._adapter)
 
     def last_export(self) -> Export | None:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             last = Export(**json.loads(self._note.read_bytes()))
             return last if isinstance(last.step, int) else None
         return None
+
+
+def _reason_to_stay(old: Export, unfinished: Export) -> str | None:
+    if old.step > unfinished.step:
+        return f"is from step {old.step}"
+    return f"is the best of the first {old.step} steps" if old.ended and old.cost is not None else None
+
+
+def _may_be_better(old: Export, new: Export) -> bool:
+    is_worse = old.cost is not None and (new.cost is None or new.cost > old.cost)
+    return is_worse or old.step > new.step or (old.ended and not new.ended)
 
 
 def _holds(path: Path, tensors: Mapping[str, Any]) -> bool:

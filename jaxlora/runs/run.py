@@ -9,6 +9,7 @@ from typing import Any
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError
 from jaxlora.runs.checkpoints import kept_steps
+from jaxlora.runs.learning import idle_steps
 from jaxlora.runs.plots import curve, draw
 from jaxlora.runs.samples import Samples
 
@@ -43,6 +44,7 @@ class Run(Summarised):
         self.folder = folder
         self.samples = Samples(folder)
         self._adapter, self._saved_adapter = adapter, saved_adapter
+        self._kept: dict[int, Any] = {}  # Without a folder: the best adapter and the last, by step.
         self._logged: dict[str, float] | None = None  # What the callbacks that are being called have logged.
         self._stopping = False
 
@@ -50,6 +52,13 @@ class Run(Summarised):
     def adapter(self) -> Any:
         """The adapter so far. When a run with `patience` or `best_metric` has ended, the best one."""
         return self._adapter()
+
+    @property
+    def adapter_step(self) -> int:
+        """The step that `adapter` is from."""
+        train = self.settings["train"]
+        is_best = (train.get("patience") or train.get("best_metric")) and self.status in ("finished", "stopped early")
+        return self.best_step if is_best and self.best_step else self.step
 
     @property
     def checkpoints(self) -> list[int]:
@@ -60,7 +69,7 @@ class Run(Summarised):
         """Read the adapter of a kept checkpoint.
 
         Args:
-            step: One of `checkpoints`.
+            step: One of `checkpoints`. A run with `patience` or `best_metric` and no folder has its best and its last.
 
         Returns:
             The adapter as it was after that step.
@@ -68,6 +77,8 @@ class Run(Summarised):
         Example:
             >>> best = run.adapter_at(run.best_step)
         """
+        if step in self._kept:
+            return self._kept[step]
         if self.folder is None:
             raise InputError("This run has no folder, and so no checkpoints. Set out in its TrainConfig.")
         return self._saved_adapter(step)
@@ -128,5 +139,10 @@ class Run(Summarised):
             if points := curve(self.history, name):
                 facts[name] = f"{points[0][1]:.4g} to {points[-1][1]:.4g}" if points[1:] else f"{points[0][1]:.4g}"
         skipped = self.history[-1].get("skipped") if self.history else None
-        others = {"skipped": skipped or None, "best step": self.best_step, "out": self.settings["train"]["out"]}
+        others: dict[str, Any] = {
+            "skipped": skipped or None,
+            "steps that learnt nothing": len(idle_steps(self.history)) or None,
+        }
+        others |= {"best step": self.best_step, "adapter": self.best_step and f"step {self.adapter_step}"}
+        others["out"] = self.settings["train"]["out"]
         return facts | {name: value for name, value in others.items() if value is not None}

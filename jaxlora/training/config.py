@@ -35,7 +35,8 @@ class TrainConfig:
         min_delta: How much an evaluation must beat the best by to count as an improvement.
         best_metric: The figure that chooses the best step, in place of the validation loss: one of `metrics`, one of
             the objective's, or one that a callback logs. The result is then the best adapter.
-        greater_is_better: Whether more of `best_metric` is better. By default it is, unless its name ends in "loss".
+        greater_is_better: Whether more of `best_metric` is better. It is needed unless that is a loss, or a
+            well-known figure such as accuracy, exact_match, reward, f1 or bleu.
         eval_max_new_tokens: The most tokens in an answer for `metrics`. None is twice the longest reference answer.
         eval_temperature: The temperature of those answers. 0 is greedy.
         eval_samples: Answer only this many examples of each validation set, the same ones each time. None answers all.
@@ -43,8 +44,8 @@ class TrainConfig:
         save_every: The steps between checkpoints. None saves every five minutes.
         keep: How many checkpoints to keep besides the best.
         devices: A number of devices in each process, or a list of devices. None uses all.
-        reproducible: Give the same bytes on any number of devices. Call `jaxlora.parallel.use_deterministic_kernels`
-            before any other use of JAX.
+        reproducible: Give the same bytes on any number of devices. On a CPU, call
+            `jaxlora.parallel.use_deterministic_kernels` before any other use of JAX.
         all_reduce: How devices exchange gradients: "xla" or "ring".
         remat: What the backward pass recomputes to save memory: "none", all but the products ("matmuls"), or "full".
             "offload" is "full", with each layer's input kept in the host's memory.

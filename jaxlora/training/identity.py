@@ -1,5 +1,6 @@
 """What a run records about itself, and what must be the same for it to resume."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,9 @@ from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.objectives.rollout_source import RolloutSource
-from jaxlora.rl.matching import BUILT_IN
 from jaxlora.rl.rewards import Term
 from jaxlora.runs import checkpoints, fingerprint
-from jaxlora.training.best import Criterion
+from jaxlora.training.best import Criterion, is_greater_better
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.task import Task
 
@@ -26,7 +26,9 @@ _JUDGING = {"eval_every", "patience", "min_delta", "best_metric", "greater_is_be
 _JUDGING |= {"eval_max_new_tokens", "eval_temperature", "eval_samples"}
 
 
-def describe(task: Task, config: TrainConfig, steps: int, notes: Mapping[str, Any] | None) -> dict[str, Any]:
+def describe(
+    task: Task, config: TrainConfig, steps: int, notes: Mapping[str, Any] | None, inputs: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """The settings of a run, as JSON values."""
     settings = {
         "model": task.model.name if isinstance(task.model, Model) else None,
@@ -35,6 +37,7 @@ def describe(task: Task, config: TrainConfig, steps: int, notes: Mapping[str, An
         "train": config.to_dict(),
         "steps": steps,
         "metrics": list(task.metric_functions),
+        "inputs": inputs or {},
         "notes": notes or {},
         "versions": fingerprint.versions(),
     }
@@ -47,18 +50,41 @@ def describe(task: Task, config: TrainConfig, steps: int, notes: Mapping[str, An
 def fingerprints(task: Task, config: TrainConfig, optimizer: Any) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
     sets = [f"{name}={data.fingerprint}".removeprefix("=") for name, data in sorted(task.eval_sets.items())]
-    column = Criterion.of(config).column
-    judges = [function for name, function in task.metric_functions.items() if column.endswith(f"_{name}")]
+    judge = _metric_named(task, config)
+    settings = {name: value for name, value in config.to_dict().items() if name not in _FREE}
     return {
         "base_model": task.model.fingerprint if isinstance(task.model, Model) else store.hash_tree(task.model),
         "starting_adapter": store.hash_tree(task.adapter),
         "training_data": task.data.fingerprint,
         "evaluation_data": " ".join(sets) or None,
         **checkpoints.recipe(task.adapter, task.objective.given, optimizer),
-        "config": {name: value for name, value in config.to_dict().items() if name not in _FREE},
-        **({"metric_function": fingerprint.of_code(judges[0])} if judges else {}),
+        "config": _with_direction(settings),
+        **({"metric_function": fingerprint.of_function(task.metric_functions[judge])} if judge else {}),
         **(_of_rewards(task.data.rewards.terms) if isinstance(task.data, RolloutSource) else {}),
     }
+
+
+def is_users(function: Any) -> bool:
+    """Whether a reward or a metric is not built in."""
+    return not (inspect.isfunction(function) and str(function.__module__).startswith("jaxlora."))
+
+
+def judging_metric(task: Task, config: TrainConfig) -> str | None:
+    """The name of the user's own metric that chooses the best step, if one does."""
+    name = _metric_named(task, config)
+    return name if name and is_users(task.metric_functions[name]) else None
+
+
+def _metric_named(task: Task, config: TrainConfig) -> str | None:
+    criterion = Criterion.of(config)
+    return next((name for name in task.metric_functions if criterion.is_among([name], task.eval_sets)), None)
+
+
+def _with_direction(settings: dict[str, Any]) -> dict[str, Any]:
+    """Spelling out the direction that a run already went by is no change."""
+    if not (name := settings["best_metric"]):
+        return settings
+    return settings | {"greater_is_better": is_greater_better(name, settings.get("greater_is_better"))}
 
 
 def _of_rewards(terms: Sequence[Term]) -> dict[str, Any]:
@@ -69,13 +95,13 @@ def _of_rewards(terms: Sequence[Term]) -> dict[str, Any]:
         elif hasattr(judge, "score_many"):
             found[f"reward {name}"] = store.hash_tree(getattr(judge, "params", None))
         else:
-            found[f"reward {name}"] = judge.__name__ if judge in BUILT_IN.values() else fingerprint.of_reward(judge)
+            found[f"reward {name}"] = fingerprint.of_function(judge) if is_users(judge) else judge.__name__
     return found
 
 
 def as_saved(found: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's fingerprints. A run from before there was a best_metric went by its loss."""
-    return {**found, "config": {"best_metric": None, **found["config"]}}
+    return {**found, "config": _with_direction({"best_metric": None, **found["config"]})}
 
 
 def for_branching(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

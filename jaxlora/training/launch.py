@@ -14,18 +14,25 @@ from jaxlora import files
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, JaxloraError
 from jaxlora.lora.chat_format import ChatFormat
-from jaxlora.parallel import health, use_deterministic_kernels
+from jaxlora.objectives.base import Loss
+from jaxlora.objectives.rollout_source import RolloutSource
+from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
+from jaxlora.parallel.startup import fix_cpu_threads
 from jaxlora.runs import failures, report
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.runs.signals import StopRequest
+from jaxlora.training.best import Criterion, unclear_direction
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.evaluation import reference_tables
+from jaxlora.training.executor import Executor, losses
 from jaxlora.training.formats import run_format
 from jaxlora.training.identity import describe, fingerprints
+from jaxlora.training.inputs import describe_inputs
 from jaxlora.training.loop import Loop
+from jaxlora.training.loss_scale import first_scale
 from jaxlora.training.optimizer import make_optimizer
 from jaxlora.training.resuming import fitted, opened, with_run_kernels
 from jaxlora.training.setup import Setup
@@ -36,6 +43,7 @@ from jaxlora.training.task import (
     checked_objective,
     choose_plan,
     devices_for,
+    make_loader,
     prepared,
     with_metrics,
 )
@@ -97,9 +105,12 @@ def train(
         raise InputError("branch_from needs a new folder for the branch; set out.")
     group = start_devices(task, config, callbacks)
     steps = total_steps(config, task.data.steps_per_epoch(config.batch_size))
-    rule = UpdateRule(make_optimizer(config, steps, task.adapter, optimizer))
+    rule = UpdateRule(make_optimizer(config, steps, task.adapter, optimizer), first_scale=first_scale(model))
     chat_format = run_format(model, task.adapter, data)
-    return launch(task, config, group, rule, chat_format, callbacks=callbacks, notes=notes, branch_from=branch_from)
+    inputs = describe_inputs(task, data, eval_data, chat_format)
+    return launch(
+        task, config, group, rule, chat_format, callbacks=callbacks, notes=notes, branch_from=branch_from, inputs=inputs
+    )
 
 
 def start_devices(task: Task, config: TrainConfig, callbacks: Any = ()) -> Group:
@@ -113,7 +124,7 @@ def start_devices(task: Task, config: TrainConfig, callbacks: Any = ()) -> Group
     if config.tensorboard:
         report.tensorboard_writer()
     if config.reproducible:
-        use_deterministic_kernels()
+        fix_cpu_threads()
     return devices_for(task.model, config)
 
 
@@ -127,6 +138,7 @@ def launch(
     callbacks: Sequence[Callable[[Run], object]],
     notes: Mapping[str, Any] | None,
     branch_from: files.PathLike | None = None,
+    inputs: Mapping[str, Any] | None = None,
     must_match: Mapping[str, Any] | None = None,
     to_export: Callable[[Any, Run], Any] = lambda adapter, run: adapter,
 ) -> Run:
@@ -135,9 +147,12 @@ def launch(
     if config.out:
         identity = fingerprints(task, config, rule.optimizer.custom) | dict(must_match or {})
         folder = Folder(config.out, config.keep, group, identity)
+    _check_best_metric(task, config, group, folder, may_be_logged=bool(callbacks))
+    for source in (task.data, *task.eval_sets.values()):
+        source.max_steps = int(rule.optimizer.steps)
     with advising("making the optimiser's state", group.local[0], "use a smaller adapter", "quantise the model"):
         plan, start = choose_plan(task, config, group), Snapshot(Progress(), _first_learner(task.adapter, rule))
-    settings, references = describe(task, config, int(rule.optimizer.steps), notes), reference_tables(task)
+    settings, references = describe(task, config, int(rule.optimizer.steps), notes, inputs), reference_tables(task)
     setup = Setup(task, config, group, plan, rule, settings, references, start, folder, to_export, chat_format)
 
     with contextlib.ExitStack() as stack:
@@ -177,6 +192,30 @@ def launch(
         interrupt.run = loop.run  # type: ignore[attr-defined]
         raise interrupt
     return loop.run
+
+
+def _check_best_metric(
+    task: Task, config: TrainConfig, group: Group, folder: Folder | None, *, may_be_logged: bool
+) -> None:
+    criterion, names = Criterion.of(config), ["loss", *task.metric_functions]
+    if config.best_metric and not may_be_logged and not criterion.is_among(names, task.eval_sets):
+        reported = _objectives_metrics(task, config, group)
+        if reported is not None and not criterion.is_among(reported, task.eval_sets):
+            raise criterion.unknown([*names, *reported], task.eval_sets)
+    if question := unclear_direction(config, task.eval_sets):
+        if folder is None or not folder.checkpoints.steps():
+            raise InputError(question)
+        logger.warning("%s Until then, the run in %s goes on as if more were.", question, folder.path)
+
+
+def _objectives_metrics(task: Task, config: TrainConfig, group: Group) -> list[str] | None:
+    """Their names, from tracing the objective. Those of GRPO are not known beforehand, since a reward can log any."""
+    if isinstance(task.data, RolloutSource):
+        return None
+    executor = Executor(group, task.model, task.objective)
+    batch = make_loader(task.data, config, choose_plan(task, config, group), group.size).largest_batch()
+    lowered = executor.placement.lower(losses, task.objective, group.replicate(task.adapter), group.split(batch))
+    return list(jax.tree.leaves(lowered.out_info, is_leaf=lambda node: isinstance(node, Loss))[0].metrics)
 
 
 def _first_learner(adapter: Any, rule: UpdateRule) -> Learner:

@@ -16,14 +16,15 @@ from jaxlora.lora.chat_format import with_format
 from jaxlora.models.model import Model
 from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
-from jaxlora.runs import failures
+from jaxlora.runs import failures, learning
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.report import Watcher
 from jaxlora.runs.run import Run
 from jaxlora.runs.saved import adapter_in, shapes_of
-from jaxlora.runs.signals import StopRequest
+from jaxlora.runs.signals import Abandoned, StopRequest
 from jaxlora.runs.watchdog import Watchdog
+from jaxlora.training import probes
 from jaxlora.training.best import Criterion
 from jaxlora.training.evaluation import validate
 from jaxlora.training.executor import Executor, Outcome
@@ -32,7 +33,7 @@ from jaxlora.training.setup import Setup
 from jaxlora.training.step import Learner
 from jaxlora.training.task import make_loader, planned
 
-_SAVE_SECONDS, _HANG_SECONDS = 300, 1800
+_SAVE_SECONDS = 300
 _LAST_FETCH_SECONDS = 5  # How long a device gets to hand over the state, once something has hung.
 # What an update's line of history has besides the objective's metrics.
 _COLUMNS = {"step", "epoch", "loss", "grad_norm", "skipped", "learning_rate", "examples", "seconds", "tokens", "labels"}
@@ -52,11 +53,12 @@ class Loop:
         stop: StopRequest,
     ) -> None:
         self.setup, self.config, self.folder, self.group = setup, setup.config, setup.folder, setup.group
-        self.watchers: list[Watcher] = []
+        self.watchers: list[Watcher] = [learning.IdleWarning(history)] if self.group.leads else []
         self.terminated = False
         self._callbacks, self._stop = callbacks, stop
         self._safe = setup.start  # The last state that reached the host.
         self._progress, self._best, self._held = setup.start.progress, setup.start.best, setup.start.held
+        self._probes = setup.start.probes
         self._criterion = Criterion.of(setup.config)
         self._is_logged: bool | None = None  # Whether the criterion is left to callbacks. The first update shows.
         self._has_logged = False
@@ -65,10 +67,8 @@ class Loop:
         self._learner: Learner | None = None  # On the devices.
         self._failed_at: float | None = None
         self._diverged = False  # Nothing is saved then, since the cure is a change of settings.
-        # A lone CPU never waits for anything, and one long example can keep it busy for an hour.
-        can_hang = self.group.spans_processes or self.group.local[0].platform != "cpu"
-        self._hang_seconds = self.config.hang_timeout or (_HANG_SECONDS if can_hang else None)
-        self._watchdog = Watchdog(self._hang_seconds, stop, self._hang)
+        in_job = self.group.spans_processes
+        self._watchdog = Watchdog(setup.hang_seconds, stop, self._hang, self._save_alone, in_job=in_job)
         out = self.folder.path if self.folder else None
         saved = functools.partial(adapter_in, out, setup.settings, shapes_of(setup.task.model) if out else None)
         self.run = Run(setup.steps, setup.settings, lambda: self._deliver(self._fetch().learner.adapter), out, saved)
@@ -77,32 +77,34 @@ class Loop:
     def complete(self) -> None:
         """Train to the end or to a stop, save, and leave `run` holding nothing but its results."""
         try:
-            if not self.setup.is_saved:
+            with self._watchdog:
+                if not self.setup.is_saved:
+                    with self._watchdog.watching():
+                        self._save()
+                self.run.status = self._train()
+                if self._progress.skipped == self._progress.step:  # A checkpoint may hold such a run's last step.
+                    self._check_divergence()
                 with self._watchdog.watching():
                     self._save()
-            self.run.status = self._train()
-            if self._progress.skipped == self._progress.step:  # A checkpoint may hold such a run's last step.
-                self._check_divergence()
-            with self._watchdog.watching():
-                self._save()
-                if self.folder is not None:
-                    self.folder.checkpoints.settle()
+                    if self.folder is not None:
+                        self.folder.checkpoints.settle()
         except BaseException as error:
             self.run.status = "failed"
             self._rescue(error)
             raise
         finally:
-            adapter, step = self._result()
-            delivered = self._deliver(adapter)
-            self.run._adapter, self._learner = lambda: delivered, None
+            adapter = self._hand_over()
         ended = self._ending() is not None
         if ended and self.group.leads:
-            failures.warn_if_little_was_learnt(self._progress, self.setup.task.adapter, adapter)
-            if self._is_logged and self.run.best_step is None:
-                logger.warning("No callback logged best_metric, %r, so no step is the best.", self._criterion.name)
+            learning.warn_if_little_was_learnt(self._progress, self.run.history, self.setup.task.adapter, adapter)
+            if self.config.best_metric and self.run.best_step is None:
+                logger.warning(
+                    "No step has a value of best_metric, %r, so the result is the last.", self._criterion.name
+                )
         if self.folder is not None:
             exported = with_format(self.setup.to_export(adapter, self.run), self.setup.chat_format)
-            self.folder.export(exported, self.run, step, ended)
+            cost = self._progress.best_loss if ended and self.config.keeps_best else None
+            self.folder.export(exported, self.run, ended=ended, cost=cost)
 
     def _train(self) -> str:
         while True:
@@ -111,6 +113,12 @@ class Loop:
             except KeyboardInterrupt:
                 if self.group.spans_processes:  # The others are in mid-update, and cannot join a save.
                     raise
+                self._fall_back(self.group.local)
+                return "interrupted"
+            except Abandoned:
+                if self._watchdog.timed_out or self.group.spans_processes:
+                    raise self._hang() from None
+                logger.warning("The run stops without the scores of %s, which was running.", self._watchdog.culprit)
                 self._fall_back(self.group.local)
                 return "interrupted"
             except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -134,11 +142,11 @@ class Loop:
         model, beat = planned(task.model, plan), self._watchdog.beat
         with self._watchdog.watching():
             executor = Executor(group, model, task.objective, task.reference, config.reproducible, beat)
+            if self.folder is not None:
+                self._probes = probes.with_objective(self._probes, self.setup, executor)
             self._learner = group.replicate(self._safe.learner)
         loader, steps = make_loader(task.data, config, plan, group.size), range(self._progress.step, self.setup.steps)
         self._warm = False
-        for source in (task.data, *task.eval_sets.values()):
-            source.max_steps = self.setup.steps
         policy = PlacedPolicy(executor, lambda: self._learner and self._learner.adapter, lambda: self._progress.step)
         with contextlib.closing(task.data.updates(loader, steps, policy, self._held)) as updates:
             while True:
@@ -156,7 +164,9 @@ class Loop:
 
     def _update(self, executor: Executor, next_update: Callable[[], Any]) -> None:
         assert self._learner is not None
-        started, update = time.perf_counter(), next_update()
+        with self._watchdog.calling_users():
+            started, update = time.perf_counter(), next_update()
+        self._probes = probes.with_answers(self._probes, self.setup)
         batches = executor.place(update.batches, self.setup.references.get("data"))
         self._learner, outcome = executor.update(self._learner, batches, self.setup.rule, self.config)
         skipped, progress = bool(outcome.stats.skipped), self._progress
@@ -203,11 +213,14 @@ class Loop:
         scheduled = progress.step % (config.eval_every or self.setup.steps_per_epoch) == 0
         if setup.task.eval_sets and (scheduled or progress.step == setup.steps):
             adapter = self._learner.adapter
-            found = validate(executor, adapter, setup.task, config, setup.plan, setup.references, progress.step)
+            with self._watchdog.calling_users():
+                found = validate(executor, adapter, setup.task, config, setup.plan, setup.references, progress.step)
+            self._probes = probes.with_answers(self._probes, setup)
             found["loss"] = setup.rule.validation_loss(found)
             record |= {f"eval_{name}": value for name, value in found.items()}
-            # The extra evaluation at the end leaves no trace here, so a longer run could have gone the same way.
-            cost = self._criterion.cost(record) if scheduled else None
+            # The extra evaluation at the end can be the best, but uses up none of a longer run's patience.
+            if scheduled or self._criterion.is_best(record, progress.best_loss):
+                cost = self._criterion.cost(record)
         judged, best = (progress, self._best) if cost is None else self._judged(cost)
         if self.folder is not None:
             self.folder.log(record)
@@ -283,26 +296,38 @@ class Loop:
     def _fetch(self, device: Any = None) -> Snapshot:
         if self._learner is None:
             return self._safe
-        return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best, self._held)
+        return Snapshot(self._progress, self.group.fetch(self._learner, device), self._best, self._held, self._probes)
 
     def _fetch_in_time(self, device: Any) -> Snapshot | None:
-        seconds = _LAST_FETCH_SECONDS if self._watchdog.fired else self._hang_seconds
+        seconds = _LAST_FETCH_SECONDS if self._watchdog.fired else self.setup.hang_seconds
         return self._fetch(device) if seconds is None else health.within(seconds, lambda: self._fetch(device))
 
     def _hang(self) -> TrainingError:
+        out, seconds = self.folder.path if self.folder else None, self.setup.hang_seconds
+        if culprit := self._watchdog.culprit:
+            return failures.unanswered(culprit, seconds if self._watchdog.timed_out else None, self.run.step, out)
         self._failed_at = time.perf_counter()
-        out = self.folder.path if self.folder else None
-        return failures.hang(self._hang_seconds, self.run.step, out, in_job=self.group.spans_processes)
+        return failures.hang(seconds, self.run.step, out, in_job=self.group.spans_processes)
 
     def _save(self) -> None:
         self._safe, self._saved_at = self._fetch(), time.monotonic()
         if self.folder is not None and self._saved != self._progress:
             self.folder.flush()
-            self.folder.checkpoints.start(self._safe, self.setup.references, self._metadata(self.folder))
+            self.folder.checkpoints.start(self._safe, self.setup.references, self._metadata(self.folder, self._safe))
             self._saved = self._progress
 
-    def _metadata(self, folder: Folder) -> dict[str, Any]:
-        return folder.stored(self.setup.plan, self.setup.steps_per_epoch, self._safe.progress.step)
+    def _save_alone(self, snapshot: Snapshot | None = None) -> None:
+        """Without the other processes. The watchdog's thread calls it when this one is stuck in a user's function."""
+        if self.folder is not None:
+            snapshot = snapshot or self._fetch()
+            try:
+                self.folder.flush()
+                self.folder.checkpoints.rescue(snapshot, self.setup.references, self._metadata(self.folder, snapshot))
+            except StorageError as failure:
+                logger.warning("%s", failure)
+
+    def _metadata(self, folder: Folder, snapshot: Snapshot) -> dict[str, Any]:
+        return folder.stored(self.setup.plan, self.setup.steps_per_epoch, snapshot.progress.step)
 
     def _fall_back(self, devices: Sequence[Any]) -> None:
         """Take the state from one of `devices`, or if it was lost in mid-update, go back to the last safe one."""
@@ -340,21 +365,24 @@ class Loop:
         """Keep the work done so far, without hiding `error`."""
         try:
             self._fall_back(self.group.local)
-            worth_saving = self._progress.step or isinstance(error, TrainingError)
-            if self.folder is not None and worth_saving and not (self._diverged or isinstance(error, StorageError)):
-                self.folder.flush()
-                self.folder.checkpoints.rescue(self._safe, self.setup.references, self._metadata(self.folder))
         except StorageError as failure:
             logger.warning("%s", failure)
+            return
+        worth_saving = self._progress.step or isinstance(error, TrainingError)
+        if worth_saving and not (self._diverged or isinstance(error, StorageError)):
+            self._save_alone(self._safe)
 
-    def _result(self) -> tuple[Any, int]:
-        """The adapter to hand over, and its step."""
-        progress, last = self._safe.progress, self.run.history[-1] if self.run.history else {}
-        if self.run.status == "finished" and self._criterion.improves(self._criterion.cost(last), progress.best_loss):
-            self.run.best_step = progress.step
-        elif self._best is not None and progress.best_step and self.run.status in ("finished", "stopped early"):
-            return self._best, progress.best_step
-        return self._safe.learner.adapter, progress.step
+    def _hand_over(self) -> Any:
+        """Leave the run with its result, which is also returned as it is on the host."""
+        run, adapters = self.run, {self._safe.progress.step: self._safe.learner.adapter}
+        if self._best is not None and run.best_step:
+            adapters[run.best_step] = self._best
+        result = adapters.get(run.adapter_step, self._safe.learner.adapter)
+        delivered = self._deliver(result)
+        run._adapter, self._learner = lambda: delivered, None
+        if self.folder is None and self._best is not None:  # No checkpoint holds the other one.
+            run._kept = {step: with_format(each, self.setup.chat_format) for step, each in adapters.items()}
+        return result
 
     def _deliver(self, adapter: Any) -> Any:
         # After a failure the default device may be the broken one.

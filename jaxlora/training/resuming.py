@@ -10,12 +10,16 @@ from typing import Any
 import jax
 
 from jaxlora import checkpoint_files, files, store
-from jaxlora.errors import DamageError, InputError, JaxloraError
+from jaxlora.errors import DamageError, InputError, JaxloraError, TrainingError
 from jaxlora.models.model import Model
-from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.runs import checkpoints, failures, fingerprint
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder, read_records
 from jaxlora.runs.saved import branch_point
+from jaxlora.runs.signals import Abandoned, StopRequest
+from jaxlora.runs.watchdog import Watchdog
+from jaxlora.training import probes
+from jaxlora.training.best import Criterion
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.identity import as_saved, for_branching
 from jaxlora.training.memory import fit_plan
@@ -23,6 +27,8 @@ from jaxlora.training.setup import Setup
 from jaxlora.training.task import Plan, choose_plan
 
 History = list[dict[str, Any]]
+
+_AFTER_A_CHANGE = "Undo the change to resume it, or go on with the change in a branch (branch_from, --branch-from)."
 
 logger = logging.getLogger("jaxlora")
 
@@ -73,7 +79,16 @@ def opened(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> 
             history = folder.read_history(progress.step - (progress.unfinished is not None))
     if not setup.group.agree(progress.step):
         raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
+    if found is not None:
+        folder.refuse(_rescored(setup, folder), _AFTER_A_CHANGE)
+        setup = _with_last_evaluation(setup, history)
+    elif branch_from is not None and _rescored(setup, folder, may_fail=True):
+        setup = _without_best(setup)
     setup = fitted(setup, resumed=progress.step > 0 or found is not None)
+    if setup.group.any(bool(probes.objective_differences(setup.start.probes, setup)))[0]:
+        if found is None:
+            raise _cannot_branch(branch_from, ["the objective differs"])
+        folder.refuse(["the objective differs"])
     with setup.group.together():
         folder.begin(setup.settings, history, damaged, setup.chat_format, ended=setup.ended)
     if found is not None:
@@ -83,6 +98,44 @@ def opened(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> 
     elif damaged:
         logger.warning("%s has no earlier checkpoint, so the run starts over.", folder.path)
     return setup, history
+
+
+def _rescored(setup: Setup, folder: Folder, *, may_fail: bool = False) -> list[str]:
+    """The rewards and metrics that have changed. Only the first process calls them, and the others take its word."""
+    seconds, step, changed = setup.hang_seconds, setup.start.progress.step, []
+
+    def hang() -> TrainingError:
+        return failures.unanswered(watchdog.culprit or "scoring saved answers", seconds, step, folder.path)
+
+    with setup.group.together(), StopRequest(defers=False) as stop, Watchdog(seconds, stop, hang) as watchdog:
+        try:
+            with watchdog.watching(), watchdog.calling_users():
+                changed = probes.score_differences(setup.start.probes, setup) if setup.group.leads else []
+        except Abandoned:
+            raise hang() from None
+        except InputError as error:
+            if not may_fail:
+                raise InputError(f"The saved answers of {folder.path} could not be scored again. {error}") from error
+            changed = [str(error)]
+    return (changed or ["a reward or a metric differs"]) if setup.group.any(bool(changed))[0] else []
+
+
+def _without_best(setup: Setup) -> Setup:
+    """For a branch that judges in another way than the run that it leaves."""
+    progress = dataclasses.replace(setup.start.progress, best_step=None, best_loss=None, stale=0)
+    kept = {name: probe for name, probe in setup.start.probes.items() if name == "objective"}
+    return dataclasses.replace(setup, start=dataclasses.replace(setup.start, progress=progress, best=None, probes=kept))
+
+
+def _with_last_evaluation(setup: Setup, history: History) -> Setup:
+    """Before version 3, a checkpoint did not note that the extra evaluation at a run's end had been the best."""
+    start, last, criterion = setup.start, history[-1] if history else {}, Criterion.of(setup.config)
+    is_own = last.get("step") == start.progress.step > setup.settings.get("branch", {}).get("step", 0)
+    if not (is_own and criterion.is_best(last, start.progress.best_loss)):
+        return setup
+    progress = dataclasses.replace(start.progress, best_step=last["step"], best_loss=criterion.cost(last), stale=0)
+    best = start.learner.adapter if setup.config.keeps_best else None
+    return dataclasses.replace(setup, start=dataclasses.replace(start, progress=progress, best=best))
 
 
 def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Setup:
@@ -99,7 +152,8 @@ def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: 
     best = checkpoints.section(arrays, "best", learner.adapter) if config.keeps_best and progress.best_step else None
     references = jax.tree.map(lambda table: table.copy(), checkpoints.section(arrays, "reference", setup.references))
     held = {name.removeprefix("rollout/"): x for name, x in arrays.items() if name.startswith("rollout/")} or None
-    return dataclasses.replace(setup, plan=plan, references=references, start=Snapshot(progress, learner, best, held))
+    start = Snapshot(progress, learner, best, held, checkpoints.probes_in(arrays))
+    return dataclasses.replace(setup, plan=plan, references=references, start=start)
 
 
 def _with_branch(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> Setup:
@@ -122,10 +176,7 @@ def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Set
         raise InputError(f"{checkpoint} was written by save_state, not by train. Give one of a run's checkpoints.")
     fixed, judging = for_branching(as_saved(metadata["fingerprints"]))
     if changed := fingerprint.differences(fixed, folder.identity):
-        raise InputError(
-            f"Cannot branch from {checkpoint}: {'; '.join(changed)}. A branch may change the optimiser's settings, the "
-            "length, the rewards and the evaluation. For anything else, start a new run from that checkpoint's adapter."
-        )
+        raise _cannot_branch(checkpoint, changed)
     progress = Progress(**metadata["progress"])
     if progress.step >= setup.steps:
         raise InputError(
@@ -137,15 +188,23 @@ def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Set
             f"{checkpoint} lies between two updates on one batch, which was scored by other rewards. Keep their names "
             "and weights, or branch from a step that is a multiple of iterations."
         )
-    if fingerprint.differences(judging, folder.identity):  # The best so far was chosen in another way.
-        progress = dataclasses.replace(progress, best_step=None, best_loss=None, stale=0)
+    if judges_otherwise := fingerprint.differences(judging, folder.identity):
+        progress = dataclasses.replace(progress, best_step=None)  # The checkpoint may hold no best adapter.
         arrays |= {f"reference/{name}": table for name, table in setup.references.items() if name != "data"}
         known = {f"reference/{name}" for name in setup.references}
         arrays = {name: x for name, x in arrays.items() if name in known or not name.startswith("reference/")}
     elif progress.ending(setup.steps, setup.config.patience):
         progress = dataclasses.replace(progress, stale=0)
     setup = _resumed(setup, folder, arrays, metadata | {"progress": dataclasses.asdict(progress)})
+    setup = _without_best(setup) if judges_otherwise else setup
     settings = setup.settings | {"branch": {"run": str(run), "step": progress.step}}
     logged = progress.step - (progress.unfinished is not None)
     history = [record for step, record in sorted(read_records(run / "metrics.jsonl").items()) if step <= logged]
     return dataclasses.replace(setup, settings=settings, is_saved=False), history
+
+
+def _cannot_branch(source: object, changed: list[str]) -> InputError:
+    return InputError(
+        f"Cannot branch from {source}: {'; '.join(changed)}. A branch may change the optimiser's settings, the "
+        "length, the rewards and the evaluation. For anything else, start a new run from that checkpoint's adapter."
+    )

@@ -15,6 +15,8 @@ from jaxlora.training.config import TrainConfig
 from jaxlora.training.step import UpdateRule
 from jaxlora.training.task import Plan, Task
 
+_HANG_SECONDS = 1800
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -45,3 +47,9 @@ class Setup:
     def ended(self) -> bool:
         """Whether the run had nothing left to do when this process took it up."""
         return self.start.progress.ending(self.steps, self.config.patience) is not None
+
+    @property
+    def hang_seconds(self) -> float | None:
+        """A lone CPU never waits for another device, and one long example can keep it busy for an hour."""
+        can_hang = self.group.spans_processes or self.group.local[0].platform != "cpu"
+        return self.config.hang_timeout or (_HANG_SECONDS if can_hang else None)

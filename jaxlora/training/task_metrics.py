@@ -20,7 +20,7 @@ from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import vocabulary_of
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.models.model import Model
-from jaxlora.rl.functions import arguments_of, function_in_file, names_a_function
+from jaxlora.rl.functions import arguments_of, calling, function_in_file, names_a_function
 
 Metric = Callable[..., Any]
 Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]
@@ -87,6 +87,8 @@ class TaskMetrics:
     temperature: float
     samples: int | None  # How many of the examples to answer. None: all.
     seed: int
+    # For each metric, the "arguments" that it was last offered and the "scores" that it gave.
+    latest: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def check(self, model: Any, adapter: Any) -> None:
         """Refuse what cannot be measured, before any training."""
@@ -124,6 +126,15 @@ class TaskMetrics:
             found.append((tokens[:start], tokens[start:end]))
         return found
 
+    @property
+    def _limit(self) -> int:
+        return self.max_new_tokens or 2 * max(len(answer) for _, answer in self._examples)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """For the memory plan: the answers that are made at once, the longest prompt, and the most new tokens."""
+        return min(_BATCH_SIZE, len(self._examples)), max(len(prompt) for prompt, _ in self._examples), self._limit
+
     def measure(self, model: Model, adapter: Any, beat: Callable[[], None] = lambda: None) -> dict[str, float]:
         chat_format = trained_format(self.data)
         assert self.data.tokenizer is not None and chat_format is not None
@@ -135,10 +146,9 @@ class TaskMetrics:
             reference.add(answer[: next((n for n, token in enumerate(answer) if token in stops), None)])
             references.append(reference.text())
 
-        limit = self.max_new_tokens or 2 * max(len(answer) for _, answer in self._examples)
         settings, size = sampling(self.temperature, None, None), vocabulary_of(model, adapter)
         request = make_request(
-            model, tokenizer, prompts, adapter, limit, settings, [n for n in stops if n < size], self.seed
+            model, tokenizer, prompts, adapter, self._limit, settings, [n for n in stops if n < size], self.seed
         )
         answers = answers_to(request, tokenizer, None, _BATCH_SIZE, beat)
         arguments: dict[str, list[Any]] = {
@@ -147,23 +157,28 @@ class TaskMetrics:
             "references": references,
             "finish_reasons": [answer.finish_reason for answer in answers],
         }
-        results = {}
-        for name, function in self.functions.items():
-            values = function(**{each: list(arguments[each]) for each in _arguments_of(name, function)})
-            results[name] = _mean(name, values, len(answers))
-        return results
+        for name in self.functions:
+            self.latest[name] = {"arguments": arguments, "scores": self.scores(name, arguments)}
+        return {name: _mean(each["scores"]) for name, each in self.latest.items()}
+
+    def scores(self, name: str, arguments: Mapping[str, list[Any]]) -> list[float | None]:
+        """A metric's one number, or its number or None for each answer."""
+        function, count = self.functions[name], len(arguments["completions"])
+        with calling(f"the metric {name!r}"):
+            result = function(**{each: list(arguments[each]) for each in _arguments_of(name, function)})
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if isinstance(values, numbers.Real):
+            return [float(values)]
+        if isinstance(values, list | tuple) and len(values) == count:
+            given = [each.item() if hasattr(each, "item") else each for each in values]
+            if all(each is None or isinstance(each, numbers.Real) for each in given):
+                return [None if each is None else float(each) for each in given]
+        raise InputError(
+            f"The metric {name!r} returned {result!r:.100}. Return one number, or a list with a number or None for "
+            f"each of the {count} answers."
+        )
 
 
-def _mean(name: str, result: Any, count: int) -> float:
-    """One figure from a number, or from a number or None for each answer."""
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if isinstance(values, numbers.Real):
-        return float(values)
-    if isinstance(values, list | tuple) and len(values) == count:
-        given = [each.item() if hasattr(each, "item") else each for each in values if each is not None]
-        if all(isinstance(each, numbers.Real) for each in given):
-            return sum(map(float, given)) / len(given) if given else math.nan
-    raise InputError(
-        f"The metric {name!r} returned {result!r:.100}. Return one number, or a list with a number or None for each "
-        f"of the {count} answers."
-    )
+def _mean(scores: Sequence[float | None]) -> float:
+    given = [each for each in scores if each is not None]
+    return sum(given) / len(given) if given else math.nan

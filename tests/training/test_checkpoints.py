@@ -69,7 +69,7 @@ def test_an_interruption_before_every_stage_gives_the_unbroken_runs_bits(tmp_pat
         return result
 
     monkeypatch.setattr(executor.Group, "run", counted)
-    unbroken = toy.train(**options)
+    unbroken = toy.train(out=tmp_path / "unbroken", **options)
     for calls in range(1, 1 - left):
         left, folder = calls, tmp_path / str(calls)
         assert toy.train(out=folder, **options).status == "interrupted"
@@ -219,7 +219,7 @@ def test_sigterm_saves_and_exits(tmp_path):
 
 
 def test_a_sigterm_after_the_last_update_is_passed_on(out, monkeypatch):
-    monkeypatch.setattr(Folder, "export", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Folder, "export", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         toy.train(out=out, steps=3)
 
@@ -231,8 +231,8 @@ def test_an_error_in_a_callback_loses_nothing(tmp_path):
 
 
 def test_a_checkpoint_holds_no_base_weights(three_steps):
-    arrays, metadata = store.load(three_steps / "checkpoints" / "step-00000003", kind="checkpoint", version=2)
-    assert sum(array.size for array in arrays.values()) == 3 * 18 + 3
+    arrays, metadata = store.load(three_steps / "checkpoints" / "step-00000003", kind="checkpoint", version=3)
+    assert sum(array.size for name, array in arrays.items() if name != "probes") == 3 * 18 + 3
     assert metadata["position"] == {"epoch": 1, "update": 0}
 
 

@@ -100,7 +100,7 @@ def log_score(run):
     run.log(score=SCORES[run.step - 1])
 
 
-@pytest.mark.parametrize(("greater", "best", "end"), [(None, 2, 5), (False, 1, 4)])
+@pytest.mark.parametrize(("greater", "best", "end"), [(True, 2, 5), (False, 1, 4)])
 def test_a_logged_metric_chooses_the_best_step(tmp_path, greater, best, end):
     options = {"steps": 6, "best_metric": "score", "greater_is_better": greater, "patience": 3, "keep": 1}
     run = toy.train(out=tmp_path, callbacks=[log_score], **options)
@@ -112,7 +112,7 @@ def test_a_logged_metric_chooses_the_best_step(tmp_path, greater, best, end):
 @pytest.mark.parametrize("step", [2, 3])
 @pytest.mark.parametrize("how", ["stop", "raise before", "raise after"])
 def test_logged_metrics_survive_a_resume(tmp_path, step, how):
-    options = {"steps": 6, "best_metric": "score", "patience": 3, "out": tmp_path}
+    options = {"steps": 6, "best_metric": "score", "greater_is_better": True, "patience": 3, "out": tmp_path}
     breaking = toy.stop_at(step) if how == "stop" else toy.at(step, lambda run: 1 / 0)
     try:
         toy.train(callbacks=[*breaking, log_score] if how == "raise before" else [log_score, *breaking], **options)
@@ -142,8 +142,8 @@ def test_what_cannot_be_logged_is_refused(values, message):
 
 def test_a_logged_nan_is_strict_json_and_never_the_best(tmp_path):
     run = toy.train(
-        steps=2, out=tmp_path, best_metric="a", callbacks=[lambda run: run.log(a=[math.nan, -1][run.step - 1])]
+        steps=2, out=tmp_path, best_metric="f1", callbacks=[lambda run: run.log(f1=[math.nan, -1][run.step - 1])]
     )
-    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["a"] is None and run.best_step == 2
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["f1"] is None and run.best_step == 2
     with pytest.raises(jl.InputError, match="from a callback"):
         run.log(a=1)

@@ -1,0 +1,114 @@
+"""How a run's model and data were read, for `jaxlora train --config` to read them in the same way."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlora.data import Dataset
+from jaxlora.kernels import kernels_for
+from jaxlora.lora import Adapter
+from jaxlora.lora.chat_format import ChatFormat
+from jaxlora.models.model import Model
+from jaxlora.objectives.rollout_source import RolloutSource
+from jaxlora.rl.matching import BUILT_IN
+from jaxlora.training.identity import is_users
+from jaxlora.training.task import Task
+
+_NO_FLAGS = ("paths", "split", "weights", "kind", "class_names", "ending")
+
+
+def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
+    sets = eval_data if isinstance(eval_data, Mapping) else {"": eval_data}
+    validation = sorted(each.fingerprint for each in sets.values() if isinstance(each, Dataset))
+    return {"training data": data.fingerprint, "validation data": " ".join(validation)}
+
+
+def describe_inputs(task: Task, data: Any, eval_data: Any, chat_format: ChatFormat | None) -> dict[str, Any]:
+    """The "flags" that give these inputs, what is "not_recorded" since no flag's value is known, and "hashes"."""
+    if not (isinstance(task.model, Model) and isinstance(data, Dataset)):
+        return {}
+    flags = _of_model(task.model, chat_format) | _of_reading(data) | _of_paths(data, eval_data)
+    flags["metrics"] = [name for name, each in task.metric_functions.items() if _is_built_in(name, each)] or None
+    flags["classes"] = list(getattr(task.objective.given, "classes", ())) or None
+    if flags["classes"] == list(data.classes):
+        del flags["classes"]
+    if isinstance(task.data, RolloutSource):
+        terms = task.data.rewards.terms
+        names = [name for term in terms for name, built_in in BUILT_IN.items() if term.judge is built_in]
+        if len(names) == len(terms):
+            flags |= {"reward": names, "reward_weights": ",".join(str(term.weight) for term in terms)}
+    has_paths = any(flags.get(name) for name in ("eval_data", "eval_sets", "eval_fraction"))
+    unknown = {
+        "adapter": "the trained adapter that it started from" if _is_trained(task.adapter) else None,
+        "eval_data": "its validation data" if eval_data is not None and not has_paths else None,
+        "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(task.metric_functions) else None,
+    }
+    return {
+        "flags": {name: value for name, value in flags.items() if value is not None},
+        "not_recorded": {name: what for name, what in unknown.items() if what},
+        "hashes": data_hashes(data, eval_data),
+    }
+
+
+def _is_built_in(name: str, function: Any) -> bool:
+    return not is_users(function) and function.__name__ == name
+
+
+def _is_trained(adapter: Any) -> bool:
+    """A new adapter's B matrices are zero, unless its config asks for another start."""
+    if not isinstance(adapter, Adapter) or adapter.config.init_lora_weights not in (True, "gaussian"):
+        return False
+    leaves = jax.tree.leaves_with_path(adapter)
+    return any(np.any(leaf) for path, leaf in leaves if jax.tree_util.keystr(path[-1:], simple=True) == "B")
+
+
+def _of_model(model: Model, chat_format: ChatFormat | None) -> dict[str, Any]:
+    device = jax.local_devices()[0]
+    return {
+        "dtype": None if model.dtype.name == kernels_for(device).default_dtype(device) else model.dtype.name,
+        "quantize": model.quantization,
+        "shard": model.mesh is not None or None,
+        "revision": chat_format.revision if chat_format else None,
+    }
+
+
+def _of_reading(data: Dataset) -> dict[str, Any]:
+    """The options of the first source. The command reads all sources alike, and says if that gives other data."""
+    found = {name: value for name, value in data.sources[0].made_with.items() if name not in _NO_FLAGS}
+    found["columns"] = [f"{field}={name}" for field, name in (found.get("columns") or {}).items()] or None
+    if "max_length" in found and found["max_length"] is None:  # No flag says "no limit", but a long one does the same.
+        found["max_length"] = 2**31 - 1
+    if (tokenizer := data.tokenizer) is not None:
+        found["system"] = found.get("system") or tokenizer.format.system
+        found["chat"] = found.get("chat") or tokenizer.format.chat or None
+        found |= {name: value or None for name, value in getattr(tokenizer, "made_with", {}).items()}
+        if (template := found.get("chat_template")) and os.path.exists(os.path.expanduser(template)):
+            found["chat_template"] = os.path.abspath(os.path.expanduser(template))
+    return found
+
+
+def _of_paths(data: Dataset, eval_data: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {"data": _paths(data)}
+    if weights := data.made_with.get("weights"):
+        is_plain = found["data"] and len(found["data"]) == len(weights)
+        found = found | {"weights": ",".join(map(str, weights))} if is_plain else {}
+    if isinstance(eval_data, Mapping):
+        if all(sets := [_paths(each) for each in eval_data.values()]):
+            found["eval_sets"] = [
+                f"{name}={path}" for name, paths in zip(eval_data, sets, strict=True) for path in paths or ()
+            ]
+    elif isinstance(eval_data, Dataset):
+        part, fraction, seed = eval_data.sources[0].made_with.get("split", (None, None, None))
+        if part is None:
+            found["eval_data"] = _paths(eval_data)
+        elif part == "validation" and _paths(eval_data) == _paths(data):
+            found |= {"eval_fraction": fraction, "split_seed": seed}
+    return found
+
+
+def _paths(data: Any) -> list[str] | None:
+    each = [source.made_with.get("paths") for source in data.sources] if isinstance(data, Dataset) else [None]
+    return [path for paths in each for path in paths or ()] if all(each) else None
