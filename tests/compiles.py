@@ -1,8 +1,10 @@
 """Seeing whether a block of code compiles anything."""
 
 import contextlib
+from unittest import mock
 
 import jax
+from jax._src import compiler
 
 
 @contextlib.contextmanager
@@ -22,3 +24,18 @@ def counting_compiles():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def watching_compiles():
+    """A list that gains the name, the StableHLO and the compiler's options of each program compiled in the block."""
+    programs, usual = [], compiler.compile_or_get_cached
+
+    def watch(backend, module, devices, options, *args, **more):
+        name = module.operation.attributes["sym_name"].value
+        programs.append((name, str(module), dict(options.env_option_overrides)))
+        return usual(backend, module, devices, options, *args, **more)
+
+    jax.clear_caches()
+    with mock.patch.object(compiler, "compile_or_get_cached", watch):
+        yield programs

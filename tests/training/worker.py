@@ -12,6 +12,7 @@ import numpy as np
 import jaxlora as jl
 from jaxlora import parallel
 from jaxlora.runs.checkpoints import Checkpoints
+from jaxlora.training import executor
 from tests.training import toy
 
 JOB = {"data": toy.examples(38), "batch_size": 18, "eval_data": toy.HELD_OUT, "steps": 6, "reproducible": True}
@@ -38,6 +39,13 @@ def die(folder, rank):
     np.savez(folder / f"default-{rank}.npz", **toy.train(devices=None).adapter)
     callbacks = toy.at(3, lambda _: signal.raise_signal(signal.SIGKILL)) if rank else []
     toy.train(out=folder / "out", devices=None, save_every=1, callbacks=callbacks, **JOB)
+
+
+def with_options(folder, rank):
+    """Train with a GPU's compiler options, which pmap cannot carry between processes."""
+    executor.determinism = lambda model, device: (("xla_gpu_deterministic_ops", True),)
+    for name, options in {"default": {}, "reproducible": JOB}.items():
+        np.savez(folder / f"{name}-{rank}.npz", **toy.train(devices=None, **options).adapter)
 
 
 def restart(folder, rank):
