@@ -56,9 +56,9 @@ class Classify(Objective):
                 f"This classifier does not record what its {len(own)} outputs stand for. Label the data 0 to "
                 f"{len(own) - 1}, or name them in order with Classify(classes=[...]) (--class)."
             )
-        if not (self.classes or own) and set(found) == {"-1", "0", "1"}:
+        if not (self.classes or own) and {"-1", "0"} <= set(found) <= {"-1", "0", "1"}:
             raise InputError(
-                "The labels are -1, 0 and 1, and data sets often give -1 to a text that has no label. Remove those "
+                "The labels include -1 and 0, and data sets often give -1 to a text that has no label. Remove those "
                 "records or, if -1 is a class, list the classes: Classify(classes=[0, 1, -1]) (--class 0 --class 1 "
                 "--class -1)."
             )

@@ -85,6 +85,7 @@ def test_skipping_never_keeps_a_stray_first_record_in_place_of_the_data():
     ("given", "message"),
     [
         (["spam", "ham", "Spam", "spam."], r"3 ways: 'spam' \(.*index 0\), 'Spam' \(.*index 2\), 'spam.'"),
+        (["spam", "Spam", "N/A"], "2 ways"),
         (["not spam", "not_spam"], "2 ways"),
         (["ham", "\uff48\uff41\uff4d"], "2 ways"),
         (["07", 7], "2 ways"),
@@ -134,6 +135,8 @@ def test_a_second_field_that_decides_the_class_is_joined_or_refused(key):
 def test_fields_that_only_describe_a_label_are_no_second_field():
     records = [{"text": "Fine", "id": f"r{n}", "rater": x, "label_text": x, "label": n} for n, x in enumerate("ab")]
     assert len(load(records, "classify")) == 2
+    assert len(load([{"text": "Late", "company_response": "Closed", "label": "a"}], "classify")) == 1
+    assert len(load([{"question": "Q", "answer": "A", "answer_1": "A", "answer_2": "B", "score": 3}], None)) == 1
 
 
 def test_a_tree_of_turns_is_not_trained_as_its_root():
@@ -174,7 +177,12 @@ def test_nested_fields_can_be_named_and_their_unread_neighbours_are_reported(tmp
 
 @pytest.mark.parametrize("objective", [None, "kto", "classify", "grpo"])
 @pytest.mark.parametrize(
-    "rows", ['"1","Rain due","It will be wet."\n"0","Sun","Dry."\n', "Is it wet?;yes\nIs it dry?;no\n"]
+    "rows",
+    [
+        '"1","Rain due","It will be wet."\n"0","Sun","Dry."\n',
+        "Is it wet?;yes\nIs it dry?;no\n",
+        "great,up\nawful,down\nfine,up\n",
+    ],
 )
 def test_a_table_without_a_header_is_said_to_have_none(tmp_path, objective, rows):
     refused(table(tmp_path, rows), objective, "line 1: The table seems to have no header")

@@ -68,7 +68,7 @@ def check_classes(classes: Mapping[str, str]) -> None:
         parts = {part.strip("'\" ") for part in re.split(r"[,;|]", name.strip("[]"))}
         if name.startswith(("['", '["')) or (len(parts) > 1 and parts <= classes.keys()):
             raise FieldFault(f"{where}: The label {name!r} lists classes, and a text can have only one class.")
-    if _may_be_unlabelled(classes) and set(classes) != {"-1", "0", "1"}:
+    if _may_be_unlabelled(classes) and not classes.keys() <= {"-1", "0", "1"}:
         raise FieldFault(
             f"{classes['-1']}: The label is -1, which data sets give to a text that has no label. Remove those "
             "records or, if -1 is a class, rename it."

@@ -14,9 +14,10 @@ _ANSWERS = frozenset(["response", "answer", "completion", "output", "summary", "
 _PICKS = frozenset(
     ["better", "best", "safer", "winner", "preferred", "preference", "choice", "chosen", "label", "vote", "score"]
 )
-# The last word in the name of a field that holds the other half of what is classified.
-_SECOND_TEXTS = frozenset(
-    ["aspect", "hypothesi", "premise", "claim", "evidence", "passage", "context", "pair", "response", "entity"]
+# The name of a field that holds the other half of what is classified.
+_SECOND_TEXT = re.compile(
+    r"aspect(_term|_category)?|hypothesis|premise|claim|evidence|passage|context|entity|text_pair"
+    r"|(text|sentence|question|response|answer)(_?\d|_[ab])"
 )
 _OF_THE_LABEL = frozenset(["annotator", "rater", "worker", "judge", "user", "author", "reviewer", "split", "unnamed"])
 _LEAST_SHARE = 0.05  # Of the records. Fewer conflicts than this are the usual noise in labels.
@@ -33,7 +34,7 @@ def refuse_unread_choice(keys: Collection[str], columns: Mapping[str, str]) -> N
     if not answers:
         return
     given = {role: name for role, name in columns.items() if role in ("chosen", "rejected")} or columns
-    has_others = names.keys() & {"chosen", "completion", "output", "messages"} and "chosen" not in columns
+    has_others = names.keys() & {"chosen", "messages", "text", *ANSWER_FIELDS} and "chosen" not in columns
     picks = [name for name in names if name not in answers and _PICKS.intersection(unread.words_in(name))]
     picks = [name for name in picks if name not in columns.values() and not _NUMBERED.fullmatch(name)] or picks
     if picks and (
@@ -73,8 +74,12 @@ class SecondFields:
             words = unread.words_in(key)
             if unread.is_blank(value) or unread.is_metadata(key) or unread.is_judgement(key) or not words:
                 continue
-            is_second = words[-1] in _SECOND_TEXTS or words[0] == "aspect" or _is_numbered_text(key)
-            if is_second and isinstance(value, str) and (words[0] == "aspect" or not unread.repeats(value, read)):
+            is_second = _SECOND_TEXT.fullmatch(field_name(key))
+            if (
+                is_second
+                and isinstance(value, str)
+                and (words[0] in ("aspect", "entity") or not unread.repeats(value, read))
+            ):
                 raise FieldFault(f"The class may depend on the field {key!r}, which is not read. {_remedy(key)}")
             if isinstance(value, str) and not value.isdecimal() and _OF_THE_LABEL.isdisjoint(words):
                 watched[key] = hash(value)
@@ -94,10 +99,6 @@ class SecondFields:
                     f"{second}: The text is that of {first}, with another class and another {key!r}, and that field "
                     f"is not read. {_remedy(key)}"
                 )
-
-
-def _is_numbered_text(key: str) -> bool:
-    return bool(re.fullmatch(r"(text|sentence|question|response|answer)(_?\d|_[ab])", field_name(key)))
 
 
 def _remedy(key: str) -> str:

@@ -47,15 +47,26 @@ def read_table(
     file: TextFile, header: Header, fields: Collection[str], numbers: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
     """The rows under `header`. In the columns named in `numbers`, a decimal comma is read as a point."""
-    if not header.known and any(
-        _FIGURE.fullmatch(cell) or re.search(r"\w[.?!]$|(\S+ ){4}", cell) for cell in header.cells
-    ):
+    if not header.known and _holds_data(file, header):
         raise InputError(
             f"{file.where(header.line + 1)}: The table seems to have no header, since this row holds data. Add a "
             "first line with the columns' names, such as question,answer or text,label. If it is the header, say "
             "what the columns are, as in columns={'question': NAME} (--column question=NAME)."
         )
     return _without_totals(file, _records(file, header, fields, numbers))
+
+
+def _holds_data(file: TextFile, header: Header) -> bool:
+    """Whether a cell of the first row is a number or a sentence, or comes again below it, as a label does."""
+    lines = (line[:100_000] for line in itertools.islice(file.lines(), header.line + 1, header.line + _TITLE_LINES))
+    rows = [next(csv.reader([line], delimiter=header.delimiter), []) for line in lines]
+    return any(
+        _FIGURE.fullmatch(cell)
+        or cell.endswith((".", "?", "!"))
+        or len(cell.split()) > 4
+        or (cell and any(row[place : place + 1] == [cell] and row != header.cells for row in rows))
+        for place, cell in enumerate(header.cells)
+    )
 
 
 def _without_totals(file: TextFile, records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Reading one field's value as text, a number or a list, without changing how it was written."""
 
+import functools
 import json
 import math
 import numbers
@@ -59,7 +60,13 @@ TOO_LARGE = f"The record has more than {RECORD_CHARACTERS:,} characters, which i
 
 def field_name(name: object) -> str:
     """`name` without differences of case, spacing and hyphens."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\r\n\xa0\ufeff\u200b").lower())
+    name = str(name)
+    return _folded(name) if len(name) < 100 else _folded.__wrapped__(name)
+
+
+@functools.lru_cache(1024)  # Every record has the same few names.
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").lower())
 
 
 def is_missing(label: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxlora.data.read import classes, left_out, unread, verdicts
 from jaxlora.data.read.shapes import ANSWER_FIELDS, KNOWN_FIELDS, PROMPT_FIELDS
-from jaxlora.data.read.values import FieldFault, field_name
+from jaxlora.data.read.values import FieldFault, field_name, is_missing
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Fields, Plain, Record
 from jaxlora.errors import InputError, suggest
@@ -38,6 +38,7 @@ class TaskParser:
         self._kind, self._columns, self._class_names, self._parser = kind, columns, class_names, parser
         self._marks, self._second_fields = verdicts.Marks(), left_out.SecondFields()
         self._classes: dict[str, str] = {}  # Where each label was first met, unless a ClassLabel named it.
+        self._has_gaps = False
 
     @staticmethod
     def columns_for_parser(kind: str | None, columns: Mapping[str, str]) -> dict[str, str]:
@@ -107,6 +108,9 @@ class TaskParser:
                 raise InputError(f"The field {key!r} is {label}, so the record has no label. Use a labelled split.")
             name = names[label]
         else:
+            if is_missing(label) and not self._has_gaps:  # Leaving this record out would not cure these.
+                self._has_gaps = True
+                classes.check_spellings(self._classes)
             name = classes.class_name(label, key)
         given = {field_name(other) for other, each in value.items() if each is not None and other != key}
         if given.isdisjoint(KNOWN_FIELDS) and not self._parser.columns:
