@@ -295,7 +295,7 @@ class RolloutSource(Source):
         totals = self.rewards.group_totals(batch["rewards"])
         row = int(deviation(totals).argmax())
         group = self._answered(indices[row], batch["tokens"][row], batch["lengths"][row])
-        answers = [
+        answers: list[dict[str, Any]] = [
             {"text": str(each.token_ids if each.text is None else each.text), "finish_reason": each.finish_reason}
             | {"reward": None if np.isnan(reward) else float(reward), "advantage": float(advantage)}
             for each, reward, advantage in zip(group.answers, totals[row], self._advantages(batch)[row], strict=True)
