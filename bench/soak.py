@@ -3,6 +3,8 @@
 A tiny language model trains with dropout and saves at every step. It restarts at random on one device, on two, or as
 two processes of which one is killed. Children are forked from a server that has done the imports but has not started
 JAX's backend, which makes each restart cheap. `--only llama` puts `jaxlora train` through 30 kills.
+
+A second run keeps its best adapter and is extended many times. A kill or a full disk cuts off each of its exports.
 """
 
 import collections
@@ -16,6 +18,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from bench.harness import Benchmark, Contestant, Job
 from bench.soak_models import bigram, child, llama, write_inputs
@@ -24,6 +27,8 @@ STEPS_A_KILL = 6  # More than a run advances between two kills, so that the last
 PATIENCE = 600  # Seconds in which a child must do what is expected of it.
 LAYOUTS = {"one device": (1, 1), "two devices": (1, 2), "two processes": (2, 1)}  # Processes, and devices of each.
 DAMAGES = ("flipped", "truncated", "removed")
+EXPORT_FAULTS = {"kill": (-signal.SIGKILL, ""), "full disk": (1, "Error: Cannot write")}  # Each one's exit and message.
+BEST = {"best_metric": "loss", "eval_every": 3}
 PROGRAMS = {"bigram": bigram, "llama": llama}
 IMPORTS = [
     "bench.soak",
@@ -45,9 +50,9 @@ class Trainee:
         self.program = PROGRAMS[program]
 
     @contextlib.contextmanager
-    def started(self, layout: str = "one device", save_every: int = 1) -> Iterator[list[BaseProcess]]:
+    def started(self, layout: str = "one device", save_every: int = 1, **more: Any) -> Iterator[list[BaseProcess]]:
         processes, devices = LAYOUTS[layout]
-        options = {"out": self.out, "steps": self.steps, "devices": devices, "save_every": save_every}
+        options = {"out": self.out, "steps": self.steps, "devices": devices, "save_every": save_every} | more
         if processes > 1:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 options |= {"coordinator": f"127.0.0.1:{free.getsockname()[1]}", "processes": processes}
@@ -165,6 +170,34 @@ def pick_files(parts: list[Path], chance: random.Random) -> list[Path]:
     return chance.choice([[part / "jaxlora.json"], sorted(part.glob("**/d/*"))])
 
 
+def extend(root: Path, program: str, times: int, chance: random.Random) -> list[str]:
+    """Each export, once made again, must equal that of a run that is extended without faults, and be the best yet."""
+    plain, run = (Trainee(root, name, 0, program) for name in ("extended", "cut off"))
+    faults = chance.sample(list(EXPORT_FAULTS) * -(-times // 2), times)
+    for fault in faults:
+        plain.steps = run.steps = run.steps + chance.randint(1, 4)
+        with plain.started(**BEST) as (process,):
+            plain.expect(process, 0, 0)
+        whole = {path.name: content for path, content in plain.contents(plain.out / "adapter").items()}
+        is_first = not (run.out / "adapter").exists()
+        # A later export leaves the tokenizer's files as they are, but always writes the weights, config and card.
+        after = chance.randint(0, len(whole) if is_first else min(len(whole), 3))
+        with run.started(export_fault=(fault, after), **BEST) as (process,):
+            run.expect(process, 0, *EXPORT_FAULTS[fault])
+        if is_first and (run.out / "adapter").exists():
+            raise RuntimeError(f"A {fault} after {after} file(s) left a part of the first export in its place.")
+        with run.started(**BEST) as (process,):
+            run.expect(process, 0, 0)
+        if {path.name: content for path, content in run.contents(run.out / "adapter").items()} != whole:
+            raise RuntimeError(f"At step {run.steps}, the export is not whole after a {fault} after {after} file(s).")
+        lines = map(json.loads, (run.out / "metrics.jsonl").read_text().splitlines())
+        _, best = min((line["eval_loss"], line["step"]) for line in lines if "eval_loss" in line)
+        exported = json.loads((run.out / ".jaxlora-export.json").read_text())["best_step"]
+        if exported != best or not (run.out / "checkpoints" / f"step-{best:08d}").exists():
+            raise RuntimeError(f"Step {best} is the best, but its checkpoint is gone or step {exported} was exported.")
+    return [f"exports cut off by a {fault}" for fault in faults]
+
+
 def soak(job: Job, *, kills: int = 300, program: str = "bigram") -> dict:
     seed, kills = random.randrange(2**32), 3 if job.quick else kills
     print(f"The seed is {seed}.", flush=True)
@@ -190,6 +223,7 @@ def soak(job: Job, *, kills: int = 300, program: str = "bigram") -> dict:
     set_aside = len(list((run.out / "checkpoints").glob("damaged-*-step-" + "[0-9]" * 8)))
     if set_aside != counts["damaged"]:
         raise RuntimeError(f"{counts['damaged']} checkpoints were damaged, but {set_aside} set aside (seed {seed}).")
+    counts.update(extend(job.scratch, program, max(kills // 10, 2), chance))
     return {"kills": kills, **counts, "steps": steps}
 
 

@@ -98,3 +98,4 @@ def test_a_short_soak(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     (figures,) = json.loads((tmp_path / "soak.json").read_text())["contestants"]["jaxlora"]["runs"]
     assert [figures[name] for name in ("kills", "two processes", "unreadable", "damaged")] == [3, 1, 1, 1]
+    assert figures["exports cut off by a kill"] == figures["exports cut off by a full disk"] == 1
