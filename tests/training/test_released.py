@@ -27,3 +27,12 @@ def test_a_run_of_version_2_ends_as_it_would_have_then(name, tmp_path):
     resumed = released_v2.train(name, out=shutil.copytree(stored / name, tmp_path / name))
     assert resumed.status == "finished" and toy.column(resumed, "seconds")[:3] == toy.logged(stored / name, "seconds")
     toy.assert_close(released_v2.outcome(resumed), json.loads((stored / f"{name}.json").read_text()), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["grpo", "own-objective"])
+def test_the_probes_in_a_checkpoint_of_version_3_still_pass(name, tmp_path, caplog):
+    """The samples are the same runs, made in the same way."""
+    resumed = released_v2.train(name, out=shutil.copytree(STORED.with_name("runs-v3") / name, tmp_path / name))
+    expected = json.loads((STORED.with_name("runs-v2") / f"{name}.json").read_text())
+    toy.assert_close(released_v2.outcome(resumed), expected, atol=1e-4)
+    assert "Your" not in caplog.text
