@@ -1,5 +1,6 @@
 """`--config`: taking back the settings.json of an earlier run, and recording what only the command knows."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable
@@ -86,6 +87,18 @@ def with_recorded(flags: Flags) -> dict[str, Any]:
     displaced = [rival for name, rivals in _RIVALS.items() if name in flags for rival in rivals]
     displaced += ["revision"] if flags.get("model", recorded.get("model")) != recorded.get("model") else []
     return {name: value for name, value in recorded.items() if name not in displaced} | dict(flags)
+
+
+def split(data: Any, flags: Flags, seed: int) -> tuple[Any, Any]:
+    """Hold out `--eval-fraction`. A run that began with one record's examples on both sides goes on with that split."""
+    parts = data.split(flags["eval_fraction"], seed=seed)
+    with contextlib.suppress(InputError):
+        _, settings = _read({"config": flags["config" if "branch_from" in flags else "out"]})
+        began_with = _section(settings, "fingerprints").get("training_data")
+        if began_with not in (None, parts[0].fingerprint):
+            apart = data.split(flags["eval_fraction"], seed=seed, whole_records=False)
+            return apart if apart[0].fingerprint == began_with else parts
+    return parts
 
 
 def note_other_data(typed: Flags, flags: Flags, data: Any, eval_data: Any) -> None:

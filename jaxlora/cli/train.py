@@ -80,7 +80,7 @@ def train(
     devices: f.Devices = None,
     hang_timeout: Annotated[
         float | None,
-        option("Seconds until a device or peer that hangs ends the run. Default: 1800, but none on a lone CPU."),
+        option("Seconds until a device, peer or reward that hangs ends the run. Default: 1800; none on a lone CPU."),
     ] = None,
     all_reduce: Annotated[str | None, option("How gradients are summed: xla (default) or ring.")] = None,
 ) -> None:
@@ -126,7 +126,7 @@ def _run(flags: Flags, typed: Flags) -> Any:
     tokenizer = loading.tokenizer(flags)
     data, eval_data = loading.training_data(flags, tokenizer), loading.validation_data(flags, tokenizer)
     if "eval_fraction" in flags:
-        data, eval_data = data.split(flags["eval_fraction"], seed=flags.get("split_seed", settings.seed))
+        data, eval_data = recorded.split(data, flags, flags.get("split_seed", settings.seed))
     logger.info("%r", data)
     if "config" in typed:
         recorded.note_other_data(typed, flags, data, eval_data)
