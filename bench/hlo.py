@@ -13,6 +13,7 @@ from typing import NamedTuple
 _ARRAY = re.compile(r"\b(pred|bf16|[usf]\d+)\[([\d,]*)\]")
 _COMPUTATION = re.compile(r"^(?:(ENTRY) )?%([\w.-]+) \(.*\{\n((?:  .*\n)+)", re.MULTILINE)
 _OPERATION = re.compile(r"  (ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency")
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
@@ -83,25 +84,46 @@ def parse(text: str) -> dict[str, list[Op]]:
     return program
 
 
-def kernels(text: str, trips: Mapping[str, int]) -> list[Kernel]:
+class Counts(NamedTuple):
+    kernels: list[Kernel]
+    waits: int  # How often the host must ask the card whether a loop goes on.
+
+    @property
+    def launches(self) -> int:
+        return sum(each.times for each in self.kernels)
+
+    @property
+    def bytes(self) -> float:
+        """All that is moved, less cuBLAS's workspace."""
+        return sum(each.bytes - each.scratch for each in self.kernels)
+
+
+def count(text: str, trips: Mapping[str, int]) -> Counts:
     """Every kernel that the program launches. `trips` gives the length of each data-dependent loop, by its scope."""
-    program = parse(text)
+    program, waits = parse(text), []
 
     def visit(computation: str, times: int) -> Iterator[Kernel]:
         for op in program[computation]:
             if op.code == "while":
+                if "known_trip_count" not in op.attributes:
+                    waits.append(times * (_trips(op, trips) + 1))
+                    yield from visit(op.attribute("condition"), waits[-1])
                 yield from visit(op.attribute("body"), times * _trips(op, trips))
             elif op.code == "call":
                 yield from visit(op.attribute("to_apply"), times)
             elif op.code == "conditional":
                 raise ValueError(f"{op.name} is a conditional, whose cost depends on the data.")
-            elif op.code in ("fusion", "fusion-start", "custom-call", "copy"):
+            elif op.code not in _FREE and not op.code.endswith("-done"):
                 inner = program.get(op.attribute("calls"), [op])
                 moved = op.bytes + sum(each.bytes for each in op.operands) if inner == [op] else _fused_bytes(inner)
                 scratch = sum(each.results[-1].bytes for each in inner if "__cublas" in each.attributes)
                 yield Kernel(op, inner, times, times * moved, times * scratch)
 
-    return list(visit("ENTRY", 1))
+    return Counts(list(visit("ENTRY", 1)), sum(waits))
+
+
+def kernels(text: str, trips: Mapping[str, int]) -> list[Kernel]:
+    return count(text, trips).kernels
 
 
 def _trips(loop: Op, trips: Mapping[str, int]) -> int:
@@ -119,7 +141,7 @@ def _read(op: Op) -> float:
     def by(user: Op) -> float:
         if user.code == "bitcast":
             return _read(user)
-        if user.operands[0] is op and user.code in (*_PARTIAL_READS, "dynamic-update-slice"):
+        if user.operands[0] is op and user.code in (*_PARTIAL_READS, "dynamic-update-slice", "scatter"):
             return user.bytes if user.code in _PARTIAL_READS else 0
         return math.inf
 
@@ -129,6 +151,8 @@ def _read(op: Op) -> float:
 def _written(op: Op) -> float:
     if op.code in ("tuple", "bitcast"):
         return sum(map(_written, op.operands))
+    if op.code == "scatter":
+        return op.operands[2].bytes
     return op.operands[1].bytes if op.code == "dynamic-update-slice" else op.bytes
 
 

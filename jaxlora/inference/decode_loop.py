@@ -100,15 +100,15 @@ def admit(
     return state, jax.tree.map(lambda each: each[:, None], drawn)
 
 
-@functools.partial(KernelJit, donate_argnums=1)
+@functools.partial(KernelJit, donate_argnums=1, static_argnums=6)
 def advance_rows(
-    weights: Weights, state: State, rules: Rules, left: jax.Array, count: jax.Array, fewest: jax.Array
+    weights: Weights, state: State, rules: Rules, left: jax.Array, count: jax.Array, fewest: jax.Array, reach: Any
 ) -> tuple[State, Drawn]:
     """Up to `count` more tokens a row, and at most its `left`. It ends early when only `fewest` rows go on."""
 
     def one_more(carry: Any) -> Any:
         n, going, state, drawn = carry
-        logits, cache = advance(weights, state.cache, state.last)
+        logits, cache = advance(weights, state.cache, state.last, reach)
         cache = dataclasses.replace(cache, lengths=state.cache.lengths + going)
         state, new = _draw(logits, state._replace(cache=cache), rules, going)
         going &= (new.tokens >= 0) & ~rules.stops[new.tokens] & (n + 1 < left)
@@ -116,4 +116,5 @@ def advance_rows(
 
     scores = None if rules.round is None else jnp.zeros((len(left), STRIDE), jnp.float32)
     start = jnp.int32(0), left > 0, state, Drawn(jnp.full((len(left), STRIDE), NO_TOKEN, jnp.int32), scores, scores)
-    return jax.lax.while_loop(lambda carry: (carry[0] < count) & (carry[1].sum() > fewest), one_more, start)[2:]
+    with jax.named_scope("tokens"):
+        return jax.lax.while_loop(lambda own: (own[0] < count) & (own[1].sum() > fewest), one_more, start)[2:]

@@ -17,7 +17,7 @@ from jaxlora.inference.decode_loop import NOT_FINITE, STRIDE, Drawn, Prompts, Ru
 from jaxlora.inference.sampling import Sampling
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.cache import pad_prompts, read_prompts, round_up
+from jaxlora.models.cache import cache_bytes, pad_prompts, reach_for, read_prompts, round_up
 from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.model import Model
 from jaxlora.models.prompts import can_pack, packed, padded, slots_after
@@ -103,6 +103,14 @@ def continuations(
                 yield piece.number, [token for token in piece.tokens if not request.stops[token]]
 
 
+def working_bytes(model: Model, rows: int, longest: int, max_new_tokens: int) -> int:
+    """The memory that `continuations` takes for so many prompts at once: their cache, the prefill's, and the logits."""
+    shapes = _shapes(model, _power_of_two(rows), longest, max_new_tokens, is_mixed=False)
+    read = (1, shapes.packed) if shapes.packed else (shapes.rows, round_up(longest, _PROMPT_ROOM))
+    logits = 4 * 4 * shapes.rows * model.config.vocab_size  # Sampling holds a few float32 copies.
+    return cache_bytes(model, shapes.rows, shapes.capacity) + cache_bytes(model, *read, windowed=False) + logits
+
+
 def _shapes(model: Model, rows: int, longest: int, max_new_tokens: int, is_mixed: bool) -> Shapes:
     room = round_up(longest, _PROMPT_ROOM * min(rows, _ROOMY_ROWS) // rows)
     shapes = Shapes(rows, room + round_up(max_new_tokens, _ANSWER_ROOM), rows)
@@ -126,6 +134,10 @@ class Decoder:
     rules: Rules
     by_row: bool = False  # Whether `bound` has an adapter for each row, in the order of the prompts.
 
+    def __post_init__(self) -> None:
+        if self.model.kernels.launch_blocks:
+            self.rules = self.rules._replace(sampling=self.rules.sampling.compiled_in())
+
     def run(
         self,
         prompts: Sequence[Waiting],
@@ -148,8 +160,7 @@ class Decoder:
             else:
                 # Taking prompts has a cost of its own, so it waits until a few rows are free.
                 fewest = self.shapes.rows - max(1, self.shapes.rows // 16) if can_admit else 0
-                limits = self._left, np.int32(stride), np.int32(fewest)
-                self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits)
+                drawn = self._advance(stride, fewest)
             yield from self._collect(drawn, ended)
         del self._state  # The next run's cache would otherwise be made beside this one.
         if self._went_past:
@@ -166,6 +177,14 @@ class Decoder:
         return decode_loop.empty_state(
             self.weights, self.rules, self.shapes.rows, self.shapes.capacity, self.shapes.sharing
         )
+
+    def _advance(self, stride: int, fewest: int) -> Drawn:
+        going = [each for each, left in zip(self._rows, self._left, strict=True) if each and left]
+        needed = max(each.made if self.shapes.sharing else len(each.tokens) for each in going)
+        reach = reach_for(self.model, self._state.cache, needed)
+        limits = self._left, np.int32(stride if reach is None else min(stride, reach - needed + 1)), np.int32(fewest)
+        self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits, reach)
+        return drawn
 
     def _read(self) -> None:
         """Prefill the next prompts."""
@@ -216,7 +235,11 @@ class Decoder:
         tokens, *scores = (None if each is None else np.asarray(each) for each in drawn)
         assert tokens is not None
         if (tokens == NOT_FINITE).any():
-            raise InputError("The model's logits are not finite. Check the adapter: its training may have diverged.")
+            overflow = ' If not, the model overflows float16: load it with dtype="float32".'
+            raise InputError(
+                "The model's logits are not finite. Check the adapter: its training may have diverged."
+                + overflow * (self.model.dtype == np.float16)
+            )
         for row, each in enumerate(self._rows):
             if each is None or not (new := tokens[row][tokens[row] >= 0].tolist()):
                 continue

@@ -1,17 +1,19 @@
 """From logits to tokens."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from jaxlora.errors import InputError, check_number
 
 _BLOCK = 256
 
 
-class Sampling(NamedTuple):
+@struct.dataclass
+class Sampling:
     """Arrays rather than constants, so that one compiled loop serves every setting."""
 
     temperature: np.float32  # 0 is greedy.
@@ -19,6 +21,13 @@ class Sampling(NamedTuple):
     top_p: np.float32
     min_p: np.float32  # 0 when off.
     repetition_penalty: np.float32  # 1 when off.
+    # If it is set, the program is compiled for the use of just these of "temperature", "top_k" and "top_p".
+    used: frozenset[str] | None = struct.field(pytree_node=False, default=None)
+
+    def compiled_in(self) -> "Sampling":
+        """For a device that would stop the host to ask which settings are on. Their values remain free."""
+        is_on = {"temperature": self.temperature > 0, "top_k": self.top_k < np.inf, "top_p": self.top_p < 1}
+        return dataclasses.replace(self, used=frozenset(name for name, on in is_on.items() if on))
 
 
 def sampling(
@@ -40,7 +49,7 @@ def sampling(
         raise InputError(
             "top_k, top_p and min_p do nothing at temperature 0, which is greedy. Set a temperature such as 0.8."
         )
-    return Sampling(*map(np.float32, (temperature, top_k or np.inf, top_p or 1, min_p or 0, repetition_penalty)))
+    return Sampling(*np.array([temperature, top_k or np.inf, top_p or 1, min_p or 0, repetition_penalty], np.float32))
 
 
 def penalised(logits: jax.Array, seen: jax.Array, settings: Sampling) -> jax.Array:
@@ -55,6 +64,8 @@ def pick(logits: jax.Array, keys: jax.Array, settings: Sampling) -> jax.Array:
     def draw() -> jax.Array:
         return jax.vmap(jax.random.categorical)(keys, filtered(logits, settings))
 
+    if settings.used is not None:
+        return (draw() if "temperature" in settings.used else logits.argmax(-1)).astype(jnp.int32)
     return jax.lax.cond(settings.temperature > 0, draw, lambda: logits.argmax(-1)).astype(jnp.int32)
 
 
@@ -85,22 +96,30 @@ def filtered(logits: jax.Array, settings: Sampling) -> jax.Array:
 
 
 def _kept_odds(odds: jax.Array, settings: Sampling) -> jax.Array:
-    kept = _likeliest(odds, jnp.ones_like(odds), settings.top_k, settings.top_k < odds.shape[-1])
-    kept = _likeliest(kept, kept, settings.top_p * kept.sum(-1, keepdims=True), settings.top_p < 1)
+    kept, used = odds, settings.used
+    if used is None or "top_k" in used:
+        kept = _likeliest(kept, jnp.ones_like(odds), settings.top_k, None if used else settings.top_k < odds.shape[-1])
+    if used is None or "top_p" in used:
+        kept = _likeliest(
+            kept, kept, settings.top_p * kept.sum(-1, keepdims=True), None if used else settings.top_p < 1
+        )
     return jnp.where(odds >= settings.min_p, kept, 0)
 
 
 def _likeliest(
-    odds: jax.Array, weights: jax.Array, needed: jax.typing.ArrayLike, on: jax.typing.ArrayLike
+    odds: jax.Array, weights: jax.Array, needed: jax.typing.ArrayLike, on: jax.typing.ArrayLike | None
 ) -> jax.Array:
-    """`odds`, zeroed but for the fewest of the largest whose `weights` add up to `needed`."""
-    # Floats from 0 to 1 are ordered as their 30 low bits are, so the threshold is found exactly, a bit at a time.
-    # Sorting a vocabulary instead would cost a CPU more than the model does.
-    ranks = jax.lax.bitcast_convert_type(odds, jnp.int32)
+    """`odds`, zeroed but for the fewest of the largest whose `weights` add up to `needed`. `on` is None if known."""
+    # Floats from 0 to 1 are ordered as their 30 low bits are, so the threshold is found exactly, a digit at a time.
+    # Sorting a vocabulary instead would cost a CPU more than the model does. An accelerator can afford wide digits.
+    bits = 5 if on is None else 1
 
-    def try_bit(bit: jax.Array, threshold: jax.Array) -> jax.Array:
-        higher = threshold | 1 << 29 - bit
-        return jnp.where(jnp.where(ranks >= higher, weights, 0).sum(-1, keepdims=True) >= needed, higher, threshold)
+    def try_digit(number: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | jnp.arange(1, 2**bits, dtype=jnp.int32) << 30 - bits * (number + 1)
+        sums = jnp.where(odds[:, None].view(jnp.int32) >= higher[..., None], weights[:, None], 0).sum(-1)
+        return jnp.where(sums >= needed, higher, threshold).max(-1, keepdims=True).astype(jnp.int32)
 
-    threshold = jax.lax.fori_loop(0, jnp.where(on, 30, 0), try_bit, jnp.zeros((len(odds), 1), jnp.int32))
+    digits = 30 // bits if on is None else jnp.where(on, 30, 0)
+    threshold = jax.lax.fori_loop(0, digits, try_digit, jnp.zeros((len(odds), 1), jnp.int32))
+    ranks = odds.view(jnp.int32)
     return jnp.where(ranks >= jnp.minimum(threshold, ranks.max(-1, keepdims=True)), odds, 0)

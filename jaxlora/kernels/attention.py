@@ -85,13 +85,13 @@ def over_pairs(step: Callable[..., Any], start: Any, mask: Mask, chosen: jax.Arr
         )
 
 
-def _product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def product(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
     precision = "highest" if b.dtype == jnp.float32 else None
     return jnp.einsum(equation, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _scores(q: jax.Array, k: jax.Array, visible: jax.Array, softcap: float | None) -> jax.Array:
-    scores = capped(_product("hqd,hkd->hqk", q, k), softcap)
+    scores = capped(product("hqd,hkd->hqk", q, k), softcap)
     return jnp.where(jnp.tile(visible, (q.shape[1] // len(visible), 1)), scores, MASK_VALUE)
 
 
@@ -114,7 +114,7 @@ def _forward(
         # What a query gathered while it saw nothing fades to zero at its first real score.
         fade, weights = jnp.exp(running_max[i] - new_max), jnp.exp(scores - new_max)
         return (
-            put(out, i, out[i] * fade + _product("hqk,hkd->hqd", weights, v[j])),
+            put(out, i, out[i] * fade + product("hqk,hkd->hqd", weights, v[j])),
             put(running_max, i, new_max),
             put(total, i, total[i] * fade + weights.sum(-1, keepdims=True)),
         )
@@ -135,13 +135,13 @@ def _backward(size: int, in_rounds: bool, softcap: float | None, saved: Any, d_o
         dq, dk, dv = carry
         scores = _scores(q[i], k[j], visible, softcap)
         weights = jnp.exp(scores - log_total[i])
-        d_scores = weights * (_product("hqd,hkd->hqk", d_out[i], v[j]) - mean[i])
+        d_scores = weights * (product("hqd,hkd->hqk", d_out[i], v[j]) - mean[i])
         if softcap is not None:
             d_scores *= cap_slope(scores, softcap)
         return (
-            put(dq, i, dq[i] + _product("hqk,hkd->hqd", d_scores, k[j])),
-            put(dk, j, dk[j] + _product("hqk,hqd->hkd", d_scores, q[i])),
-            put(dv, j, dv[j] + _product("hqk,hqd->hkd", weights, d_out[i])),
+            put(dq, i, dq[i] + product("hqk,hkd->hqd", d_scores, k[j])),
+            put(dk, j, dk[j] + product("hqk,hqd->hkd", d_scores, q[i])),
+            put(dv, j, dv[j] + product("hqk,hqd->hkd", weights, d_out[i])),
         )
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))

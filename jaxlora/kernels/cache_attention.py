@@ -6,32 +6,45 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlora.kernels.attention import capped
+from jaxlora.kernels.attention import capped, product
 from jaxlora.kernels.mask import MASK_VALUE
-from jaxlora.kernels.matmul import matmul
 
 
 class Cached(NamedTuple):
-    """One layer's part of a cache, for N heads of keys. Each product sums along its array's last axis."""
+    """One layer's part of a cache, for N heads of keys.
 
-    keys: jax.Array  # [layers, N, capacity, d]
-    values: jax.Array  # [layers, N, d, capacity]
+    A layer's slots are cut into `blocks`. With one block, each head's slots lie together. With a block for each slot,
+    the first slots of all the heads lie together, so that a matrix product can read those alone and in place.
+    """
+
+    keys: jax.Array  # [layers x blocks, N, slots in a block, d]
+    values: jax.Array  # [layers x blocks, N, d, slots in a block]
     layer: Any
-    visible: jax.Array  # [N, 1, capacity]
+    visible: jax.Array  # [N, 1, the slots of the blocks that are to be read]
     filled: Any  # No slot from this one on is visible.
+    blocks: int = 1
+
+    def read(self, stack: jax.Array) -> jax.Array:
+        """The blocks of the keys or the values that are to be read."""
+        count = self.visible.shape[-1] // self.keys.shape[2]
+        return jax.lax.dynamic_slice_in_dim(stack, self.layer * self.blocks, count)
 
 
 Product = Callable[[jax.Array, Cached], jax.Array]
 
 
 def scores(q: jax.Array, cached: Cached) -> jax.Array:
-    """Float32 [N, group, capacity] for queries [N, group, d]."""
-    return matmul(q, cached.keys[cached.layer].mT, jnp.float32)
+    """Float32 [N, group, slots] for queries [N, group, d]."""
+    keys = cached.read(cached.keys)
+    return product("ngd,snd->ngs", q, keys[:, :, 0]) if cached.blocks > 1 else product("ngd,nsd->ngs", q, keys[0])
 
 
 def weighted_values(weights: jax.Array, cached: Cached) -> jax.Array:
-    """Float32 [N, group, d] for weights [N, group, capacity]."""
-    return matmul(weights, cached.values[cached.layer].mT, jnp.float32)
+    """Float32 [N, group, d] for weights [N, group, slots]."""
+    values = cached.read(cached.values)
+    if cached.blocks > 1:
+        return product("ngs,snd->ngd", weights, values[..., 0])
+    return product("ngs,nds->ngd", weights, values[0])
 
 
 def attend(

@@ -20,7 +20,7 @@ from jaxlora.kernels.attention import put
 from jaxlora.kernels.mask import Mask
 
 
-class _Links(NamedTuple):
+class Links(NamedTuple):
     """A forest cut into N chunks of C slots. Slots are numbered through all the chunks."""
 
     parents: jax.Array  # [N x C]: -1 for a root.
@@ -41,13 +41,10 @@ def step(state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Arra
     return (q[..., None] * state).sum(-2), state
 
 
-def in_chunks(
-    inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None, *, chunk: int
-) -> tuple[jax.Array, jax.Array | None]:
-    """The outputs [R, T, heads, value] for float32 q, k, v [R, T, heads, width] and g, b [R, T, heads].
-
-    If each row is one sequence, `last` [R] may name a slot in each, whose state is then returned too.
-    """
+def split_into_chunks(
+    inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, chunk: int
+) -> tuple[list[jax.Array], Links]:
+    """Arrays [R, T, heads, ...] as [N, heads, C, ...], and the links between their slots."""
     rows, length = parents.shape
     size = min(chunk, 1 << (length - 1).bit_length())
     extra = -length % size
@@ -57,12 +54,31 @@ def in_chunks(
         padded = jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
         return padded.reshape(-1, size, *x.shape[2:]).swapaxes(1, 2)
 
-    q, k, v, g, b = map(split, inputs)
     # The slots that fill out the last chunk go on from the row's last slot. They change no state.
     end = jnp.pad(jnp.where(end == length, length + extra, end), ((0, 0), (0, extra)), constant_values=length + extra)
     numbered = jnp.pad(jnp.where(parents < 0, -1, parents + first[:, None]), ((0, 0), (0, extra)), constant_values=-1)
-    links = _Links(numbered.ravel(), Mask(end, end).within_blocks(size))
+    return list(map(split, inputs)), Links(numbered.ravel(), Mask(end, end).within_blocks(size))
 
+
+def join_chunks(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """[N, heads, C, width] as [R, T, heads, width], for the `shape` (R, T)."""
+    return x.swapaxes(1, 2).reshape(shape[0], -1, x.shape[1], x.shape[3])[:, : shape[1]]
+
+
+def states_after(last: jax.Array, kept: jax.Array, k: jax.Array, g: jax.Array, u: jax.Array, links: Links) -> jax.Array:
+    """The float32 state after the slot `last` [R] of each row, which is one sequence."""
+    chunks, places = jnp.divmod(jnp.arange(len(last)) * (len(links.parents) // len(last)) + last, links.sees.shape[-1])
+    return jax.vmap(_state_at)(*(x[chunks].astype(jnp.float32) for x in (kept, k, g, u)), links.sees[chunks], places)
+
+
+def in_chunks(
+    inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None, *, chunk: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """The outputs [R, T, heads, value] for q, k, v [R, T, heads, width] and float32 g, b [R, T, heads].
+
+    If each row is one sequence, `last` [R] may name a slot in each, whose state is then returned too.
+    """
+    (q, k, v, g, b), links = split_into_chunks(tuple(x.astype(jnp.float32) for x in inputs), parents, end, chunk)
     sees = links.sees[:, None]
     g = jnp.where(sees, g[..., None, :], 0).sum(-1)  # From here on, the sum along the path within the chunk.
     decay = jnp.exp(jnp.where(sees, g[..., None] - g[..., None, :], -jnp.inf))
@@ -74,11 +90,7 @@ def in_chunks(
     sums, kept = _add_entering_states(sums, readers, k, g, links)
     u, out = jnp.split(sums, 2, -2)
     out = out + _product(_product(q, k.mT) * decay, u)
-    out = out.swapaxes(1, 2).reshape(rows, -1, *inputs[2].shape[2:])[:, :length]
-    if last is None:
-        return out, None
-    chunks, places = jnp.divmod(first + last, size)
-    return out, jax.vmap(_state_at)(kept[chunks], k[chunks], g[chunks], u[chunks], links.sees[chunks], places)
+    return join_chunks(out, parents.shape), None if last is None else states_after(last, kept, k, g, u, links)
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -109,7 +121,7 @@ def _state_at(kept: jax.Array, k: jax.Array, g: jax.Array, u: jax.Array, sees: j
     return jnp.exp(own)[..., None] * kept + _product((k * weights[..., None]).mT, u)
 
 
-def _entry(links: _Links, slot: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+def _entry(links: Links, slot: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
     """For a branch that enters its chunk at `slot`: its parent's chunk, its own, and what the state adds to its own."""
     size = links.sees.shape[-1]
     (source, place), (target, top) = jnp.divmod(links.parents[slot], size), jnp.divmod(slot, size)
@@ -127,12 +139,12 @@ def _add_at(stacks: Any, places: Any, values: Any) -> tuple[jax.Array, ...]:
 
 
 @jax.custom_vjp
-def _add_entering_states(sums: jax.Array, readers: jax.Array, k: jax.Array, g: jax.Array, links: _Links) -> Any:
+def _add_entering_states(sums: jax.Array, readers: jax.Array, k: jax.Array, g: jax.Array, links: Links) -> Any:
     """`sums` with each slot's reader times its entering state added, and the state that is kept for each chunk."""
     return _forward(sums, readers, k, g, links)[0]
 
 
-def _forward(sums: jax.Array, readers: jax.Array, k: jax.Array, g: jax.Array, links: _Links) -> tuple[Any, Any]:
+def _forward(sums: jax.Array, readers: jax.Array, k: jax.Array, g: jax.Array, links: Links) -> tuple[Any, Any]:
     slots, count = links.entries()
 
     def enter(n: jax.Array, carry: Any) -> Any:

@@ -43,12 +43,16 @@ class Kernels:
     reuses_activations: ClassVar[bool] = False  # Whether a step should overwrite the saved activations of the last.
     launch_blocks: ClassVar[bool] = True  # Whether starting a loop of data-dependent length holds up the host thread.
     rollout_rows: ClassVar[int] = 256  # The most answers that a device samples at once for training.
+    nests_layer_loops: ClassVar[bool] = True  # See `models/schedule.py`.
+    cache_by_slot: ClassVar[bool] = False  # Whether a cache has a block for each slot; see `Cached`.
+    can_offload: ClassVar[bool] = False  # Whether the host's memory is apart from the device's, and can add to it.
     delta_chunk: ClassVar[int] = 64  # Slots in a chunk of the delta rule.
     expert_tile: ClassVar[tuple[int, int]] = (64, 512)  # The fewest and the most tokens in one product of an expert.
     expert_weights_at_once: ClassVar[int] = 2**26  # The experts of several tiles are read together, up to this size.
 
     attention: str = "portable"
     head_tile: tuple[int, int] = (2048, 2**17)  # Labels by vocabulary entries in one block of logits.
+    mlp_chunk: int | None = 4096  # Where everything is recomputed, a long row's MLP takes this many slots at a time.
     compiler_options: Options = ()  # For the programs that jaxlora compiles itself.
     deterministic: bool = True  # Whether a program gives the same bits each time. Only a GPU gains by not doing so.
 
@@ -61,12 +65,13 @@ class Kernels:
         """The fastest record that is right on `device`, for a model with attention of these shapes."""
         return cls()
 
+    @classmethod
+    def determinism(cls, device: Any) -> Options:
+        """The compiler's options that make any program on `device` give the same bits each time."""
+        return ()
+
     def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
         """This record, for weights that are published as `stored` and are to compute in `dtype`."""
-        return self
-
-    def untimed(self) -> Self:
-        """This record without the choices that a timing made, so that it is the same on all machines of a kind."""
         return self
 
     def as_recorded(self, stored_name: str | None) -> Self:
@@ -135,21 +140,29 @@ class Kernels:
         return cache_attention.attend(q, own, prompts, sinks, softcap)
 
     def delta_rule(
-        self, inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None
+        self, inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None, sequences: int
     ) -> tuple[jax.Array, jax.Array | None]:
-        """The gated delta rule along each sequence of packed rows, and the states after the slots `last`."""
+        """The gated delta rule along each of up to so many `sequences` a row, and the states after the slots `last`."""
         return delta_rule.in_chunks(inputs, parents, end, last, chunk=self.delta_chunk)
 
-    def route(self, groups: jax.Array, count: int) -> experts.Tiles:
-        """Tiles for N tokens that each go to k of `count` groups. The usual group fills two to four."""
-        fewest, most = self.expert_tile
-        half = 1 << max(groups.size // count // 2, 1).bit_length() - 1
-        return experts.sort_into_tiles(groups, count, min(max(half, fewest), most, len(groups)))
+    def over_experts(
+        self, through: experts.Through, frozen: Any, inputs: Any, groups: jax.Array, count: int, copies: int
+    ) -> jax.Array:
+        """`through` for N tokens that each go to k `groups`, which are so many `copies` of `count` experts.
 
-    def tiled_linear(self, x: jax.Array, matrices: Weight, chosen: jax.Array, span: experts.Span) -> jax.Array:
-        """A span of the tiles of x [tiles, size, in], each through its `chosen` one of [count, out, in]."""
+        The usual group fills two to four tiles.
+        """
+        fewest, most = self.expert_tile
+        half = 1 << max(groups.size // (count * copies) // 2, 1).bit_length() - 1
+        size = min(max(half, fewest), most, len(groups))
+        return through(frozen, inputs, experts.sort_into_tiles(groups, count * copies, size))
+
+    def tiled_linear(
+        self, x: jax.Array, matrices: Weight, chosen: jax.Array, span: experts.Span | None, out_dtype: Any = None
+    ) -> jax.Array:
+        """The tiles of x [tiles, size, in], or a span of them, each through its `chosen` one of [count, out, in]."""
         at_once = max(1, self.expert_weights_at_once // (matrices.shape[1] * matrices.shape[2]))
-        return experts.tiled_linear(at_once, matrices, x, chosen, span)
+        return experts.tiled_linear(at_once, matrices, x, chosen, span, out_dtype)
 
     def label_logprobs(
         self,

@@ -16,7 +16,7 @@ from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.experts import Tiles
 from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
-from jaxlora.kernels.weights import Weight, as_matrices, dense, take_rows
+from jaxlora.kernels.weights import Compact, Weight, as_matrices, dense, layer_of, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.sites import Base, Target, has_tables, head_follows
@@ -178,27 +178,35 @@ def _with_rows(logits: jax.Array, trained: jax.Array, row_of: jax.Array) -> jax.
     return jnp.where(places == FROZEN, logits, jnp.take_along_axis(trained, jnp.maximum(places, 0), -1))
 
 
-def project_experts(kernels: Kernels, module: Module, x: jax.Array, tiles: Tiles, count: int) -> jax.Array:
-    """Each tile of x [tiles, size, in] through its own one of a module's `count` experts.
+def project_experts(
+    kernels: Kernels, module: Module, x: jax.Array, tiles: Tiles, count: int, out_dtype: DTypeLike | None = None
+) -> jax.Array:
+    """Each tile of x [tiles, size, in] through its own one of a module's `count` experts, without their biases.
 
     If the module has a "layer", its weight is the whole stack, from which only the experts in use are read.
     """
     weight, layer = module["weight"], module.get("layer", 0)
-    outputs, experts = weight.shape[-2] // count, tiles.group % count
+    outputs = weight.shape[-2] // count
+    experts = jnp.arange(count) if tiles.group is None else tiles.group % count
+    span = None if tiles.used is None or tiles.group is None else (0, tiles.used)
     if isinstance(weight, Sharded):
-        y = weight.tiled_linear(kernels, x, layer, experts, tiles.used, count)
+        y = weight.tiled_linear(kernels, x, layer, experts, span[1] if span else len(x), count).astype(
+            out_dtype or x.dtype
+        )
+    elif tiles.group is None and not isinstance(weight, Compact):
+        own = layer_of(weight, layer) if "layer" in module else weight
+        y = kernels.linear(x, as_matrices(own, outputs), out_dtype)
     else:
-        y = kernels.tiled_linear(x, as_matrices(weight, outputs), layer * count + experts, (0, tiles.used))
+        y = kernels.tiled_linear(x, as_matrices(weight, outputs), layer * count + experts, span, out_dtype)
+    if "A" not in module:
+        return y
+    a, b = (by_tile(module[part].reshape(-1, *module[part].shape[-2:]), tiles) for part in ("A", "B"))
+    return y + matmul(kernels.keep(matmul(x, a.mT)), b, out_dtype)
 
-    def by_tile(array: jax.Array, *shape: int) -> jax.Array:
-        """An array has an entry for each expert, or for each row's copy of each."""
-        array = array.reshape(-1, *shape)
-        return array[tiles.group % len(array)]
 
-    if "A" in module:
-        a, b = (by_tile(module[part], *module[part].shape[-2:]) for part in ("A", "B"))
-        y = y + matmul(kernels.keep(matmul(x, a.mT)), b)
-    return y + by_tile(module["bias"], 1, outputs).astype(y.dtype) if "bias" in module else y
+def by_tile(array: jax.Array, tiles: Tiles) -> jax.Array:
+    """Each tile's entry of an array that has one for each expert, or for each row's copy of each."""
+    return array if tiles.group is None else array[tiles.group % len(array)]
 
 
 def reduce_together(kernels: Kernels, modules: Mapping[str, Module], x: jax.Array) -> dict[str, jax.Array]:

@@ -7,7 +7,7 @@ import jax
 
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers import LayerInputs, Norm
-from jaxlora.models.layers.layer import Layer, Sharing, State
+from jaxlora.models.layers.layer import Layer, Room, State
 
 Around = tuple[str | None, str | None]  # The names of the norms before and after a part, where it has them.
 
@@ -25,11 +25,8 @@ class Mixer(Protocol):
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         """What one layer remembers of prompts. Each array has a first axis of rows."""
 
-    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
-        """Several layers' `prompt_state`, arranged for decoding, with room for `capacity` tokens.
-
-        Each row's prompt lies in its `slots` [R, T].
-        """
+    def to_cache(self, state: State, room: Room) -> State:
+        """Several layers' `prompt_state`, arranged for decoding."""
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         """Its output for x [R x T, width]."""
@@ -79,8 +76,12 @@ class Block:
 
         y = x + after(self.mixer_norms, self.mixer(layer, before(self.mixer_norms, x)))
         y = y if self.mixer_norms[1] or self.parallel else keep(y)
-        x = x if self.parallel else y
-        y = y + after(self.mlp_norms, self.mlp(layer, before(self.mlp_norms, x), x))
+
+        def with_mlp(layer: Layer, y: jax.Array, x: jax.Array | None = None) -> jax.Array:
+            x = y if x is None else x
+            return y + after(self.mlp_norms, self.mlp(layer, before(self.mlp_norms, x), x))
+
+        y = layer.by_chunks(with_mlp, y, x) if self.parallel else layer.by_chunks(with_mlp, y)
         if self.layer_inputs:
             y = y + self.layer_inputs(layer, y)
         return (y * layer.vector(self.output_scale, y)).astype(y.dtype) if self.output_scale else y

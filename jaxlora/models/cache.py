@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,26 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxlora.device_memory import bytes_of
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels.compiling import KernelJit, is_outermost
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.decoder import check_length, check_model, check_tokens, logits_of, run_decoder
-from jaxlora.models.layers.layer import Rows, Sharing, State
+from jaxlora.models.layers import Attention
+from jaxlora.models.layers.attention import ring_size
+from jaxlora.models.layers.layer import Room, Rows, Sharing, State
 from jaxlora.models.model import Model
 from jaxlora.models.prompts import PromptRows, padded
 from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out, vocabulary_size
 
 Adapters = Adapter | Sequence[Adapter | None] | None
 _USUAL_ROOM = 256
+# Of `reach_for`. The limit on a step matters for a few rows, and for experts, of which a token reads only some.
+_EMPTY_SHARE, _LONGEST_STEP, _GRAIN = 0.055, 640, 32
 
 
 @struct.dataclass
 class KVCache:
     """What each row has read: keys and values, and the states of mixers that have none."""
 
-    states: tuple[State, ...]  # One for each stack or, when the layers run unrolled, for each layer.
+    states: tuple[State, ...]  # One for each group of `cache_places` or, when the layers run unrolled, for each layer.
     lengths: jax.Array  # [R] int32
     capacity: int = struct.field(pytree_node=False)  # With `sharing`, after the prompt.
     sharing: Sharing | None = struct.field(pytree_node=False, default=None)
@@ -123,6 +127,7 @@ def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[
     rows = len(cache.lengths)
     if tokens.ndim > 1 or tokens.size != rows:
         raise InputError(f"token_ids has shape {tokens.shape}; give one token for each of the cache's {rows} rows.")
+    reach = None
     if not is_traced(cache.lengths):
         if cache.lengths.is_deleted():
             raise InputError("This cache was donated to an earlier decode_step. Use the cache that call returned.")
@@ -130,8 +135,10 @@ def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[
         check_length(cache._weights.model, longest + 1, "This step would make")
         if longest >= cache.capacity:
             raise InputError(f"The cache is full at {cache.capacity} tokens. Call prefill with a larger capacity.")
+        reach = reach_for(cache._weights.model, cache._kv_cache, longest + 1)
     weights = cache._weights if is_outermost() else cache._weights.without_options()
-    logits, kv_cache = (_advance_in_place if donate else _advance)(weights, cache._kv_cache, tokens.reshape(rows))
+    step = _advance_in_place if donate else _advance
+    logits, kv_cache = step(weights, cache._kv_cache, tokens.reshape(rows), reach)
     return logits if tokens.ndim else logits[0], Cache(cache._weights, kv_cache)
 
 
@@ -161,32 +168,53 @@ def _prompt_states(model: Model, rows: int, length: int) -> tuple[State, ...]:
     )
 
 
-def cache_bytes(model: Model, rows: int, capacity: int) -> int:
-    mixers = (block.mixer for block in model.config.blocks)
-    arrays = (
-        each for mixer in mixers for each in mixer.prompt_state(rows, capacity, model.config.hidden_size, model.dtype)
-    )
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays)
+def cache_bytes(model: Model, rows: int, capacity: int, *, windowed: bool = True) -> int:
+    """A layer with a window holds no more than that, except while prompts are read, which is not `windowed`."""
+
+    def of_layer(block: Any, window: int | None) -> int:
+        slots = ring_size(capacity, window if windowed else None)
+        return bytes_of(block.mixer.prompt_state(rows, slots, model.config.hidden_size, model.dtype))
+
+    return sum(map(of_layer, model.config.blocks, model.config.windows))
+
+
+def reach_for(model: Model, kv_cache: KVCache, needed: int) -> int | None:
+    """How many slots of each row a step should read, if the longest has `needed`. None is all of them.
+
+    Each reach is a program to compile, so they are as far apart as they can be while the empty slots that are read
+    stay small beside the weights and the filled ones.
+    """
+    mixers = [each.mixer for each in model.config.blocks if isinstance(each.mixer, Attention)]
+    if not (model.kernels.cache_by_slot and mixers):
+        return None
+    per_slot = sum(bytes_of(each.prompt_state(len(kv_cache.lengths), 1, 0, model.dtype)) for each in mixers)
+    weights, reach = bytes_of(jax.tree.leaves(model)) / per_slot, 0
+    while reach < needed:
+        reach += max(1, int(min(_EMPTY_SHARE * (weights + reach), _LONGEST_STEP + reach / 4) / _GRAIN)) * _GRAIN
+    return reach if reach < kv_cache.capacity else None
 
 
 @KernelJit
 def read_prompts(model: Model, bound: Any, prompts: PromptRows) -> tuple[jax.Array, Any]:
     """The logits after each prompt, and what the layers remember of the rows."""
     tokens, positions, end, row, slots, lengths = map(jnp.asarray, prompts)
-    rows = Rows(positions, end, lengths, slots - 1)  # Only rows with one prompt each have their parents followed.
+    last_slots = slots[jnp.arange(len(row)), lengths - 1]
+    filled = jnp.where(row == jnp.arange(len(tokens))[:, None], last_slots, 0).max(-1, keepdims=True)
+    # Only rows with one prompt each have their parents followed.
+    rows = Rows(positions, end, lengths, slots - 1, is_padding=(jnp.arange(end.shape[1]) > filled).ravel())
     states, seen = run_decoder(model, bound, tokens, rows, _prompt_states(model, *tokens.shape))
-    last = states[row, slots[jnp.arange(len(row)), lengths - 1]]
-    return logits_of(model, bound, last[:, None])[:, 0], seen
+    return logits_of(model, bound, states[row, last_slots][:, None])[:, 0], seen
 
 
 def remember(
     weights: Weights, states: Any, prompts: PromptRows, sources: Any, capacity: int, sharing: Sharing | None = None
 ) -> KVCache:
     """A cache whose row `i` starts as prompt `sources[i]` of `read_prompts`."""
-    return _remember(states, prompts, sources, capacity, weights.model.config, bool(weights.layers), sharing)
+    config, by_slot = weights.model.config, weights.kernels.cache_by_slot
+    return _remember(states, prompts, sources, capacity, config, bool(weights.layers), sharing, by_slot)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
 def _remember(
     states: Any,
     prompts: PromptRows,
@@ -195,15 +223,20 @@ def _remember(
     config: ModelConfig,
     unrolled: bool,
     sharing: Sharing | None,
+    by_slot: bool,
 ) -> KVCache:
-    groups = list(zip((stack.block for stack in config.stacks), states, strict=True))
-    if unrolled:
-        groups = [(groups[kind][0], [x[index : index + 1] for x in states[kind]]) for kind, index in config.places]
     rows, slots, lengths = (jnp.asarray(x)[sources] for x in (prompts.row, prompts.slots, prompts.lengths))
-    chosen = (
-        block.mixer.to_cache(tuple(x[:, rows] for x in state), slots, capacity, sharing) for block, state in groups
-    )
-    return KVCache(tuple(chosen), lengths, capacity, sharing, lengths if sharing else None)
+    groups: dict[int, list[int]] = {}
+    for layer, (group, _) in enumerate(config.cache_places):
+        groups.setdefault(layer if unrolled else group, []).append(layer)
+
+    def of_group(layers: list[int]) -> State:
+        state, indices = states[config.places[layers[0]][0]], np.array([config.places[layer][1] for layer in layers])
+        state = tuple((x if len(x) == len(indices) else x[indices])[:, rows] for x in state)
+        room = Room(slots, lengths, capacity, sharing, config.windows[layers[0]], by_slot)
+        return config.blocks[layers[0]].mixer.to_cache(state, room)
+
+    return KVCache(tuple(map(of_group, groups.values())), lengths, capacity, sharing, lengths if sharing else None)
 
 
 def empty_cache(weights: Weights, rows: int, capacity: int, sharing: Sharing | None) -> KVCache:
@@ -221,6 +254,8 @@ def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, prompts: Prom
     """
     rows = jnp.flatnonzero(sources >= 0, size=len(sources))
     written = 1 if kv_cache.sharing else min(kv_cache.capacity, prompts.slots.shape[1])
+    if weights.kernels.cache_by_slot:  # One layer's slots then lie between those of the others.
+        written = kv_cache.capacity
 
     def replace(n: jax.Array, old: KVCache) -> KVCache:
         def put(new: jax.Array, into: jax.Array) -> jax.Array:
@@ -234,16 +269,17 @@ def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, prompts: Prom
     return jax.lax.fori_loop(0, (sources >= 0).sum(), replace, kv_cache)
 
 
-def advance(weights: Weights, kv_cache: KVCache, tokens: jax.Array) -> tuple[jax.Array, KVCache]:
-    """The logits [R, vocabulary] after one more token [R] in each row."""
+def advance(
+    weights: Weights, kv_cache: KVCache, tokens: jax.Array, reach: int | None = None
+) -> tuple[jax.Array, KVCache]:
+    """The logits [R, vocabulary] after one more token [R] in each row, which must then hold no more than `reach`."""
     model, bound, positions = weights.model, weights.bound, kv_cache.lengths[:, None]
-    states, cache = run_decoder(
-        model, bound, tokens[:, None], Rows(positions, starts=kv_cache.starts), kv_cache.states, unrolled=weights.layers
-    )
+    rows = Rows(positions, starts=kv_cache.starts, reach=reach)
+    states, cache = run_decoder(model, bound, tokens[:, None], rows, kv_cache.states, unrolled=weights.layers)
     slots = positions if kv_cache.starts is None else positions - kv_cache.starts[:, None]
     logits = jnp.where(slots < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
     return logits, dataclasses.replace(kv_cache, states=cache, lengths=kv_cache.lengths + 1)
 
 
-_advance = KernelJit(advance)
-_advance_in_place = KernelJit(advance, donate_argnums=1)
+_advance = KernelJit(advance, static_argnums=3)
+_advance_in_place = KernelJit(advance, static_argnums=3, donate_argnums=1)

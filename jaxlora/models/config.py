@@ -143,6 +143,13 @@ class ModelConfig:
         return tuple(found[layer] for layer in range(len(found)))
 
     @functools.cached_property
+    def cache_places(self) -> tuple[tuple[int, int], ...]:
+        """As `places`, in a cache, where the layers of a stack lie apart if their windows differ."""
+        kinds = [(stack, window) for (stack, _), window in zip(self.places, self.windows, strict=True)]
+        numbers = list(dict.fromkeys(kinds))
+        return tuple((numbers.index(kind), kinds[:layer].count(kind)) for layer, kind in enumerate(kinds))
+
+    @functools.cached_property
     def sites(self) -> tuple[Site, ...]:
         names, width = self.names, self.hidden_size
         before = [Site(names.embedding, "embedding", (self.vocab_size, width), padding=self.pad_token_id)]

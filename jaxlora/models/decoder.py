@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
+from jaxlora.batch import Batch
 from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels.attention import capped
 from jaxlora.kernels.forest import parents_of, tree_depths
@@ -21,11 +23,22 @@ from jaxlora.models.layers import Attention
 from jaxlora.models.layers.layer import Layer, Rows, State, residual_dtype
 from jaxlora.models.model import Model
 from jaxlora.models.rope import Rope
-from jaxlora.models.schedule import scan_layers
+from jaxlora.models.schedule import Place, Step, scan_layers
 
 Bound = Mapping[str, Module]  # What `bind` makes of an adapter.
 
-REMATS = ("none", "matmuls", "full")
+_LAYER_INPUT = "layer_input"
+_POLICIES = {
+    "matmuls": jax.checkpoint_policies.save_only_these_names(KEEP),
+    "full": None,
+    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[_LAYER_INPUT],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
+}
+REMATS = ("none", *_POLICIES)
 _NO_WINDOW = np.iinfo(np.int32).max
 
 
@@ -38,6 +51,14 @@ def modules_under(model: Model, bound: Bound, prefix: str) -> dict[str, Module]:
     """The modules whose names start with `prefix`, by the rest of their names."""
     names = (name for name in model.weights if name.startswith(prefix))
     return {name.removeprefix(prefix): module_of(model, bound, name) for name in names}
+
+
+def with_rounded_factors(model: Model, bound: Bound) -> Bound:
+    """With the layers' A and B in the type of their products. Rounded all at once, they can be read where they lie."""
+    return {
+        name: {part: x.astype(model.dtype) if part in ("A", "B") and "*" in name else x for part, x in module.items()}
+        for name, module in bound.items()
+    }
 
 
 def run_decoder(
@@ -53,8 +74,8 @@ def run_decoder(
 ) -> tuple[jax.Array, tuple[State, ...]]:
     """Final hidden states [R, T, hidden] for tokens [R, T], and the cache after the last layer.
 
-    The layers run under `scan`, and `cache` has a state for each stack. Given the modules of each layer as `unrolled`,
-    those run one after another, and `cache` has a state for each layer.
+    The layers run under `scan`. `cache` has a state for each stack while prompts are read, and then one for each group
+    of `cache_places`. Given the modules of each layer as `unrolled`, those run one after another, each with its own.
     """
     config, key = model.config, key if dropout else None
     outer = modules_under(model, bound, config.names.root)
@@ -66,38 +87,47 @@ def run_decoder(
     if rows.parents is None and not rows.is_decoding and any(block.mixer.follows_parents for block in config.blocks):
         rows = rows._replace(parents=parents_of(rows.positions))
     tables = _rope_tables(config, rows)
-    places = [(layer, 0) for layer in range(len(unrolled))] or config.places
+    places = config.cache_places if rows.is_decoding else config.places
+    places = tuple((layer, 0) for layer in range(len(unrolled))) or places
+    chunk = model.kernels.mlp_chunk if model.remat in ("full", "offload") and not cache else None
 
-    def run(stack: Stack, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
-        x, cache, lent = carry
+    def run(like: int, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
+        """One layer, which has the block and the group in the cache of the layer `like`."""
+        (x, cache, lent), stack = carry, config.stacks[config.places[like][0]]
         own_key = None if key is None else jax.random.fold_in(key, own["number"])
-        layer = Layer(model.kernels, model.dtype, rows, modules, dropout, own_key, own.get("window"))
-        layer.own_input = own.get("input")
+        window = config.windows[like] if rows.is_decoding else own.get("window")
+        layer = Layer(model.kernels, model.dtype, rows, modules, dropout, own_key, window, chunk=chunk)
         layer.cache, layer.places, layer.place, layer.lent = list(cache), places, place, dict(lent)
+        layer.own_input = own.get("input")
         for number, rope in enumerate(_ropes(config, stack)):
             table = tables[rope]
             layer.rope = table if layer.rope is None else jnp.where(own["rope"] == number, table, layer.rope)
-        return stack.block(layer, x), tuple(layer.cache), layer.lent
+        return stack.block(layer, checkpoint_name(x, _LAYER_INPUT)), tuple(layer.cache), layer.lent
 
-    def scanned(kind: int, stack: Stack, facts: Any) -> tuple[Callable[..., Any], Any]:
-        modules, lying = _split_stack(model, bound, stack)
+    def scanned(like: int) -> tuple[Step, Any]:
+        number = config.places[like][0]
+        modules, lying = _split_stack(model, bound, config.stacks[number])
+        inputs = modules, facts[number]
 
-        def step(carry: Any, inputs: Any) -> tuple[Any, None]:
-            given, own = inputs
-            read = {name: given[name] | get(own["index"]) for name, get in lying.items()}
-            return run(stack, carry, given | read, (kind, own["index"]), own), None
+        def step(carry: Any, sliced: Any, place: Place) -> Any:
+            index, in_cache = place.indices()
+            # A group of the cache may hold only some layers of a stack, so decoding reads everything where it lies.
+            given, own = jax.tree.map(lambda x: layer_of(x, index), inputs) if rows.is_decoding else sliced
+            read = {name: given[name] | get(index) for name, get in lying.items()}
+            return run(like, carry, given | read, (places[like][0], in_cache), own)
 
-        return _with_remat(model, step, bool(lying)), (modules, facts)
+        return (step, None) if rows.is_decoding else (_with_remat(model, step, bool(lying)), inputs)
 
     carry = (x, tuple(cache), {} if rows.is_decoding else _room_to_lend(model, len(x)))
     facts = [_layer_facts(config, stack, own_inputs) for stack in config.stacks]
     if unrolled:
-        for modules, place, (kind, index) in zip(unrolled, places, config.places, strict=True):
-            own = {name: values[index] for name, values in facts[kind].items()}
-            carry = run(config.stacks[kind], carry, modules, place, own)
+        for like, (modules, (number, index)) in enumerate(zip(unrolled, config.places, strict=True)):
+            carry = run(like, carry, modules, places[like], {name: each[index] for name, each in facts[number].items()})
     else:
-        steps, inputs = zip(*map(scanned, range(len(facts)), config.stacks, facts), strict=True)
-        carry = scan_layers(steps, carry, inputs, [kind for kind, _ in config.places])
+        kinds = [kind for kind, _ in places]
+        steps, inputs = zip(*(scanned(kinds.index(kind)) for kind in range(max(kinds) + 1)), strict=True)
+        indices = np.array([config.places, places], np.int32)[..., 1].T
+        carry = scan_layers(steps, carry, inputs, kinds, indices, flat=not model.kernels.nests_layer_loops)
     return rows.split(config.norm(outer[config.names.final_norm], carry[0]).astype(model.dtype)), carry[1]
 
 
@@ -126,7 +156,7 @@ def _rope_tables(config: ModelConfig, rows: Rows) -> dict[Rope, jax.Array]:
 def _layer_facts(config: ModelConfig, stack: Stack, own_inputs: jax.Array | None) -> dict[str, Any]:
     """What the layers of a stack differ in besides their weights, each with a first axis of layers."""
     numbers, ropes = np.array(stack.layers, np.int32), _ropes(config, stack)
-    facts: dict[str, Any] = {"number": numbers, "index": np.arange(len(numbers), dtype=np.int32)}
+    facts: dict[str, Any] = {"number": numbers}
     if any(windows := [config.windows[layer] for layer in stack.layers]):
         facts["window"] = np.array([window or _NO_WINDOW for window in windows], np.int32)
     if len(ropes) > 1:
@@ -139,7 +169,7 @@ def _split_stack(model: Model, bound: Bound, stack: Stack) -> tuple[dict[str, Mo
 
     Slicing copies a weight if it is compact, or if only some of it is used: a few experts, or a run of its layers.
     """
-    modules, lying = modules_under(model, bound, stack.prefix), {}
+    modules, lying = modules_under(model, with_rounded_factors(model, bound), stack.prefix), {}
     for site in stack.block.sites(model.config.hidden_size):
         module = dict(modules[site.name])
         weight = module.pop("weight")
@@ -165,8 +195,7 @@ def _with_remat(model: Model, step: Callable[..., Any], reads_weights: bool) -> 
     # Keeping everything would keep a copy of each weight that the step reads for itself.
     if model.remat == "none" and not reads_weights:
         return step
-    policy = None if model.remat == "full" else jax.checkpoint_policies.save_only_these_names(KEEP)
-    return jax.checkpoint(step, policy=policy, prevent_cse=False)
+    return jax.checkpoint(step, policy=_POLICIES.get(model.remat, _POLICIES["matmuls"]), prevent_cse=False)
 
 
 def packed_states(
@@ -180,7 +209,18 @@ def packed_states(
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Final hidden states [R, T, hidden] of packed rows, laid out as in `Batch`."""
-    return run_decoder(model, bound, tokens, Rows(positions, end), dropout=dropout, key=key)[0]
+    return run_decoder(model, bound, tokens, Rows(positions, end, sequences=end.shape[1]), dropout=dropout, key=key)[0]
+
+
+def states_of(
+    model: Model, bound: Bound, batch: Batch, *, dropout: float = 0.0, key: jax.Array | None = None
+) -> jax.Array:
+    """Final hidden states [R, T, hidden] of packed rows. Those of padding mean nothing."""
+    tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
+    last = jnp.maximum(jnp.max(batch.last_slot, 1, initial=0), jnp.max(batch.label_slot, 1, initial=0))
+    is_padding = (jnp.arange(end.shape[1]) > last[:, None]).ravel()
+    rows = Rows(positions, end, sequences=batch.sequence_id.shape[1], is_padding=is_padding)
+    return run_decoder(model, bound, tokens, rows, dropout=dropout, key=key)[0]
 
 
 def head_inputs(config: ModelConfig, states: jax.Array) -> jax.Array:
@@ -259,5 +299,5 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
 def _forward(model: Model, bound: Bound, tokens: jax.Array) -> jax.Array:
     rows = tokens.reshape(-1, tokens.shape[-1])
     positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)
-    states = packed_states(model, bound, rows, positions, jnp.full_like(positions, rows.shape[1]))
+    states = run_decoder(model, bound, rows, Rows(positions, jnp.full_like(positions, rows.shape[1])))[0]
     return logits_of(model, bound, states).reshape(*tokens.shape, -1)

@@ -13,7 +13,7 @@ from jaxlora.kernels import Kernels
 from jaxlora.kernels.weights import dense
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import FROZEN, Module, bind
-from jaxlora.models.decoder import Bound, check_predicts_tokens, modules_under
+from jaxlora.models.decoder import Bound, check_predicts_tokens, modules_under, with_rounded_factors
 from jaxlora.models.model import Model
 
 _BLANK = {"A": 0, "B": 0, "gain": 1, "rows": 0, "row_of": FROZEN}
@@ -105,6 +105,8 @@ def lay_out(model: Model, bound: Bound) -> Weights:
     if is_traced((model, bound)):
         return Weights(model, bound)
     model = dataclasses.replace(model, kernels=model.kernels.for_decoding())
+    with jax.ensure_compile_time_eval():
+        bound = with_rounded_factors(model, bound)
     if model.is_compact:
         with jax.ensure_compile_time_eval():
             arranged = {

@@ -21,7 +21,9 @@ def probabilities(logits, temperature, top_k, top_p):
 @pytest.mark.parametrize("top_k", [None, 1, 7, 199, 5000])
 @pytest.mark.parametrize("temperature", [0.6, 2.0])
 def test_the_tokens_kept_are_those_that_sorting_keeps(temperature, top_k, top_p):
-    ours = np.exp(compiled(LOGITS, sampling(temperature, top_k, top_p)))
+    settings = sampling(temperature, top_k, top_p)
+    ours = np.exp(compiled(LOGITS, settings))
+    np.testing.assert_array_equal(np.exp(compiled(LOGITS, settings.compiled_in())), ours)
     expected = np.array([probabilities(row, temperature, top_k, top_p) for row in LOGITS])
     np.testing.assert_array_equal(ours > 0, expected > 0)
     np.testing.assert_allclose(ours / ours.sum(-1, keepdims=True), expected, rtol=1e-4)

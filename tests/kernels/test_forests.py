@@ -7,13 +7,15 @@ import pytest
 
 from jaxlora.kernels import Kernels, delta_rule, experts
 from jaxlora.kernels.forest import parents_of, tree_depths
+from jaxlora.kernels.gpu import GpuKernels
+from jaxlora.kernels.gpu import delta_rule as gpu_delta_rule
 
 
-def forest(random, length):
+def forest(random, length, branching=0.15):
     """Parents, positions and ends of slots in depth-first order. Most go on from the slot before."""
     parents, positions, path = [], [], []
     for slot in range(length):
-        if random.random() < 0.15:
+        if random.random() < branching:
             del path[random.integers(len(path) + 1) :]
         parents.append(path[-1] if path else -1)
         positions.append(len(path))
@@ -25,9 +27,9 @@ def forest(random, length):
     return parents, positions, end
 
 
-def rows(seed, count, length):
+def rows(seed, count, length, branching=0.15):
     random = np.random.default_rng(seed)
-    return np.array([forest(random, length) for _ in range(count)], np.int32).swapaxes(0, 1)
+    return np.array([forest(random, length, branching) for _ in range(count)], np.int32).swapaxes(0, 1)
 
 
 def test_parents_and_depths_follow_from_positions():
@@ -75,38 +77,106 @@ def test_the_delta_rule_and_its_gradients_on_forests(chunk):
         assert (np.asarray(gradient) * direction).sum() == pytest.approx((up - down) / 2, rel=1e-3)
 
 
-def test_the_delta_rule_gives_the_state_after_a_prompt_and_survives_strong_decay_and_equal_keys():
-    q, k, v, g, b = delta_inputs(np.random.default_rng(0), (3, 70))
+def both_passes(rule, inputs, weights):
+    out, backward = jax.vjp(lambda own: rule(own)[0].astype(jnp.float32) * (weights != 0), inputs)
+    return out, *backward(weights)[0]
+
+
+def comb(length):
+    """A long path, and then a leaf on each of its slots from the last back: the most pairs of chunks."""
+    half = length // 2
+    parents = np.array([*range(-1, half - 1), *range(half - 1, 2 * half - 1 - length, -1)])
+    end = np.array([*range(length, length - half, -1), *range(half + 1, length + 1)])
+    return parents[None], end[None]
+
+
+@pytest.mark.parametrize(("branching", "chunk"), [(0, 8), (0.03, 8), (0.15, 4), (0.6, 16), ("comb", 4)])
+def test_a_gpus_delta_rule_and_its_gradients_are_the_portable_ones(branching, chunk):
+    parents, end = comb(44) if branching == "comb" else rows(chunk, 12, 44, branching)[::2]
+    sequences = int((end == np.arange(44) + 1).sum(-1).max())  # The least that holds, so that a pair too few shows.
+    # Padding follows, whose outputs do not count.
+    parents = np.pad(parents, ((0, 0), (0, 7)), constant_values=-1)
+    end = np.concatenate([end, np.tile(np.arange(45, 52), (len(end), 1))], 1)
+    random = np.random.default_rng(1)
+    inputs = delta_inputs(random, parents.shape)
+    weights = random.standard_normal((*parents.shape, 2, 3), np.float32) * (np.arange(51) < 44)[:, None, None]
+    rules = (
+        lambda own: gpu_delta_rule.all_at_once(own, parents, end, None, chunk=chunk, sequences=sequences),
+        lambda own: delta_rule.in_chunks(own, parents, end, None, chunk=chunk),
+    )
+    found, expected = (jax.jit(both_passes, static_argnums=0)(rule, inputs, weights) for rule in rules)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("float16", 0.003)])
+def test_a_gpus_delta_rule_in_16_bits_is_near_float32_where_keys_are_alike_and_little_decays(dtype, tolerance):
+    parents, _, end = rows(0, 1, 700, 0.006)
+    random = np.random.default_rng(0)
+    q, k, v, weights = random.standard_normal((4, 1, 700, 2, 32), np.float32)
+    k = (k + 1) / np.linalg.norm(k + 1, axis=-1, keepdims=True)
+    g, b = -random.exponential(0.002, (1, 700, 2)).astype(np.float32), random.random((1, 700, 2), np.float32)
+    halves = (*(jnp.asarray(x, dtype) for x in (q, k, v)), g, b)
+    found, expected = (
+        jax.jit(both_passes, static_argnums=0)(lambda own, k=k: k.delta_rule(own, parents, end, None, 9), x, weights)
+        for k, x in ((GpuKernels(), halves), (Kernels(), tuple(np.float32(each) for each in halves)))
+    )
+    errors = [np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
+    assert max(errors) < tolerance, errors
+
+
+@pytest.mark.parametrize("kernels", [Kernels(), GpuKernels()], ids=["portable", "gpu"])
+def test_the_delta_rule_gives_the_state_after_a_prompt_and_survives_strong_decay_and_equal_keys(kernels):
+    q, k, v, g, b = delta_inputs(np.random.default_rng(0), (3, 270))
     k[0], b[0], g[0], g[1] = k[0, 0], 1, 0, -30
-    parents, last = np.tile(np.arange(70) - 1, (3, 1)), np.array([69, 31, 40])
-    out, state = jax.jit(Kernels().delta_rule)((q, k, v, g, b), parents, np.full((3, 70), 70), last)
+    parents, last = np.tile(np.arange(270) - 1, (3, 1)), np.array([269, 31, 140])
+    rule = jax.jit(kernels.delta_rule, static_argnums=4)
+    out, state = rule((q, k, v, g, b), parents, np.full((3, 270), 270), last, 1)
     expected, states = token_by_token((q, k, v, g, b), parents)
     np.testing.assert_allclose(out, expected, atol=1e-4)
     np.testing.assert_allclose(state, states[[0, 1, 2], last], atol=1e-4)
 
 
-@pytest.mark.parametrize("at_once", [1, 3])
-def test_no_token_is_dropped_however_they_are_routed(at_once):
-    random = np.random.default_rng(0)
-    x, matrices = random.standard_normal((21, 5), np.float32), random.standard_normal((6, 7, 5), np.float32)
+class SmallTiles(Kernels):
+    expert_tile = (4, 4)
+
+
+class OneTileAtATime(SmallTiles):
+    expert_weights_at_once = 1
+
+
+@pytest.mark.parametrize(
+    ("kernels", "tokens"), [(SmallTiles(), 21), (OneTileAtATime(), 21), (GpuKernels(), 210), (GpuKernels(), 7)]
+)
+def test_no_token_is_dropped_however_they_are_routed(kernels, tokens):
+    random, count = np.random.default_rng(0), 16
+    x, matrices = random.standard_normal((tokens, 5), np.float32), random.standard_normal((count, 7, 5), np.float32)
+    shares = random.random((tokens, 2), np.float32)
+
+    def through(matrices, inputs, tiles):
+        chosen = jnp.arange(count) if tiles.group is None else tiles.group
+        span = None if tiles.used is None else (0, tiles.used)
+        y = kernels.tiled_linear(experts.dispatch(inputs[0], tiles), matrices, chosen, span)
+        return experts.collect(y * experts.dispatch_pairs(inputs[1], tiles), tiles)
 
     @jax.jit
-    def both_passes(chosen):
-        tiles = experts.sort_into_tiles(chosen, 6, 4)
+    def results(inputs, chosen):
+        mix = lambda own: kernels.over_experts(through, jnp.asarray(matrices), own, chosen, count, 1)  # noqa: E731
+        y, backward = jax.vjp(mix, inputs)
+        return y, *backward(y)[0]
 
-        def through(x):
-            y = experts.tiled_linear(at_once, matrices, experts.dispatch(x, tiles), tiles.group, (0, tiles.used))
-            return experts.collect(y, tiles)
+    spread, numbers = np.argsort(random.random((tokens, count)))[:, :2], np.arange(tokens)
+    crowded = np.stack([numbers % 3, np.full(tokens, count - 1)], 1)
+    for chosen in (spread, np.tile([5, 0], (tokens, 1)), crowded, np.where(numbers[:, None] % 4, crowded, count)):
+        own = np.concatenate([matrices, np.zeros((1, 7, 5))])[chosen]  # Padding has the group past the last.
+        y = np.einsum("nkoi,ni,nk->no", own, x, shares)
+        expected = y, np.einsum("nkoi,no,nk->ni", own, y, shares), np.einsum("nkoi,ni,no->nk", own, x, y)
+        found = results((x, shares), chosen)
+        is_real = (chosen < count).all(1)
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours[is_real], theirs[is_real], atol=2e-4)
 
-        y, backward = jax.vjp(through, jnp.asarray(x))
-        return y, backward(y)[0], tiles.used
 
-    spread = np.argsort(random.random((21, 6)))[:, :2]
-    for chosen in (spread, np.tile([5, 0], (21, 1)), np.stack([np.arange(21) % 5, np.full(21, 5)], 1)):
-        y, gradient, used = both_passes(chosen)
-        expected = np.einsum("nkoi,ni->nko", matrices[chosen], x)
-        np.testing.assert_allclose(y, expected, atol=1e-5)
-        np.testing.assert_allclose(gradient, np.einsum("nkoi,nko->ni", matrices[chosen], expected), atol=1e-4)
-        assert used == sum(-(-count // 4) for count in np.bincount(chosen.ravel())), (
-            "only tiles with tokens are computed"
-        )
+def test_only_tiles_with_tokens_are_computed():
+    chosen = np.stack([np.arange(21) % 5, np.where(np.arange(21) < 10, 5, 6)], 1)
+    assert experts.sort_into_tiles(chosen, 6, 4).used == 2 + 4 * 1 + 3

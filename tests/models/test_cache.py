@@ -88,7 +88,8 @@ def test_a_step_copies_neither_the_weights_nor_the_cache(model):
     view = cache._weights.layers[1]["mlp.up_proj"]["weight"]
     assert view.unsafe_buffer_pointer() == stack.unsafe_buffer_pointer() + view.nbytes
 
-    program = caching._advance_in_place.lower(cache._weights, cache._kv_cache, TOKENS[:, 0].astype(np.int32)).compile()
+    tokens = TOKENS[:, 0].astype(np.int32)
+    program = caching._advance_in_place.lower(cache._weights, cache._kv_cache, tokens, None).compile()
     one_array = cache._kv_cache.states[0][0].nbytes
     assert program.memory_analysis().alias_size_in_bytes >= 4 * one_array
     assert program.memory_analysis().temp_size_in_bytes < one_array

@@ -14,27 +14,35 @@ from jax.typing import DTypeLike
 
 from jaxlora.device_memory import is_described
 from jaxlora.errors import first_line
-from jaxlora.kernels.gpu import cudnn
+from jaxlora.kernels.experts import Span, Through
+from jaxlora.kernels.gpu import cudnn, delta_rule, experts
 from jaxlora.kernels.gpu.attention import attend_in_tiles, tiling
 from jaxlora.kernels.gpu.probe import find_fault
 from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.record import Heads, Kernels, Options
-from jaxlora.kernels.weights import Weight
+from jaxlora.kernels.weights import Compact, Weight, dense
 
 # cuBLAS reads a layer's weight where it lies in the stack, and adds an adapter's output as it writes its own. For a
 # product that goes to Triton, or is merged with another, XLA first copies the weight out.
 _OPTIONS: Options = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_dot_merger_threshold_mb", 0))
+# XLA recomputes values of its own accord beyond this percentage of four fifths of the card. It is what a plan may use.
+_OPTIONS += (("xla_gpu_memory_limit_slop_factor", 110),)
 # Sums in a fixed order, also in cuDNN's backward pass, and no timing of cuBLAS's algorithms.
 _DETERMINISM: Options = (("xla_gpu_deterministic_ops", True),)
+_SUMMED_ROWS = 4  # For more rows than this, expanding a quantised weight once is faster than for each row.
 
 logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True)
 class GpuKernels(Kernels):
-    """cuDNN's fused attention where the card and the model allow it."""
+    """cuDNN's attention where the card and the model allow it, and forms that seldom copy weights or stop the host."""
 
     platform: ClassVar[str] = "gpu"
+    nests_layer_loops: ClassVar[bool] = False
+    cache_by_slot: ClassVar[bool] = True
+    can_offload: ClassVar[bool] = True
+    delta_chunk: ClassVar[int] = 128
 
     unfused: tuple[Heads, ...] = ()  # If cuDNN takes only some of a model's layers, the shapes of the others.
 
@@ -44,7 +52,7 @@ class GpuKernels(Kernels):
 
     @classmethod
     def choose(cls, device: Any, heads: Sequence[Heads], dtype: np.dtype, *, deterministic: bool = True) -> Self:
-        options = _known_options(device, _DETERMINISM) if deterministic else ()
+        options = cls.determinism(device) if deterministic else ()
         if not (capability := _capability(device)):
             return cls(compiler_options=options, deterministic=deterministic)
         options += _known_options(device, _OPTIONS)
@@ -55,6 +63,10 @@ class GpuKernels(Kernels):
         if len(unfused) == len(heads):
             return cls(compiler_options=options, deterministic=deterministic)
         return cls(attention="cudnn", compiler_options=options, deterministic=deterministic, unfused=unfused)
+
+    @classmethod
+    def determinism(cls, device: Any) -> Options:
+        return _known_options(device, _DETERMINISM)
 
     @property
     def stored_name(self) -> str:
@@ -67,7 +79,14 @@ class GpuKernels(Kernels):
         )
         return dataclasses.replace(self, compiler_options=options, head_tile=(1024, self.head_tile[1]))
 
+    def for_decoding(self) -> Self:
+        """XLA would pad the few queries of each head of keys to eight, and so double the traffic of their scores."""
+        own = (("xla_disable_hlo_passes", "cublas-pad-for-gemms"),) if self.compiler_options else ()
+        return dataclasses.replace(self, compiler_options=tuple(dict(self.compiler_options + own).items()))
+
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
+        if isinstance(weight, Compact) and len(weight.shape) == 2 and x.size <= _SUMMED_ROWS * x.shape[-1]:
+            return _summed(x, weight, out_dtype)
         if x.size > x.shape[-1] or out_dtype in (None, x.dtype):
             return super().linear(x, weight, out_dtype)
         # For a single row with a wider result, as one prompt's logits are, XLA would widen the whole weight first.
@@ -89,9 +108,37 @@ class GpuKernels(Kernels):
         per_slot = max((own.queries * (8 * own.width + 2 * size * self.deterministic) for own in fused), default=0)
         return per_slot * size * (rows if per_row == 1 else 1)
 
+    def delta_rule(
+        self, inputs: tuple[jax.Array, ...], parents: jax.Array, end: jax.Array, last: jax.Array | None, sequences: int
+    ) -> tuple[jax.Array, jax.Array | None]:
+        return delta_rule.all_at_once(inputs, parents, end, last, chunk=self.delta_chunk, sequences=sequences)
+
+    def over_experts(
+        self, through: Through, frozen: Any, inputs: Any, groups: jax.Array, count: int, copies: int
+    ) -> jax.Array:
+        if groups.size < count:
+            return through(frozen, inputs, experts.pair_by_pair(groups, count * copies))
+        if copies > 1:
+            return super().over_experts(through, frozen, inputs, groups, count, copies)
+        return experts.in_rounds(through, frozen, inputs, groups, count)
+
+    def tiled_linear(
+        self, x: jax.Array, matrices: Weight, chosen: jax.Array, span: Span | None, out_dtype: Any = None
+    ) -> jax.Array:
+        if x.shape[1] > 1:
+            return super().tiled_linear(x, matrices, chosen, span, out_dtype)
+        return _summed(x[:, 0], jax.tree.map(lambda stack: stack[chosen], matrices), out_dtype)[:, None]
+
     def keep(self, values: Any) -> Any:
         """Without the barrier, XLA computes a product twice: into the stack of kept values, and for its user."""
         return super().keep(jax.tree.map(jax.lax.optimization_barrier, values))
+
+
+def _summed(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None) -> jax.Array:
+    """A product written as a sum. XLA makes one kernel of it, which picks and expands the weights as it reads them."""
+    inputs = jax.lax.optimization_barrier(x).astype(jnp.float32)  # Or XLA would compute x again for each output.
+    terms = dense(weight, x.dtype).astype(jnp.float32) * inputs[..., None, :]
+    return jax.lax.optimization_barrier(terms.sum(-1).astype(out_dtype or x.dtype))
 
 
 def _capability(device: Any) -> float:

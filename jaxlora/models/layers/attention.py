@@ -10,8 +10,19 @@ from jaxlora.kernels import Heads
 from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.mask import Mask
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers.layer import Layer, Norm, Sharing, State
+from jaxlora.models.layers.layer import Layer, Norm, Room, State
 from jaxlora.models.rope import rotate
+
+
+def ring_size(capacity: int, window: int | None) -> int:
+    """The slots in a layer's cache."""
+    return min(capacity, window or capacity)
+
+
+def _positions_in_ring(count: int, size: int, held: jax.Array) -> jax.Array:
+    """The position in each of a ring's first `count` slots after it has taken `held`. An empty one's is negative."""
+    places = jnp.arange(count) + (held - 1) // size * size
+    return jnp.where(places < held, places, places - size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,22 +72,28 @@ class Attention:
         shape = (rows, self.heads.keys, length, self.heads.width)
         return [] if self.borrows else [jax.ShapeDtypeStruct(shape, dtype)] * 2
 
-    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
-        """Keys and values as in `Cached`. Slot `i` holds position `i`.
+    def to_cache(self, state: State, room: Room) -> State:
+        """Keys and values as in `Cached`. With `sharing`, these two start after the prompt, and two more hold prompts.
 
-        With `sharing`, these two start after the prompt, and two more hold the prompts.
+        Each is a ring no longer than the window: position `p` lies in slot `p` modulo its length.
         """
 
-        def both(slots: jax.Array, step: int, size: int) -> State:
-            where = slots[None, ::step, None, :size, None]
-            taken = (jnp.take_along_axis(x[:, ::step], where, 3, mode="clip") for x in state)
-            room = [(0, 0), (0, 0), (0, size - where.shape[3]), (0, 0)]
-            keys, values = (jnp.pad(jax.lax.collapse(x, 1, 3), room) for x in taken)
-            return keys, values.mT
+        def both(step: int, capacity: int, *, is_empty: bool = False) -> State:
+            size = ring_size(capacity, room.window)
+            count = 0 if is_empty else min(size, room.slots.shape[1])
+            held = jnp.maximum(_positions_in_ring(count, size, room.lengths[::step, None]), 0)
+            where = jnp.take_along_axis(room.slots[::step], held, 1, mode="clip")[None, :, None, :, None]
 
-        if not state or sharing is None:
-            return state and both(slots, 1, capacity)
-        return *both(slots[:, :0], 1, capacity), *both(slots, sharing.rows, sharing.width)
+            def arranged(x: jax.Array) -> jax.Array:
+                x = jax.lax.collapse(jnp.take_along_axis(x[:, ::step], where, 3, mode="clip"), 1, 3)
+                x = jnp.pad(x, [(0, 0), (0, 0), (0, size - count), (0, 0)])
+                return jax.lax.collapse(x.swapaxes(1, 2), 0, 2)[:, :, None] if room.by_slot else x
+
+            return arranged(state[0]), arranged(state[1]).mT
+
+        if not state or room.sharing is None:
+            return state and both(1, room.capacity)
+        return *both(1, room.capacity, is_empty=True), *both(room.sharing.rows, room.sharing.width)
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         keep, gate = layer.kernels.keep, None
@@ -146,22 +163,27 @@ class Attention:
             positions if rows.starts is None else positions - jnp.repeat(rows.starts, count),
             jnp.arange(len(positions)),
         )
-        if own:
-            layer.remember(0, own[0].reshape(len(heads), -1), heads, slots)
-            layer.remember(1, own[1].reshape(len(heads), -1), heads, slice(None), slots)
         group, index = layer.place if own or self.lender is None else layer.places[self.lender]
+        layers = sum(place[0] == group for place in layer.places)
+        if own:
+            blocks, size = len(layer.cache[group][0]) // layers, layer.cache[group][0].shape[2]
+            block, slot = jnp.divmod(slots % (blocks * size), size)
+            layer.remember(0, own[0].reshape(len(heads), -1), index * blocks + block, heads, slot)
+            layer.remember(1, own[1].reshape(len(heads), -1), index * blocks + block, heads, slice(None), slot)
         stacks, sinks = layer.cache[group], self._sinks(layer)
 
-        def cached(keys: jax.Array, values: jax.Array, latest: jax.Array, held: jax.Array) -> Cached:
-            places = jnp.arange(keys.shape[2])
-            visible = places < held[:, None, None]
+        def cached(keys: jax.Array, values: jax.Array, latest: jax.Array, held: jax.Array, reach: Any = None) -> Cached:
+            blocks, size = len(keys) // layers, keys.shape[2]
+            read = min(blocks, -(-reach // size)) * size if reach else blocks * size
+            places = _positions_in_ring(read, blocks * size, held[:, None, None])
+            visible = places >= 0
             if layer.window is not None:
                 visible &= latest[:, None, None] - places < layer.window
-            return Cached(keys, values, index, visible, held.max())
+            return Cached(keys, values, index, visible, held.max(), blocks)
 
         return layer.kernels.attend_to_cache(
             q.reshape(len(q), count, -1, self.heads.width),
-            cached(stacks[0], stacks[1], slots, slots + 1),
+            cached(stacks[0], stacks[1], slots, slots + 1, rows.reach),
             cached(stacks[2], stacks[3], positions, positions - slots) if stacks[2:] else None,
             None if sinks is None else sinks.reshape(len(heads), -1),
             self.heads.softcap,

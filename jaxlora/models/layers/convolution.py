@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxlora.kernels.scopes import stage
 from jaxlora.lora.apply import spread
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers.layer import Layer, Sharing, State
+from jaxlora.models.layers.layer import Layer, Room, State
 
 
 @stage("convolution")
@@ -18,12 +18,15 @@ def convolve(layer: Layer, name: str, x: jax.Array) -> jax.Array:
     module, rows = layer.modules[name], layer.rows
     weights = module["weight"][..., 0, :].astype(jnp.float32)
     taps = weights.shape[-1]
+    first = jnp.arange(0, len(x), rows.positions.shape[1])
     history = [x]  # Each token's input, then its parent's, and so on.
     if rows.is_decoding:
         history += jnp.unstack(layer.remembered(0), axis=1)
+    elif rows.sequences == 1:
+        positions = rows.positions.reshape(-1, 1)
+        history += [jnp.where(positions >= age, jnp.pad(x, ((age, 0), (0, 0)))[:-age], 0) for age in range(1, taps)]
     else:
         assert rows.parents is not None
-        first = jnp.arange(0, len(x), rows.parents.shape[1])
         slots = parents = jnp.where(rows.parents < 0, len(x), rows.parents + first[:, None]).ravel()
         for _ in range(1, taps):
             history.append(x.at[slots].get(mode="fill", fill_value=0))
@@ -54,7 +57,7 @@ class ShortConvolution:
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((rows, self.taps - 1, width), dtype)]
 
-    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
+    def to_cache(self, state: State, room: Room) -> State:
         return state
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:

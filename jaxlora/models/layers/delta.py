@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxlora.kernels import delta_rule
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers.convolution import convolve
-from jaxlora.models.layers.layer import Layer, Norm, Sharing, State
+from jaxlora.models.layers.layer import Layer, Norm, Room, State
 from jaxlora.models.layers.mlp import ACTIVATIONS
 
 _INPUTS = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
@@ -51,7 +51,7 @@ class GatedDeltaRule:
             jax.ShapeDtypeStruct((rows, self.value_heads, self.key_width, self.value_width), jnp.float32),
         ]
 
-    def to_cache(self, state: State, slots: jax.Array, capacity: int, sharing: Sharing | None) -> State:
+    def to_cache(self, state: State, room: Room) -> State:
         return state
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
@@ -60,6 +60,7 @@ class GatedDeltaRule:
         keys = self.key_heads * self.key_width
         q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
         q, k, v = self._unit(q) * self.key_width**-0.5, self._unit(k), v.reshape(len(x), self.value_heads, -1)
+        q, k, v = (each.astype(x.dtype) for each in (q, k, v))
         g = jax.nn.softplus(a.astype(jnp.float32) + layer.vector("linear_attn.dt_bias", a))
         g = -jnp.exp(layer.vector("linear_attn.A_log", a)) * g
         with jax.named_scope("delta_rule"):
@@ -78,10 +79,12 @@ class GatedDeltaRule:
         rows = layer.rows
         if rows.end is None or rows.parents is None:
             out, state = delta_rule.step(layer.remembered(1), *inputs)
-        elif rows.lengths is None:
-            return layer.kernels.delta_rule(tuple(map(rows.split, inputs)), rows.parents, rows.end, None)[0]
-        else:  # A prompt's padding counts as more of the prompt, and the state is taken from before it.
-            end = jnp.full_like(rows.end, rows.end.shape[1])
-            out, state = layer.kernels.delta_rule(tuple(map(rows.split, inputs)), rows.parents, end, rows.lengths - 1)
-        layer.remember(1, state)
+        else:
+            # A prompt's padding counts as more of the prompt, and the state is taken from before it.
+            end = rows.end if rows.lengths is None else jnp.full_like(rows.end, rows.end.shape[1])
+            last = None if rows.lengths is None else rows.lengths - 1
+            inputs = tuple(map(rows.split, inputs))
+            out, state = layer.kernels.delta_rule(inputs, rows.parents, end, last, rows.sequences)
+        if state is not None:
+            layer.remember(1, state)
         return out

@@ -1,16 +1,20 @@
 """Mixtures of experts."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlora.kernels.experts import collect, dispatch
-from jaxlora.lora.apply import project, project_experts
+from jaxlora.kernels import Kernels
+from jaxlora.kernels.experts import Tiles, collect, dispatch, dispatch_pairs
+from jaxlora.lora.apply import Module, by_tile, project, project_experts
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers.layer import Layer, Norm, residual_dtype
 from jaxlora.models.layers.mlp import ACTIVATIONS, Mlp
+from jaxlora.parallel.sharded import Sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +64,34 @@ class Experts:
 
     def mix(self, layer: Layer, x: jax.Array, numbers: jax.Array, shares: jax.Array) -> jax.Array:
         """The sum of the outputs of each token's experts, weighted by their shares."""
-        kernels, (first, second) = layer.kernels, (layer.modules[name] for name in self._names)
+        modules = [_whole_on_each_device(layer.modules[name]) for name in self._names]
+        frozen = [{part: own[part] for part in ("weight", "layer") if part in own} for own in modules]
+        rest = [{part: own[part] for part in own.keys() - {"weight", "layer"}} for own in modules]
         # Where each row has an adapter of its own, each row's copy of an expert is a group of its own.
-        copies = max((len(module["A"]) for module in (first, second) if np.ndim(module.get("A", 0)) == 4), default=1)
+        copies = max((len(module["A"]) for module in modules if np.ndim(module.get("A", 0)) == 4), default=1)
         with jax.named_scope("experts"):
-            rows = jnp.arange(len(x))[:, None] // (len(x) // copies)
-            tiles = kernels.route(numbers + self.count * rows, self.count * copies)
-            h = kernels.keep(project_experts(kernels, first, dispatch(x.astype(layer.dtype), tiles), tiles, self.count))
-            y = kernels.keep(collect(project_experts(kernels, second, self._gated(h), tiles, self.count), tiles))
-            return (y * shares[..., None]).sum(1).astype(residual_dtype(layer.dtype))
+            groups = numbers + self.count * (jnp.arange(len(x))[:, None] // (len(x) // copies))
+            if layer.rows.is_padding is not None:  # It is all alike, and would crowd a few experts.
+                groups = jnp.where(layer.rows.is_padding[:, None], self.count * copies, groups)
+            through, inputs = functools.partial(self._through, layer.kernels), (rest, x.astype(layer.dtype), shares)
+            return layer.kernels.over_experts(through, frozen, inputs, groups, self.count, copies)
+
+    def _through(self, kernels: Kernels, frozen: Any, inputs: Any, tiles: Tiles) -> jax.Array:
+        """The shares multiply the narrow inputs of the last product, so its wide results need not be kept."""
+        rest, x, shares = inputs
+        first, second = (own | more for own, more in zip(frozen, rest, strict=True))
+
+        def bias(module: Module, y: jax.Array) -> jax.Array:
+            return by_tile(module["bias"].reshape(-1, 1, y.shape[-1]), tiles)
+
+        h, shares = (
+            project_experts(kernels, first, dispatch(x, tiles), tiles, self.count),
+            dispatch_pairs(shares, tiles),
+        )
+        h = kernels.keep(h + bias(first, h).astype(h.dtype) if self.bias else h)
+        h = (self._gated(h) * shares).astype(x.dtype)
+        y = project_experts(kernels, second, h, tiles, self.count, residual_dtype(x.dtype))
+        return collect(y + (shares * bias(second, y)).astype(y.dtype) if self.bias else y, tiles)
 
     def _gated(self, h: jax.Array) -> jax.Array:
         if self.clamp is None:
@@ -78,6 +101,14 @@ class Experts:
         gate, up = jnp.unstack(h.reshape(*h.shape[:-1], -1, 2), axis=-1)
         gate = jnp.minimum(gate, limit)
         return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
+
+
+def _whole_on_each_device(module: Module) -> Module:
+    """Where each device has tokens of its own, sharded experts are gathered before any loop whose length they set."""
+    if not (isinstance(module["weight"], Sharded) and bool(jax.sharding.get_abstract_mesh().manual_axes)):
+        return module
+    rest = {part: array for part, array in module.items() if part != "layer"}
+    return rest | {"weight": module["weight"].at_layer(module["layer"]).gather()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """What the parts of a block compute with: the rows, one layer's modules, and its share of the cache."""
 
 import dataclasses
+import functools
+import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +32,17 @@ class Sharing(NamedTuple):
     width: int
 
 
+class Room(NamedTuple):
+    """What the rows of a cache start from, and how much they may hold."""
+
+    slots: jax.Array  # [R, T]: where each row's prompt lies in what was read.
+    lengths: jax.Array  # [R]
+    capacity: int  # With `sharing`, after the prompt.
+    sharing: Sharing | None
+    window: int | None
+    by_slot: bool  # As in `Kernels.cache_by_slot`.
+
+
 class Rows(NamedTuple):
     """The R rows of T slots that the decoder reads. They are packed examples, prompts, or one new token each."""
 
@@ -38,6 +51,9 @@ class Rows(NamedTuple):
     lengths: jax.Array | None = None  # [R], for prompts that start a cache.
     parents: jax.Array | None = None  # [R, T], if a mixer follows them.
     starts: jax.Array | None = None  # [R]: with `Sharing`, the lengths of the rows' prompts.
+    sequences: int = 1  # The most that a row holds.
+    is_padding: jax.Array | None = None  # [R x T]: slots whose outputs nothing reads, where that is known.
+    reach: int | None = None  # In a cache, no row goes past this many slots.
 
     @property
     def is_decoding(self) -> bool:
@@ -83,8 +99,9 @@ class Layer:
     modules: Mapping[str, Module]  # By their names within the layer.
     dropout: float = 0.0
     key: jax.Array | None = None
-    window: Any = None
+    window: Any = None  # An array, or a number when a token is added to a cache.
     rope: jax.Array | None = None  # What `Rope.tables` gives.
+    chunk: int | None = None  # See `by_chunks`.
     own_input: jax.Array | None = None  # See `LayerInputs`.
     # The states of all layers, in groups, with each layer's (group, index) by its number, and this layer's own.
     cache: list[State] = dataclasses.field(default_factory=list)
@@ -112,13 +129,29 @@ class Layer:
         """A parameter [width], shaped to multiply or add to x [R x T, width]."""
         return spread(self.modules[name]["weight"], x)
 
+    def by_chunks(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        """`function(layer, *arrays)`, which takes each slot by itself, on at most `chunk` slots at a time."""
+        slots = len(arrays[0])
+        count = math.gcd(slots, 1 << ((slots - 1) // self.chunk).bit_length()) if self.chunk else 1
+        if count <= 2:
+            return function(self, *arrays)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def one(inputs: Any) -> jax.Array:
+            number, is_padding, own = inputs
+            key = None if self.key is None else jax.random.fold_in(self.key, number)
+            return function(dataclasses.replace(self, key=key, rows=self.rows._replace(is_padding=is_padding)), *own)
+
+        chunks = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (self.rows.is_padding, arrays))
+        return jax.lax.collapse(jax.lax.map(one, (jnp.arange(count), *chunks)), 0, 2)
+
     def remembered(self, number: int) -> jax.Array:
         """One of the arrays of this layer's state."""
         return self.cache[self.place[0]][number][self.place[1]]
 
     def remember(self, number: int, value: jax.Array, *where: Any) -> None:
-        """Replace one of the arrays of this layer's state, or a part of it."""
+        """Replace one of the arrays of this layer's state or, given `where`, that part of its group's."""
         group, index = self.place
         state = list(self.cache[group])
-        state[number] = state[number].at[index, *where].set(value, unique_indices=True)
+        state[number] = state[number].at[where or index].set(value, unique_indices=True)
         self.cache[group] = tuple(state)
