@@ -1,24 +1,27 @@
-"""The adapter that the commands and `plan` use where the user names no target modules."""
+"""The adapter that the commands and `plan` use where the user names no targets."""
+
+import dataclasses
 
 from jaxlora.lora.config import LoraConfig
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.layers import Experts
 
-RANK = 16
+# The first pattern that matches counts, and these sort before the one that PEFT adds for the fused gate and up.
+EXPERT_PATTERNS = r".*\.experts\.gate_up_proj", r".*\.experts\.down_proj"
+_USUAL = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
 
 
-def default_lora(config: ModelConfig, r: int = RANK, lora_alpha: float | None = None) -> LoraConfig:
-    """Rank `r` on all linear layers, with an alpha of twice that unless it is given.
+def default_lora(config: ModelConfig, lora: LoraConfig = _USUAL) -> LoraConfig:
+    """`lora`, which is for all linear layers, with its rank divided among the experts that a token goes through.
 
-    A token goes through several experts, so they share the rank, at the same scale. With all of it for each, the
-    adapter of a model with 128 experts would have a billion parameters.
+    Their scale stays the same. With the whole rank for each of 128 experts, an adapter has a billion parameters.
     """
-    alpha = 2 * r if lora_alpha is None else lora_alpha
-    ranks = {}
-    for block in config.blocks:
-        if isinstance(block.mlp, Experts) and block.mlp.pieces:
-            share = max(1, r // block.mlp.chosen)
-            # The first pattern that matches counts, and these sort before the one that PEFT adds for the fused matrix.
-            ranks = {r".*\.experts\.gate_up_proj": 2 * share, r".*\.experts\.down_proj": share}
-    alphas = {name: alpha * rank / r for name, rank in ranks.items()}
-    return LoraConfig(r=r, lora_alpha=alpha, target_modules="all-linear", rank_pattern=ranks, alpha_pattern=alphas)
+    mlps = (block.mlp for block in config.blocks)
+    if not (experts := next((mlp for mlp in mlps if isinstance(mlp, Experts) and mlp.pieces), None)):
+        return lora
+    share = max(1, lora.r // experts.chosen)
+    ranks = dict(zip(EXPERT_PATTERNS, (2 * share, share), strict=True))
+    power = 0.5 if lora.use_rslora else 1
+    alphas = {name: lora.lora_alpha * (rank / lora.r) ** power for name, rank in ranks.items()}
+    alphas = {name: int(alpha) if alpha.is_integer() else alpha for name, alpha in alphas.items()}
+    return dataclasses.replace(lora, rank_pattern=ranks, alpha_pattern=alphas)
