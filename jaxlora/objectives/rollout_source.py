@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import json
-import logging
 import math
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -41,9 +40,6 @@ Held = dict[str, np.ndarray]
 
 _EVALUATION_ROUND = 2**32 - 1  # Every evaluation has the same draws.
 _LONGEST_USUAL_ROW = 4  # In a device's usual rows.
-_IDLE_BATCHES = 5
-
-logger = logging.getLogger("jaxlora")
 
 
 class RolloutLoader:
@@ -149,7 +145,7 @@ class RolloutSource(Source):
     def updates(
         self, loader: Any, steps: Iterable[int], policy: Policy, held: Mapping[str, np.ndarray] | None = None
     ) -> Generator[Update, None, None]:
-        settings, batch, idle_batches = self.settings, dict(held or {}), 0
+        settings, batch = self.settings, dict(held or {})
         for count, step in enumerate(steps):
             (number, iteration), started = divmod(step, settings.iterations), time.perf_counter()
             if not count:
@@ -159,10 +155,6 @@ class RolloutSource(Source):
                 batch = self._scored(loader, policy, number, number, logs, compile_all=count < settings.iterations)
                 logged, self.latest = _logged(logs, policy.group), self._as_json(loader, number, policy.step, batch)
             figures = self._figures(batch) | logged | {"sampling_seconds": time.perf_counter() - started}
-            if not iteration:
-                is_idle = not (self._advantages(batch) * (batch["stopped"] | (not settings.mask_truncated))).any()
-                if (idle_batches := idle_batches + 1 if is_idle else 0) == _IDLE_BATCHES:
-                    logger.warning("For %d batches, nothing has been learnt. %s", _IDLE_BATCHES, _why_idle(figures))
             update = self._rows(loader, policy, step, batch)
             sample = None if iteration else self._sample(loader.indices(number), batch, logs)
             is_needed = iteration + 1 < settings.iterations
@@ -306,14 +298,6 @@ class RolloutSource(Source):
             if extra := logs.extra(row * len(answers) + number):
                 answer["extra"] = extra
         return {"prompt": group.fields.prompt, "answers": answers}
-
-
-def _why_idle(figures: Mapping[str, float]) -> str:
-    if math.isnan(figures["reward"]):
-        return "The rewards returned None for every answer. Check the fields that they read."
-    if figures["flat_groups"] < 1:
-        return "The answers were cut off, and mask_truncated leaves those out. Raise max_new_tokens."
-    return "All answers to a prompt had the same reward. Use easier prompts, partial credit or more generations."
 
 
 def _logged(logs: Logs, group: Group) -> dict[str, float]:
