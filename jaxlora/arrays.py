@@ -1,6 +1,6 @@
 """Reading the arrays that callers hand in: NumPy, JAX, torch, nested lists or random keys."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,11 +52,21 @@ def key_bits(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-class LastStates(np.ndarray):
-    """What `embed(pooling="last")` gives. The type stays with its rows, so a value function can note the pooling."""
+class Pooled(np.ndarray):
+    """What `embed` gives. The type stays with its rows, so a value function can note their `pooling`."""
+
+    pooling: ClassVar[str]
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if array.ndim == 0 else array.view(LastStates)
+        return array[()] if array.ndim == 0 else array.view(type(self))
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+class MeanStates(Pooled):
+    pooling = "mean"
+
+
+class LastStates(Pooled):
+    pooling = "last"

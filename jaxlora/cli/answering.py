@@ -42,7 +42,7 @@ def generate(
     texts = prompts or [_standard_input()]
     inputs = [[*_opening(flags), _turn("user", text)] for text in texts] if _is_chat(flags, tokenizer) else texts
     options, base = _options(flags), loading.model(flags)
-    options["adapter"] = loading.adapter(flags, base)
+    options["adapter"] = loading.adapter(flags, base, reader=tokenizer)
 
     if "reward" in flags:
         fields = {"answer": references} if references else None
@@ -70,7 +70,7 @@ def chat(context: typer.Context, model: f.ModelOfAdapter = None, adapter: f.Adap
     """Talk with a model, a line at a time. /clear starts again, and Ctrl-C cuts an answer short."""
     flags, tokenizer = _started(f.given(context))
     options, base = _options(flags), loading.model(flags)
-    options["adapter"] = loading.adapter(flags, base)
+    options["adapter"] = loading.adapter(flags, base, reader=tokenizer)
     if not (has_turns := _is_chat(flags, tokenizer)):
         logger.info("Prompts do not go through a chat template, so each line is continued by itself.")
     if sys.stdin is not None and sys.stdin.isatty():

@@ -1,5 +1,6 @@
 """`jaxlora eval`, `score` and `inspect`: the commands that read a data set and report on it."""
 
+import functools
 import json
 import math
 import os
@@ -27,18 +28,29 @@ def evaluate(
     samples: f.AnswerCount = None,
     seed: Annotated[int | None, option("For answers that are drawn. Default: 0.")] = None,
     as_json: f.Json = False,
-    reference: Annotated[str | None, option("For DPO and KTO, the adapter that training started from.")] = None,
+    reference: Annotated[
+        str | None, option("For DPO and KTO, the reference policy's adapter, or none. Default: as trained.")
+    ] = None,
     devices: f.Devices = None,
 ) -> None:
     """Measure the loss and the answers on a data set, with or without an adapter."""
-    flags = f.given(context)
+    from jaxlora.inference.formats import with_trained_columns
+
+    given = f.given(context)
+    loading.start_devices(given)
+    flags = loading.as_trained(loading.with_base(given))
     # The two flags for answers are the objective's own under GRPO, and otherwise the metrics'.
     answering = {} if flags.get("objective") == "grpo" else loading.chosen(flags, f.ROLLOUTS)
-    objective = loading.objective({name: value for name, value in flags.items() if name not in answering})
-    loading.start_devices(flags)
-    flags = loading.with_base(flags)
-    examples, base = loading.data(flags, loading.tokenizer(flags)), loading.model(flags)
-    adapters = {name: loading.adapter(flags, base, name) for name in ("adapter", "reference")}
+    objective = loading.objective({name: x for name, x in flags.items() if name not in answering}, _trained(flags))
+    tokenizer = loading.tokenizer(flags)
+    read = functools.partial(jl.load_data, loading.source(data), tokenizer)
+    examples, base = with_trained_columns(_format(flags), read, **loading.data_options(flags)), loading.model(flags)
+    if examples.kind == "sft" and flags.get("objective") == "dpo" and "objective" not in given:
+        objective = "sft"
+    adapters = {
+        "adapter": loading.adapter(flags, base, reader=tokenizer),
+        "reference": reference != "none" and loading.adapter(flags, base, "reference"),
+    }
     options = loading.chosen(flags, ("devices", "metrics", "samples", "seed")) | answering
     objective = loading.with_rewards(objective, flags)
     result = jl.evaluate(base, examples, **adapters, **options, objective=objective, progress=sys.stderr.isatty())
@@ -49,23 +61,41 @@ def evaluate(
         print(f"{name}: {value:.5f}" if isinstance(value, float) else f"{name}: {value:,}")
 
 
+def _format(flags: loading.Flags) -> Any:
+    return flags["source"].format if "source" in flags else None
+
+
+def _trained(flags: loading.Flags) -> Any:
+    """The adapter's own objective, if that is the one to measure."""
+    from jaxlora.training.formats import trained_objective
+
+    settings = recorded.objective if (recorded := _format(flags)) else {}
+    return trained_objective(settings) if settings and settings.get("name") == flags["objective"] else None
+
+
 @f.taking(f.READING, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def score(
     context: typer.Context,
     adapter: Annotated[str, option("A reward adapter or a classifier: a folder, a Hub id or a checkpoint.")],
     data: f.Data,
     model: f.ModelOfAdapter = None,
-    max_length: Annotated[int | None, option("Read only this many tokens of each record. Default: all.")] = None,
+    max_length: Annotated[
+        int | None, option("Read only this many tokens of each record. Default: all, or a classifier's limit.")
+    ] = None,
 ) -> None:
     """Score records with a reward adapter, or classify them. It writes a JSON line for each, in order."""
     from jaxlora.data import load_inputs
+    from jaxlora.inference.formats import as_trained, with_trained_columns
+    from jaxlora.inference.scoring import reading_for
 
     flags = f.given(context)
     loading.start_shards(flags)
     flags = loading.with_base(flags)
     tokenizer, base = loading.tokenizer(flags), loading.model(flags)
-    judge = loading.adapter(flags, base)
-    inputs = load_inputs(loading.source(data), tokenizer, add_eos=not judge.classes, **loading.data_options(flags))
+    judge = loading.adapter(flags, base, reader=tokenizer)
+    options = reading_for(judge) | loading.data_options(flags)
+    read = functools.partial(load_inputs, loading.source(data), tokenizer and as_trained(tokenizer, judge))
+    inputs = with_trained_columns(_format(flags), read, **options)
     for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):
         found = {"label": each.label, "probabilities": each.probabilities} if judge.classes else {"score": float(each)}
         print(_json_line({"index": index, **found}))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import jaxlora as jl
 from jaxlora.cli.flags import option
 from jaxlora.display import printable
-from jaxlora.errors import InputError
+from jaxlora.errors import HubError, first_line
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HELD_OUT, _SHOWN = 16, 4
@@ -28,9 +28,9 @@ def demo(tiny: Annotated[bool, option("Use the tiny built-in model, and download
         logger.info("Loading %s; the first time, that is a download of 270 MB.", MODEL)
         try:
             tokenizer, model = jl.load_tokenizer(MODEL), jl.load_model(MODEL)
-        except InputError as error:
-            logger.warning("%s", error)
-            print("The Hugging Face Hub cannot be reached, so this demo uses a tiny built-in model.")
+        except HubError as error:
+            cause = f"{type(error.__cause__).__name__}: {first_line(error.__cause__)}" if error.__cause__ else error
+            print(printable(f"{MODEL} could not be downloaded ({cause}), so this demo uses a tiny built-in model."))
         else:
             _show(model, tokenizer, _RECIPE)
             return

@@ -60,10 +60,10 @@ def start_shards(flags: Flags) -> None:
 
 
 def with_base(flags: Flags) -> dict[str, Any]:
-    """`flags` with the adapter's `source`, and with the model and revision that it records where they are left out."""
+    """`flags` with the adapter's `source`, and with the base as it records it where they do not say."""
     if "adapter" not in flags and "model" in flags:
         return dict(flags)
-    from jaxlora.inference.tuned import base_of
+    from jaxlora.inference.tuned import base_of, precision_of
     from jaxlora.lora.sources import find_source, is_value_function
     from jaxlora.rl.functions import names_a_function
     from jaxlora.rl.matching import BUILT_IN
@@ -75,6 +75,8 @@ def with_base(flags: Flags) -> dict[str, Any]:
     found = find_source(given or "")
     base, revision = base_of(found, flags.get("model"), flags.get("revision"))
     known = {"model": base, "revision": revision, "source": found if "adapter" in flags else None}
+    if "adapter" in flags or "model" not in flags:
+        known |= precision_of(found, flags.get("dtype"), flags.get("quantize"))
     return {**flags, "model_given": "model" in flags} | {key: x for key, x in known.items() if x is not None}
 
 
@@ -84,15 +86,36 @@ def sets_format(flags: Flags) -> bool:
 
 
 def model(flags: Flags) -> Any:
-    return jl.load_model(
-        flags["model"], **chosen(flags, (*MODEL_FLAGS, "devices") if flags.get("shard") else MODEL_FLAGS)
-    )
+    options = chosen(flags, (*MODEL_FLAGS, "devices") if flags.get("shard") else MODEL_FLAGS)
+    if options.get("quantize") == "none":
+        del options["quantize"]
+    return jl.load_model(flags["model"], **options)
 
 
-def adapter(flags: Flags, base: Any, name: str = "adapter") -> Any:
+def adapter(flags: Flags, base: Any, name: str = "adapter", *, reader: Any = None) -> Any:
+    """With `reader`, the tokenizer of these flags, it has their format wherever they contradict its own."""
     if name not in flags:
         return None
-    return jl.load_adapter(flags["source"].path if name == "adapter" and "source" in flags else flags[name], base)
+    if name != "adapter" or "source" not in flags:
+        return jl.load_adapter(flags[name], base)
+    from jaxlora.inference.tuned import carrying
+    from jaxlora.lora.folders import read_adapter
+
+    found = read_adapter(flags["source"], base)
+    is_changed = reader and flags["source"].format and chosen(flags, ("system", "chat", *f.TEMPLATE))
+    return carrying(found, reader) if is_changed else found
+
+
+def as_trained(flags: Flags) -> dict[str, Any]:
+    """`flags` over the objective and the options for data that the adapter records."""
+    if not (recorded := "source" in flags and flags["source"].format):
+        return dict(flags)
+    name = recorded.objective.get("name", "sft")
+    # Metrics compare answers with references, which the data of these two does not have.
+    chosen_name = flags.get("objective", "sft" if "metrics" in flags and name in ("kto", "grpo") else name)
+    names = ("max_length", "overlong", "labels") if chosen_name == name else ()
+    reading = chosen(recorded.reading, ("keep_reasoning", *names))
+    return {**reading, "objective": chosen_name, **flags}
 
 
 def tokenizer(flags: Flags, *, required: bool = False) -> Any:
@@ -148,11 +171,12 @@ def validation_data(flags: Flags, reader: Any) -> Any:
     return named or data(flags, reader, "eval_data")
 
 
-def objective(flags: Flags) -> Any:
+def objective(flags: Flags, trained: Any = None) -> Any:
+    """The objective that the flags name. Settings that they leave out are those of `trained`, if it is given."""
     name = flags.get("objective", "sft")
     from jaxlora.objectives.named import OBJECTIVES, resolve  # It imports JAX.
 
-    default, settings = resolve(name), chosen(flags, OBJECTIVE_FLAGS)
+    default, settings = trained or resolve(name), chosen(flags, OBJECTIVE_FLAGS)
     if foreign := sorted(settings.keys() - set(fields_of(default))):
         owners = " or ".join(owner for owner, kind in OBJECTIVES.items() if foreign[0] in fields_of(kind))
         flag = "class" if foreign[0] == "classes" else foreign[0].replace("_", "-")

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,6 +24,9 @@ def merge(
     out: Out,
     model: f.ModelOfAdapter = None,
     dtype: Annotated[str, option("float32 (default), bfloat16 or float16.")] = "float32",
+    quantize: Annotated[
+        str | None, option("Merge into the base as nf4, int8 or none has it. Default: as it was trained.")
+    ] = None,
     revision: f.Revision = None,
 ) -> None:
     """Fold an adapter into its base. It writes a folder that transformers loads."""
@@ -37,6 +40,7 @@ def merge(
     flags = f.given(context)
     loading.start_shards(flags)
     flags = loading.with_base(flags)
+    _check_no_other_model(Path(out).expanduser(), flags)
     tokenizer = loading.tokenizer(flags) if loading.sets_format(flags) else None
     # In float32 whatever is to be saved, so that weights are rounded once. Unless it is sharded, the host has the room.
     with jax.default_device(None if flags.get("shard") else "cpu"):
@@ -60,15 +64,52 @@ def export(
     _check_out(out)
     import jax
 
+    from jaxlora.inference.tuned import carrying
+
     flags = loading.with_base(f.given(context))
-    if Path(out).expanduser().resolve() in (
-        flags["source"].path.resolve(),
-        Path(flags["model"]).expanduser().resolve(),
-    ):
+    folder = Path(out).expanduser()
+    if folder.resolve() in (flags["source"].path.resolve(), Path(flags["model"]).expanduser().resolve()):
         raise InputError(f"{out} holds the adapter or its base, which exporting would overwrite. Choose another --out.")
+    if (folder / "config.json").exists():
+        raise InputError(f"{out} holds a model, which loaders would then apply the adapter to. Choose another --out.")
+    tokenizer = loading.tokenizer(flags) if flags["source"].tokenizer and flags["source"].format else None
     with jax.default_device("cpu"):
-        jl.save_adapter(loading.adapter(flags, loading.model(flags)), out, portable=portable)
+        tuned = loading.adapter(flags, loading.model(flags | {"quantize": "none"}))
+        _check_no_other_adapter(folder, tuned)
+        jl.save_adapter(carrying(tuned, tokenizer) if tokenizer else tuned, out, portable=portable)
     logger.info("The adapter is in %s.", out)
+
+
+def _check_no_other_adapter(folder: Path, adapter: Any) -> None:
+    """An export can be made again in its folder. Any other adapter there may be the only copy."""
+    import numpy as np
+
+    from jaxlora import files
+    from jaxlora.lora.peft_files import WEIGHTS_FILE
+    from jaxlora.lora.portable import with_one_scale
+    from jaxlora.lora.table_files import file_tensors
+
+    if not any((folder / name).exists() for name in (WEIGHTS_FILE, "adapter_model.bin", "weights.safetensors")):
+        return
+    if (folder / WEIGHTS_FILE).exists() and not _is_of_a_run(folder):
+        with files.open_tensors(folder / WEIGHTS_FILE) as reader:
+            for tensors in map(file_tensors, (adapter, with_one_scale(adapter))):
+                if set(reader.keys()) == tensors.keys() and all(
+                    np.array_equal(reader.get_tensor(name), tensor) for name, tensor in tensors.items()
+                ):
+                    return
+    raise InputError(f"{folder} holds another adapter, which exporting would overwrite. Choose another --out.")
+
+
+def _is_of_a_run(folder: Path) -> bool:
+    return folder.resolve().name == "adapter" and (folder.resolve().parent / "metrics.jsonl").exists()
+
+
+def _check_no_other_model(folder: Path, flags: loading.Flags) -> None:
+    """A merge can be made again from its adapter, and it alone has the adapter's format."""
+    is_base = folder.resolve() == Path(flags["model"]).expanduser().resolve()  # Saving refuses that by name.
+    if any(folder.glob("model*.safetensors")) and not (folder / "chat_format.json").exists() and not is_base:
+        raise InputError(f"{folder} holds another model, which merging would overwrite. Choose another --out.")
 
 
 def _check_out(out: str) -> None:

@@ -43,7 +43,8 @@ class Settings:
     text_as: str | None
     kind: str | None = None  # As in `KINDS`.
     class_names: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Of a `datasets.ClassLabel` column.
-    ending: str = "eos"  # As for `Encoder`.
+    ending: str = "eos"  # As for `Encoder`, like the next.
+    for_head: bool = False
 
 
 class _Pending(NamedTuple):
@@ -82,7 +83,9 @@ class _Pass:
     def __init__(self, tokenizer: Tokenizer | None, settings: Settings, builder: Builder, log: Log) -> None:
         self.tokenizer, self.settings, self.builder, self.log = tokenizer, settings, builder, log
         needed = None if settings.overlong == "split" else settings.max_length
-        self.encoder = Encoder(tokenizer, settings.labels, needed, settings.keep_reasoning, log, settings.ending)
+        self.encoder = Encoder(
+            tokenizer, settings.labels, needed, settings.keep_reasoning, log, settings.ending, settings.for_head
+        )
         trained = tokenizer.format if tokenizer else ChatFormat()
         columns = TaskParser.columns_for_parser(settings.kind, settings.columns)
         self.parser = Parser(columns, settings.system, settings.chat, settings.labels is not None, log, trained)
@@ -144,7 +147,7 @@ class _Pass:
         self.records_of[kind] += 1
         if kind != (self.kind or kind):
             raise InputError(f"This is {kind} data, but the records before it are {self.kind} data. Keep them apart.")
-        sides = [each for side in record.sides for each in self.encoder.render(side, alone=kind == "sft")]
+        sides = self.encoder.render(record.sides, alone=kind == "sft")
         if self.settings.ending == "none" and isinstance(sides[0], Rendered) and not sides[0].text.strip():
             raise InputError("The text is empty, so there is nothing to classify. Fill it in.")
         self.kind = kind
@@ -168,7 +171,9 @@ class _Pass:
         start = 0
         for where, record, sides in chunk:
             whole, first = encoded[start : (start := start + len(sides))], self.builder.count
-            if record.pairs is None:
+            if self.kind == "sft":
+                self.keep_one(where, record, sides, whole)
+            elif record.pairs is None:
                 for number, (side, sequence) in enumerate(zip(sides, whole, strict=True)):
                     own = record._replace(marks=record.marks[number : number + 1]) if record.marks else record
                     self.keep_one(where, own, [side], [sequence])
@@ -189,7 +194,9 @@ class _Pass:
             if overlong == "drop" or (overlong == "truncate" and record.fields):  # A prompt needs its end.
                 return self.count("too_long", where)
             if overlong == "split" and record.pairs is None:
-                return self.keep_pieces(where, whole[0], limit)
+                for sequence in whole:
+                    self.keep_pieces(where, sequence, limit)
+                return None
             if overlong != "truncate":
                 partly_read = any(isinstance(side, Rendered) and len(side.text) > LONG for side in sides)
                 raise InputError(
@@ -216,7 +223,7 @@ class _Pass:
             used = sorted({side for a, b, _ in pairs for side in (a, b)})
             sequences = [sequences[side] for side in used]
             pairs = [(used.index(a), used.index(b), margin) for a, b, margin in pairs]
-        elif self.kind in ("sft", "unpaired") and 1 not in sequences[0].trained:
+        elif self.kind in ("sft", "unpaired") and not (sequences := [x for x in sequences if 1 in x.trained]):
             return self.count("no_labels", where)
         elif record.marks:
             mark = record.marks[0]

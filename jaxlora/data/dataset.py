@@ -95,6 +95,12 @@ class Dataset(Summarised):
         """[examples]: the "sequences", "pairs", "tokens", "labels", "slots" or "longest" of every example."""
         return self.store.facts[fact] if self._rows is None else self.store.facts[fact][self._rows]
 
+    def slots(self, *, share_prefixes: bool) -> np.ndarray:
+        """[examples]: the room that each takes in a row of its own."""
+        if share_prefixes:
+            return self.each("slots")
+        return np.where(self.each("sequences") == 1, self.each("slots"), self.each("tokens"))
+
     def __getitem__(self, index: int) -> Example:
         """An example, whose `tokens` and `trained` hold an array for each of its sequences."""
         index = range(len(self))[index]
@@ -220,7 +226,7 @@ class Builder:
         for chosen, rejected, margin in pairs:
             pending["pairs"].extend((chosen, rejected))
             pending["margins"].append(margin)
-        if kind == "sft":
+        if kind == "sft" and len(sequences) == 1:
             slots = sequences[0].trained.rfind(1)
         else:
             slots = forest_size([array.array("i", ids).tobytes() for ids, _ in sequences])

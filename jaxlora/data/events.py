@@ -29,11 +29,15 @@ EVENTS = {
     "answered_prompts": "Conversations whose last answer is left out of the prompt",
     "split": "Examples split into pieces of max_length",
     "split_answers": "Examples split so that some of an answer is trained without its prompt",
-    "split_turns": "Conversations made into several examples to keep their reasoning",
+    "split_turns": "Conversations with turns that are trained in a copy that ends there, as they are generated",
+    "kept_reasoning": "Records with reasoning that is trained though the chat template would leave it out",
+    "reprompted": "Records whose answer is put after the prompt that generation starts from",
 }
 _ASKED_FOR = (
     "split",
     "split_turns",
+    "kept_reasoning",
+    "reprompted",
     "answered_prompts",
 )  # An option asks for just this, so it is no cause for a warning.
 _MOST_NOTES = 50

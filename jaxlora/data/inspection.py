@@ -211,7 +211,7 @@ def _hashes(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 def _packing(loader: Loader) -> dict[str, Any]:
     slots = padding = alone = tokens = 0
-    needed = loader.data.each("slots" if loader.data.kind == "sft" else "tokens")
+    needed = loader.data.slots(share_prefixes=False)
     count = min(loader.steps_per_epoch, _UPDATES, max(1, 16 * _UPDATES // loader.batch_size))
     for step in np.linspace(0, loader.steps_per_epoch - 1, max(count, 1), dtype=int).tolist():
         update = loader.update(step)
@@ -232,10 +232,12 @@ def _label(data: Dataset, example: Example) -> str:
 
 
 def _samples(data: Dataset, index: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
-    """An example's one sequence, or the two of a preference example's first pair."""
+    """An example's one sequence, the first and last copy of a conversation, or the two sides of the first pair."""
     example = data[index]
     sides: Any = [(_label(data, example) if data.kind in ("unpaired", "classes") else None, 0)]
-    if data.kind == "preference":
+    if data.kind == "sft" and len(example.tokens) > 1:
+        sides = [(f"copy {n + 1} of {len(example.tokens)}", n) for n in (0, len(example.tokens) - 1)]
+    elif data.kind == "preference":
         sides = zip(("chosen", "rejected"), example.pairs[0], strict=True)
     for side, number in sides:
         ids, parts, end, before = example.tokens[number].tolist(), [], 0, ""

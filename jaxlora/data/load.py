@@ -34,7 +34,7 @@ def load_data(
     skip_bad: bool = False,
     encoding: str | None = None,
     text_as: str | None = None,
-    keep_reasoning: bool = False,
+    keep_reasoning: bool = True,
     cache: bool = True,
     progress: bool = True,
     objective: str | None = None,
@@ -56,12 +56,12 @@ def load_data(
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
         text_as: Read each .txt or .md file as "lines", as one of the "documents", or as a "table". By default a
             .txt file is a text a line, unless it starts with JSON or with the names of known columns.
-        keep_reasoning: Train on reasoning that the chat template leaves out. A conversation may then become
-            several examples.
+        keep_reasoning: Train on reasoning that the chat template leaves out.
         cache: Keep the tokens of large files on disk for the next run.
         progress: Show a progress bar on a terminal when reading takes a while.
         objective: "kto" reads answers with a true or false `label`, "classify" texts with a class as their `label`,
-            and "grpo" prompts with any other fields. SFT and preference data are known by their fields.
+            and "grpo" prompts with any other fields. SFT and preference data are known by their fields, but
+            "reward" keeps pairs as the chat template writes them, where they would be fitted to generation.
 
     Returns:
         A `Dataset` for `train`, `evaluate` or `batches`. Its `counts` say what was truncated, dropped or skipped.
@@ -72,17 +72,14 @@ def load_data(
     check_choice("overlong", overlong, ["truncate", "drop", "error", "split"])
     check_choice("labels", labels, ["answers", "last", "all"])
     check_choice("objective", objective, KINDS)
-    if (kind := KINDS[objective]) and (
-        overlong == "split" or keep_reasoning or (kind != "unpaired" and labels != "answers")
-    ):
-        raise InputError(
-            f"For {objective}, a record is one example. Leave out overlong='split', keep_reasoning and labels."
-        )
+    if (kind := KINDS[objective]) and (overlong == "split" or (kind != "unpaired" and labels != "answers")):
+        raise InputError(f"For {objective}, a record is one example. Leave out overlong='split' and labels.")
     features = getattr(source, "features", None) or {} if kind == "classes" else {}
     settings = Settings(
         kind=kind,
         class_names={key: each.names for key, each in features.items() if hasattr(each, "names")},
         ending={"classes": "none", "prompts": "prompt"}.get(kind or "", "eos"),
+        for_head=objective == "reward",
         max_length=max_length,
         overlong=overlong,
         labels=None if kind in ("classes", "prompts") else labels,
@@ -115,7 +112,7 @@ def load_inputs(
     chat: bool = False,
     encoding: str | None = None,
     text_as: str | None = None,
-    keep_reasoning: bool = False,
+    keep_reasoning: bool = True,
     progress: bool = True,
     add_eos: bool = True,
 ) -> Dataset:
@@ -198,7 +195,7 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
 
     def describe() -> object:
         own = tokenizer and tokenizer.format
-        defaults = tokenizer and own and [tokenizer.template_origins, own.chat, own.system, own.model_type]
+        defaults = tokenizer and own and [tokenizer.template_origins, own.chat, own.system, own.model_type, own.classes]
         return [tokenizer and tokenizer.fingerprint, defaults, repr(dataclasses.asdict(settings))]
 
     data = cached(paths, describe, make) if cache and paths else make()

@@ -107,7 +107,7 @@ class TextSource(Source):
 
     def __init__(self, dataset: Dataset, share_prefixes: bool = True) -> None:
         self.dataset, self.fingerprint, self._shares = dataset, dataset.fingerprint, share_prefixes
-        self.slots = dataset.each("slots" if share_prefixes or dataset.kind == "sft" else "tokens")
+        self.slots = dataset.slots(share_prefixes=share_prefixes)
         self.longest, self.sequences = dataset.longest, dataset.n_sequences
 
     def __len__(self) -> int:

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.text.endings import Ending, turn_ending
+from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.data.text.tokenizer_files import with_files
-from jaxlora.lora.chat_format import ChatFormat
+from jaxlora.lora.chat_format import READING, ChatFormat
 
 _SCANNED_TOGETHER = 1 << 22
 
@@ -32,21 +33,42 @@ def trained_format(data: Dataset) -> ChatFormat | None:
     stops = tuple(dict.fromkeys(each for each in (ending.token, *tokenizer.stop_ids) if each is not None))
     named = {tokenizer.token_id(text) for text in tokenizer.special.values()}
     answers = _trained_among(data, tokenizer.special_ids - ending.own_tokens - named - set(stops))
+    variables = (_shared(data, "variables") or {}) | (_shared(data, "switch") or {})
     return dataclasses.replace(
         earlier,
         chat=earlier.chat if forms == {"other"} else chat,
         system=_shared(data, "system") or earlier.system,
-        chat_template_kwargs={**earlier.chat_template_kwargs, **(_shared(data, "variables") or {})},
+        chat_template_kwargs={**earlier.chat_template_kwargs, **variables},
         stop_token_ids=stops,
         stop_strings=(ending.text,) if ending.text and ending.token is None else earlier.stop_strings,
         answer_token_ids=tuple(sorted({*earlier.answer_token_ids, *answers})),
     )
 
 
-def format_to_save(data: Dataset) -> ChatFormat | None:
+def format_to_save(data: Dataset, *, has_head: bool = False) -> ChatFormat | None:
     """`trained_format`, with the tokenizer's files."""
-    found = trained_format(data)
-    return with_files(data.tokenizer, found, ending_of(data).token) if found and data.tokenizer else None
+    if (found := trained_format(data)) is None or data.tokenizer is None:
+        return None
+    ending = ending_of(data)
+    found = dataclasses.replace(found, pad_token_id=padding_for(data.tokenizer, ending) if has_head else None)
+    return with_files(data.tokenizer, found, ending.token)
+
+
+def reading_of(data: Dataset) -> dict[str, Any]:
+    """The options of `load_data` that decided which tokens are trained."""
+    first, *others = (source.made_with for source in data.sources)
+    shared = {
+        name: first[name] for name in READING if name in first and all(x.get(name) == first[name] for x in others)
+    }
+    return {name: value for name, value in shared.items() if value not in (None, {}) or name == "max_length"}
+
+
+def padding_for(tokenizer: Tokenizer, ending: Ending) -> int | None:
+    """A token that ends no input, so that a reader can tell padding from the token at which the head is read."""
+    named = [tokenizer.token_id(tokenizer.special.get(name, "")) for name in ("pad_token", "unk_token", "bos_token")]
+    taken = {None, tokenizer.unknown_id, *tokenizer.stop_ids, *ending.own_tokens}
+    free = [each for each in (*named, *sorted(tokenizer.special_ids)) if each not in taken]
+    return free[0] if free else tokenizer.unfinished_piece()
 
 
 def _forms(data: Dataset) -> frozenset[str]:

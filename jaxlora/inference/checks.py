@@ -12,6 +12,9 @@ from jaxlora.models.model import Model
 
 logger = logging.getLogger("jaxlora")
 
+_STRETCH = 4  # Scaled RoPE can take a model this many times past the positions that its config states.
+_LONG_TOKEN = 32  # Characters. No text has tokens of this length on average.
+
 # For each kind of data, what it is, and the objectives that take it.
 _KINDS = {
     "sft": ("SFT data", "sft"),
@@ -38,18 +41,43 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
         (given, takers), (needed, name) = _KINDS[data.kind], _KINDS[kind]
         reading = f", or pass objective={name!r} to load_data" if kind not in ("sft", "preference") else ""
         raise InputError(f"This objective needs {needed}. This is {given}, so choose the objective {takers}{reading}.")
+    if kind == "preference" and adapter is not None and adapter.has_head and data.counts["reprompted"]:
+        raise InputError(
+            "These pairs were written as they are generated, and a reward model reads them as the chat template writes "
+            "them. Pass objective='reward' to load_data."
+        )
     if data.max_token_id >= (size := vocabulary_of(model, adapter)):
         raise InputError(
             f"The data holds token id {data.max_token_id}, outside the model's vocabulary of {size}. "
             "Use the tokenizer that belongs to this model or, for added tokens, the adapter that was trained with them."
         )
-    check_length(model, data.longest, "Lower max_length (--max-length): the longest example has")
+    check = check_readable if kind in ("inputs", "prompts") else check_length
+    check(model, data.longest, "Lower max_length (--max-length): the longest example has")
     if data.longest > model.config.max_position_embeddings:
         logger.warning(
             "The longest example has %d tokens, but the model was made for %d. Consider a lower max_length.",
             data.longest,
             model.config.max_position_embeddings,
         )
+
+
+def check_readable(model: Model, length: int, subject: str) -> None:
+    """Refuse a sequence so far past the model's positions that reading it would take long and give nothing of use."""
+    check_length(model, length, subject)
+    if length > _STRETCH * (positions := model.config.max_position_embeddings):
+        raise InputError(
+            f"{subject} {length:,} tokens, over {_STRETCH} times the {positions:,} that the model was made for."
+        )
+
+
+def check_characters(model: Model, prompt: Any) -> None:
+    """Refuse text that cannot pass `check_readable`, before time and memory go into tokenising it."""
+    messages = [{"content": prompt}] if isinstance(prompt, str) else prompt
+    size = sum(
+        len(text) for each in messages if isinstance(each, dict) and isinstance(text := each.get("content"), str)
+    )
+    if size > _LONG_TOKEN * _STRETCH * (positions := model.config.max_position_embeddings):
+        raise InputError(f"It has {size:,} characters, and the model was made for {positions:,} tokens. Shorten it.")
 
 
 def can_share_prefixes(model: Any, longest: int) -> bool:

@@ -15,14 +15,15 @@ from jaxlora.data.text.tool_calls import tool_name
 from jaxlora.device_memory import memory_limit, spelt_size
 from jaxlora.errors import INT32_MAX, InputError, check_number
 from jaxlora.inference.answers import Answer, Stream, Transcript
+from jaxlora.inference.checks import check_characters, check_readable
 from jaxlora.inference.decoding import Request, continuations, most_tokens
+from jaxlora.inference.formats import as_trained, warn_of_another_template
 from jaxlora.inference.sampling import Sampling, sampling
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter, as_base, vocabulary_of
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.models.cache import Adapters, cache_bytes
-from jaxlora.models.decoder import check_length
 from jaxlora.models.model import Model
 from jaxlora.models.serving import adapters_by_row
 
@@ -217,13 +218,17 @@ def make_request(
     check_number("max_new_tokens", max_new_tokens, whole=True, least=1, most=INT32_MAX)
     check_number("seed", seed, whole=True, least=0, below=2**32)
     adapters = adapters_by_row(adapter, len(prompts))
-    for each in {id(each): each for each in adapters if each is not None}.values():
+    distinct = {id(each): each for each in adapters if each is not None}
+    for each in distinct.values():
         check_fits(model, each)
+        if tokenizer and not all(isinstance(prompt, str) or is_token_ids(prompt) for prompt in prompts):
+            warn_of_another_template(tokenizer, each)
+    tokenizers = {key: as_trained(tokenizer, each) for key, each in distinct.items()} if tokenizer else {}
     size, encoded = max([vocabulary_of(model, each) for each in adapters], default=1), []
     for number, prompt in enumerate(prompts):
         try:
-            encoded.append(_encode(vocabulary_of(model, adapters[number]), tokenizer, prompt, template or {}))
-            check_length(model, len(encoded[-1]), "It has")
+            own = tokenizers.get(id(adapters[number]), tokenizer)
+            encoded.append(_encode(model, vocabulary_of(model, adapters[number]), own, prompt, template or {}))
         except InputError as error:
             raise InputError(f"Prompt {number}: {error}") from error
     stops = _stops(size, tokenizer, stop_tokens, adapters)
@@ -238,16 +243,26 @@ def _check_cache_size(request: Request, rows: int) -> None:
         raise InputError(f"{need}, and the model was made for only {positions:,} positions. Lower it.")
     if size > (limit := memory_limit(default_device())):
         raise InputError(f"{need} of {rows} prompt(s), and the device has {spelt_size(limit)}. Lower it or batch_size.")
+    longest = max(map(len, request.prompts), default=0)
+    if (size := cache_bytes(request.model, 1, longest + int(request.max_new_tokens))) > limit:
+        raise InputError(
+            f"A prompt of {longest:,} tokens and its answer need {spelt_size(size)} for keys and values, and the "
+            f"device has {spelt_size(limit)}. Shorten it."
+        )
 
 
-def _encode(size: int, tokenizer: Tokenizer | None, prompt: Any, template: Mapping[str, Any]) -> tuple[int, ...]:
+def _encode(
+    model: Model, size: int, tokenizer: Tokenizer | None, prompt: Any, template: Mapping[str, Any]
+) -> tuple[int, ...]:
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(ids, str | list | tuple):
         raise InputError(f"It is a {type(prompt).__name__}; give a string, a list of messages or a list of token ids.")
     if not is_token_ids(ids):
         if tokenizer is None:
             raise InputError("Text and messages need a tokenizer. Pass one from load_tokenizer.")
+        check_characters(model, ids)
         ids = tokenizer.encode_prompt(ids, **template)
+    check_readable(model, len(ids), "It has")
     if not ids:
         raise InputError("It is empty; the model needs at least one token to continue.")
     if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not 0 <= int(each) < size]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxlora.arrays import LastStates
+from jaxlora.arrays import LastStates, MeanStates
 from jaxlora.batch import Batch, Layout
 from jaxlora.data import Dataset, Loader, Tokenizer, load_inputs, prefetch
 from jaxlora.data.pack.loader import pack_update
@@ -18,10 +18,12 @@ from jaxlora.data.pack.row_lengths import steady_packer
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
 from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores
+from jaxlora.inference.formats import as_trained, warn_of_another_template, with_trained_columns
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import bind, project
+from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.sites import SCORE
 from jaxlora.models.decoder import Bound, packed_states
 from jaxlora.models.model import Model
@@ -97,7 +99,29 @@ def embed(
     """
     check_choice("pooling", pooling, POOLS)
     vectors = _read_each(model, tokenizer, inputs, adapter, POOLS[pooling], progress)
-    return vectors.view(LastStates) if pooling == "last" else vectors
+    return vectors.view(LastStates if pooling == "last" else MeanStates)
+
+
+def pooling_of(value_function: Any, given: str | None = None) -> str:
+    """The pooling of the vectors that a value function is to score."""
+    noted = getattr(value_function, "embed_pooling", None)
+    if not (pooling := given or noted):
+        raise InputError(
+            "The value function does not say which pooling of embed it was trained on. Set its embed_pooling to "
+            "'mean' or 'last', and save it again if it comes from a folder."
+        )
+    check_choice("embed_pooling", pooling, POOLS)
+    return pooling
+
+
+def reading_for(adapter: Adapter | None) -> dict[str, Any]:
+    """The options of `load_inputs` with which an adapter's head reads as it did in training."""
+    if not isinstance(adapter, Adapter):
+        return {}
+    recorded = (format_of(adapter) or ChatFormat()).reading
+    # A reward is about the answer, which comes last, so its input is not cut.
+    names = ("keep_reasoning", "max_length") if adapter.classes else ("keep_reasoning",)
+    return {name: recorded[name] for name in names if name in recorded} | {"add_eos": not adapter.classes}
 
 
 def read_logits(bound: Bound, states: jax.Array, batch: Batch) -> jax.Array:
@@ -139,15 +163,37 @@ def _read_each(
 ) -> np.ndarray:
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
-    add_eos = reader is not read_logits
-    data = inputs if isinstance(inputs, Dataset) else load_inputs(inputs, tokenizer, progress=progress, add_eos=add_eos)
+    add_eos, is_scored = reader is not read_logits, reader in (read_logits, read_scores)
+    if isinstance(data := inputs, Dataset):
+        tokenizer = data.tokenizer
+    else:
+        read = functools.partial(load_inputs, inputs, tokenizer and as_trained(tokenizer, adapter), progress=progress)
+        data = with_trained_columns(format_of(adapter), read, **reading_for(adapter)) if is_scored else read()
     if len(data) and data.kind != "inputs":
         raise InputError("This data was prepared for training. Pass its source, or read that with load_inputs.")
     check_inputs(data.kind, model, adapter, data)
     prompts = data.sources[0].origin.prompts
     if adapter and adapter.has_head and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
         raise InputError(f"For this adapter, give load_inputs add_eos={add_eos}, which is how it was trained.")
+    if is_scored and tokenizer:
+        _check_prompted_as_trained(adapter, tokenizer, prompts.get("forms", ()))
     return read_packed(model, adapter, data, reader, progress)
+
+
+def _check_prompted_as_trained(adapter: Adapter | None, tokenizer: Tokenizer, forms: Sequence[str]) -> None:
+    chat = (format_of(adapter) or ChatFormat()).chat
+    if chat and "plain" in forms:
+        raise InputError(
+            "This adapter was trained on conversations, and some of these inputs are bare text. Give each as messages, "
+            "or as a prompt and a completion. To score them as they stand, use load_tuned(chat=False) (--no-chat)."
+        )
+    if chat is False and "chat" in forms:
+        raise InputError(
+            "This adapter was trained on plain text, and some of these inputs go through the chat template. Give each "
+            "as text, or as prompt and completion strings. To use the template, use load_tuned(chat=True) (--chat)."
+        )
+    if "chat" in forms:
+        warn_of_another_template(tokenizer, adapter)
 
 
 def read_packed(

@@ -10,8 +10,10 @@ from jax.typing import DTypeLike
 
 from jaxlora import files
 from jaxlora.data import Tokenizer, load_tokenizer
-from jaxlora.data.text.endings import turn_ending
+from jaxlora.data.text.endings import Ending, turn_ending
+from jaxlora.data.text.tokenizer import read_tokenizer
 from jaxlora.data.text.tokenizer_files import with_files
+from jaxlora.data.trained_format import padding_for
 from jaxlora.errors import InputError, check_choice
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
@@ -20,6 +22,8 @@ from jaxlora.lora.sources import Source, find_source
 from jaxlora.models.loading import load_model
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Devices
+
+_OF_THE_RUN = ("revision", "classes", "quantize", "dtype", "objective", "reading", "reference")
 
 logger = logging.getLogger("jaxlora")
 
@@ -55,7 +59,8 @@ def load_tuned(
         chat_template, chat_template_kwargs: As for `load_tokenizer`.
         system: The system prompt of each conversation that has none. "" leaves out the recorded one.
         chat: Whether `load_data` puts `prompt` strings through the chat template.
-        dtype, quantize, shard, devices: As for `load_model`.
+        dtype, quantize: As for `load_model`, in place of the recorded ones. "none" loads the base unquantised.
+        shard, devices: As for `load_model`.
 
     Returns:
         The model, the tokenizer and the adapter.
@@ -71,9 +76,22 @@ def load_tuned(
     templates: dict[str, Any] = {"chat_template": chat_template, "chat_template_kwargs": chat_template_kwargs}
     tokenizer = tokenizer_of(found, name, revision, model is not None, system=system, chat=chat, **templates)
     if not isinstance(model, Model):
-        model = load_model(name, revision=revision, dtype=dtype, quantize=quantize, shard=shard, devices=devices)
-    adapter, is_changed = read_adapter(found, model), chat_template or chat_template_kwargs or system is not None
+        model = load_model(
+            name, revision=revision, shard=shard, devices=devices, **precision_of(found, dtype, quantize)
+        )
+    elif (trained := found.format and found.format.quantize) and model.quantization not in (trained, "mxfp4"):
+        _contradicted(found, "quantize", model.quantization, trained)
+    adapter = read_adapter(found, model)
+    is_changed = chat_template or chat_template_kwargs or system is not None or chat is not None
     return Tuned(model, tokenizer, carrying(adapter, tokenizer) if found.tokenizer or is_changed else adapter)
+
+
+def precision_of(source: Source, dtype: DTypeLike | None, quantize: str | None) -> dict[str, Any]:
+    """`load_model`'s dtype and quantize: those given, or else the recorded ones."""
+    recorded = source.format or ChatFormat()
+    if quantize and recorded.quantize and quantize != recorded.quantize:
+        _contradicted(source, "quantize", quantize, recorded.quantize)
+    return {"dtype": dtype or recorded.dtype, "quantize": None if quantize == "none" else quantize or recorded.quantize}
 
 
 def base_of(source: Source, model: files.PathLike | None, revision: str | None) -> tuple[files.PathLike, str | None]:
@@ -108,9 +126,12 @@ def tokenizer_of(
     own = source.tokenizer
     if own and source.format is None and model_given and not _has_new_tokens(own, model, revision):
         own = None
-    tokenizer = load_tokenizer(own or model, revision=None if own else revision, add_tokens=add_tokens, **templates)
+    options: dict[str, Any] = {"revision": None if own else revision, "add_tokens": add_tokens, **templates}
+    if own and source.format is None:
+        options["base_type"] = _model_type(model, revision)
+    tokenizer = read_tokenizer(own or model, **options)
     if recorded := source.format:
-        saved = recorded.files.get("chat_template.jinja", "").removeprefix(recorded.preamble)
+        saved = recorded.template
         if templates.get("chat_template") and recorded.files and tokenizer.templates.get("default") != saved:
             logger.warning("The chat template given is not the one that %s was trained with.", source.path)
         for name, value in recorded.chat_template_kwargs.items():
@@ -123,6 +144,10 @@ def tokenizer_of(
             _contradicted(source, "chat", chat, recorded.chat)
     defaults = {name: value for name, value in (("system", system), ("chat", chat)) if value is not None}
     return tokenizer.with_defaults(**defaults)
+
+
+def _model_type(model: files.PathLike, revision: str | None) -> str | None:
+    return files.read_json(files.locate(model, ["config.json"], revision=revision) / "config.json").get("model_type")
 
 
 def _has_new_tokens(folder: Path, model: files.PathLike, revision: str | None) -> bool:
@@ -140,9 +165,10 @@ def carrying(adapter: Adapter, tokenizer: Tokenizer) -> Adapter:
     """`adapter` with the format of `tokenizer`, which is then what a merge or a save of it gets."""
     recorded = format_of(adapter) or ChatFormat()
     is_templated = tokenizer.has_chat_template and tokenizer.format.chat is not False
-    end = turn_ending(tokenizer).token if is_templated else None
+    ending = turn_ending(tokenizer) if is_templated else Ending(None, "")
+    end = ending.token
     stops = tuple(dict.fromkeys(each for each in (end, *tokenizer.stop_ids) if each is not None))
-    chosen = dataclasses.replace(
-        tokenizer.format, stop_token_ids=stops, revision=recorded.revision, classes=recorded.classes
-    )
+    of_run = {name: getattr(recorded, name) for name in _OF_THE_RUN}
+    of_run["pad_token_id"] = padding_for(tokenizer, ending) if adapter.has_head else None
+    chosen = dataclasses.replace(tokenizer.format, stop_token_ids=stops, **of_run)
     return with_format(adapter, with_files(tokenizer, chosen, end))

@@ -10,6 +10,8 @@ from typing import Any
 
 from jaxlora import files
 from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.chat_format import HEAD_FILE
+from jaxlora.lora.portable import serving_advice
 
 CARD_FILE = "README.md"
 # The checksum is that of the card with this line left blank.
@@ -55,8 +57,16 @@ def _card(adapter: Adapter, settings: Mapping[str, Any]) -> str:
     header = "\n".join([*lines, "---", ""])
     lines = ["", "", f"# {'Classifier' if adapter.classes else 'Reward' if adapter.has_head else 'LoRA'} adapter", ""]
     lines += [f"{adapter.parameter_count():,} trained parameters, in PEFT's format. To load them with jaxlora:", ""]
-    model = f"jaxlora.load_model({json.dumps(adapter.base_name)})" if adapter.base_name else "model"
-    lines += [f'    adapter = jaxlora.load_adapter("path/to/this/folder", {model})']
+    call = 'model, tokenizer, adapter = jaxlora.load_tuned("path/to/this/folder")'
+    lines += [
+        f"    {call}" if adapter.base_name else '    adapter = jaxlora.load_adapter("path/to/this/folder", model)'
+    ]
+    if adapter.has_head:
+        lines += ["", "With PEFT:", "", f'    head = json.load(open(f"{{folder}}/{HEAD_FILE}"))']
+        lines += ['    options = {"id2label": dict(enumerate(head["labels"])), "pad_token_id": head["pad_token_id"]}']
+        lines += ["    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **options)"]
+    if adapter.base_name and (advice := serving_advice(adapter, "path/to/this/folder")):
+        lines += ["", advice]
     for title, values in (("Adapter", adapter.config.to_dict()), ("Training", settings)):
         if values:
             # An indented block shows any text as it is.

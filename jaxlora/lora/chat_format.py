@@ -13,10 +13,14 @@ from jaxlora import files
 from jaxlora.errors import InputError
 
 FORMAT_FILE = "chat_format.json"
-FORMAT_FILES = (FORMAT_FILE, *files.TOKENIZER_FILES)
-PATTERNS = (*FORMAT_FILES, "additional_chat_templates/*.jinja")
-_VERSION = 1
-_KEPT_FILE = re.compile("|".join(map(re.escape, files.TOKENIZER_FILES)) + r"|additional_chat_templates/[\w-]+\.jinja")
+REFERENCE_FILE = "reference_adapter.safetensors"
+HEAD_FILE = "head_config.json"
+FORMAT_FILES = (FORMAT_FILE, REFERENCE_FILE, HEAD_FILE, *files.TOKENIZER_FILES)
+PATTERNS = (FORMAT_FILE, *files.TOKENIZER_FILES, "additional_chat_templates/*.jinja")
+_VERSION = 2  # Version 1 has none of the fields from pad_token_id to reading.
+_KEPT_FILE = re.compile(
+    "|".join(map(re.escape, (*files.TOKENIZER_FILES, REFERENCE_FILE))) + r"|additional_chat_templates/[\w-]+\.jinja"
+)
 # The JSON type of each field, and of its items if it is a list.
 _TYPES: dict[str, tuple[Any, Any]] = {
     "chat": (bool | None, None),
@@ -30,8 +34,14 @@ _TYPES: dict[str, tuple[Any, Any]] = {
     "model_type": (str | None, None),
     "preamble": (str, None),
     "revision": (str | None, None),
+    "pad_token_id": (int | None, None),
+    "quantize": (str | None, None),
+    "dtype": (str | None, None),
+    "objective": (dict, None),
+    "reading": (dict, None),
     "sha256": (dict, None),
 }
+READING = ("max_length", "overlong", "labels", "keep_reasoning", "columns")
 
 Holder = TypeVar("Holder")
 
@@ -40,7 +50,7 @@ logger = logging.getLogger("jaxlora")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatFormat:
-    """How to prompt a tuned model, and where its answers end."""
+    """How to prompt a tuned model, where its answers end, and what it takes to get the figures of its training."""
 
     chat: bool | None = None  # Whether prompts went through the chat template. None if only some did, or it is unknown.
     system: str | None = None
@@ -54,8 +64,25 @@ class ChatFormat:
     model_type: str | None = None  # How text is split can depend on it.
     preamble: str = ""  # Jinja at the start of each saved template, which gives other programs the defaults above.
     revision: str | None = None  # The base's commit on the Hub.
+    pad_token_id: int | None = None  # For an adapter with a head: a token that ends no input.
+    quantize: str | None = None  # The options of `load_model` that the base was loaded with.
+    dtype: str | None = None
+    objective: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # Its name and settings.
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # Options of `load_data`.
+    # The weights file of the reference policy's adapter, unless that policy is the base alone.
+    reference: bytes | None = dataclasses.field(default=None, repr=False)
     # Hugging Face's tokenizer, template and generation files, as texts by name.
     files: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False, hash=False)
+
+    @property
+    def template(self) -> str | None:
+        """The chat template's own text."""
+        saved = self.files.get("chat_template.jinja")
+        return saved and saved.removeprefix(self.preamble)
+
+    def without_run(self) -> "ChatFormat":
+        """What still holds for weights that no run ended with, such as a sum of adapters."""
+        return dataclasses.replace(self, objective={}, reading={}, reference=None)
 
 
 def format_of(adapter: Any) -> ChatFormat | None:
@@ -75,7 +102,7 @@ def with_format(adapter: Holder, chat_format: ChatFormat | None) -> Holder:
     return other
 
 
-def read_format(folder: Path) -> ChatFormat | None:
+def read_format(folder: Path, *, with_reference: bool = True) -> ChatFormat | None:
     """The format that `folder` records, if it does."""
     if not (folder / FORMAT_FILE).is_file():
         return None
@@ -83,7 +110,10 @@ def read_format(folder: Path) -> ChatFormat | None:
     texts = {}
     for name in values.pop("sha256", {}):
         try:
-            texts[name] = (folder / name).read_bytes().decode("utf-8-sig")
+            if name != REFERENCE_FILE:
+                texts[name] = (folder / name).read_bytes().decode("utf-8-sig")
+            elif with_reference:
+                values["reference"] = (folder / name).read_bytes()
         except (OSError, UnicodeError) as error:
             raise InputError(
                 f"Cannot read {folder / name}, which is part of the format that {FORMAT_FILE} records ({error}). "
@@ -95,8 +125,8 @@ def read_format(folder: Path) -> ChatFormat | None:
 
 def _read_record(path: Path) -> dict[str, Any]:
     values = files.read_json(path)
-    if (version := values.pop("version", _VERSION)) != _VERSION:
-        raise InputError(f"{path} has version {version!r}, and this jaxlora reads version {_VERSION}. Upgrade jaxlora.")
+    if (version := values.pop("version", _VERSION)) not in range(1, _VERSION + 1):
+        raise InputError(f"{path} has version {version!r}, and this jaxlora reads up to {_VERSION}. Upgrade jaxlora.")
     for name, value in values.items():
         if name not in _TYPES:
             raise InputError(f"{path} has the unknown field {name!r}. Remove it; the fields are {', '.join(_TYPES)}.")
@@ -106,6 +136,8 @@ def _read_record(path: Path) -> dict[str, Any]:
             raise InputError(f"{path}: {name} is {value!r}; it must be {wanted}. Correct it or save the adapter again.")
     if strange := [name for name in values.get("sha256", {}) if not _KEPT_FILE.fullmatch(name)]:
         raise InputError(f"{path} lists {strange[0]!r}, which is not one of a tokenizer's files. Remove it.")
+    if strange := [name for name in values.get("reading", {}) if name not in READING]:
+        raise InputError(f"{path}: reading has the unknown field {strange[0]!r}. Remove it.")
     return values
 
 
@@ -113,7 +145,9 @@ def write_format(chat_format: ChatFormat, folder: Path, *, overwrite: bool = Fal
     """Write the format's files. Unless told to `overwrite`, leave any that the user put there or has edited."""
     record = folder / FORMAT_FILE
     ours = _read_record(record).get("sha256", {}) if record.is_file() and not overwrite else {}
-    checksums = {name: _checksum(text.encode()) for name, text in chat_format.files.items()}
+    contents = {name: text.encode() for name, text in chat_format.files.items()}
+    contents |= {REFERENCE_FILE: chat_format.reference} if chat_format.reference else {}
+    checksums = {name: _checksum(content) for name, content in contents.items()}
     for name in {**ours, **checksums}:
         path = folder / name
         with files.reading(path):
@@ -124,7 +158,7 @@ def write_format(chat_format: ChatFormat, folder: Path, *, overwrite: bool = Fal
             logger.warning("%s is your own, so it stays. Remove it and save again to get the trained one.", path)
         elif name in checksums:
             with files.replacing(path) as scratch:
-                scratch.write_bytes(chat_format.files[name].encode())
+                scratch.write_bytes(contents[name])
         else:  # An earlier export wrote it, and other programs would take it for part of this one.
             path.unlink()
     values = {name: getattr(chat_format, name) for name in _TYPES if name != "sha256"}

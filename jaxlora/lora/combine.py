@@ -1,6 +1,7 @@
 """Weighted sums of adapters."""
 
 import dataclasses
+import json
 import logging
 import re
 import statistics
@@ -62,9 +63,8 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
         config = dataclasses.replace(config, trainable_token_indices={name: list(own) for name, own in rows.items()})
         joined |= {f"{PREFIX}{name}.{ROWS}": np.stack(list(own.values())) for name, own in rows.items()}
     combined = from_tensors(joined, config, first.sites, first.base_name)
-    return with_format(
-        combined, format_of(first) if all(format_of(each) == format_of(first) for each in adapters) else None
-    )
+    formats = [own and own.without_run() for own in map(format_of, adapters)]
+    return with_format(combined, formats[0] if formats.count(formats[0]) == len(formats) else None)
 
 
 def _mean_rows(adapters: Sequence[Adapter], weights: list[float]) -> dict[str, dict[int, np.ndarray]]:
@@ -109,9 +109,25 @@ def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> li
         own, first = ({dataclasses.replace(site, tied=False) for site in each.sites} for each in (adapter, adapters[0]))
         if differing := sorted({site.name for site in own ^ first}):
             raise InputError(f"adapters[{index}] and adapters[0] fit bases that differ in {', '.join(differing)}.")
+    _check_same_tokens(adapters)
     if len(names := {adapter.base_name for adapter in adapters}) > 1:
         logger.warning("Combining adapters made for different bases: %s.", ", ".join(sorted(map(str, names))))
     return [float(weight) for weight in weights]
+
+
+def _check_same_tokens(adapters: Sequence[Adapter]) -> None:
+    """Adapters that each add a token give it the same id, and the mean of two such rows would stand for neither."""
+    texts: dict[int, str] = {}
+    for index, adapter in enumerate(adapters):
+        trained, own = {token for target in adapter.targets for token in target.tokens}, format_of(adapter)
+        for token in (
+            json.loads(own.files.get("tokenizer.json", "{}")).get("added_tokens", ()) if own and trained else ()
+        ):
+            if token["id"] in trained and texts.setdefault(token["id"], token["content"]) != token["content"]:
+                raise InputError(
+                    f"Token {token['id']} is {token['content']!r} in adapters[{index}], and {texts[token['id']]!r} in "
+                    "an earlier one. Train both with the same add_tokens."
+                )
 
 
 def _unscaled_config(ranks: Mapping[str, int], parameters: list[str], sites: tuple[Site, ...]) -> LoraConfig:

@@ -1,15 +1,26 @@
 """`save_adapter` and `load_adapter`: PEFT's files, with the format that the adapter was trained in."""
 
 import logging
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from jaxlora import files
 from jaxlora.errors import InputError, check_choice
 from jaxlora.lora import peft_files
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
-from jaxlora.lora.chat_format import FORMAT_FILE, format_of, with_format, write_format
+from jaxlora.lora.chat_format import (
+    FORMAT_FILE,
+    HEAD_FILE,
+    REFERENCE_FILE,
+    ChatFormat,
+    format_of,
+    with_format,
+    write_format,
+)
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.portable import obstacles, with_one_scale
 from jaxlora.lora.sources import Source, checkpoint_adapter, find_source
@@ -40,6 +51,8 @@ def save_adapter(
         for sentence in obstacles(adapter):
             logger.warning("%s", sentence)
     peft_files.save_adapter(with_one_scale(adapter) if portable else adapter, folder, settings=settings)
+    if adapter.has_head:
+        files.write_json(folder / HEAD_FILE, _head_config(adapter, chat_format or ChatFormat()))
     if chat_format is not None:
         write_format(chat_format, folder)
         if chat_format.revision:
@@ -47,6 +60,27 @@ def save_adapter(
             files.write_json(config, files.read_json(config) | {"revision": chat_format.revision})
     elif (folder / FORMAT_FILE).exists():
         logger.warning("This adapter has no format of its own, and will be used with the one in %s.", folder)
+
+
+def _head_config(adapter: Adapter, chat_format: ChatFormat) -> dict[str, Any]:
+    """What transformers needs in the base's config. It reads an input's score at the last token that is no padding."""
+    return {"labels": list(adapter.classes or ["score"]), "pad_token_id": chat_format.pad_token_id}
+
+
+def as_reference(adapter: Adapter) -> bytes:
+    """`adapter`, for `ChatFormat.reference`."""
+    with tempfile.TemporaryDirectory() as folder:
+        peft_files.write_weights(adapter, path := Path(folder) / REFERENCE_FILE)
+        return path.read_bytes()
+
+
+def reference_of(adapter: Any, model: Any) -> Adapter | None:
+    """The adapter of the reference policy that `adapter` was trained against, if that was not the base alone."""
+    if not (content := (format_of(adapter) or ChatFormat()).reference):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / REFERENCE_FILE).write_bytes(content)
+        return peft_files.load_adapter(path, model)
 
 
 def load_adapter(
@@ -69,7 +103,15 @@ def load_adapter(
         >>> adapter = jl.load_adapter("runs/a/adapter", model)
     """
     as_base(model)
-    return read_adapter(find_source(source, revision), model, config)
+    found = find_source(source, revision)
+    adapter, trained = read_adapter(found, model, config), found.format and found.format.quantize
+    is_loaded = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)) if trained else False
+    if is_loaded and getattr(model, "quantization", trained) not in (trained, "mxfp4"):
+        logger.warning(
+            "%s was trained on a base with quantize=%r, and this one differs. load_tuned loads the base as trained.",
+            *(found.path, trained),
+        )
+    return adapter
 
 
 def read_adapter(source: Source, model: Any, config: LoraConfig | None = None) -> Adapter:

@@ -1,5 +1,6 @@
 """Reading and writing adapters as PEFT does."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -16,6 +17,7 @@ from jaxlora.lora.adapter import PREFIX, Adapter, as_base, check_adapter, entrie
 from jaxlora.lora.card import write_card
 from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
 from jaxlora.lora.expert_targets import with_experts_named
+from jaxlora.lora.portable import plainly_scaled
 from jaxlora.lora.sites import (
     ALL_LINEAR,
     SCORE,
@@ -32,6 +34,7 @@ from jaxlora.lora.table_files import file_tensors, read_tables
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
+_SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 _READABLE = ("F32", "BF16", "F16", "F64")
 
 # Modules of transformers that have no weights, by the last name of the module that holds them.
@@ -49,13 +52,26 @@ def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[
     """Write adapter_config.json, adapter_model.safetensors and a model card that lists `settings`."""
     check_adapter(adapter)
     folder = Path(folder).expanduser()
+    files.write_json(folder / CONFIG_FILE, write_weights(adapter, folder / WEIGHTS_FILE))
+    write_card(adapter, folder, settings or {})
+
+
+def write_weights(adapter: Adapter, path: Path) -> dict[str, Any]:
+    """Write the tensors, with the adapter's config as metadata. Gives the contents of adapter_config.json.
+
+    Servers read only `r` and `lora_alpha` there, so it states the scale with those alone where it can.
+    """
     config = peft_config(_spelt_out(adapter), adapter.base_name)
     if any(target.site.transposed and target.site.kind == "linear" and any(target.ranks) for target in adapter.targets):
         config["fan_in_fan_out"] = True
-    metadata = {"format": "pt"} | {name: json.dumps(config[name]) for name in ("r", "lora_alpha", "target_modules")}
-    files.write_tensors(folder / WEIGHTS_FILE, file_tensors(adapter), metadata | {"adapter_config": json.dumps(config)})
-    files.write_json(folder / CONFIG_FILE, config)
-    write_card(adapter, folder, settings or {})
+    plain = (plainly_scaled(adapter) or adapter.config).to_dict()
+    served = config | {name: plain[name] for name in _SCALING}
+    metadata = {"format": "pt"} | {name: json.dumps(served[name]) for name in ("r", "lora_alpha", "target_modules")}
+    metadata |= {"adapter_config": json.dumps(config)}
+    if served != config:
+        metadata["served_scaling"] = json.dumps({name: served[name] for name in _SCALING})
+    files.write_tensors(path, file_tensors(adapter), metadata)
+    return served
 
 
 def _spelt_out(adapter: Adapter) -> LoraConfig:
@@ -220,7 +236,11 @@ def _saved_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, An
     beside = path.with_name(CONFIG_FILE)
     # A config file describes the weights that PEFT would pair it with, and not every file that lies beside it.
     if beside.exists() and path.name == WEIGHTS_FILE:
-        return files.read_json(beside), beside
+        values = files.read_json(beside)
+        with contextlib.suppress(KeyError, ValueError, TypeError):  # Unless it was edited, the scale as it was given.
+            if json.loads(metadata["served_scaling"]) == {name: values[name] for name in _SCALING}:
+                values |= {name: json.loads(metadata["adapter_config"])[name] for name in _SCALING}
+        return values, beside
     try:
         return dict(json.loads(metadata["adapter_config"])), path
     except (KeyError, ValueError, TypeError):

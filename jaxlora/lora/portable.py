@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxlora.lora.adapter import Adapter, entries, from_tensors
+from jaxlora.lora.config import LoraConfig
 
 
 def with_one_scale(adapter: Adapter) -> Adapter:
@@ -26,16 +27,48 @@ def with_one_scale(adapter: Adapter) -> Adapter:
     return from_tensors(tensors, config, adapter.sites, adapter.base_name)
 
 
-def obstacles(adapter: Adapter) -> list[str]:
-    """A sentence for each feature of `adapter` that vLLM or llama.cpp cannot take as an adapter."""
+def plainly_scaled(adapter: Adapter) -> LoraConfig | None:
+    """The config that says the same with `r` and `lora_alpha` alone, if all the modules have one rank and scale."""
+    config = adapter.config
+    if not (config.use_rslora or config.rank_pattern or config.alpha_pattern):
+        return config
+    pairs = {pair for target in adapter.targets for pair in zip(target.ranks, target.scales, strict=True) if pair[0]}
+    if len(pairs) > 1:
+        return None
+    rank, scale = pairs.pop() if pairs else (config.r, 1)
+    alpha = int(scale * rank) if float(scale * rank).is_integer() else scale * rank
+    return dataclasses.replace(config, r=rank, lora_alpha=alpha, rank_pattern={}, alpha_pattern={}, use_rslora=False)
+
+
+def serving_advice(adapter: Adapter, folder: object = "FOLDER") -> str | None:
+    """What to do before vLLM or llama.cpp is given the adapter's folder, unless they compute the same from it."""
     if adapter.has_head:
-        return ["Neither vLLM nor llama.cpp can take a reward or classifier head (score). Use jaxlora or PEFT."]
+        return None
+    if _whole_features(adapter):
+        return f"For vLLM or llama.cpp, merge it first: jaxlora merge --adapter {folder} --out merged"
+    if plainly_scaled(adapter) is None:
+        return (
+            "Its modules differ in rank or scale, which vLLM and llama.cpp would get wrong. For those, export it "
+            f"first: jaxlora export --adapter {folder} --out portable"
+        )
+    return None
+
+
+def _whole_features(adapter: Adapter) -> list[str]:
+    """What `adapter` trains beside its low-rank factors."""
     features = ["use_dora"] * adapter.config.use_dora
     if whole := [target.site.name for target in adapter.targets if any(target.replaced)]:
         features.append(f"modules_to_save ({', '.join(whole)})")
     if adapter.config.trainable_token_indices:
         features.append("trainable_token_indices (the rows of new tokens or of an end token)")
-    found = [f"Neither vLLM nor llama.cpp can take {feature}." for feature in features]
+    return features
+
+
+def obstacles(adapter: Adapter) -> list[str]:
+    """A sentence for each feature of `adapter` that vLLM or llama.cpp cannot take as an adapter."""
+    if adapter.has_head:
+        return ["Neither vLLM nor llama.cpp can take a reward or classifier head (score). Use jaxlora or PEFT."]
+    found = [f"Neither vLLM nor llama.cpp can take {feature}." for feature in _whole_features(adapter)]
     if adapter.config.target_parameters:
         found.append("llama.cpp cannot take target_parameters (adapters on experts and routers).")
     for target in adapter.targets:

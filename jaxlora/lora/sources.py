@@ -9,7 +9,7 @@ from typing import Any
 from jaxlora import checkpoint_files, files, store
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, entries, from_tensors
-from jaxlora.lora.chat_format import PATTERNS, ChatFormat, read_format
+from jaxlora.lora.chat_format import PATTERNS, REFERENCE_FILE, ChatFormat, read_format
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from jaxlora.lora.sites import SCORE, Base, adaptable_sites
@@ -35,7 +35,7 @@ def find_source(source: files.PathLike, revision: str | None = None) -> Source:
     if path.name == CONFIG_FILE:
         path = path.with_name(WEIGHTS_FILE)
     elif not path.is_file() and path.suffix != ".safetensors":
-        path = files.locate(source, [CONFIG_FILE, WEIGHTS_FILE, *PATTERNS], revision=revision)
+        path = files.locate(source, [CONFIG_FILE, WEIGHTS_FILE, REFERENCE_FILE, *PATTERNS], revision=revision)
     folder = path if path.is_dir() else path.parent
     if (folder / store.MANIFEST).is_file() and not (folder / WEIGHTS_FILE).exists() and path.suffix != ".safetensors":
         return _saved_by_jaxlora(folder)

@@ -1,6 +1,7 @@
 """Writing a model in the Hugging Face layout."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import math
@@ -111,7 +112,7 @@ def _write_descriptions(
     if model.config.vocab_size != _as_stored(origin).vocab_size:
         text_values["vocab_size"] = model.config.vocab_size
     if chat_format is not None:
-        write_format(chat_format, folder, overwrite=True)
+        write_format(dataclasses.replace(chat_format.without_run(), quantize=None, dtype=None), folder, overwrite=True)
         if stops := list(chat_format.stop_token_ids):
             values["eos_token_id"] = text_values["eos_token_id"] = stops if stops[1:] else stops[0]
     for own in (values, text_values):

@@ -10,9 +10,12 @@ from jaxlora.data import Tokenizer
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_choice, check_number
 from jaxlora.inference.generation import StopStrings, StopTokens, generate, is_token_ids, list_prompts
+from jaxlora.inference.scoring import pooling_of
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.models.model import Model
 from jaxlora.rl.rewards import Answered, Rewards, read_rewards
+
+_MOST_ANSWERS = 10_000  # To one prompt.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +59,10 @@ def best_of_n(
         model: From `load_model`.
         tokenizer: From `load_tokenizer`.
         prompts: Strings or lists of messages, as for `generate`. Token ids are refused.
-        reward: A function with TRL's signature, "exact_match", "last_number", a reward adapter for the same base, a
-            value function, or a list of these with optional weights, as for `GRPO`. A value function is given
+        reward: A function with TRL's signature, "exact_match", "last_number", "math", a reward adapter for the same
+            base, a value function, or a list of these with optional weights, as for `GRPO`. A value function is given
             `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on those.
-        n: How many answers to draw for each prompt.
+        n: How many answers to draw for each prompt, at most 10,000.
         adapter: The adapter that writes the answers, or None for the base alone.
         max_new_tokens: The most tokens in an answer.
         temperature: Higher gives more varied answers. It must be above 0 when `n` is more than 1.
@@ -70,8 +73,7 @@ def best_of_n(
         seed: The same seed draws the same answers.
         batch_size: How many answers are drawn at once.
         min_p, repetition_penalty, stop_strings, tools, chat_template_kwargs: As for `generate`.
-        pooling: The pooling of `embed` that a value function was trained on. By default it is the one that the value
-            function noted from its samples, or else "mean".
+        pooling: The pooling of `embed` that a value function was trained on. By default, its `embed_pooling`.
         fields: Other arguments for reward functions, each with a value for each prompt, such as `{"answer": ["4"]}`.
 
     Returns:
@@ -81,11 +83,13 @@ def best_of_n(
     Example:
         >>> jl.best_of_n(model, tokenizer, "Once upon a time", adapter=adapter, reward=reward, n=4).text
     """
-    check_number("n", n, whole=True, least=1)
+    check_number("n", n, whole=True, least=1, most=_MOST_ANSWERS)
     as_base(model)
     terms = read_rewards(model, reward, fields := fields or {})
-    has_value_function = any(hasattr(term.judge, "score_many") for term in terms)
-    check_choice("pooling", pooling, (None, "mean", "last") if has_value_function else (None,))
+    value_functions = [term.judge for term in terms if hasattr(term.judge, "score_many")]
+    check_choice("pooling", pooling, (None, "mean", "last") if value_functions else (None,))
+    for each in value_functions:
+        pooling_of(each, pooling)
     if n > 1 and temperature == 0:
         raise InputError("At temperature 0 all n answers are the same. Set a temperature such as 1.")
     listed, single = list_prompts(prompts)

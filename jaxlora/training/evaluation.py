@@ -13,10 +13,13 @@ from tqdm import tqdm
 from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
+from jaxlora.lora.chat_format import ChatFormat, format_of
+from jaxlora.lora.folders import reference_of
 from jaxlora.objectives.base import Loss
 from jaxlora.parallel.group import Devices
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.executor import Executor
+from jaxlora.training.formats import trained_objective
 from jaxlora.training.policy import PlacedPolicy
 from jaxlora.training.task import Plan, Task, checked, choose_plan, devices_for, make_loader
 from jaxlora.training.task_metrics import Metrics, TaskMetrics, read_metrics
@@ -29,7 +32,7 @@ def evaluate(
     data: Any,
     *,
     adapter: Any = None,
-    objective: Any = "sft",
+    objective: Any = None,
     reference: Any = None,
     devices: Devices = None,
     row_length: int | None = None,
@@ -43,9 +46,12 @@ def evaluate(
     """Measure the loss and any metrics over a data set, as `train` does for its validation data.
 
     Args:
-        model, data, objective: As for `train`.
+        model, data: As for `train`.
         adapter: Without one, the base model is measured.
-        reference: For DPO and KTO, the adapter that training started from. By default, the base model alone.
+        objective: As for `train`. By default, the one that `adapter` was trained with if it takes such data, or else
+            "sft". That objective's name also brings its trained settings.
+        reference: For DPO and KTO, the adapter of the reference policy, or False for the base model alone. By default,
+            the one that `adapter` was trained against.
         devices: How many devices to use, or which. By default, all.
         row_length: Slots in a packed row. It changes speed, memory and rounding.
         progress: Show a progress bar.
@@ -60,8 +66,11 @@ def evaluate(
     Example:
         >>> jl.evaluate(model, held_out, adapter=run.adapter, metrics=["exact_match", "stop_rate"])
     """
+    objective = _as_trained(objective, adapter, data)
     task = checked(model, adapter, objective, data)
-    if reference is not None:
+    if reference is None or reference is False:
+        reference = reference_of(adapter, model) if reference is None and task.objective.needs_reference else None
+    else:
         if not task.objective.needs_reference:
             raise InputError("This objective uses no reference policy; leave reference out.")
         checked(model, reference, objective, data)
@@ -80,6 +89,14 @@ def evaluate(
         executor = Executor(group, model, task.objective, reference)
         found = _one_pass(executor, group.replicate(adapter), task.data, config, plan, table, bar.update)
     return _joined(found, answering.measure(model, adapter)) if answering.functions else found
+
+
+def _as_trained(objective: Any, adapter: Any, data: Any) -> Any:
+    settings = (format_of(adapter) or ChatFormat()).objective
+    if objective is not None and not (isinstance(objective, str) and objective == settings.get("name")):
+        return objective
+    trained = trained_objective(settings)
+    return trained if objective or getattr(data, "kind", None) != "sft" else "sft"
 
 
 def _joined(found: dict[str, Any], measured: dict[str, float]) -> dict[str, Any]:
@@ -119,6 +136,7 @@ def validate(
             own = jax.device_put(executor.group.fetch(adapter))
             found[name] = _joined(found[name], answering.measure(task.model, own, executor.beat))
     keys = [key for key in next(iter(found.values())) if key not in ("examples", "labels")]
+    keys = [key for key in keys if all(key in each for each in found.values())]  # A reward may log in only some.
     results = {key: sum(each[key] for each in found.values()) / len(found) for key in keys}
     for name, key in itertools.product(filter(None, found), keys):
         # A sweep's metrics start with their trial.

@@ -1,28 +1,117 @@
-"""The format that a run teaches, which its adapter then carries."""
+"""What a run's adapter records of it: the format that it teaches, its base and its objective."""
 
 import dataclasses
 import logging
+import os
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxlora import files
 from jaxlora.data import Dataset
-from jaxlora.data.trained_format import ending_of, format_to_save
+from jaxlora.data.events import EVENTS
+from jaxlora.data.trained_format import ending_of, format_to_save, reading_of
+from jaxlora.errors import InputError
+from jaxlora.kernels import default_device, kernels_for
 from jaxlora.lora.adapter import Adapter
-from jaxlora.lora.chat_format import ChatFormat, format_of
+from jaxlora.lora.chat_format import FORMAT_FILE, ChatFormat, format_of
+from jaxlora.lora.folders import as_reference
+from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.models.model import Model
+from jaxlora.objectives.base import Objective
+from jaxlora.objectives.named import built_in_name, resolve
 
 logger = logging.getLogger("jaxlora")
 
 
-def run_format(model: Any, adapter: Any, data: Any) -> ChatFormat | None:
-    """That of the data or, for bare token ids, the one that the starting adapter has."""
+def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None = None) -> ChatFormat | None:
+    """The format of the data or, for bare token ids, of the starting `adapter`, with the facts of this run."""
     if not (isinstance(model, Model) and isinstance(adapter, Adapter) and isinstance(data, Dataset)):
         return None
-    found, revision = format_to_save(data) or format_of(adapter), _commit(model)
+    found = format_to_save(data, has_head=adapter.has_head) or format_of(adapter)
     if not adapter.has_head:
         _report_ending(data)
-    own: dict[str, Any] = {"revision": revision, "classes": (format_of(adapter) or ChatFormat()).classes}
-    return dataclasses.replace(found or ChatFormat(), **own) if found or any(own.values()) else None
+    device = default_device()
+    has_reference = objective is not None and objective.needs_reference and not _is_base_alone(adapter)
+    own: dict[str, Any] = {
+        "revision": _commit(model),
+        "classes": (format_of(adapter) or ChatFormat()).classes,
+        "quantize": _scheme(model),
+        "dtype": None if model.dtype == np.dtype(kernels_for(device).default_dtype(device)) else model.dtype.name,
+        "objective": _settings_of(objective),
+        "reference": as_reference(adapter) if has_reference else None,
+    }
+    is_needed = found or any(own.values())
+    return dataclasses.replace(found or ChatFormat(), **own, reading=reading_of(data)) if is_needed else None
+
+
+def why_data_changed(run: Path, data: Any) -> str:
+    """For a run whose data differs: the rules that have changed since the run began, if they bear on `data`."""
+    record, sources = run / RUN_TOKENIZER / FORMAT_FILE, data.sources if isinstance(data, Dataset) else ()
+    if record.is_file() and files.read_json(record).get("version") != 1:
+        return ""
+    reasons = [
+        f"{EVENTS[event][0].lower()}{EVENTS[event][1:]} ({count:,}, the first at {source.origin.first[event]})"
+        for source in sources
+        for event in ("kept_reasoning", "reprompted", "split_turns")
+        if (count := source.counts[event])
+    ]
+    if not reasons:
+        return ""
+    undoing = "If it ran without keep_reasoning, try keep_reasoning=False (--no-keep-reasoning). "
+    return (
+        f" An earlier jaxlora began it, and made other tokens of {'; '.join(reasons)}. "
+        f"{undoing * any(source.counts['kept_reasoning'] for source in sources)}To go on from what it has learnt, "
+        f"start a new run from its newest checkpoint's adapter, in {run / 'checkpoints'} (--adapter)."
+    )
+
+
+def trained_objective(settings: Mapping[str, Any]) -> Any:
+    """The objective that `ChatFormat.objective` describes."""
+    values = dict(settings)
+    default = resolve(values.pop("name", "sft"))
+    if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(default)}):
+        raise InputError(f"The objective in {FORMAT_FILE} has the unknown setting {unknown[0]!r}. Upgrade jaxlora.")
+    if "reward" in values and not _names_built_in_rewards(values["reward"]):  # A folder never says what code to run.
+        raise InputError(f"The objective in {FORMAT_FILE} has a reward that is not built in. Remove it there.")
+    return dataclasses.replace(default, **values)
+
+
+def _settings_of(objective: Any) -> dict[str, Any]:
+    """Those of a built-in objective other than SFT. Rewards are among them only if all are built in."""
+    if (name := built_in_name(objective)) in (None, "sft"):
+        return {}
+    values = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
+    values = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
+    plain: dict[str, Any] = {key: value for key, value in values.items() if isinstance(value, str | int | float | None)}
+    if _names_built_in_rewards(rewards := values.get("reward")):
+        plain["reward"] = [[each, 1] if isinstance(each, str) else [each[0], float(each[1])] for each in rewards or ()]
+    return {"name": name} | plain
+
+
+def _names_built_in_rewards(rewards: Any) -> bool:
+    if not (rewards and isinstance(rewards, list | tuple)):
+        return False
+    names = [each[0] if isinstance(each, list | tuple) and len(each) == 2 else each for each in rewards]
+    return all(isinstance(name, str) and name.isidentifier() and not os.path.isdir(name) for name in names)
+
+
+def _is_base_alone(adapter: Adapter) -> bool:
+    return all(
+        own.keys() <= {"A", "B", "magnitude"} and not (np.any(own["A"]) and np.any(own["B"]))
+        for own in adapter.weights.values()
+    )
+
+
+def _scheme(model: Model) -> str | None:
+    """The `quantize` with which `load_model` gives these weights. Files that are quantised in part need none."""
+    matrices = (site.name for site in model.sites if site.kind in ("linear", "experts"))
+    schemes = {dataclasses.replace(model, weights={name: model.weights[name]}).quantization for name in matrices}
+    schemes.discard("mxfp4")
+    return schemes.pop() if len(schemes) == 1 else None
 
 
 def _commit(model: Model) -> str | None:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxlora import store
-from jaxlora.arrays import LastStates
+from jaxlora.arrays import Pooled
 from jaxlora.display import Summarised
-from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_number, suggest
+from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_choice, check_number, suggest
 from jaxlora.files import PathLike
 from jaxlora.value import steering
 from jaxlora.value.config import ValueConfig
@@ -28,6 +28,7 @@ logger = logging.getLogger("jaxlora")
 _KIND, _VERSION = "value function", 1
 _SCORED_AT_ONCE = 16  # One shape serves any number of samples; reading the weights costs more than the padding.
 _RATINGS_A_ROUND = 10
+_MOST_CANDIDATES = 1_000_000
 
 
 class OnlineValueFunction(Summarised):
@@ -38,6 +39,8 @@ class OnlineValueFunction(Summarised):
     Args:
         hidden_dim: D, the width of a sample.
         seed: Sets the starting weights and the pairs that are drawn for training.
+        embed_pooling: For use as a reward: the pooling of `embed` that the samples come from, "mean" or "last". It is
+            noted by itself from arrays that `embed` gave, but not from copies of them.
         **settings: Any fields of `jaxlora.value.ValueConfig` except `pooling`, such as `members` or `buffer_size`.
 
     Example:
@@ -48,7 +51,8 @@ class OnlineValueFunction(Summarised):
 
     _pooling = "mean"
 
-    def __init__(self, hidden_dim: int, seed: int = 0, **settings: Any) -> None:
+    def __init__(self, hidden_dim: int, seed: int = 0, *, embed_pooling: str | None = None, **settings: Any) -> None:
+        check_choice("embed_pooling", embed_pooling, (None, "mean", "last"))
         known = [field.name for field in dataclasses.fields(ValueConfig) if field.name != "pooling"]
         for name in settings:
             if name not in known:
@@ -60,7 +64,7 @@ class OnlineValueFunction(Summarised):
         self.preferences: list[tuple[Any, Any]] = []  # Pooled (better, worse) pairs.
         self.n_trained = 0
         self.last_train_device: str | None = None
-        self.embed_pooling: str | None = None  # "last" once it has had samples from `embed(pooling="last")`.
+        self.embed_pooling = embed_pooling
         self._seed = int(seed)
         self._logged = False
         self._checked: list[np.ndarray] = []  # The read-only samples last put in `buffer_c`.
@@ -307,7 +311,7 @@ class OnlineValueFunction(Summarised):
         Example:
             >>> best = taste.search(embedding, n=32, max_displacement=1.0)
         """
-        check_number("n", n, whole=True, least=1)
+        check_number("n", n, whole=True, least=1, most=_MOST_CANDIDATES)
         check_number("seed", seed, whole=True, least=0)
         candidates: Iterable[Any]
         if callable(source):
@@ -380,6 +384,9 @@ class OnlineValueFunction(Summarised):
 
     def _learn(self, feedback: Feedback, given: Sequence[Any], rounds: int = 1) -> float | None:
         """Train on `feedback` if it has pairs, then keep it. Nothing changes unless all of that works."""
+        poolings = {sample.pooling for sample in given if isinstance(sample, Pooled)} | ({self.embed_pooling} - {None})
+        if len(poolings) > 1:
+            raise InputError("These samples mix embed's poolings 'mean' and 'last', which cannot be compared. Use one.")
         loss = None
         if feedback.has_pairs():
             device = choose_device(given, jax.local_devices())
@@ -396,8 +403,7 @@ class OnlineValueFunction(Summarised):
             if not self._logged:
                 logger.info("%s trains on %s: %d parameters", type(self).__name__, device, self.parameter_count())
                 self._logged = True
-        if any(isinstance(sample, LastStates) for sample in given):
-            self.embed_pooling = "last"
+        self.embed_pooling = next(iter(poolings), None)
         kept = feedback.latest(self.config.buffer_size)
         for sample in kept.samples:
             sample.setflags(write=False)

@@ -94,7 +94,7 @@ def test_without_the_hub_the_demo_says_so_and_a_tiny_model_learns(cli, monkeypat
     monkeypatch.setattr(jl, "load_tokenizer", load_tokenizer, raising=False)
     printed = cli("demo").out
     before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", printed).groups())
-    assert "Hub cannot be reached" in printed and before == 0 and after >= 80
+    assert "No connection" in printed and before == 0 and after >= 80
 
 
 BAD = {

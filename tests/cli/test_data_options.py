@@ -9,11 +9,11 @@ def test_warnings_reach_standard_error_and_the_flags_mend_them(cli, tmp_path):
     (tmp_path / "a.jsonl").write_text(
         json.dumps({"messages": [question, answer | {"thinking": "Hm."}], "\x1b weight": 2})
     )
-    printed = cli("inspect", model=model, data=tmp_path / "a.jsonl")
+    printed = cli("inspect", "--no-keep-reasoning", model=model, data=tmp_path / "a.jsonl")
     assert printed.err.count("Warning: ") == 2 and "--keep-reasoning" in printed.err
     assert "\x1b" not in printed.err + printed.out
     options = {"model": model, "data": tmp_path / "a.jsonl", "chat_template_kwargs": '{"terse": true}'}
-    printed = cli("inspect", "--keep-reasoning", **options)
+    printed = cli("inspect", **options)
     assert "terse:" in printed.out and "«<think>\nHm.\n</think>\n\nA" in printed.out
     assert "must be an object" in cli("inspect", expect=2, **options | {"chat_template_kwargs": "7"}).err
 

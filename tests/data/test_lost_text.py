@@ -31,10 +31,10 @@ def test_the_warning_names_the_file_the_line_the_template_and_the_remedy(tmp_pat
     records = [turns("Q", "A"), turns("Q", thinking("Hm.", "A"))]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in records))
     for labels in ("answers", "last", "all"):
-        load_data(tmp_path / "a.jsonl", tokenizer, labels=labels)
+        load_data(tmp_path / "a.jsonl", tokenizer, labels=labels, keep_reasoning=False)
         (warning,) = warnings(caplog)
         assert all(part in warning for part in ("a.jsonl, line 2", "bare.jinja", "'Hm.'", "keep_reasoning=True"))
-    assert shown(load_data(records, tokenizer, keep_reasoning=True))[1] == chat("Q", thinking("Hm.", "A"))
+    assert shown(load_data(records, tokenizer))[1] == chat("Q", thinking("Hm.", "A"))
     assert not warnings(caplog)
 
 
@@ -51,7 +51,7 @@ def test_the_warning_names_the_file_the_line_the_template_and_the_remedy(tmp_pat
     ],
 )
 def test_a_loss_is_told_from_a_change_of_layout(content, answer, event):
-    counts = load_data([[Q, A | answer]], writing(content)).counts
+    counts = load_data([[Q, A | answer]], writing(content), keep_reasoning=False).counts
     assert [name for name, count in counts.items() if count] == [event] * bool(event)
 
 
@@ -66,10 +66,10 @@ def test_lost_arguments_and_tool_results_are_reported(caplog):
 
 def test_each_turn_keeps_its_reasoning_in_the_context_that_generation_gives_it(caplog):
     messages = turns("1", thinking("a", "2"), "3", "4", "5", thinking("c", "6"))
-    data = load_data([messages], writing(STRIPS_EARLIER), keep_reasoning=True)
+    data = load_data([messages], writing(STRIPS_EARLIER))
     whole = chat("1", "2", "3", "4", "5", thinking("c", "6")).replace("«", "", 1).replace("»", "", 1)
     assert shown(data) == [chat("1", thinking("a", "2")), whole]
-    assert data.counts["split_turns"] == 1 and not warnings(caplog)
+    assert data.counts["split_turns"] == len(data) == 1 and not warnings(caplog)
 
 
 def test_the_reasoning_of_turns_that_are_not_trained_may_go(caplog):
@@ -79,16 +79,16 @@ def test_the_reasoning_of_turns_that_are_not_trained_may_go(caplog):
 
 def test_pairs_keep_their_reasoning_and_are_scored_as_trained():
     tokenizer, answers = writing(STRIPS), [thinking("a", "A"), thinking("b", "A")]
-    data = load_data([{"prompt": [Q], "chosen": answers[0], "rejected": answers[1]}], tokenizer, keep_reasoning=True)
+    data = load_data([{"prompt": [Q], "chosen": answers[0], "rejected": answers[1]}], tokenizer)
     assert shown(data) == [chat("Q", answer) for answer in answers]
-    scored = load_inputs([turns("Q", answers[0])], tokenizer, keep_reasoning=True)
+    scored = load_inputs([turns("Q", answers[0])], tokenizer)
     assert scored[0].tokens[0].tolist() == data[0].tokens[0].tolist()
 
 
 def test_masked_reasoning_is_never_put_back_as_a_label():
     parts = [{"type": "reasoning", "text": "secret", "weight": 0}, {"text": "A"}]
     for tokenizer in (toy_tokenizer(), writing(STRIPS)):
-        (text,) = shown(load_data([[Q, A | {"content": parts}]], tokenizer, keep_reasoning=True))
+        (text,) = shown(load_data([[Q, A | {"content": parts}]], tokenizer))
         assert not any("secret" in part.partition("»")[0] for part in text.split("«")[1:])
 
 

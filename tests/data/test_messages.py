@@ -109,7 +109,7 @@ def test_reasoning_before_a_sharegpt_call_is_kept():
 def test_typed_parts_are_read():
     parts = [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "A"}]
     messages = [Q | {"content": [{"type": "text", "value": "Q"}]}, A | {"content": parts}]
-    assert read([messages], keep_reasoning=True) == [chat("Q", "<think>\nHm.\n</think>\n\nA")]
+    assert read([messages]) == [chat("Q", "<think>\nHm.\n</think>\n\nA")]
 
 
 def test_nulls_that_pad_arguments_are_removed(caplog):

@@ -59,7 +59,7 @@ def test_a_model_with_no_template_has_a_way_forward(tmp_path):
         (
             "{% for m in messages %}{% if m.role == 'user' %}[{{ 'S ' if loop.revindex < 3 }}{{ m.content }}]"
             "{% else %} {{ m.content }}.{% endif %}{% endfor %}",
-            "[1]« 2.»[S 3]« 4.»",
+            "[S 1]« 2.»|[1] 2.[S 3]« 4.»",
         ),
         # The author says what to train.
         (
@@ -70,7 +70,9 @@ def test_a_model_with_no_template_has_a_way_forward(tmp_path):
     ],
 )
 def test_answers_are_found_in_awkward_templates(template, expected):
-    assert shown(load_data([{"messages": turns("1", "2", "3", "4")}], toy_tokenizer(template))) == [expected]
+    assert shown(load_data([{"messages": turns("1", "2", "3", "4")}], toy_tokenizer(template))) == expected.split(
+        "|", "|[" in expected
+    )
 
 
 def test_a_tool_result_inside_the_calling_turn_is_never_a_label():
@@ -79,8 +81,9 @@ def test_a_tool_result_inside_the_calling_turn_is_never_a_label():
         "{% if m.tool_calls %}add={{ messages[2].content if messages[2] }}{% endif %}</s>{% endfor %}"
     )
     messages = [*turns("Q"), {"role": "assistant", "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "R"}]
+    assert shown(load_data([{"messages": messages}], tokenizer)) == ["Q</s>«add=</s>»"]
     with pytest.raises(InputError, match="cannot be told"):
-        load_data([{"messages": messages}], tokenizer)
+        load_data([{"prompt": messages[:1], "chosen": messages[1:], "rejected": "No."}], tokenizer)
 
 
 def test_a_template_that_drops_the_text_is_refused():

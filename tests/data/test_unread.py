@@ -132,7 +132,7 @@ def test_cached_tokens_come_with_the_same_warnings(tmp_path, monkeypatch, caplog
     monkeypatch.setenv("JAXLORA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
     (folder := tmp_path / "data").mkdir()
-    record = {"messages": [Q, A | {"thinking": "é", "learn": 0}], "weight": 2}
+    record = {"messages": [Q, A | {"content": "é<s>", "learn": 0}], "weight": 2}
     (folder / "a.jsonl").write_text(json.dumps(record, ensure_ascii=False), "cp1252")
     read(folder)
     first = warnings(caplog)

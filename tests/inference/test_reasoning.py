@@ -10,8 +10,8 @@ from jaxlora.inference.answers import Stream, Transcript
 from tests.data.toy import CHATML, turns, write_tokenizer
 
 CHANNELS = (
-    "{% for m in messages %}{% if m.thinking %}<|from|>assistant<|lane|>notes<|body|>{{ m.thinking }}<|over|>{% endif %}"
-    "<|from|>{{ m.role }}{{ '<|lane|>reply' if m.role == 'assistant' }}<|body|>{{ m.content }}"
+    "{% for m in messages %}{% if m.thinking %}<|from|>assistant<|lane|>notes<|body|>{{ m.thinking }}<|over|>"
+    "{% endif %}<|from|>{{ m.role }}{{ '<|lane|>reply' if m.role == 'assistant' }}<|body|>{{ m.content }}"
     "{{ eos_token if m.role == 'assistant' else '<|over|>' }}{% endfor %}"
     "{{ '<|from|>assistant' if add_generation_prompt }}"
 )

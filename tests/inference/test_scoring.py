@@ -76,7 +76,7 @@ def test_best_of_n_takes_a_value_function_over_embeddings(t):
     def vectors(answers):
         return jl.embed(t.model, t.tokenizer, [{"prompt": "one", "completion": answer} for answer in answers])
 
-    value = jl.OnlineValueFunction(32)
+    value = jl.OnlineValueFunction(32, embed_pooling="mean")
     options = {"reward": value, "adapter": t.adapter, "max_new_tokens": 4}
     with pytest.raises(jl.InputError, match="too little feedback"):
         jl.best_of_n(t.model, t.tokenizer, "one", **options)

@@ -73,7 +73,8 @@ def test_a_hub_id_fetches_the_adapter_and_its_format_and_no_pickle(tmp_path, ada
     ((names, options),) = asked
     assert (names, options["revision"]) == (("someone/adapter",), "v2")
     others = [name for name in options["allow_patterns"] if not name.endswith((".json", ".jinja", ".txt"))]
-    assert others == [WEIGHTS, "tokenizer.model"] and {CONFIG, "chat_format.json"} < set(options["allow_patterns"])
+    assert others == [WEIGHTS, "reference_adapter.safetensors", "tokenizer.model"]
+    assert {CONFIG, "chat_format.json"} < set(options["allow_patterns"])
 
 
 def test_exporting_twice_gives_the_same_bytes_and_spares_the_users_files(tmp_path, adapter):

@@ -124,7 +124,7 @@ def test_a_tokenizer_of_the_users_own_is_not_overwritten(t, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade jaxlora"),
+        ({"version": 3}, "Upgrade jaxlora"),
         ({"system": 3}, "system is 3"),
         ({"stop_token_ids": ["a"]}, "list of int"),
         ({"sytem": "a"}, "unknown field 'sytem'"),
@@ -139,8 +139,13 @@ def test_a_broken_record_is_refused_by_name(t, tmp_path, change, message):
         jl.load_tuned(record.parent)
 
 
-def test_the_stored_format_still_opens():
-    tokenizer = jl.load_tokenizer(Path(__file__).parents[1] / "stored" / "chat-format-v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_format_still_opens(version):
+    tokenizer = jl.load_tokenizer(folder := Path(__file__).parents[1] / "stored" / f"chat-format-v{version}")
+    found = read_format(folder)
+    expected = ("int8", {"name": "dpo", "loss": "ipo", "beta": 0.3, "gamma": 0.5}, 2048, True)
+    if version > 1:
+        assert (found.quantize, found.objective, found.reading["max_length"], bool(found.reference)) == expected
     text = tokenizer.decode(tokenizer.encode_prompt(ask("1")), skip_special_tokens=False)
     assert text == f"<|im_start|>s{SYSTEM}<|im_end|>\n<|im_start|>u1<|im_end|>\n<|im_start|>a"
     assert (tokenizer.stop_ids, tokenizer.format.answer_token_ids) == ((EOS, END), (LABEL,))

@@ -127,7 +127,8 @@ def test_text_is_trained_or_reported(name):
 
     for reasoning in ("inline", rng.choice(REASONINGS[1:])):
         talk = Talk(rng).ask().answer(reasoning).ask().answer(reasoning)
-        if told := outcome(talk, tokenizer):
+        assert outcome(talk, tokenizer) == ""
+        if told := outcome(talk, tokenizer, keep_reasoning=False):
             assert outcome(talk, tokenizer, **remedy(told)) == "", told
     for keep in (False, True):
         outcome(
@@ -146,7 +147,7 @@ def test_kept_reasoning_follows_the_header_that_generation_starts_from():
     answer = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nA"}
     tokenizer = stock("deepseek_r1_distill")
     prompt = tokenizer.encode_prompt([question])
-    (example,) = load_data([[question, answer]], tokenizer, keep_reasoning=True)
+    (example,) = load_data([[question, answer]], tokenizer)
     assert example.tokens[0].tolist()[: len(prompt)] == prompt
     assert tokenizer.decode(example.tokens[0][len(prompt) :]) == "Hm.\n</think>\n\nA"
 

@@ -20,7 +20,7 @@ STOCK = {
     "llama3_1": ("", "<|eot_id|>"),
     "llama3_2": ("", "<|eot_id|>"),
     "mistral": (" ", "</s>"),
-    "mistral_v2": ("", "</s>"),  # It marks its own answers, and leaves the space out.
+    "mistral_v2": (" ", "</s>"),
     "mistral_v3": ("", "</s>"),
     "qwen2_5": ("", "<|im_end|>\n"),
     "qwen3": ("", "<|im_end|>\n"),
@@ -90,7 +90,7 @@ def test_qwen3_reasoning_and_tools(tmp_path):
     ours, theirs = both("qwen3", tmp_path)
     messages = [*turns("Hi", "<think>\ndropped\n</think>\n\nHello."), *WITH_TOOLS[:4]]
     messages[3] = messages[3] | {"reasoning_content": "kept"}
-    data = load_data([{"messages": messages, "tools": TOOLS}], ours, max_length=None)
+    data = load_data([{"messages": messages, "tools": TOOLS}], ours, max_length=None, keep_reasoning=False)
     assert data[0].tokens[0].tolist() == their_ids(theirs, messages, tools=TOOLS)
     assert re.findall("«(.*?)»", shown(data, ours)[0], re.DOTALL) == [
         "Hello.<|im_end|>\n",

@@ -44,7 +44,7 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     # Every row repeats the shared prompt, so a long one calls for longer rows.
     prefix = statistics.median([item.overlap for update in updates for item in update[1:]] or [0])
     top = min(max(layout.row_length, round_up(6 * prefix, grain)), 4 * layout.row_length) // grain * grain
-    slots = data.each("slots" if layout.share_prefixes or data.kind == "sft" else "tokens")
+    slots = data.slots(share_prefixes=layout.share_prefixes)
     # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
     top = max(top, min(2 * top, round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
     needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)

@@ -34,33 +34,61 @@ class _Job(NamedTuple):
 
 
 class ChatRenderer:
-    """`labels` is "answers", "last" or "all", or None where no labels are wanted."""
+    """`labels` is "answers", "last" or "all", or None where no labels are wanted.
 
-    def __init__(self, tokenizer: Tokenizer, labels: str | None, keep_reasoning: bool, log: Log) -> None:
+    With `as_generated`, each trained answer follows the prompt that generation starts from.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, labels: str | None, keep_reasoning: bool, log: Log, *, as_generated: bool
+    ) -> None:
         self._tokenizer, self._labels, self._keep, self._log = tokenizer, labels, keep_reasoning, log
-        self._exact = labels in ("answers", "last")
+        self._exact, self._joins = labels in ("answers", "last"), tokenizer.joins if as_generated else None
         self._drafters: dict[tuple[Template, str], Drafter] = {}
         self._keys_seen: set[tuple[str, str]] = set()
 
-    def render(self, side: Chat, *, alone: bool) -> list[Rendered]:
-        """The conversation's text. One that is `alone`, and no side of a pair, may become several."""
-        drafter = self._drafter(side)
-        job = _Job(side.messages, side.tools, self._turns(side), alone and self._exact)
+    def render(self, sides: list[Chat], *, alone: bool) -> list[Rendered]:
+        """The texts of a record's conversations. One that is `alone`, and no side of a pair, may become several."""
+        jobs = [_Job(side.messages, side.tools, self._turns(side), alone and self._exact) for side in sides]
+        drafter, drafted = self._drafted(sides[0], jobs)
+        rendered = []
+        for side, job, drafts in zip(sides, jobs, drafted, strict=True):
+            control = self._check_messages(side, drafter, drafts[-1].text)
+            if self._labels:
+                self._check_answers(job, drafter, drafts)
+            for draft in drafts:
+                for event in draft.changes:
+                    self._log.flag(event)
+                rendered.append(Rendered(draft.text, draft.labels() if self._exact else [], False, control, draft.cut))
+        return rendered
+
+    def _drafted(self, side: Chat, jobs: list[_Job]) -> tuple[Drafter, list[list[Draft]]]:
+        """Each job's drafts. If reasoning needs it, and the user has not chosen, the template's thinking is put on."""
+        drafter, failure = self._drafter(side), None
         try:
-            drafts = job.run(drafter)
+            drafted = [job.run(drafter) for job in jobs]
         except SetupFault:
             raise
         except InputError as error:
-            # Where thinking is switched off, an answer with reasoning does not follow the header of an answer.
-            if any(map(has_reasoning, side.messages)) and (remedy := next(self._remedies(drafter, job), None)):
-                raise InputError(
-                    f"The reasoning does not fit the chat template from {drafter.template.origin}. Pass {remedy}."
-                ) from error
-            raise
-        control = self._check_messages(side, drafter, drafts[-1].text)
-        if self._labels:
-            self._check_answers(job, drafter, drafts)
-        return [Rendered(draft.text, draft.labels() if self._exact else [], False, control) for draft in drafts]
+            if not any(has_reasoning(message) for job in jobs for message in job.messages):
+                raise
+            drafted, failure = [], error
+        if failure or (self._keep and any(map(_loses_reasoning, drafted))):
+            chosen = {*self._tokenizer.format.chat_template_kwargs, *(side.variables or ())}
+            for switch in (each for each in _switches(drafter.template) if chosen.isdisjoint(each)):
+                other = self._drafter(side._replace(variables=(side.variables or {}) | switch))
+                with contextlib.suppress(InputError):
+                    if not any(map(_loses_reasoning, switched := [job.run(other) for job in jobs])):
+                        self._log.prompted("chat", switch=switch)
+                        self._log.flag("kept_reasoning", f"with the template's variables {json.dumps(switch)}")
+                        return other, switched
+        if failure and (remedy := next((each for job in jobs for each in self._remedies(drafter, job)), None)):
+            origin = drafter.template.origin
+            raise InputError(f"The reasoning does not fit the chat template from {origin}. Pass {remedy}.") from failure
+        if failure:
+            raise failure
+        self._log.prompted("chat", switch=None)
+        return drafter, drafted
 
     def render_prompt(self, side: Chat) -> Rendered:
         """The conversation and the header of an answer, as generation writes them."""
@@ -84,7 +112,7 @@ class ChatRenderer:
         return self._drafters[key]
 
     def _new(self, template: Template, keep: bool) -> Drafter:
-        return Drafter(template, self._tokenizer.control_tokens, keep=keep, exact=self._exact)
+        return Drafter(template, self._tokenizer.control_tokens, keep=keep, exact=self._exact, joins=self._joins)
 
     def _turns(self, side: Chat) -> list[int]:
         """The numbers of the assistant's messages that are trained, or that are scored as an answer."""
@@ -118,8 +146,8 @@ class ChatRenderer:
         return control[0] if control else None
 
     def _whole(self, side: Chat, drafter: Drafter) -> str:
-        """The whole conversation, of which the last draft may be only a part when reasoning is kept."""
-        return drafter.template.render(drafter.given(side.messages), side.tools) if self._keep else ""
+        """The whole conversation, of which the last draft may be only a part."""
+        return drafter.template.render(drafter.given(side.messages), side.tools)
 
     def _check_keys(self, side: Chat, drafter: Drafter, index: int) -> None:
         """A key is read if the template writes something else without it. Each is tried once for each role."""
@@ -176,18 +204,28 @@ class ChatRenderer:
                 drafts = job.run(self._new(template.with_variables(variables), keep))
             except InputError:
                 return False
-            return not any(loss.kind == "reasoning" for draft in drafts for loss in draft.losses)
+            return not _loses_reasoning(drafts)
 
         keeping = not self._keep and works({}, True)
         if keeping:
             yield _KEEP
-        names = sorted(name for name in template.names if re.search("think|reason", name))
-        for switch in ({name: value} for name in names for value in (True, False)):
+        for switch in _switches(template):
             option = f"chat_template_kwargs={switch} to load_tokenizer (--chat-template-kwargs '{json.dumps(switch)}')"
             if works(switch, self._keep):
                 yield option
             elif not (self._keep or keeping) and works(switch, True):
                 yield f"{_KEEP} with {option}"
+
+
+def _switches(template: Template) -> list[dict[str, bool]]:
+    """The variables that may switch a template's thinking on."""
+    names = [name for name in template.names if re.search("think|reason", name)]
+    names.sort(key=lambda name: (name != "enable_thinking", name))
+    return [{name: value} for name in names for value in (True, False)]
+
+
+def _loses_reasoning(drafts: list[Draft]) -> bool:
+    return any(loss.kind == "reasoning" for draft in drafts for loss in draft.losses)
 
 
 def _quoted(text: str) -> str:

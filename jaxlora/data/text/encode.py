@@ -21,6 +21,7 @@ class Encoder:
 
     `needed` is the most tokens of a sequence that can be used. A longer one may come back with its end missing.
     `ending` is "eos" for an EOS after plain text, "none" for no EOS, or "prompt" for that and the header of an answer.
+    Data `for_head` is only read and never generated, so it stays as the template writes it.
     """
 
     def __init__(
@@ -31,12 +32,20 @@ class Encoder:
         keep_reasoning: bool,
         log: Log,
         ending: str = "eos",
+        for_head: bool = False,
     ) -> None:
         self._tokenizer, self._labels, self._needed, self._ending = tokenizer, labels, needed, ending
-        self._chats = ChatRenderer(tokenizer, labels, keep_reasoning, log) if tokenizer else None
+        as_generated = labels is not None and not for_head
+        self._chats = ChatRenderer(tokenizer, labels, keep_reasoning, log, as_generated=as_generated) if tokenizer else None
 
-    def render(self, side: Side, *, alone: bool) -> list[Rendered] | list[Tokens]:
-        """One sequence, or several for a conversation that is `alone` and has to be split to keep its reasoning."""
+    def render(self, sides: list[Side], *, alone: bool) -> list[Rendered | Tokens]:
+        """A sequence for each of a record's sides. A conversation that is `alone` may need several."""
+        chats = [side for side in sides if isinstance(side, Chat)]
+        if self._chats and chats and self._ending != "prompt":
+            return [*self._chats.render(chats, alone=alone)]
+        return list(map(self._render_one, sides))
+
+    def _render_one(self, side: Side) -> Rendered | Tokens:
         tokenizer = self._tokenizer
         if isinstance(side, Tokens):
             if tokenizer is not None and max(side.ids) >= tokenizer.vocab_size:
@@ -44,14 +53,10 @@ class Encoder:
                     f"The token id {max(side.ids)} is outside the vocabulary of {tokenizer.vocab_size}. "
                     "Tokenise the data with this model's tokenizer."
                 )
-            return [side]
+            return side
         if tokenizer is None or self._chats is None:
             raise SetupFault("This record holds text, which needs a tokenizer. Pass one from load_tokenizer.")
-        if isinstance(side, Chat):
-            return (
-                [self._chats.render_prompt(side)] if self._ending == "prompt" else self._chats.render(side, alone=alone)
-            )
-        return [self._render_plain(side, tokenizer)]
+        return self._chats.render_prompt(side) if isinstance(side, Chat) else self._render_plain(side, tokenizer)
 
     def _render_plain(self, side: Plain, tokenizer: Tokenizer) -> Rendered:
         if tokenizer.eos_id is None:
@@ -62,22 +67,30 @@ class Encoder:
         return Rendered(side.text, [(side.answer, len(side.text))], True, inner)
 
     def encode(self, sides: list[Rendered | Tokens]) -> list[Tokens]:
-        """Tokenise whole texts, never a prompt and its answer apart, so that the ids are those of transformers."""
-        texts = [side.text for side in sides if isinstance(side, Rendered) and len(side.text) <= LONG]
+        """Tokenise whole texts, so that the ids are those of transformers, unless that would change a prompt's."""
+        pieces = [_pieces(side) if isinstance(side, Rendered) else [] for side in sides]
+        texts = [piece.text for own in pieces for piece in own if len(piece.text) <= LONG]
         encodings = iter(self._tokenizer.encode_many(texts) if self._tokenizer else ())
+
+        def encoded(piece: Rendered) -> Tokens:
+            if len(piece.text) > LONG:
+                return self._encode_long(piece)
+            encoding = next(encodings)
+            return Tokens(encoding.ids, _labels(encoding.offsets, piece.spans))
+
         results = []
-        for side in sides:
+        for side, own in zip(sides, pieces, strict=True):
             if isinstance(side, Tokens):
                 ids, trained = side
                 if self._labels == "last":
                     start = trained.rfind(0, 0, max(trained.rfind(1), 0)) + 1
                     trained[:start] = bytes(start)
             else:
-                if len(side.text) <= LONG:
-                    encoding = next(encodings)
-                    ids, trained = encoding.ids, _labels(encoding.offsets, side.spans)
-                else:
-                    ids, trained = self._encode_long(side)
+                ids, trained = encoded(own[0])
+                for piece in own[1:]:
+                    assert self._tokenizer is not None
+                    rest, lead = encoded(piece), len(self._tokenizer.encode(piece.text[0], add_special_tokens=False))
+                    ids, trained = ids + rest.ids[lead:], trained + rest.trained[lead:]
                 if side.plain:
                     ids, trained = self._enclose(ids, trained)
             if self._labels in (None, "all"):
@@ -101,6 +114,19 @@ class Encoder:
         start = self._tokenizer.missing_start(ids)
         end = [] if self._ending != "eos" or ids[-1:] == [self._tokenizer.eos_id] else [self._tokenizer.eos_id]
         return Tokens(start + ids + end, bytearray(len(start)) + trained + b"\1" * len(end))
+
+
+def _pieces(side: Rendered) -> list[Rendered]:
+    """A text that is cut has a second piece, whose first character stands in for all that comes before it.
+
+    Tokenizers treat the start of a text in their own ways, and none joins a digit to anything but digits.
+    """
+    if not side.cut:
+        return [side]
+    rest, shift = side.text[side.cut :], side.cut - 1
+    spans = [(max(start - shift, 1), end - shift) for start, end in side.spans if end > side.cut]
+    lead = "\n" if rest[:1].isdigit() else "0"
+    return [side._replace(text=side.text[: side.cut]), side._replace(text=lead + rest, spans=spans)]
 
 
 def _labels(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> bytearray:

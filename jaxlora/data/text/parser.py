@@ -11,7 +11,7 @@ from jaxlora.data.read import unread, verdicts
 from jaxlora.data.read.shapes import Shape, detect
 from jaxlora.data.read.values import describe, field_name
 from jaxlora.data.text.records import Reading
-from jaxlora.data.text.sides import Chat, Record, Side
+from jaxlora.data.text.sides import Chat, Plain, Record, Side
 from jaxlora.errors import InputError
 from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.models.families.multimodal import MULTIMODAL
@@ -57,7 +57,12 @@ class Parser:
             unread.refuse_media(key, value[key])
         values = {role: value[key] for role, key in shape.keys.items()}
         chat = self.chat or (bool(self.trained.chat) and shape.form != "text")
-        record = Reading(shape, values, self.system, chat, self.for_training, self.log).record()
+        if shape.form == "text" and not self.for_training and (chat or self.system or self._classifies_chats):
+            record = self._as_question(Reading(shape, values, None, False, False, self.log).record())
+        else:
+            record = Reading(shape, values, self.system, chat, self.for_training, self.log).record()
+        if self.trained.classes and self.trained.chat is False and not (self.for_training or chat or self.system):
+            record = record._replace(sides=list(map(_as_text, record.sides)))
         if self.trained.system:
             record = record._replace(sides=[self._with_system(side) for side in record.sides])
         for key in known.verdicts:
@@ -73,6 +78,15 @@ class Parser:
             if role in values and isinstance(values[role], str) and _WRITTEN_MESSAGES.match(values[role]):
                 self.log.flag("messages_as_text")
         return record
+
+    @property
+    def _classifies_chats(self) -> bool:
+        return bool(self.trained.classes and self.trained.chat)
+
+    def _as_question(self, record: Record) -> Record:
+        """A text that is to be scored or classified, as a user's turn."""
+        turns = [("system", self.system)] * bool(self.system) + [("user", record.sides[0][0])]
+        return record._replace(sides=[Chat([{"role": role, "content": text} for role, text in turns], 0, None, None)])
 
     def _with_system(self, side: Side) -> Side:
         if not isinstance(side, Chat) or side.messages[0]["role"] == "system":
@@ -123,3 +137,9 @@ class Parser:
                     f"(--column question={text} --column answer={key})."
                 )
             unread.report_field(self.log, key, advice)
+
+
+def _as_text(side: Side) -> Side:
+    """A user's turn alone, for a classifier that was trained on bare texts."""
+    is_lone = isinstance(side, Chat) and [each["role"] for each in side.messages] == ["user"]
+    return Plain(side.messages[0]["content"], 0) if isinstance(side, Chat) and is_lone else side

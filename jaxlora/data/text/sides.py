@@ -22,6 +22,7 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int]]  # The characters that are labels.
     plain: bool  # No template has written its BOS and EOS.
     control: str | None  # A control token that the record's own text holds.
+    cut: int = 0  # If not 0, the text before this character and the rest are tokenised apart.
 
 
 class Tokens(NamedTuple):

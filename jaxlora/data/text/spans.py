@@ -10,12 +10,17 @@ import re
 from typing import Any
 
 from jaxlora.data.read.values import common_start
+from jaxlora.data.text.markup import shared_header
 from jaxlora.data.text.template import CLOSE, OPEN, Message, SetupFault, Template
 from jaxlora.errors import InputError
 
 Span = tuple[int, int]
 _HOLE = "\ufdd2answer\ufdd2"
 _QUESTION = "\ufdd2question\ufdd2"
+
+
+class TurnsNotFound(InputError):
+    """What a template wrote cannot be divided among the messages."""
 
 
 def marked_spans(marked: str, text: str) -> list[Span] | None:
@@ -51,15 +56,19 @@ class Spans:
         if spans:
             by_turn = dict(zip(answers, spans, strict=True))
             return [by_turn[turn] for turn in turns]
-        if spans := self._by_prefixes(messages, tools, turns, text):
+        if spans := self._by_prefixes(messages, tools, turns, text, any_tags=True):
             return spans
-        raise InputError(
+        if turns == [len(messages) - 1] and (spans := self._by_last_hole(messages, tools, text)):
+            return spans
+        raise TurnsNotFound(
             "The assistant's turns cannot be told from the rest of what the chat template writes. Pass a "
             "chat_template that puts each answer in a {% generation %} block, or train on everything with labels='all'."
         )
 
-    def _by_prefixes(self, messages: list[Message], tools: Any, turns: list[int], text: str) -> list[Span]:
-        """Sound whenever each shorter conversation really is a prefix of the text."""
+    def _by_prefixes(
+        self, messages: list[Message], tools: Any, turns: list[int], text: str, *, any_tags: bool = False
+    ) -> list[Span]:
+        """Sound whenever each shorter conversation is a prefix of the text, or with `any_tags` is so up to its tags."""
         spans = []
         for turn in turns:
             try:
@@ -67,6 +76,8 @@ class Spans:
                 through = text if turn == len(messages) - 1 else self._template.render(messages[: turn + 1], tools)
             except InputError:
                 return []
+            if any_tags and not through.startswith(before):
+                before = before.removesuffix(self._template.markup.tags_before(before))
             if not (text.startswith(through) and through.startswith(before) and len(through) > len(before)):
                 return []
             spans.append((len(before), len(through)))
@@ -113,13 +124,24 @@ class Spans:
         end = len(text) - len(gaps[-1])
         return [*spans, (start, end)] if start <= end else []
 
+    def _by_last_hole(self, messages: list[Message], tools: Any, text: str) -> list[Span]:
+        """For a template that needs the earlier turns as they are, such as the call before a tool's result."""
+        try:
+            leads, _ = self._edges
+            holed = self._template.render([*messages[:-1], {"role": "assistant", "content": _HOLE}], tools)
+        except (InputError, ValueError):
+            return []
+        before = holed.partition(_HOLE)[0]
+        before = before.removesuffix(next((lead for lead in leads if before.endswith(lead)), ""))
+        return [(len(before), len(text))] if _HOLE in holed and text.startswith(before) else []
+
     @functools.cached_property
     def _edges(self) -> tuple[list[str], str]:
         """What the template writes as part of a turn: before its content, longest form first, and after it."""
         exchange = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _HOLE}]
         header = self._template.render(exchange[:1], prompt=True).rpartition(_QUESTION)[2]
         _, early, after, late, ending = re.split(f"{_QUESTION}|{_HOLE}", self._template.render(exchange * 2))
-        leads = [between[len(common_start([between, header])) :] for between in (early, late)]
+        leads = [between[len(shared_header([between, header])) :] for between in (early, late)]
         tail = common_start([after, ending])
         if token := self._control.search(after):
             rest = tail[token.end() :]

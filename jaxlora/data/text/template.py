@@ -33,7 +33,7 @@ PLAIN = (
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Unicode noncharacters, set aside for marks like these.
 _RESERVED = ("messages", "tools", "add_generation_prompt", "_open", "_close")
 _QUESTION, _THOUGHT, _ANSWER = "97531", "75319", "86420"  # For made-up conversations.
-_TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's own default. The real date would change the tokens overnight.
+TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's own default. The real date would change the tokens overnight.
 
 
 class SetupFault(InputError):
@@ -136,7 +136,7 @@ def _environment() -> _Sandbox:
     sandbox.filters.update(tojson=_to_json, _metered=_metered, _bounded=_bounded)
     for name in ("center", "indent", "batch", "tojson"):
         sandbox.filters[name] = _checking(sandbox.filters[name])
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: _TODAY.strftime(format))
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: TODAY.strftime(format))
     del sandbox.globals["lipsum"]
     return sandbox
 

@@ -26,11 +26,14 @@ from jaxlora.lora.chat_format import FORMAT_FILE, PATTERNS, ChatFormat, read_for
 
 logger = logging.getLogger("jaxlora")
 
+_AROUND = 32  # Characters. How a text is divided at one place depends on no more than these on either side.
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 class Tokenizer(Summarised):
     """Text to token ids and back. Make one with `load_tokenizer`."""
+
+    made_with: Mapping[str, Any] = {}  # The arguments of `load_tokenizer`, for a run to record.
 
     def __init__(
         self,
@@ -139,14 +142,35 @@ class Tokenizer(Summarised):
         return self._backend.token_to_id(text)
 
     def with_defaults(self, **changes: Any) -> "Tokenizer":
-        """A copy with another `system` or `chat` in its format."""
+        """A copy with other values in its format, such as `system` or `chat`. Template variables can only be added."""
         other = copy.copy(self)
         other.format = dataclasses.replace(self.format, **changes)
+        if (variables := dict(other.format.chat_template_kwargs)) != self._variables:
+            other._variables = variables
+            other._templates = {name: each.with_variables(variables) for name, each in self._templates.items()}
+            vars(other).pop("fingerprint", None)
         return other
+
+    def unfinished_piece(self) -> int | None:
+        """A token that stops short of a whole character, and so ends no text. Only byte-level vocabularies have one."""
+        pieces = (each for each in self._backend.get_vocab().items() if "\xc2" <= each[0][-1:] <= "\xf4")
+        cut = [(len(piece), number) for piece, number in pieces if self.decode([number]).endswith("\ufffd")]
+        return max(cut)[1] if cut else None
+
+    def token_text(self, number: int) -> str:
+        return str(self._backend.id_to_token(number))
 
     def encode_many(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """Ids and character offsets with no token added, computed on all cores."""
         return self._backend.encode_batch(texts, add_special_tokens=False)
+
+    def joins(self, text: str, place: int) -> bool:
+        """Whether the tokens of `text` before `place` are not those of text[:place], as where one runs over it."""
+        start = max(place - _AROUND, 0)
+        before, both = (
+            self._backend.encode(text[start:end], add_special_tokens=False) for end in (place, place + _AROUND)
+        )
+        return both.ids[: len(before)] != before.ids
 
     def missing_start(self, ids: list[int]) -> list[int]:
         """The BOS that plain text with these ids still needs."""
@@ -226,8 +250,20 @@ def load_tokenizer(
     Example:
         >>> tokenizer = jl.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
+    return read_tokenizer(source, chat_template, chat_template_kwargs, revision, add_tokens)
+
+
+def read_tokenizer(
+    source: files.PathLike,
+    chat_template: files.PathLike | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    add_tokens: Sequence[str] = (),
+    base_type: str | None = None,
+) -> Tokenizer:
+    """`base_type` is the `model_type` of an adapter's base, for a folder that does not record it."""
     variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
-    wanted = [*PATTERNS, "config.json", "chat_template.json"]
+    wanted = [*PATTERNS, "config.json", "chat_template.json", "adapter_config.json"]
     folder = files.locate(source, wanted, revision=revision)
     path = folder / "tokenizer.json"
     if not path.is_file():
@@ -244,7 +280,7 @@ def load_tokenizer(
     config = _optional(folder / "tokenizer_config.json")
     named = config if "added_tokens_decoder" in config else config | _optional(folder / "special_tokens_map.json")
     tokens = {key: value.get("content") if isinstance(value := named.get(key), dict) else value for key in _SPECIAL}
-    recorded = read_format(folder) or ChatFormat()
+    recorded = read_format(folder, with_reference=False) or ChatFormat()
     tokens["eos_token"] = recorded.eos_token or tokens["eos_token"]
     special = {key: text for key, text in tokens.items() if text and isinstance(text, str)}
     add_listed_tokens(backend, config, special, folder)
@@ -253,9 +289,11 @@ def load_tokenizer(
             texts[name] = json.dumps(files.read_json(folder / name))
     templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
     new_tokens = add_new_tokens(backend, add_tokens, [source for source, _ in templates.values()], texts)
-    model_type = _optional(folder / "config.json").get("model_type", recorded.model_type or "llama")
-    if model_type == "llama":
-        _update_splitting(backend, config)
+    model_type = _optional(folder / "config.json").get("model_type") or recorded.model_type or base_type
+    # A trainer saves tokenizer.json as it used it, so an adapter's stands unless its base is known to change it.
+    is_rebuilt = model_type == "llama" if model_type else not (folder / "adapter_config.json").exists()
+    if is_rebuilt and _update_splitting(backend, config):
+        texts["tokenizer.json"] = backend.to_str()
 
     stop_ids = []
     for name in ("generation_config.json", "config.json"):
@@ -264,14 +302,21 @@ def load_tokenizer(
         if stop_ids:
             break
     merged = {**recorded.chat_template_kwargs, **variables}
-    chat_format = dataclasses.replace(recorded, chat_template_kwargs=merged, model_type=str(model_type), files={})
+    chat_format = dataclasses.replace(
+        recorded, chat_template_kwargs=merged, model_type=model_type and str(model_type), files={}
+    )
     tokenizer = Tokenizer(backend, special, templates, stop_ids, str(source), chat_format, texts, new_tokens)
+    tokenizer.made_with = {
+        "chat_template": chat_template,
+        "chat_template_kwargs": variables,
+        "add_tokens": list(add_tokens),
+    }
     if chat_template is not None or variables:
         tokenizer.template()
     return tokenizer
 
 
-def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> bool:
     """For some classes, transformers takes the rule for splitting text from the config, not from tokenizer.json."""
     kind = str(config.get("tokenizer_class"))
     if kind.startswith("GPT2Tokenizer"):  # SmolLM2's file splits at digits, which changes the spaces before them.
@@ -281,6 +326,9 @@ def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> 
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
         backend.normalizer = tokenizers.normalizers.Sequence([])
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    else:
+        return False
+    return True
 
 
 def _optional(path: Path) -> dict[str, Any]:

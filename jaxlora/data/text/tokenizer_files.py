@@ -3,10 +3,14 @@
 import dataclasses
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
+from jaxlora.data.text.template import TODAY
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.lora.chat_format import ChatFormat
+
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | None = None) -> ChatFormat:
@@ -14,7 +18,14 @@ def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | N
     texts = dict(tokenizer.files)
     names = ("tokenizer_config.json", "generation_config.json", "special_tokens_map.json")
     config, generation, special = (json.loads(texts.get(name, "{}")) for name in names)
-    config.pop("chat_template", None)
+    for name in ("chat_template", "auto_map"):
+        config.pop(name, None)
+    # Any other class would have transformers split text in that class's way, and not as tokenizer.json says.
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    if not config.get("eos_token") and tokenizer.eos_id is not None:  # The class had supplied it.
+        config["eos_token"] = tokenizer.special.get("eos_token") or tokenizer.token_text(tokenizer.eos_id)
+    if chat_format.pad_token_id is not None:
+        config["pad_token"] = special["pad_token"] = tokenizer.token_text(chat_format.pad_token_id)
     if end_token is not None and end_token not in tokenizer.stop_ids:
         config["eos_token"] = special["eos_token"] = tokenizer.decode([end_token], skip_special_tokens=False)
     generation.pop("_from_model_config", None)  # With it, transformers prefers config.json.
@@ -28,7 +39,7 @@ def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | N
 
     eos, saved_eos = tokenizer.special.get("eos_token"), config.get("eos_token")
     variables = dict(chat_format.chat_template_kwargs)
-    preamble = _preamble(chat_format.system, variables)
+    preamble = _preamble(chat_format.system, variables) + _fixed_date(tokenizer.templates.values())
     if isinstance(saved_eos, str) and saved_eos != eos and any("eos_token" in x for x in tokenizer.templates.values()):
         preamble += f"{{% set eos_token = {_literal(eos or '')} %}}"
     preamble += "\n" * bool(preamble)  # Jinja drops one newline after a tag, which must not be the template's own.
@@ -53,6 +64,15 @@ def _preamble(system: str | None, variables: dict[str, Any]) -> str:
             f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{message}] + messages %}}{{% endif %}}"
         )
     return "".join(tags)
+
+
+def _fixed_date(templates: Iterable[str]) -> str:
+    """Jinja that gives templates the date of training, where other programs would give them each day's own."""
+    forms = sorted({form for source in templates for _, form in _DATE.findall(source)})
+    cases = "".join(
+        f"{{% if form == {_literal(x)} %}}{{{{ {_literal(TODAY.strftime(x))} }}}}{{% endif %}}" for x in forms
+    )
+    return cases and f"{{% macro strftime_now(form) %}}{cases}{{% endmacro %}}"
 
 
 def _literal(value: Any) -> str:
