@@ -25,7 +25,7 @@ from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import bind, project
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.sites import SCORE
-from jaxlora.models.decoder import Bound, packed_states
+from jaxlora.models.decoder import Bound, states_of
 from jaxlora.models.model import Model
 
 _PACKED_TOGETHER = 256
@@ -149,8 +149,7 @@ POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
 
 @functools.partial(KernelJit, static_argnums=3)
 def _read(model: Model, bound: Bound, batch: Batch, reader: Reader) -> jax.Array:
-    tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
-    return reader(bound, packed_states(model, bound, tokens, positions, end), batch)
+    return reader(bound, states_of(model, bound, batch), batch)
 
 
 def _read_each(

@@ -4,13 +4,14 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.lora.apply import bind
-from jaxlora.models.decoder import packed_states
+from jaxlora.models.decoder import run_decoder
+from jaxlora.models.layers.layer import Rows
 from tests.compiles import counting_compiles
 from tests.inference.talker import BOS, EOS, chat, talker
 
 # Shared prefixes, a repeat, and lengths in no order.
 TEXTS = ["the same start, then one", "b", "the same start, then another", "b", "the same"]
-hidden = jax.jit(packed_states)
+hidden = jax.jit(lambda model, bound, tokens, *rows: run_decoder(model, bound, tokens, Rows(*rows))[0])
 
 
 @pytest.fixture

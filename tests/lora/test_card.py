@@ -21,7 +21,9 @@ EDITS = {
 def test_only_an_unedited_card_is_rewritten(tmp_path, caplog, edit, has_checksum):
     adapter, path = jl.init_adapter(tiny.tiny_model()), tmp_path / "README.md"
     jl.save_adapter(adapter, tmp_path, settings={"trained_steps": 1})
-    old = re.sub("<!--.*-->", OLD_MARK, path.read_text()).replace("model, tokenizer, ", "").replace("_tuned", "_adapter")
+    old = (
+        re.sub("<!--.*-->", OLD_MARK, path.read_text()).replace("model, tokenizer, ", "").replace("_tuned", "_adapter")
+    )
     card = EDITS[edit](path.read_text() if has_checksum else old)
     path.write_text(card)
     jl.save_adapter(adapter, tmp_path, settings={"trained_steps": 2})

@@ -36,7 +36,9 @@ class Encoder:
     ) -> None:
         self._tokenizer, self._labels, self._needed, self._ending = tokenizer, labels, needed, ending
         as_generated = labels is not None and not for_head
-        self._chats = ChatRenderer(tokenizer, labels, keep_reasoning, log, as_generated=as_generated) if tokenizer else None
+        self._chats = (
+            ChatRenderer(tokenizer, labels, keep_reasoning, log, as_generated=as_generated) if tokenizer else None
+        )
 
     def render(self, sides: list[Side], *, alone: bool) -> list[Rendered | Tokens]:
         """A sequence for each of a record's sides. A conversation that is `alone` may need several."""
