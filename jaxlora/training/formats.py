@@ -48,9 +48,10 @@ def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None 
     return dataclasses.replace(found or ChatFormat(), **own, reading=reading_of(data)) if is_needed else None
 
 
-def why_data_changed(run: Path, data: Any) -> str:
+def why_data_changed(run: Path, *data: Any) -> str:
     """For a run whose data differs: the rules that have changed since the run began, if they bear on `data`."""
-    record, sources = run / RUN_TOKENIZER / FORMAT_FILE, data.sources if isinstance(data, Dataset) else ()
+    record = run / RUN_TOKENIZER / FORMAT_FILE
+    sources = [source for each in data if isinstance(each, Dataset) for source in each.sources]
     if record.is_file() and files.read_json(record).get("version") != 1:
         return ""
     reasons = [
@@ -63,7 +64,7 @@ def why_data_changed(run: Path, data: Any) -> str:
         return ""
     undoing = "If it ran without keep_reasoning, try keep_reasoning=False (--no-keep-reasoning). "
     return (
-        f" An earlier jaxlora began it, and made other tokens of {'; '.join(reasons)}. "
+        f"An earlier jaxlora began it, and made other tokens of {'; '.join(dict.fromkeys(reasons))}. "
         f"{undoing * any(source.counts['kept_reasoning'] for source in sources)}To go on from what it has learnt, "
         f"start a new run from its newest checkpoint's adapter, in {run / 'checkpoints'} (--adapter)."
     )
