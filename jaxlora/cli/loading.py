@@ -77,7 +77,7 @@ def with_base(flags: Flags) -> dict[str, Any]:
     known = {"model": base, "revision": revision, "source": found if "adapter" in flags else None}
     if "adapter" in flags or "model" not in flags:
         known |= precision_of(found, flags.get("dtype"), flags.get("quantize"))
-    return {**flags, "model_given": "model" in flags} | {key: x for key, x in known.items() if x is not None}
+    return dict(flags) | {key: x for key, x in known.items() if x is not None}
 
 
 def sets_format(flags: Flags) -> bool:
@@ -132,7 +132,7 @@ def tokenizer(flags: Flags, *, required: bool = False) -> Any:
     from jaxlora.inference.tuned import tokenizer_of
 
     options |= chosen(flags, ("system", "chat"))
-    return tokenizer_of(found, flags["model"], flags.get("revision"), flags["model_given"], **options)
+    return tokenizer_of(found, flags["model"], flags.get("revision"), **options)
 
 
 def source(paths: list[str]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax.typing import DTypeLike
 
 from jaxlora import files
-from jaxlora.data import Tokenizer, load_tokenizer
+from jaxlora.data import Tokenizer
 from jaxlora.data.text.endings import Ending, turn_ending
 from jaxlora.data.text.tokenizer import read_tokenizer
 from jaxlora.data.text.tokenizer_files import with_files
@@ -74,7 +74,7 @@ def load_tuned(
         raise InputError("model is already loaded, so leave out revision, dtype, quantize, shard and devices.")
     name, revision = base_of(found, model.name if isinstance(model, Model) else model, revision)
     templates: dict[str, Any] = {"chat_template": chat_template, "chat_template_kwargs": chat_template_kwargs}
-    tokenizer = tokenizer_of(found, name, revision, model is not None, system=system, chat=chat, **templates)
+    tokenizer = tokenizer_of(found, name, revision, system=system, chat=chat, **templates)
     if not isinstance(model, Model):
         model = load_model(
             name, revision=revision, shard=shard, devices=devices, **precision_of(found, dtype, quantize)
@@ -111,7 +111,6 @@ def tokenizer_of(
     source: Source,
     model: files.PathLike,
     revision: str | None,
-    model_given: bool,
     *,
     system: str | None = None,
     chat: bool | None = None,
@@ -122,13 +121,10 @@ def tokenizer_of(
     check_choice("chat", chat, (None, False, True))
     if not isinstance(system, str | None):
         raise InputError(f"system must be text, not a {type(system).__name__}.")
-    # Other trainers save a tokenizer too. Beside a base that the user named, it counts only if it has new tokens.
     own = source.tokenizer
-    if own and source.format is None and model_given and not _has_new_tokens(own, model, revision):
-        own = None
     options: dict[str, Any] = {"revision": None if own else revision, "add_tokens": add_tokens, **templates}
-    if own and source.format is None:
-        options["base_type"] = _model_type(model, revision)
+    if own and source.format is None:  # Another trainer's, which says nothing of how the base splits and stops.
+        options["base"] = files.locate(model, ["config.json", "generation_config.json"], revision=revision)
     tokenizer = read_tokenizer(own or model, **options)
     if recorded := source.format:
         saved = recorded.template
@@ -144,17 +140,6 @@ def tokenizer_of(
             _contradicted(source, "chat", chat, recorded.chat)
     defaults = {name: value for name, value in (("system", system), ("chat", chat)) if value is not None}
     return tokenizer.with_defaults(**defaults)
-
-
-def _model_type(model: files.PathLike, revision: str | None) -> str | None:
-    return files.read_json(files.locate(model, ["config.json"], revision=revision) / "config.json").get("model_type")
-
-
-def _has_new_tokens(folder: Path, model: files.PathLike, revision: str | None) -> bool:
-    try:
-        return load_tokenizer(folder).vocab_size > load_tokenizer(model, revision=revision).vocab_size
-    except InputError:
-        return False
 
 
 def _contradicted(source: Source, name: str, given: object, recorded: object) -> None:

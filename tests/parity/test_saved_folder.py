@@ -58,7 +58,9 @@ def test_text_is_split_as_in_training(model_type, tmp_path):
     jl.save_adapter(adapter, other := tmp_path / "another trainer's")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(base / name, other)
-    assert jl.load_tuned(other).tokenizer.encode_prompt(chat(YEAR)) == trained
+    (other / "chat_template.jinja").write_text(f"!{TEMPLATE}")
+    for given in (None, model):
+        assert jl.load_tuned(other, model=given).tokenizer.encode_prompt(chat(YEAR)) == [0, *trained]
 
 
 @pytest.mark.parametrize("pads", [True, False])

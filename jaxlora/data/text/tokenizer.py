@@ -259,9 +259,9 @@ def read_tokenizer(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     revision: str | None = None,
     add_tokens: Sequence[str] = (),
-    base_type: str | None = None,
+    base: Path | None = None,
 ) -> Tokenizer:
-    """`base_type` is the `model_type` of an adapter's base, for a folder that does not record it."""
+    """`base` is the folder of an adapter's base, whose configs stand in for those that the adapter's folder lacks."""
     variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
     wanted = [*PATTERNS, "config.json", "chat_template.json", "adapter_config.json"]
     folder = files.locate(source, wanted, revision=revision)
@@ -289,15 +289,16 @@ def read_tokenizer(
             texts[name] = json.dumps(files.read_json(folder / name))
     templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
     new_tokens = add_new_tokens(backend, add_tokens, [source for source, _ in templates.values()], texts)
-    model_type = _optional(folder / "config.json").get("model_type") or recorded.model_type or base_type
+    configs = [place / name for place in (folder, base) if place for name in ("generation_config.json", "config.json")]
+    model_type = next(filter(None, (_optional(path).get("model_type") for path in configs)), recorded.model_type)
     # A trainer saves tokenizer.json as it used it, so an adapter's stands unless its base is known to change it.
     is_rebuilt = model_type == "llama" if model_type else not (folder / "adapter_config.json").exists()
     if is_rebuilt and _update_splitting(backend, config):
         texts["tokenizer.json"] = backend.to_str()
 
     stop_ids = []
-    for name in ("generation_config.json", "config.json"):
-        given = _optional(folder / name).get("eos_token_id")
+    for path in configs:
+        given = _optional(path).get("eos_token_id")
         stop_ids += [each for each in (given if isinstance(given, list) else [given]) if type(each) is int]
         if stop_ids:
             break
