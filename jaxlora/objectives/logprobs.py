@@ -12,7 +12,7 @@ from jaxlora.kernels.scopes import stage
 from jaxlora.kernels.weights import take_rows
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import FROZEN, Module, bind, project
-from jaxlora.models.decoder import Bound, head_inputs, module_of, packed_states
+from jaxlora.models.decoder import Bound, head_inputs, module_of, states_of
 from jaxlora.models.model import Model
 from jaxlora.parallel.sharded import gathered
 
@@ -21,8 +21,7 @@ def batch_states(model: Model, adapter: Adapter | None, batch: Batch, key: jax.A
     """The bound adapter, and the final hidden states [R, T, hidden]."""
     bound = bind(model, adapter)
     dropout = adapter.config.lora_dropout if adapter else 0.0
-    rows = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
-    return bound, packed_states(model, bound, *rows, dropout=dropout, key=key)
+    return bound, states_of(model, bound, batch, dropout=dropout, key=key)
 
 
 def label_logprobs(

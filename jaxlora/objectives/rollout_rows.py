@@ -10,6 +10,7 @@ from jaxlora.batch import Array, Batch, Layout
 from jaxlora.data import Update
 from jaxlora.data.pack.forest import Example, continued
 from jaxlora.data.pack.loader import empty_batch, pack_update
+from jaxlora.data.pack.packing import Capacity
 from jaxlora.data.pack.row_lengths import GRAIN, round_up, steady_packer
 
 _BY_LABEL = ("advantage", "loss_share", "sampled_logprob", "old_logprob", "starting_logprob")
@@ -32,7 +33,9 @@ class RolloutBatch(Batch):
 class RolloutRows:
     """Packs rows of a few lengths, which follow from the prompts' lengths and the settings alone."""
 
-    def __init__(self, prompt_lengths: np.ndarray, generations: int, max_new_tokens: int, layout: Layout) -> None:
+    def __init__(
+        self, prompt_lengths: np.ndarray, generations: int, max_new_tokens: int, layout: Layout, batch_size: int
+    ) -> None:
         self.layout, longest = layout, int(prompt_lengths.max())
         top = round_up(max(layout.row_length, longest + max_new_tokens), GRAIN)
         lengths = [top]
@@ -43,9 +46,12 @@ class RolloutRows:
         self.row_lengths = tuple(sorted(lengths[: layout.max_shapes]))
         # Answers that start alike share slots but not labels, so even the shortest row has room for a group's labels.
         packer = steady_packer(self.row_lengths, layout, 1, min(top, generations * max_new_tokens))
-        self._packer = dataclasses.replace(
-            packer, capacity=lambda length: packer.capacity(length)._replace(sequences=max(length // 8, generations))
-        )
+
+        def capacity(length: int) -> Capacity:
+            sequences = min(max(length // 8, generations), batch_size * generations)
+            return packer.capacity(length)._replace(sequences=sequences)
+
+        self._packer = dataclasses.replace(packer, capacity=capacity)
 
     def empty(self, length: int) -> RolloutBatch:
         return with_answers(empty_batch(self._packer, self.layout, length), np.zeros(0, int), {}, {})

@@ -54,7 +54,9 @@ class RolloutLoader:
         self.steps_per_epoch = source.steps_per_epoch(order.batch_size)
         shares = can_share_prefixes(source.model, source.longest)
         layout = dataclasses.replace(layout, share_prefixes=shares)
-        self.rows = RolloutRows(source.sampler.prompt_lengths, settings.generations, settings.max_new_tokens, layout)
+        self.rows = RolloutRows(
+            source.sampler.prompt_lengths, settings.generations, settings.max_new_tokens, layout, self.batch_size
+        )
         self.row_lengths = self.rows.row_lengths
         self._order = functools.lru_cache(1)(functools.partial(source.data.order, order.seed, shuffle=order.shuffle))
 

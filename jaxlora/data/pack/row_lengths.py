@@ -38,7 +38,7 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     """A packer for `data`. With `fixed_rows` it does not depend on the devices."""
     width = _width(layout)
     grain = min(GRAIN, layout.row_length)
-    capacity = functools.cache(functools.partial(_capacity, data, _label_density(data)))
+    capacity = functools.cache(functools.partial(_capacity, data, batch_size, _label_density(data)))
     updates = _sample(data, batch_size, layout.share_prefixes)
 
     # Every row repeats the shared prompt, so a long one calls for longer rows.
@@ -162,11 +162,12 @@ def _label_density(data: Dataset) -> int:
     return min(4, math.ceil(sum(item.example.labels for item in items) / max(1, total_slots(items))))
 
 
-def _capacity(data: Dataset, density: int, length: int) -> Capacity:
+def _capacity(data: Dataset, batch_size: int, density: int, length: int) -> Capacity:
     fits = data.each("slots") <= length
     labels, sequences, pairs = (int(data.each(name)[fits].max(initial=0)) for name in Capacity._fields)
     return Capacity(
         labels=round_up(max(density * length, labels), min(GRAIN, length)),
-        sequences=max(length // 4, sequences, 1),
+        # No more than an update has, since the work of a recurrent mixer follows this number.
+        sequences=max(min(length // 4, batch_size * sequences), sequences, 1),
         pairs=max(length // 4, pairs, 1) if data.kind in ("preference", "unpaired", "classes") else 1,
     )
