@@ -57,12 +57,12 @@ class StopRequest:
             return
         if error is not None:
             raise error
-        if number == signal.SIGINT and (self.signal is not None or not self._defers):
+        if not self._defers:
+            self.__exit__()
+            return signal.raise_signal(number)
+        if number == signal.SIGINT and self.signal is not None:
             raise KeyboardInterrupt
-        if self._defers:
-            self.signal, self.during = number, self.during or running()
-        else:
-            self.terminate()
+        self.signal, self.during = number, self.during or running()
 
     def terminate(self) -> None:
         """Pass a SIGTERM on, so that a script does not carry on as if training had finished."""

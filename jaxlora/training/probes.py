@@ -116,8 +116,8 @@ def _results(setup: Setup, executor: Executor, cut: Mapping[str, Any]) -> list[l
     return [np.nan_to_num(np.array(row, np.float64) / group.size, posinf=0, neginf=0).tolist() for row in rows]
 
 
-def score_differences(probes: Probes, setup: Setup) -> list[str]:
-    """A phrase for each reward or metric that scores the saved answers otherwise now."""
+def score_differences(probes: Probes, setup: Setup, beat: Callable[[], None]) -> list[str]:
+    """A phrase for each reward or metric that scores the saved answers otherwise now. `beat` precedes each call."""
     task, found = setup.task, []
     if isinstance(source := task.data, RolloutSource) and (batches := probes.get("rewards")) and _users_rewards(source):
         batches = batches[:1] if batches[0] == batches[1] else batches
@@ -126,11 +126,16 @@ def score_differences(probes: Probes, setup: Setup) -> list[str]:
             names = _users_rewards(source)
             return {f"reward {name}": [score for part in parts for score in part[name]] for name in names}
 
+        def scored(batch: Mapping[str, Any]) -> Mapping[str, Scores]:
+            beat()
+            return source.score_again(batch)
+
         saved = joined([batch["rewards"] for batch in batches])
-        found += _changed(saved, lambda: joined([source.score_again(batch) for batch in batches]))
+        found += _changed(saved, lambda: joined(list(map(scored, batches))))
     if (name := judging_metric(task, setup.config)) and (sets := probes.get("metric")):
 
         def measured() -> dict[str, Scores]:
+            beat()
             parts = (task.metrics[key].scores(name, each["arguments"]) for key, each in sets.items())
             return {f"metric {name}": [score for part in parts for score in part]}
 

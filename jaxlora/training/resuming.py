@@ -110,7 +110,8 @@ def _rescored(setup: Setup, folder: Folder, *, may_fail: bool = False) -> list[s
     with setup.group.together(), StopRequest(defers=False) as stop, Watchdog(seconds, stop, hang) as watchdog:
         try:
             with watchdog.watching(), watchdog.calling_users():
-                changed = probes.score_differences(setup.start.probes, setup) if setup.group.leads else []
+                if setup.group.leads:
+                    changed = probes.score_differences(setup.start.probes, setup, watchdog.beat)
         except Abandoned:
             raise hang() from None
         except InputError as error:
