@@ -57,7 +57,9 @@ Dtype = Annotated[
     str | None,
     option("float32, bfloat16 or float16. Default: float32 on a CPU, else bfloat16, or float16 on a GPU without it."),
 ]
-Quantize = Annotated[str | None, option("Hold the layers' weights as nf4 or int8.")]
+Quantize = Annotated[
+    str | None, option("Hold the layers' weights as nf4 or int8, or none. Default: as --adapter records.")
+]
 Shard = Annotated[bool | None, option("Divide the model's weights among the devices.", "--shard/--no-shard")]
 Deterministic = Annotated[
     bool | None,
@@ -84,7 +86,7 @@ ChatTemplateKwargs = Annotated[
     str | None, option("""Variables for the chat template, such as '{"enable_thinking": false}'.""", metavar="JSON")
 ]
 KeepReasoning = Annotated[
-    bool | None, option("Keep reasoning that the chat template leaves out.", "--keep-reasoning/--no-keep-reasoning")
+    bool | None, option("Default: keep reasoning that the template leaves out.", "--keep-reasoning/--no-keep-reasoning")
 ]
 TextAs = Annotated[
     str | None,

@@ -101,7 +101,10 @@ def train(
     run = _run(flags, typed)
     if run.status == "interrupted":
         raise typer.Exit(_INTERRUPTED)
-    logger.info("%r\n%s", run, _where(run, Path(flags["out"])))
+    from jaxlora.lora.portable import serving_advice  # It imports JAX.
+
+    advice = serving_advice(run.adapter, Path(flags["out"]) / "adapter")
+    logger.info("%r\n%s%s", run, _where(run, Path(flags["out"])), f" {advice}" if advice else "")
 
 
 def _where(run: Any, out: Path) -> str:

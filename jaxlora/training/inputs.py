@@ -17,7 +17,7 @@ from jaxlora.rl.matching import BUILT_IN
 from jaxlora.training.identity import is_users
 from jaxlora.training.task import Task
 
-_NO_FLAGS = ("paths", "split", "weights", "kind", "class_names", "ending")
+_NO_FLAGS = ("paths", "split", "weights", "kind", "class_names", "ending", "for_head")
 
 
 def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _of_reading(data: Dataset) -> dict[str, Any]:
     if (tokenizer := data.tokenizer) is not None:
         found["system"] = found.get("system") or tokenizer.format.system
         found["chat"] = found.get("chat") or tokenizer.format.chat or None
-        found |= {name: value or None for name, value in getattr(tokenizer, "made_with", {}).items()}
+        found |= {name: value or None for name, value in tokenizer.made_with.items()}
         if (template := found.get("chat_template")) and os.path.exists(os.path.expanduser(template)):
             found["chat_template"] = os.path.abspath(os.path.expanduser(template))
     return found

@@ -106,7 +106,7 @@ def train(
     group = start_devices(task, config, callbacks)
     steps = total_steps(config, task.data.steps_per_epoch(config.batch_size))
     rule = UpdateRule(make_optimizer(config, steps, task.adapter, optimizer), first_scale=first_scale(model))
-    chat_format = run_format(model, task.adapter, data)
+    chat_format = run_format(model, task.adapter, data, task.objective)
     inputs = describe_inputs(task, data, eval_data, chat_format)
     return launch(
         task, config, group, rule, chat_format, callbacks=callbacks, notes=notes, branch_from=branch_from, inputs=inputs

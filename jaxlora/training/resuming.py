@@ -21,6 +21,7 @@ from jaxlora.runs.watchdog import Watchdog
 from jaxlora.training import probes
 from jaxlora.training.best import Criterion
 from jaxlora.training.config import TrainConfig
+from jaxlora.training.formats import why_data_changed
 from jaxlora.training.identity import as_saved, for_branching
 from jaxlora.training.memory import fit_plan
 from jaxlora.training.setup import Setup
@@ -68,6 +69,7 @@ def opened(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> 
         found, damaged = folder.checkpoints.newest()
         history = None
         if found is not None:
+            _check_same_tokens(setup, folder, found[1]["fingerprints"])
             folder.check_same(as_saved(found[1]["fingerprints"]))
             setup = _with_branch(_resumed(setup, folder, *found), folder, branch_from)
         else:
@@ -98,6 +100,14 @@ def opened(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> 
     elif damaged:
         logger.warning("%s has no earlier checkpoint, so the run starts over.", folder.path)
     return setup, history
+
+
+def _check_same_tokens(setup: Setup, folder: Folder, saved: Mapping[str, Any]) -> None:
+    """The same records give other tokens where the rules for writing conversations have changed."""
+    hashes = {name: saved.get(name) for name in ("training_data", "evaluation_data")}
+    data = [getattr(source, "dataset", None) for source in (setup.task.data, *setup.task.eval_sets.values())]
+    if (changed := fingerprint.differences(hashes, folder.identity)) and (why := why_data_changed(folder.path, *data)):
+        folder.refuse(changed, why)
 
 
 def _rescored(setup: Setup, folder: Folder, *, may_fail: bool = False) -> list[str]:

@@ -119,7 +119,7 @@ class TaskMetrics:
         for index in np.sort(permutation(len(self.data), 0, 5)[: self.samples]):
             example = self.data[index]
             wins = [np.bincount(side, minlength=len(example.tokens)) for side in example.pairs.T]
-            side = int((wins[0] - wins[1]).argmax())
+            side = int((wins[0] - wins[1]).argmax()) if len(example.pairs) else -1
             tokens, trained = example.tokens[side].tolist(), example.trained[side].tobytes()
             end = trained.rfind(1) + 1
             start = trained.rfind(0, 0, end) + 1

@@ -27,7 +27,7 @@ def calls(monkeypatch):
     def train(model, adapter, data, config, **options):
         found.append(types.SimpleNamespace(model=model, adapter=adapter, data=data, config=config, **options))
         status = "interrupted" if config.seed == 130 else "finished"
-        return types.SimpleNamespace(status=status, adapter_step=1, best_step=None)
+        return types.SimpleNamespace(status=status, adapter=adapter, adapter_step=1, best_step=None)
 
     monkeypatch.setattr(jl, "train", train, raising=False)
     return found
