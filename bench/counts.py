@@ -1,8 +1,9 @@
-"""Counts, not timings: large models' bf16 steps, compiled for an H100. It needs the cuda13 extra and no GPU."""
+"""Counts, not timings: large models' steps and tokens, compiled for an H100. It needs the cuda13 extra and no GPU."""
 
 import dataclasses
 import json
 import time
+from pathlib import Path
 from typing import Any
 
 from bench import hlo
@@ -12,56 +13,81 @@ from bench.lm import work as shared
 from bench.lm.published import PUBLISHED, deeper
 
 CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
-SMALL_CARD = 12 * 10**9
+UNSLOTH = {16: 40_724, 24: 78_475, 80: 342_733}  # The longest examples that it publishes for an 8B model, by GB.
 
 
 def shapes(job: Job, model: str) -> dict:
-    return generated.model_config(model) | ({"num_hidden_layers": 2} if job.quick else {})
+    values = PUBLISHED[model] if model in PUBLISHED else generated.model_config(model)
+    return values | ({"num_hidden_layers": 2} if job.quick else {})
+
+
+def folder_of(job: Job, model: str) -> Path:
+    from bench import programs
+
+    return programs.write_config(job.scratch, shapes(job, model))
 
 
 def prepare(job: Job) -> dict:
     import jaxlora as jl
-    from jaxlora.kernels.gpu.cards import CARDS, described_devices
+    from jaxlora.kernels.gpu.cards import described_devices
 
     try:
         described_devices("h100", 1)
     except jl.InputError as error:
         raise Skip(str(error)) from error
-    (job.inputs / "config.json").write_text(json.dumps(shapes(job, "random-8b")))
-    (job.inputs / "small.txtpb").write_text(CARDS["h100"]._replace(memory=SMALL_CARD).description())
     return {
-        "model": "the shapes of Llama 3.1 8B",
-        "adapter": "rank 16 on all linear layers",
+        "model": "the shapes of Llama 3.1 8B, unless a case names another",
+        "adapter": "the commands' default: rank 16 on all linear layers",
         "data": examples.name(job),
     }
 
 
-def count(job: Job, *, length: int, card: str | None = None, **options: Any) -> dict:
-    """For one example that fills its row, so that every label chunk and every tile below the diagonal is computed."""
+def step(job: Job, *, model: str = "random-8b", length: int = 2048, gigabytes: int = 0, **options: Any) -> dict:
+    """One example, or one pair, that fills its row. With experts, the counts are for an even routing."""
     import jaxlora as jl
-    from jaxlora.kernels import Kernels
-    from jaxlora.kernels.gpu.attention import TILE
+    from bench import programs
 
-    gpu = job.inputs / card if card else "h100"
-    plan = jl.plan(job.inputs, config=jl.TrainConfig(batch_size=1), length=length, gpu=gpu, **options)
-    if not plan.fits or plan.hlo is None:
-        raise RuntimeError(plan.advice)
-    tiles = -(-length // TILE)
-    trips = {"label_chunks": length // Kernels.head_tile[0], "whole_tiles": tiles * (tiles - 1) // 2, "masked_tiles": 0}
-    found = hlo.kernels(plan.hlo, trips)
-    copies = sum(each.bytes for each in found if each.is_async_copy)
-    total, scratch = sum(each.bytes for each in found), sum(each.scratch for each in found)
-    largest = sorted(found, key=lambda each: each.scratch - each.bytes)[:20]
-    return {
-        "kernel GB": (total - copies) / 1e9,
-        "of it workspace GB": scratch / 1e9,
-        "async copy GB": copies / 1e9,
-        "all GB": (total - scratch) / 1e9,
-        "product TFLOP": hlo.product_flops(found) / 1e12,
+    options["gpu"] = programs.card_with(job.scratch, gigabytes) if gigabytes else options.get("gpu", "h100")
+    plan = jl.plan(folder_of(job, model), config=jl.TrainConfig(batch_size=1), length=length, **options)
+    counts = programs.step_counts(plan)
+    copies = sum(each.bytes for each in counts.kernels if each.is_async_copy)
+    largest = sorted(counts.kernels, key=lambda each: each.scratch - each.bytes)[:20]
+    figures = {
+        "kernel GB": (sum(each.bytes for each in counts.kernels) - copies) / 1e9,
+        "all GB": counts.bytes / 1e9,
+        "launches": counts.launches,
+        "waits": counts.waits,
+        "product TFLOP": hlo.product_flops(counts.kernels) / 1e12,
         "memory GB": plan.device_bytes / 1e9,
         "plan": plan.to_dict(),
         "largest": [[round((each.bytes - each.scratch) / 1e9, 1), each.times, each.scope] for each in largest],
     }
+    for name, rounds in programs.uneven_routings(job.scratch, length).items():
+        own = programs.step_counts(plan, expert_rounds=rounds)
+        figures |= {f"{name} rounds": rounds, f"{name} GB": own.bytes / 1e9, f"{name} waits": own.waits}
+    return figures
+
+
+def default_flags(job: Job, *, model: str) -> dict:
+    import jaxlora as jl
+
+    plan = jl.plan(folder_of(job, model), length=2048, gpu="h100")
+    return {"memory GB": plan.device_bytes / 1e9, "fits": int(plan.fits), "plan": plan.to_dict()}
+
+
+def token(job: Job, *, model: str = "random-8b", **options: Any) -> dict:
+    from bench import programs
+
+    found = programs.decoded_token(folder_of(job, model), **options)
+    figures = {"all GB": found.counts.bytes / 1e9, "needed GB": (found.weight_bytes + found.cache_bytes) / 1e9}
+    return figures | {"ratio": found.ratio, "launches": found.counts.launches, "waits": found.counts.waits}
+
+
+def longest(job: Job, *, gigabytes: int) -> dict:
+    from bench import programs
+
+    tokens, plan = programs.longest_example(folder_of(job, "random-8b"), gigabytes, 2 * UNSLOTH[gigabytes])
+    return {"tokens": tokens, "memory GB": plan.device_bytes / 1e9, "plan": plan.to_dict()}
 
 
 def slots(job: Job, *, batch_size: int, devices: int) -> dict:
@@ -69,7 +95,9 @@ def slots(job: Job, *, batch_size: int, devices: int) -> dict:
     import jaxlora as jl
 
     data = jl.load_data(examples.source(job, pairs=False), jl.load_tokenizer(job.model or shared.DEFAULT_MODEL))
-    plan = jl.plan(job.inputs, data, jl.TrainConfig(batch_size=batch_size, devices=devices), gpu="h100")
+    plan = jl.plan(
+        folder_of(job, "random-8b"), data, jl.TrainConfig(batch_size=batch_size, devices=devices), gpu="h100"
+    )
     layout = dataclasses.replace(jl.Layout(2048, plan.rows_per_device, devices), max_shapes=2)
     updates = list(jl.batches(data, batch_size=batch_size, layout=layout))
     return {
@@ -84,9 +112,8 @@ def sharded(job: Job, *, model: str, **options: Any) -> dict:
     """One example of 2,048 tokens on each of 8 cards, with everything recomputed."""
     import jaxlora as jl
 
-    (job.scratch / "config.json").write_text(json.dumps(shapes(job, model)))
     config = jl.TrainConfig(batch_size=8, devices=8, remat="full")
-    plan = jl.plan(job.scratch, config=config, length=2048, gpu="h100", shard=True, **options)
+    plan = jl.plan(folder_of(job, model), config=config, length=2048, gpu="h100", shard=True, **options)
     if not plan.fits or plan.hlo is None:
         raise RuntimeError(plan.advice)
     blocking = [each.is_in_loop for each in hlo.gathers(plan.hlo) if not each.is_async]
@@ -110,11 +137,30 @@ def published(job: Job, *, model: str) -> dict:
     return figures | {"compile s": seconds, "at twice the depth": twice / seconds}
 
 
+FILTERS = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+# Each cache is filled just past a reach, so that the most empty slots are read.
+TOKENS = {
+    "token-1": {"rows": 1, "filled": 641},
+    "token-1-nf4": {"rows": 1, "filled": 641, "quantize": "nf4"},
+    "token-64": {"rows": 64, "filled": 481},
+    "token-64-filters": {"rows": 64, "filled": 481, **FILTERS},
+    "token-64-full": {"rows": 64, "filled": 2048},
+    "token-1-hybrid": {"rows": 1, "filled": 641, "model": "qwen3.5-9b"},
+    "token-1-experts": {"rows": 1, "filled": 641, "model": "qwen3-30b-a3b"},
+    "token-64-experts": {"rows": 64, "filled": 641, "model": "qwen3-30b-a3b"},
+}
 CASES = {
-    "row-2048": (count, {"length": 2048}),
-    "example-32768": (count, {"length": 32768}),
-    "qlora-2048": (count, {"length": 2048, "quantize": "nf4"}),
-    "qlora-2048-on-12-GB": (count, {"length": 2048, "quantize": "nf4", "card": "small.txtpb"}),
+    "row-2048": (step, {}),
+    "example-32768": (step, {"length": 32768}),
+    "qlora-2048": (step, {"quantize": "nf4"}),
+    "qlora-2048-on-12-GB": (step, {"quantize": "nf4", "gigabytes": 12}),
+    "qlora-2048-on-t4": (step, {"quantize": "nf4", "gpu": "t4"}),
+    "experts-2048": (step, {"model": "qwen3-30b-a3b"}),
+    "experts-default-flags": (default_flags, {"model": "qwen3-30b-a3b"}),
+    "hybrid-2048": (step, {"model": "qwen3.5-9b"}),
+    "hybrid-pair-2048": (step, {"model": "qwen3.5-9b", "length": 1024, "objective": "dpo"}),
+    **{name: (token, settings) for name, settings in TOKENS.items()},
+    **{f"longest-in-{size}-GB": (longest, {"gigabytes": size}) for size in UNSLOTH},
     "batch-64-on-8": (slots, {"batch_size": 64, "devices": 8}),
     "70b-sharded": (sharded, {"model": "random-70b"}),
     "405b-nf4-sharded": (sharded, {"model": "random-405b", "quantize": "nf4"}),
@@ -132,6 +178,14 @@ BENCHMARK = Benchmark(
         Target("row-2048", metric="kernel GB", at_most=135),
         Target("example-32768", metric="kernel GB", at_most=4000),
         Target("qlora-2048-on-12-GB", at_most=12),
+        Target("experts-2048", metric="all GB", at_most=400),
+        Target("experts-2048", metric="waits", at_most=300),
+        Target("experts-default-flags", metric="fits", at_least=1),
+        Target("hybrid-2048", metric="all GB", at_most=280),
+        Target("hybrid-2048", metric="launches", at_most=8000),
+        Target("hybrid-2048", metric="waits", at_most=10),
+        *(Target(name, metric="ratio", at_most=1.2) for name in TOKENS),
+        *(Target(f"longest-in-{size}-GB", metric="tokens", at_least=tokens) for size, tokens in UNSLOTH.items()),
         Target("batch-64-on-8", metric="filled %", at_least=90),
         Target("batch-64-on-8", metric="shapes", at_most=2),
         Target("70b-sharded", at_most=30),

@@ -22,6 +22,7 @@ from jaxlora.lora.apply import bind
 from jaxlora.models.cache import cache_bytes, reach_for
 from jaxlora.models.decoder import with_rounded_factors
 from jaxlora.models.default_lora import default_lora
+from jaxlora.models.families import read_config
 from jaxlora.models.layers import Experts
 from jaxlora.models.loading import outline_model
 from jaxlora.models.serving import Weights
@@ -50,13 +51,24 @@ def step_counts(plan: Any, *, expert_rounds: int = 0) -> hlo.Counts:
     return hlo.count(plan.hlo, trips)
 
 
-def further_rounds(tokens: int, chosen: int, count: int, skew: float) -> int:
-    """Those of a layer whose experts' popularity is log-normal, with this deviation. 0 is an even, random routing."""
-    random = np.random.default_rng(0)
-    logits = skew * random.standard_normal(count) + random.gumbel(size=(tokens, count))
-    pairs = np.bincount(np.argsort(-logits)[:, :chosen].ravel(), minlength=count)
-    size, at_once = round_shapes(tokens, chosen, count)
-    return math.ceil(np.maximum(np.ceil(pairs / size) - 1, 0).sum() / at_once)
+def uneven_routings(folder: Path, tokens: int) -> dict[str, int]:
+    """For a model with experts, the further rounds that a layer takes if its routing is skewed, and at worst.
+
+    In the first, the experts' popularity is log-normal, with a deviation of 1. In the second, as many experts as can
+    be get one pair more than their first tile holds.
+    """
+    config = read_config(json.loads((folder / "config.json").read_text()), folder)
+    if not (experts := _experts_of(config)):
+        return {}
+    random, (size, at_once) = np.random.default_rng(0), round_shapes(tokens, experts.chosen, experts.count)
+    logits = random.standard_normal(experts.count) + random.gumbel(size=(tokens, experts.count))
+    pairs = np.bincount(np.argsort(-logits)[:, : experts.chosen].ravel())
+    tiles = {"skewed": np.maximum(np.ceil(pairs / size) - 1, 0).sum(), "worst": tokens * experts.chosen // (size + 1)}
+    return {name: math.ceil(count / at_once) for name, count in tiles.items()}
+
+
+def _experts_of(config: Any) -> Experts | None:
+    return next((block.mlp for block in config.blocks if isinstance(block.mlp, Experts)), None)
 
 
 class Token(NamedTuple):
@@ -91,7 +103,7 @@ def decoded_token(
 def _needed_bytes(weights: Weights, rows: int) -> float:
     """All but an embedding that is not also the head, and the experts that an even routing leaves unused."""
     config, total = weights.model.config, 0.0
-    experts = next((block.mlp for block in config.blocks if isinstance(block.mlp, Experts)), None)
+    experts = _experts_of(config)
     for site in config.sites[1:]:
         size = bytes_of(jax.tree.leaves((weights.model.module(site.name), weights.bound.get(site.name))))
         total += size * (1 - (1 - experts.chosen / experts.count) ** rows if experts and site.experts else 1)

@@ -29,7 +29,7 @@ CONFIG |= {"vocab_size": VOCABULARY, "num_attention_heads": 6, "num_key_value_he
 CONFIG |= {"max_position_embeddings": 32768}
 MATRICES = [(WIDTH, WIDTH)] * 2 + [(256, WIDTH)] * 2 + [(INNER, WIDTH)] * 3
 LORA = jl.LoraConfig(r=16, target_modules="all-linear")
-ONCE = {"label_chunks": 1, "whole_tiles": 1, "masked_tiles": 1}
+ONCE = {"label_chunks": 1, "whole_tiles": 1, "masked_tiles": 1, "expert_rounds": 1, "pair_rounds": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -130,9 +130,10 @@ def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, 
     options = {"dtype": None, "quantize": quantize, "revision": None, "mesh": group.mesh if devices > 1 else None}
     model = outline_model(write_config(tmp_path), group.devices[0], **options)
     bound = group.share(jax.eval_shape(bind, model, outline_adapter(model, LORA)))
-    keys, values = (jax.ShapeDtypeStruct((LAYERS, 2 * rows, *shape), model.dtype) for shape in [(512, 128), (128, 512)])
-    state = group.share((cache.KVCache(((keys, values),), np.zeros(rows, np.int32), 512), np.zeros(rows, np.int32)))
-    lowered = cache._advance_in_place.lower(Weights(model if devices > 1 else group.share(model), bound), *state)
+    weights = Weights(model if devices > 1 else group.share(model), bound)
+    held = jax.eval_shape(lambda: cache.empty_cache(weights, rows, 512, None))
+    keys = held.states[0][0]
+    lowered = cache._advance_in_place.lower(weights, *group.share((held, np.zeros(rows, np.int32))), None)
     kernels = hlo.kernels(text := lowered.compile().as_text(), {})
     if devices == 1:
         assert_base_is_read_in_place_as_bfloat16(kernels, quantized=bool(quantize))
@@ -159,12 +160,12 @@ EXPERTS = {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size":
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
-def test_experts_are_read_a_few_at_a_time_and_nothing_is_sized_by_tokens_times_experts(tmp_path, quantize):
+def test_experts_are_read_in_place_or_a_few_at_a_time_and_nothing_is_sized_by_tokens_times_experts(tmp_path, quantize):
     plan = planned(write_config(tmp_path, model_type="qwen3_moe", **EXPERTS), 4096, quantize=quantize)
     assert plan.fits and plan.attention == "cudnn"
-    kernels = hlo.kernels(plan.hlo, ONCE | {"expert_tiles": 1})
+    kernels = hlo.kernels(plan.hlo, ONCE)
     one_layer, pairs = 64 * 2 * 1152 * WIDTH, 2 * 4096
-    in_loops = [each for each in kernels if "expert_tiles" in each.op.attributes]
+    in_loops = [each for each in kernels if "expert_tiles" in each.op.attributes or "expert_rounds" in each.scope]
     assert max(array.size for array in written(in_loops) if array.dtype == "bf16") <= 2**26 < one_layer
     # The largest array is what the layers keep of the gates and ups, whose tiles are at most half as many again.
     assert max(array.size for array in written(kernels) if array.dtype == "bf16") <= 3 * 1.5 * pairs * 2 * 1152
@@ -184,8 +185,7 @@ def test_other_blocks_compile_and_copy_no_stack_of_weights(tmp_path, changes, at
     assert (plan.fits, plan.attention) == (True, attention)
     model = outline_model(tmp_path, described_devices("h100", 1)[0], dtype=None, quantize=None, revision=None)
     stacks = {each.size for each in jax.tree.leaves(model) if each.ndim == 3 and each.shape[1] > 1000}
-    loops = ONCE | {"expert_tiles": 1, "delta_rule": 1, "attention": 1}
-    assert not stacks & {array.size for array in written(hlo.kernels(plan.hlo, loops))}
+    assert not stacks & {array.size for array in written(hlo.kernels(plan.hlo, ONCE))}
 
 
 def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):

@@ -52,7 +52,7 @@ class Kernels:
 
     attention: str = "portable"
     head_tile: tuple[int, int] = (2048, 2**17)  # Labels by vocabulary entries in one block of logits.
-    mlp_chunk: int | None = 4096  # Where everything is recomputed, a long row's MLP takes this many slots at a time.
+    mlp_chunk: int = 4096  # With remat="offload", the MLP takes this many slots at a time.
     compiler_options: Options = ()  # For the programs that jaxlora compiles itself.
     deterministic: bool = True  # Whether a program gives the same bits each time. Only a GPU gains by not doing so.
 

@@ -89,7 +89,7 @@ def run_decoder(
     tables = _rope_tables(config, rows)
     places = config.cache_places if rows.is_decoding else config.places
     places = tuple((layer, 0) for layer in range(len(unrolled))) or places
-    chunk = model.kernels.mlp_chunk if model.remat in ("full", "offload") and not cache else None
+    chunk = model.kernels.mlp_chunk if model.remat == "offload" and not cache else None
 
     def run(like: int, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
         """One layer, which has the block and the group in the cache of the layer `like`."""

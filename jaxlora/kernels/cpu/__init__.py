@@ -43,7 +43,6 @@ class CpuKernels(Kernels):
     expert_weights_at_once: ClassVar[int] = 1
 
     head_tile: tuple[int, int] = (128, 1024)
-    mlp_chunk: int | None = None
     may_use_amx: bool = False  # The processor has the units, and the weights are held in 16 bits.
     uses_amx: bool = False
 

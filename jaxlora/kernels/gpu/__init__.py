@@ -22,11 +22,13 @@ from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.record import Heads, Kernels, Options
 from jaxlora.kernels.weights import Compact, Weight, dense
 
+_DISABLED = "xla_disable_hlo_passes"
 # cuBLAS reads a layer's weight where it lies in the stack, and adds an adapter's output as it writes its own. For a
 # product that goes to Triton, or is merged with another, XLA first copies the weight out.
 _OPTIONS: Options = (("xla_gpu_enable_triton_gemm", False), ("xla_gpu_dot_merger_threshold_mb", 0))
-# XLA recomputes values of its own accord beyond this percentage of four fifths of the card. It is what a plan may use.
-_OPTIONS += (("xla_gpu_memory_limit_slop_factor", 110),)
+# The plan chooses what is recomputed. XLA's own pass would start well below the memory that may be used, and counts
+# what is kept on the host too.
+_OPTIONS += ((_DISABLED, "rematerialization"),)
 # Sums in a fixed order, also in cuDNN's backward pass, and no timing of cuBLAS's algorithms.
 _DETERMINISM: Options = (("xla_gpu_deterministic_ops", True),)
 _SUMMED_ROWS = 4  # For more rows than this, expanding a quantised weight once is faster than for each row.
@@ -81,8 +83,11 @@ class GpuKernels(Kernels):
 
     def for_decoding(self) -> Self:
         """XLA would pad the few queries of each head of keys to eight, and so double the traffic of their scores."""
-        own = (("xla_disable_hlo_passes", "cublas-pad-for-gemms"),) if self.compiler_options else ()
-        return dataclasses.replace(self, compiler_options=tuple(dict(self.compiler_options + own).items()))
+        options = (
+            (name, "rematerialization,cublas-pad-for-gemms" if name == _DISABLED else value)
+            for name, value in self.compiler_options
+        )
+        return dataclasses.replace(self, compiler_options=tuple(options))
 
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         if isinstance(weight, Compact) and len(weight.shape) == 2 and x.size <= _SUMMED_ROWS * x.shape[-1]:

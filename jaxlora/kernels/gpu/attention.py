@@ -19,6 +19,9 @@ from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.matmul import KEEP
 
 TILE = 4096  # The most slots in a tile. A larger one needs fewer merges, and a larger bias.
+_FORWARD_TILES = (
+    16  # The most in one call. The backward pass takes one, since its workspace is up to a gigabyte a tile.
+)
 # With a bias and a length of 64 modulo 128, cuDNN's backward pass gives NaN where a log-sum-exp is below -88.7.
 _GRAIN = 128
 # cuDNN scales scores in a way that rounds, and overflows, when a whole row is hidden by any other kind of number.
@@ -56,10 +59,11 @@ def _bias(visible: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.where(visible, 0, _HIDING_BIAS).astype(like.dtype).reshape(-1, 1, *visible.shape[-2:])
 
 
-def _on_diagonal(call: Callable[..., Any], mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array, *more: Any) -> Any:
-    """Each tile against itself. Long rows go a tile at a time, to bound the workspace, and give float32 to add to."""
+def _on_diagonal(call: Callable[..., Any], most: int, mask: Mask, *arrays: jax.Array) -> Any:
+    """Each tile against itself. If long rows have more than `most` tiles, they go one at a time, to save memory."""
+    q, k, v, *more = arrays
     size = q.shape[1]
-    if len(q) == len(mask.end):
+    if len(q) <= max(most, len(mask.end)):
         return call(q, k, v, _bias(mask.within_blocks(size), q), *more, causal=True)
 
     def one_tile(number: jax.Array) -> Any:
@@ -99,9 +103,9 @@ def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sink
         share = jnp.exp(log_more - log_both).T[..., None]  # Exactly 0 for a query that sees nothing in this tile.
         return put(out, i, (1 - share) * out[i] + share * more), put(log_total, i, log_both)
 
-    out, log_total = _on_diagonal(kernel.forward, mask, q, k, v)
+    out, log_total = _on_diagonal(kernel.forward, _FORWARD_TILES, mask, q, k, v)
     if len(q) > len(mask.end):
-        out, log_total = _over_earlier_tiles(merge, (out, log_total), mask, q)
+        out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q)
     if sinks is not None:  # A sink is one more key, whose value is zero.
         out, log_total = out * jax.nn.sigmoid(log_total - sinks).mT[..., None], jnp.logaddexp(log_total, sinks)
     out, log_total = checkpoint_name((out.astype(q.dtype), log_total), KEEP)
@@ -119,7 +123,7 @@ def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, .
             put(total, at, total[at] + part[0]) for total, at, part in zip(sums, (i, j, j), parts, strict=True)
         )
 
-    gradients = _on_diagonal(kernel.backward, mask, q, k, v, log_total, out, d_out)
+    gradients = _on_diagonal(kernel.backward, 1, mask, q, k, v, log_total, out, d_out)
     if len(q) > len(mask.end):
         gradients = _over_earlier_tiles(add, gradients, mask, q)
     d_sinks = None
