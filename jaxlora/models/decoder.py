@@ -198,20 +198,6 @@ def _with_remat(model: Model, step: Callable[..., Any], reads_weights: bool) -> 
     return jax.checkpoint(step, policy=_POLICIES.get(model.remat, _POLICIES["matmuls"]), prevent_cse=False)
 
 
-def packed_states(
-    model: Model,
-    bound: Bound,
-    tokens: jax.Array,
-    positions: jax.Array,
-    end: jax.Array,
-    *,
-    dropout: float = 0.0,
-    key: jax.Array | None = None,
-) -> jax.Array:
-    """Final hidden states [R, T, hidden] of packed rows, laid out as in `Batch`."""
-    return run_decoder(model, bound, tokens, Rows(positions, end, sequences=end.shape[1]), dropout=dropout, key=key)[0]
-
-
 def states_of(
     model: Model, bound: Bound, batch: Batch, *, dropout: float = 0.0, key: jax.Array | None = None
 ) -> jax.Array:
