@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-compiled: $(CUDA_VENV)/.installed
-	$(CUDA_VENV)/bin/pytest -m compiled tests/test_compiled.py $(ARGS)
+	$(CUDA_VENV)/bin/pytest -m compiled tests/test_compiled*.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -91,15 +91,16 @@ def in_float16(job: Job, *, name: str) -> dict:
 
 
 def family(job: Job, *, name: str) -> dict:
-    """The uneven examples, with an adapter on all linear layers. The model is written only if this part runs."""
+    """The uneven examples, with the command's default adapter. The model is written only if this part runs."""
     import jaxlora as jl
+    from jaxlora.models.default_lora import default_lora
 
     values, started = FAMILIES[name] | (TINY[name] if job.quick else {}), time.time()
     generated.write_weights(values, job.scratch / "model")
     job.started += time.time() - started
     work = shared.load(job, "uneven-8b")
     model = jl.load_model(job.scratch / "model", dtype=work.dtype)
-    adapter = jl.init_adapter(model, jl.LoraConfig(r=shared.RANK, lora_alpha=shared.ALPHA, target_modules="all-linear"))
+    adapter = jl.init_adapter(model, default_lora(model.config))
     figures = ours.time_training(job, work, model, adapter)
     del figures["matmul %"]  # It counts Llama's weights.
     return figures | {"adapter M": sum(math.prod(each.shape) for each in adapter.tensors().values()) / 1e6}

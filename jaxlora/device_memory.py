@@ -15,6 +15,7 @@ ADAPTER_COPIES = 5  # Training holds the adapter, Adam's two moments, a micro-ba
 SHARDING_ADVICE = "divide the model among several devices (--shard, or load_model's shard=True)"
 
 SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses to start with both.
+_PINNED_VARIABLE, _PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64  # With JAX's default.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _MIB, _GIB = 2**20, 2**30
 
@@ -30,6 +31,11 @@ def memory_limit(device: Any) -> float:
         return COMMAND_MEMORY_SHARE * device.device_memory_bytes_limit
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit") or math.inf
+    return host_limit()
+
+
+def host_limit() -> float:
+    """The memory of this machine or its container."""
     limits = [math.inf]
     with contextlib.suppress(AttributeError, ValueError, OSError):  # Windows does not say.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -37,6 +43,14 @@ def memory_limit(device: Any) -> float:
         with contextlib.suppress(OSError, ValueError):  # No container, or "max".
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def pinned_advice(need: float) -> str | None:
+    """What to set, if JAX would not pin so many bytes of the host's memory for a GPU."""
+    setting = os.environ.get(_PINNED_VARIABLE, "")
+    if need <= (int(setting) if setting.isdecimal() else _PINNED_GIB) * _GIB:
+        return None
+    return f"set {_PINNED_VARIABLE}={math.ceil(1.1 * need / _GIB)} before JAX starts"
 
 
 def bytes_of(arrays: Iterable[Any]) -> int:

@@ -1,10 +1,11 @@
 """`jaxlora plan`."""
 
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,6 +28,12 @@ def plan(
     ] = None,
     devices: Annotated[int | None, option("How many devices. Default: 1 with --gpu, and otherwise all.")] = None,
     batch_size: f.BatchSize = None,
+    metrics: f.Metrics = None,
+    eval_data: Annotated[
+        list[str] | None, option("The prompts that --metric answers. Default: those of --data.")
+    ] = None,
+    eval_max_new_tokens: f.AnswerLength = None,
+    eval_samples: f.AnswerCount = None,
     as_json: f.Json = False,
     save_hlo: Annotated[str | None, option("Write the compiled micro-batch step here.", metavar="FILE")] = None,
 ) -> None:
@@ -41,11 +48,26 @@ def plan(
     elif "jax" not in sys.modules:
         os.environ["JAX_PLATFORMS"] = "cpu"  # The card is only described, so JAX need not look for one.
     settings, lora, objective = loading.train_config(flags), loading.lora_config(flags), loading.objective(flags)
-    examples = loading.data(flags, loading.tokenizer(flags)) if length is None else None
-    options = loading.chosen(flags, loading.MODEL_FLAGS)
+    if not loading.chosen(flags, ("target_modules", "target_parameters")):
+        lora = _as_train_divides_it(lora, model, flags.get("revision"))
+    tokenizer = loading.tokenizer(flags) if data or eval_data else None
+    examples = loading.data(flags, tokenizer) if data else None
+    options = loading.chosen(flags, (*loading.MODEL_FLAGS, "metrics"))
+    options["eval_data"] = loading.validation_data(flags, tokenizer)
     found = jl.plan(model, examples, settings, length=length, gpu=gpu, lora=lora, objective=objective, **options)
     print(json.dumps(found.to_dict()) if as_json else printable(found.text()))
     if save_hlo is not None:
         if found.hlo is None:
             raise InputError(f"The step is too large to compile, so {save_hlo} was not written.")
         write_text(Path(save_hlo).expanduser(), found.hlo)
+
+
+def _as_train_divides_it(lora: Any, model: str, revision: str | None) -> Any:
+    from jaxlora import files
+    from jaxlora.models.default_lora import default_lora
+    from jaxlora.models.families import read_config
+
+    with contextlib.suppress(InputError):  # Planning says what is wrong with the model.
+        path = files.locate(model, ["config.json"], revision=revision) / "config.json"
+        return default_lora(read_config(files.read_json(path), path), lora)
+    return lora

@@ -45,7 +45,7 @@ class Sharded(Compact):
 
     def gather(self) -> Weight:
         """The whole weight on every device, in as few bits as it is held in."""
-        if not _is_mapped():
+        if not is_mapped():
             return _gather_everywhere(self)
         return jax.tree.map(lambda x: _all_gather(x, x.ndim - 2)[..., : self.rows, :], self.shards)
 
@@ -62,7 +62,7 @@ class Sharded(Compact):
 
     def linear(self, kernels: Kernels, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
         """x [..., columns] through the matrix."""
-        if _is_mapped():
+        if is_mapped():
             return kernels.linear(x, self.gather(), out_dtype)
 
         def own_outputs(own: Sharded, x: jax.Array) -> jax.Array:
@@ -71,18 +71,31 @@ class Sharded(Compact):
         return on_shards(own_outputs, self, x)
 
     def tiled_linear(
-        self, kernels: Kernels, x: jax.Array, layer: Any, experts: jax.Array, used: jax.Array, count: int
+        self,
+        kernels: Kernels,
+        x: jax.Array,
+        layer: Any,
+        experts: jax.Array,
+        used: Any,
+        count: int,
+        out_dtype: Any = None,
     ) -> jax.Array:
-        """The first `used` tiles of x, each through one of a layer's `count` experts, whose rows this stack holds."""
+        """The first `used` tiles of x, each through one of a layer's `count` experts, whose rows this stack holds.
+
+        All devices have the same x. Where each has its own, the caller gathers the layer instead.
+        """
         outputs, each = self.rows // count, count // self.mesh.size
-        if _is_mapped() or count % self.mesh.size:  # Gathered before the loop, whose length differs between devices.
-            return kernels.tiled_linear(x, as_matrices(self.at_layer(layer).gather(), outputs), experts, (0, used))
+        if count % self.mesh.size:
+            matrices = as_matrices(self.at_layer(layer).gather(), outputs)
+            return kernels.tiled_linear(x, matrices, experts, (0, used), out_dtype)
 
         def own_experts(own: Sharded, x: jax.Array, layer: jax.Array, experts: jax.Array, used: jax.Array) -> Any:
             numbers = jnp.arange(len(experts))
             is_own = (experts // each == jax.lax.axis_index(AXIS)) & (numbers < used)
             span = jnp.argmax(is_own), jnp.where(is_own, numbers + 1, 0).max()
-            y = kernels.tiled_linear(x, as_matrices(own.shards, outputs), layer * each + experts % each, span)
+            y = kernels.tiled_linear(
+                x, as_matrices(own.shards, outputs), layer * each + experts % each, span, out_dtype
+            )
             return jax.lax.psum(jnp.where(is_own[:, None, None], y, 0), AXIS)
 
         return on_shards(own_experts, self, x, layer, experts, used)
@@ -95,7 +108,7 @@ class Sharded(Compact):
             places = ids - jax.lax.axis_index(AXIS) * count
             return jnp.where(((places >= 0) & (places < count))[..., None], take_rows(own.shards, places), 0)
 
-        if _is_mapped():
+        if is_mapped():
             found = jax.lax.psum_scatter(own_rows(self, jax.lax.all_gather(ids, AXIS)), AXIS)
         else:
             found = on_shards(lambda own, ids: jax.lax.psum(own_rows(own, ids), AXIS), self, ids)
@@ -118,7 +131,8 @@ class Sharded(Compact):
         return Sharded(on_shards(each, self, extras, out_specs=_by_rows(len(self.shape))), rows, self.mesh)
 
 
-def _is_mapped() -> bool:
+def is_mapped() -> bool:
+    """Whether the caller runs inside `shard_map`, where each device has examples of its own."""
     return AXIS in jax.sharding.get_abstract_mesh().manual_axes
 
 

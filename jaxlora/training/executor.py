@@ -122,8 +122,7 @@ def determinism(model: Any, device: Any) -> Options:
     """The compiler's options that make a program's bits the same each time, unless the model has opted out."""
     if isinstance(model, Model) and not model.kernels.deterministic:
         return ()
-    exact, free = (kernels_for(device).choose(device, (), np.dtype("float32"), deterministic=x) for x in (True, False))
-    return tuple(option for option in exact.compiler_options if option not in free.compiler_options)
+    return kernels_for(device).determinism(device)
 
 
 def _place_model(group: Group, model: Any, objective: Objective, reproducible: bool) -> Placement:
@@ -137,7 +136,7 @@ def _place_model(group: Group, model: Any, objective: Objective, reproducible: b
         options += (("xla_allow_excess_precision", False),)
     if model.mesh is not None:
         return ShardedBase(group, model, options)
-    lanes = 1 if model.remat == "full" else model.kernels.lanes  # Each takes working memory of its own.
+    lanes = 1 if model.remat in ("full", "offload") else model.kernels.lanes  # Each takes working memory of its own.
     return Replicated(
         group, model, options, single_device=reproducible, any_thread=objective.runs_the_decoder, max_lanes=lanes
     )

@@ -18,12 +18,16 @@ from jaxlora.device_memory import (
     ADAPTER_COPIES,
     SHARDING_ADVICE,
     bytes_of,
+    host_limit,
+    is_described,
     is_out_of_memory,
     memory_limit,
+    pinned_advice,
     spelt_size,
     to_fit,
 )
 from jaxlora.errors import InputError
+from jaxlora.inference import decoding
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO
@@ -32,6 +36,9 @@ from jaxlora.training.config import TrainConfig
 from jaxlora.training.executor import Executor, working_bytes
 from jaxlora.training.occupancy import filled, larger_batch_advice
 from jaxlora.training.task import PLAN_SETTINGS, Plan, Task, choose_plan, kernel_choice, make_loader, planned
+
+_REMATS = ("none", "matmuls", "full", "offload")  # From the fastest to the leanest.
+_HOST_SHARE = 0.9  # Of the host's memory, for what the devices offload.
 
 logger = logging.getLogger("jaxlora")
 
@@ -44,6 +51,7 @@ class Fit(NamedTuple):
     limit: float
     problem: str | None  # If it does not fit: both figures, and the settings to change.
     program: Any = None  # The compiled step that was measured last.
+    offloaded: float = 0  # Bytes of the host's memory that each device takes.
 
 
 def fit_plan(
@@ -54,11 +62,12 @@ def fit_plan(
     What `config` sets is kept, and without `adjust` only the usual plan is tried. It logs the memory needed, or
     raises an error that names the settings to change.
     """
-    plan, need, limit, problem, _ = search(task, config, group, earlier, step=step, adjust=adjust)
+    plan, need, limit, problem, _, offloaded = search(task, config, group, earlier, step=step, adjust=adjust)
     if problem:
         raise InputError(problem)
     of = f" of {spelt_size(limit)}" if math.isfinite(limit) else ""
-    logger.info("A step needs up to %s%s on each device, with %s.", spelt_size(need), of, _spelt(plan, task))
+    host = f" and {spelt_size(offloaded)} on the host for each" if offloaded else ""
+    logger.info("A step needs up to %s%s on each device%s, with %s.", spelt_size(need), of, host, _spelt(plan, task))
     if earlier and earlier.kernels not in (None, plan.kernels):
         logger.warning(
             "This run used the kernels %s and goes on with %s, so it will round differently from an unbroken one.",
@@ -97,30 +106,55 @@ def search(
         return Fit(plan, held, limit, alone)
     scratch = _Scratch(task, config, group, step)
     sampling = task.data.working_bytes(config.batch_size, group, reproducible=config.reproducible)
+    answering = max((decoding.working_bytes(task.model, *each.sizes) for each in task.metrics.values()), default=0)
+    if not alone and held + answering > limit:
+        advice = ["lower eval_max_new_tokens", "leave the longest prompts out of the validation data"]
+        alone = too_large("Generating answers for the metrics needs", held + answering, advice)
+        if not exact:
+            return Fit(plan, held + answering, limit, alone)
     # The bits of a reproducible run must not depend on the machine's memory.
     plans = list(_leaner(plan, task, config, group)) if adjust and not config.reproducible else [plan]
     for plan in plans:
         if plan is not plans[-1] and held + scratch.least(plan) > limit:
             continue
-        need = held + max(scratch.exactly(plan) if exact else scratch.most(plan, enough=limit - held), sampling)
+        stepping = scratch.exactly(plan) if exact else scratch.most(plan, enough=limit - held)
+        need = held + max(stepping, sampling, answering)
         if math.isfinite(need) and need <= limit:
-            return Fit(plan, need, limit, None, scratch.program)
-    problem = alone or too_large(f"With {_spelt(plan, task)}, a step needs", need, _smaller_steps(plan, task, config))
+            offloaded = scratch.offloaded(plan)
+            return Fit(plan, need, limit, _host_problem(offloaded, group), scratch.program, offloaded)
+    advice = _smaller_steps(plan, task, config, group)
+    problem = alone or too_large(f"With {_spelt(plan, task)}, a step needs", need, advice)
     return Fit(plan, need if math.isfinite(need) else held, limit, problem, scratch.program)
+
+
+def _host_problem(offloaded: float, group: Group) -> str | None:
+    """Why this host cannot keep so many bytes for each device. A card that is only described has another host."""
+    if not offloaded or is_described(group.local[0]):
+        return None
+    total, limit = offloaded * len(group.local), _HOST_SHARE * host_limit()
+    subject = f"A step keeps {spelt_size(total)} of the layers' inputs in the host's memory"
+    if total > limit:
+        return f"{subject}, but only {spelt_size(limit)} can be used. To fit, lower max_length, or use a larger host."
+    if advice := pinned_advice(offloaded):
+        return f"{subject}, which is more than JAX will take. To fit, {advice}, or lower max_length."
+    return None
+
+
+def _leaner_remats(remat: str | None, group: Group) -> list[str]:
+    offered = _REMATS if kernels_for(group.local[0]).can_offload else _REMATS[:-1]
+    return list(offered[_REMATS.index(remat) + 1 :]) if remat else []
 
 
 def _leaner(first: Plan, task: Task, config: TrainConfig, group: Group) -> Iterator[Plan]:
     """`first`, and then plans that take ever less memory and more time."""
-    remats = [first.remat]
-    if first.remat and not config.remat:
-        remats += {"none": ["matmuls", "full"], "matmuls": ["full"], "full": []}[first.remat]
+    remats = [first.remat, *([] if config.remat else _leaner_remats(first.remat, group))]
     for remat in remats:
         plan = dataclasses.replace(first, remat=remat)
         yield plan
         while plan.rows_per_device > 1 and not config.rows_per_device:
             yield (plan := dataclasses.replace(plan, rows_per_device=plan.rows_per_device // 2))
         length = plan.row_length or -(-config.batch_size // group.size)
-        shortest = task.data.shortest_rows[remat == remats[-1]]
+        shortest = task.data.shortest_rows[remat in ("full", remats[-1])]
         while length // 2 >= shortest and not config.row_length:
             yield (plan := dataclasses.replace(plan, row_length=(length := length // 2)))
 
@@ -157,6 +191,12 @@ class _Scratch:
         """That of the largest micro-batch in the run."""
         return self._measure(plan, self._batches(plan)[1])
 
+    def offloaded(self, plan: Plan) -> float:
+        """The host's memory for the largest micro-batch, once `plan` has been measured. It has no fixed part."""
+        if plan.remat != "offload" or not (analysis := self.program.memory_analysis()):
+            return 0
+        return analysis.host_temp_size_in_bytes * _slots(self._batches(plan)[1]) / self._measured[plan.remat][0]
+
     def _batches(self, plan: Plan) -> tuple[Any, Any]:
         """The largest micro-batch of the next update, and of any update."""
         loader = self._loader(plan)
@@ -178,7 +218,11 @@ class _Scratch:
         # Through the executor, so that the run finds this very program in JAX's cache.
         executor = Executor(group, planned(task.model, plan), task.objective, reproducible=self._reproducible)
         self.program = executor.compile_step(group.replicate(task.adapter), group.split(batch))
-        return working_bytes(self.program) * min(executor.placement.lanes, self._examples)
+        size = working_bytes(self.program) * min(executor.placement.lanes, self._examples)
+        if is_described(group.local[0]):  # With a real card, the compiler has counted the workspace.
+            rows, length = batch.tokens.shape
+            size += task.model.kernels.workspace_bytes(task.model.config.heads, rows // group.size, length)
+        return size
 
 
 def _slots(batch: Any) -> int:
@@ -203,11 +247,10 @@ def _spelt(plan: Plan, task: Task) -> str:
     return ", ".join(f"{name}={value!r}" for name in PLAN_SETTINGS if (value := getattr(plan, name)) is not None)
 
 
-def _smaller_steps(plan: Plan, task: Task, config: TrainConfig) -> list[str]:
+def _smaller_steps(plan: Plan, task: Task, config: TrainConfig, group: Group) -> list[str]:
     fixed = [name for name in ("row_length", "rows_per_device") if (getattr(config, name) or 1) > 1]
     advice = [f"lower {name}" for name in fixed or ["row_length"] * config.reproducible]
-    if plan.remat not in (None, "full"):
-        advice.append('set remat="full"')
+    advice += [f'set remat="{remat}"' for remat in _leaner_remats(plan.remat, group) if remat != "matmuls"][:1]
     if task.data.longest > (plan.row_length or 0):
         advice += ["lower max_new_tokens"] * isinstance(task.objective, GRPO)
         advice.append(f"lower max_length (the longest example has {task.data.longest} tokens)")

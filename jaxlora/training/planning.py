@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxlora.data import load_data
 from jaxlora.data.text.tasks import KINDS
-from jaxlora.device_memory import bytes_of, spelt_size
+from jaxlora.device_memory import bytes_of, pinned_advice, spelt_size
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.files import PathLike
@@ -21,6 +21,7 @@ from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.config import checked_config as checked_lora
 from jaxlora.lora.sites import adaptable_sites
+from jaxlora.models.default_lora import default_lora
 from jaxlora.models.loading import outline_model
 from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO, Classify, Reward
@@ -29,7 +30,8 @@ from jaxlora.parallel.group import Group, OutlineGroup
 from jaxlora.training import memory
 from jaxlora.training.config import TrainConfig, checked_config
 from jaxlora.training.occupancy import larger_batch_advice, occupancy, useful_slots
-from jaxlora.training.task import checked, checked_objective, devices_for, make_loader
+from jaxlora.training.task import Task, checked, checked_objective, devices_for, make_loader, with_metrics
+from jaxlora.training.task_metrics import Metrics
 from jaxlora.training.tokens import config_with_rows
 
 _LONGEST, _MOST_DEVICES, _MOST_MADE_UP = 2**20, 1024, 4096
@@ -40,7 +42,7 @@ class RunPlan(Summarised):
     """What `train` would do, and whether it fits. Sizes are in bytes on one device."""
 
     fits: bool
-    device_bytes: int  # The weights, the optimiser's state and the largest step's working memory.
+    device_bytes: int  # The weights, the optimiser's state, and the working memory of a step or of generating.
     available_bytes: int | None
     weight_bytes: int
     device: str
@@ -54,6 +56,7 @@ class RunPlan(Summarised):
     filled: float  # The share of slots that hold a token.
     advice: str | None  # What to change, if it does not fit or leaves the devices mostly empty.
     hlo: str | None  # The compiled micro-batch step, unless the compiler itself ran out of memory.
+    host_bytes: int = 0  # With remat="offload", what the host keeps for each device.
 
     def to_dict(self) -> dict[str, Any]:
         """All but `hlo`, as JSON values."""
@@ -65,6 +68,7 @@ class RunPlan(Summarised):
             "fits": "yes" if self.fits else "no",
             "devices": f"{self.devices} x {self.device}" + (", with the base sharded" if self.sharded else ""),
             "memory": f"{spelt_size(self.device_bytes)}{available} on each device",
+            **({"host memory": f"{spelt_size(self.host_bytes)} for each device"} if self.host_bytes else {}),
             "weights": f"{spelt_size(self.weight_bytes)}, computing in {self.dtype}",
             "remat": self.remat,
             "attention": self.attention,
@@ -87,6 +91,8 @@ def plan(
     gpu: PathLike | None = None,
     lora: LoraConfig | None = None,
     objective: Any = "sft",
+    metrics: Metrics = (),
+    eval_data: Any = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
     revision: str | None = None,
@@ -103,8 +109,9 @@ def plan(
             they are the prompts.
         gpu: "t4", "l4", "rtx4090", "a100", "h100", "b200", or a file with XLA's description of a card. By default,
             this machine's devices.
-        lora: The adapter. By default, rank 16 on all linear layers, as for `jaxlora train`.
-        objective: As for `train`.
+        lora: The adapter. By default that of `jaxlora train`: rank 16 on all linear layers, which experts share.
+        objective, metrics: As for `train`.
+        eval_data: The validation data whose prompts `metrics` answer. By default, `data` stands in for it.
         dtype, quantize, revision, shard, deterministic: As for `load_model`.
 
     Returns:
@@ -115,7 +122,7 @@ def plan(
         True
     """
     config, objective = checked_config(config), checked_objective(objective)
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora is None else checked_lora(lora)
+    lora = None if lora is None else checked_lora(lora)
     if not isinstance(model, str) and not hasattr(model, "__fspath__"):
         raise InputError(f"model is a {type(model).__name__}; give its Hub id or folder, since plan reads no weights.")
     if (data is None) == (length is None):
@@ -133,32 +140,33 @@ def plan(
             deterministic=deterministic,
             mesh=group.mesh if shard else None,
         )
-        return _compile(base, lora, objective, data, length, config, group)
+        if length is not None:
+            count = min(group.size * math.ceil(useful_slots(group) / length), max(config.batch_size, _MOST_MADE_UP))
+            data = _made_up(count, length, base.config.vocab_size, objective.kind)
+        eval_data = data if eval_data is None and metrics else eval_data
+        task = _task(base, lora or default_lora(base.config), objective, data, eval_data)
+        # The settings for answers are left alone without metrics, so that a run's config can be planned as it is.
+        return _compile(with_metrics(task, metrics, eval_data, config) if metrics else task, config, group)
 
 
-def _compile(
-    base: Model,
-    lora: LoraConfig,
-    objective: Objective,
-    data: Any,
-    length: int | None,
-    config: TrainConfig,
-    group: Group,
-) -> RunPlan:
+def _task(base: Model, lora: LoraConfig, objective: Objective, data: Any, eval_data: Any) -> Task:
     if isinstance(objective, GRPO):
         objective = dataclasses.replace(objective, reward=lambda: [])  # It is never called.
     if isinstance(objective, Reward | Classify):
         lora = dataclasses.replace(lora, task_type="SEQ_CLS")
-    if length is not None:
-        count = min(group.size * math.ceil(useful_slots(group) / length), max(config.batch_size, _MOST_MADE_UP))
-        data = _made_up(count, length, base.config.vocab_size, objective.kind)
     if new_tokens := getattr(getattr(data, "tokenizer", None), "new_tokens", None):
         lora = config_with_rows(lora, adaptable_sites(base, lora), list(new_tokens))
     objective = objective.for_data(None, data)
-    task = checked(base, outline_adapter(base, lora, len(getattr(objective, "classes", ())) or 1), objective, data)
+    adapter = outline_adapter(base, lora, len(getattr(objective, "classes", ())) or 1)
+    return checked(base, adapter, objective, data, eval_data)
+
+
+def _compile(task: Task, config: TrainConfig, group: Group) -> RunPlan:
+    base = task.model
     if config.reproducible and (base.mesh is not None or not base.kernels.deterministic):
         devices_for(base, config)
     fit = memory.search(task, config, group, exact=True)
+    pinning = (setting := pinned_advice(fit.offloaded)) and f"For the host's memory to hold that much, {setting}."
     return RunPlan(
         fits=fit.problem is None,
         device_bytes=int(fit.need),
@@ -173,8 +181,9 @@ def _compile(
         rows_per_device=fit.plan.rows_per_device,
         row_lengths=list(getattr(make_loader(task.data, config, fit.plan, group.size), "row_lengths", ())),
         filled=occupancy(task, config, fit.plan, group)[0],
-        advice=fit.problem or larger_batch_advice(task, config, fit.plan, group),
+        advice=fit.problem or pinning or larger_batch_advice(task, config, fit.plan, group),
         hlo=fit.program.as_text() if fit.program else None,
+        host_bytes=int(fit.offloaded),
     )
 
 

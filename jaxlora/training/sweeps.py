@@ -120,7 +120,7 @@ def sweep(
     stack, factors = stacked(starts)
     each_trial = EachTrial(objective, len(starts), factors)
     task = _side_by_side(dataclasses.replace(single, adapter=stack, objective=each_trial), each_trial, config, group)
-    chat_format = run_format(model, starts[0], data)
+    chat_format = run_format(model, starts[0], data, objective)
     divergence = _Divergence(len(starts), config.max_skipped)
 
     def ranked(run: Run) -> Sweep:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import pytest
 import jaxlora as jl
 from jaxlora import device_memory
 from jaxlora.kernels import Kernels
+from jaxlora.kernels.cpu import CpuKernels
 from jaxlora.objectives import SFT, Loss
 from jaxlora.parallel.group import Group
 from jaxlora.training import memory, occupancy
@@ -42,12 +44,15 @@ def fit(monkeypatch):
 
 @pytest.fixture
 def measured(monkeypatch):
-    """Stands in for the compiler: a slot takes 1 MiB, or a quarter of that with full recomputing."""
+    """Stands in for the compiler: a slot takes 1 MiB, a quarter of that with full recomputing, and so on."""
     seen = []
 
     def measure(self, plan, batch):
         seen.append((plan.remat, batch.tokens.shape))
-        return batch.tokens.size * MIB // (4 if plan.remat == "full" else 1)
+        self.program = types.SimpleNamespace(
+            memory_analysis=lambda: types.SimpleNamespace(host_temp_size_in_bytes=batch.tokens.size * 64 * MIB)
+        )
+        return batch.tokens.size * MIB // {"full": 4, "offload": 16}.get(plan.remat, 1)
 
     monkeypatch.setattr(memory._Scratch, "_compile", measure)
     return seen
@@ -109,6 +114,22 @@ def test_a_long_example_late_in_the_data_is_planned_for(fit, measured):
     assert fit(task, 1000 * MIB).remat == "full"
     with pytest.raises(jl.InputError, match=r"needs 512\.\d MiB .* lower max_length \(the longest example has 2000"):
         fit(task, 300 * MIB)
+
+
+def test_offloading_is_the_last_resort_and_needs_room_on_the_host(fit, measured, monkeypatch):
+    task = text_task([20] * 16 + [2000], max_position_embeddings=2048)
+    monkeypatch.setattr(CpuKernels, "can_offload", True)
+    monkeypatch.setattr(memory, "host_limit", lambda: 100 * 2**30)
+    assert fit(task, 1000 * MIB).remat == "full"
+    with pytest.raises(jl.InputError, match='set remat="offload"'):
+        fit(task, 300 * MIB, remat="full")
+    with pytest.raises(jl.InputError, match=r"keeps 128\.0 GiB .* only 90\.0 GiB"):
+        fit(task, 300 * MIB)
+    monkeypatch.setattr(memory, "host_limit", lambda: 200 * 2**30)
+    with pytest.raises(jl.InputError, match="set XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=141 before"):
+        fit(task, 300 * MIB)
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "141")
+    assert fit(task, 300 * MIB) == Plan("offload", 512, 1, max_shapes=2)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from bench.lm import generated
 from jaxlora.cli import main
 from jaxlora.data import Loader
 from jaxlora.data.source import TextSource
 from jaxlora.kernels.gpu import GpuKernels, cards
 from jaxlora.parallel.group import Group
-from jaxlora.training import executor, occupancy, task
+from jaxlora.training import executor, memory, occupancy, task
 from tests.compiles import counting_compiles
 from tests.objectives.packed import pairs
 from tests.tiny import tiny_model, write_model
@@ -68,6 +69,40 @@ def test_the_command_prints_json_and_saves_the_step(tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     assert (found["fits"], found["remat"], found["attention"], found["dtype"]) == (True, "full", "portable", "float32")
     assert (tmp_path / "step.txt").read_text().startswith("HloModule")
+
+
+def test_the_cache_that_metrics_generate_with_is_counted(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(memory._Scratch, "_compile", lambda *_: 0)
+    generated.write_model("random-tiny", folder := tmp_path / "model")
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, generated.records(4, scale=0.1))))
+
+    def planned(*flags):
+        with pytest.raises(SystemExit, match="0"):
+            main(["plan", "--model", str(folder), "--data", str(data), "--devices", "1", "--json", *flags])
+        return json.loads(capsys.readouterr().out)
+
+    plain, answering = planned(), planned("--metric", "exact_match", "--eval-max-new-tokens", "65536")
+    cache = 4 * 65536 * 2 * 2 * 16 * 4  # Answers, tokens, layers, keys and values, their width, and bytes.
+    assert answering["fits"] and cache < answering["device_bytes"] - plain["device_bytes"] < 1.05 * cache
+
+    monkeypatch.setattr(memory, "_capacity", lambda group: cache)
+    model, examples = jl.load_model(folder), jl.load_data(data, jl.load_tokenizer(folder))
+    config = jl.TrainConfig(devices=1, eval_max_new_tokens=65536)
+    assert "lower eval_max_new_tokens" in jl.plan(folder, examples, config, metrics=["stop_rate"]).advice
+    with pytest.raises(jl.InputError, match=r"answers for the metrics needs .* lower eval_max_new_tokens"):
+        jl.train(model, jl.init_adapter(model), examples, config, eval_data=examples, metrics=["stop_rate"])
+
+
+def test_by_default_experts_share_the_adapters_rank(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(memory._Scratch, "_compile", lambda *_: 0)
+    write_model(tmp_path, model_type="qwen3_moe", num_experts=8, num_experts_per_tok=4, moe_intermediate_size=16)
+
+    def command(*flags):
+        with pytest.raises(SystemExit, match="0"):
+            main(["plan", "--model", str(tmp_path), "--length", "20", "--json", *flags])
+        return json.loads(capsys.readouterr().out)["device_bytes"]
+
+    assert jl.plan(tmp_path, length=20).device_bytes == command() < command("--targets", "all-linear")
 
 
 @pytest.mark.parametrize(
