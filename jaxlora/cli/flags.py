@@ -200,7 +200,12 @@ LORA = {
     "r": Annotated[int | None, option(f"The adapter's rank. Default: {RANK}.", "--rank")],
     "lora_alpha": Annotated[float | None, option("Default: twice the rank.", "--alpha")],
     "target_modules": Annotated[
-        str | None, option("Names such as q_proj,v_proj, a regular expression, or all-linear (default).", "--targets")
+        str | None,
+        option(
+            "Names such as q_proj,v_proj, a regular expression, or all-linear. Default: all linear layers, with the "
+            "rank divided among a token's experts.",
+            "--targets",
+        ),
     ],
     "target_parameters": Annotated[
         list[str] | None,

@@ -1,6 +1,7 @@
 """`--config`: taking back the settings.json of an earlier run, and recording what only the command knows."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ _TEXTS = (
     "text_as",
     "weights",
 )
+_PATTERNS = ("rank_pattern", "alpha_pattern")
 _FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.
 _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "reward": ["reward_weights"]} | {
@@ -188,10 +190,15 @@ def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str,
 
 def _with_experts_as_asked(lora: dict[str, Any], flags: Flags) -> dict[str, Any]:
     """A run records the experts that its targets meant, with their rank and alpha. New flags mean others."""
+    from jaxlora.models.default_lora import EXPERT_PATTERNS
+
     key = r".*\.gate_up_proj"
-    if not all(isinstance(lora.get(name), dict) and key in lora[name] for name in ("rank_pattern", "alpha_pattern")):
+    if not all(isinstance(lora.get(name), dict) and key in lora[name] for name in _PATTERNS):
         return lora
     ranks, alphas = dict(lora["rank_pattern"]), dict(lora["alpha_pattern"])
+    if ranks.keys() >= set(EXPERT_PATTERNS) and chosen(flags, ("r", "lora_alpha", "use_rslora", "target_modules")):
+        ranks, alphas = ({name: each[name] for name in each if name not in EXPERT_PATTERNS} for each in (ranks, alphas))
+        lora = lora | {"divides_rank": "target_modules" not in flags}
     if "target_modules" in flags:
         del ranks[key], alphas[key]
         lora = lora | {"target_parameters": None}
@@ -199,6 +206,22 @@ def _with_experts_as_asked(lora: dict[str, Any], flags: Flags) -> dict[str, Any]
         ranks |= {key: 2 * flags["r"]} if "r" in flags else {}
         alphas |= {key: 2 * flags["lora_alpha"]} if "lora_alpha" in flags else {}
     return lora | {"rank_pattern": ranks, "alpha_pattern": alphas}
+
+
+def with_default_targets(lora: Any, flags: Flags, model: Any) -> Any:
+    """`lora`, with its rank divided among the experts if no flag names targets, unless the run began otherwise."""
+    from jaxlora.models.default_lora import EXPERT_PATTERNS, default_lora
+    from jaxlora.runs.checkpoints import kept_steps
+
+    if not flags.get("divides_rank", not chosen(flags, ("target_modules", "target_parameters", *_PATTERNS))):
+        return lora
+    with contextlib.suppress(InputError):
+        path, settings = _read({"config": flags["out"]})
+        began_with = _section(_section(settings, "lora"), "rank_pattern")
+        if EXPERT_PATTERNS[0] not in began_with and kept_steps(path.with_name("checkpoints")):
+            return lora
+    divided = default_lora(model.config, lora)
+    return dataclasses.replace(lora, **{name: {**getattr(divided, name), **getattr(lora, name)} for name in _PATTERNS})
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

@@ -138,7 +138,7 @@ def _run(flags: Flags, typed: Flags) -> Any:
     if "adapter" in flags:
         adapter = _continued(loading.adapter(flags, model), loading.lora_settings(flags))
     else:
-        adapter = jl.init_adapter(model, config, seed=settings.seed)
+        adapter = jl.init_adapter(model, recorded.with_default_targets(config, flags, model), seed=settings.seed)
     options = loading.chosen(flags, ("metrics", "branch_from"))
     options["notes"] = recorded.notes(flags)
     return jl.train(

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import types
+from pathlib import Path
 
 import pytest
 
 import jaxlora as jl
+from tests import tiny
 from tests.inference.talker import TEMPLATE, talker
 
 QUICK = {"steps": 1, "rank": 2, "targets": "v_proj", "devices": 1}
@@ -80,3 +83,31 @@ def test_a_run_that_split_its_records_apart_resumes_with_that_split(cli, at, tmp
     assert apart.fingerprint != data.split(0.25)[0].fingerprint
     script(tmp_path, apart, eval_data=held_out, objective="kto")
     assert "Resuming from step 1" in cli("train", config=tmp_path, steps=2).err
+
+
+def test_the_default_divides_the_rank_among_experts_unless_the_run_began_otherwise(cli, tmp_path, monkeypatch):
+    experts = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    (data := tmp_path / "ids.jsonl").write_text('{"input_ids": [3, 4, 5]}\n')
+    base = {"model": tiny.write_model(tmp_path / "base", num_hidden_layers=1, **experts), "data": data}
+
+    def train(model, adapter, data, config, **options):
+        """It leaves what the command reads of a run, and notes the ranks of the gate and up, and of the down."""
+        Path(config.out, "checkpoints", "step-00000001").mkdir(parents=True, exist_ok=True)
+        settings = {"model": model.name, "lora": adapter.config.to_dict(), "notes": options["notes"]}
+        Path(config.out, "settings.json").write_text(json.dumps(settings))
+        tensors = sorted(adapter.tensors().items())
+        ranks.append([len(x) // 4 for name, x in tensors if "experts" in name and "lora_A" in name])
+        return types.SimpleNamespace(status="interrupted")
+
+    ranks = []
+    monkeypatch.setattr(jl, "train", train, raising=False)
+    for out, flags, expected in [
+        ("default", base, [16, 8]),
+        ("default", base, [16, 8]),
+        ("same", {"config": tmp_path / "default"}, [16, 8]),
+        ("smaller", {"config": tmp_path / "default", "rank": 4}, [4, 2]),
+        ("whole", {"config": tmp_path / "default", "targets": "all-linear"}, [32, 16]),
+        ("whole", base, [32, 16]),  # As a released version began it.
+    ]:
+        cli("train", out=tmp_path / out, expect=130, **flags)
+        assert ranks[-1] == expected, out
