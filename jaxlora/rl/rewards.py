@@ -19,6 +19,7 @@ from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_number, printable, suggest
 from jaxlora.inference import scoring
 from jaxlora.inference.checks import check_scores
+from jaxlora.inference.formats import as_trained
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.folders import load_adapter
@@ -173,6 +174,11 @@ class Rewards:
     pooling: str | None = None  # For a value function, in place of its own.
     in_a_run: bool = False  # Then models read rows of one length, so that no later step compiles.
 
+    def __post_init__(self) -> None:
+        for term in self.terms:
+            if hasattr(term.judge, "score_many"):
+                scoring.pooling_of(term.judge, self.pooling)
+
     def of(
         self,
         groups: Sequence[Answered],
@@ -215,9 +221,9 @@ class Rewards:
         if self.tokenizer is None or not all(group.fields.context for group in groups):
             raise InputError(f"The reward {term.name!r} reads text, so it needs prompts that are not token ids.")
         records = [group.fields.context | {"completion": each.text} for group in groups for each in group.answers]
-        data = answers_as_inputs(records, self.tokenizer)
         read = scoring.read_steadily if self.in_a_run else scoring.read_packed
         if isinstance(term.judge, Adapter):
+            data = answers_as_inputs(records, as_trained(self.tokenizer, term.judge))
             return read(self.model, term.judge, data, scoring.read_scores)
-        pooling = self.pooling or getattr(term.judge, "embed_pooling", None) or "mean"
+        data, pooling = answers_as_inputs(records, self.tokenizer), scoring.pooling_of(term.judge, self.pooling)
         return term.judge.score_many(read(self.model, None, data, scoring.POOLS[pooling]))

@@ -16,7 +16,7 @@ def lines(text):
 def test_grpo_trains_resumes_from_its_settings_and_is_evaluated(cli, at, tmp_path):
     (tmp_path / "data.csv").write_text("question,answer\n1+1,2\n2+2,4\n3+3,6\n")
     (tmp_path / "mine.py").write_text("def length(completions, **kwargs):\n    return [len(x) for x in completions]\n")
-    value = jl.OnlineValueFunction(32)
+    value = jl.OnlineValueFunction(32, embed_pooling="mean")
     value.train_on_many(np.random.default_rng(0).normal(size=(12, 32)), range(12))
     value.save(tmp_path / "taste")
     rewards = [f"{tmp_path / 'mine.py'}:length", "last_number", tmp_path / "taste"]

@@ -185,7 +185,7 @@ def test_a_changed_reward_function_or_field_is_noticed(tmp_path):
 
 def test_adapters_value_functions_and_functions_add_up_with_their_weights():
     t, seen = talker(), {}
-    value = jl.OnlineValueFunction(32)
+    value = jl.OnlineValueFunction(32, embed_pooling="mean")
     value.train_on_many(np.random.default_rng(0).normal(size=(12, 32)), range(12))
 
     async def noted(prompts, completions, topic):

@@ -11,6 +11,7 @@ import pytest
 import jaxlora as jl
 from jaxlora.data.text.sides import Fields
 from jaxlora.inference.answers import Answer
+from jaxlora.lora.chat_format import ChatFormat, with_format
 from jaxlora.objectives import GRPO
 from jaxlora.rl.advantages import advantages
 from jaxlora.rl.calls import Answered
@@ -220,6 +221,22 @@ def test_rewards_get_the_answer_apart_from_its_reasoning_and_tags_as_trl_leaves_
     found = source.score_again({"indices": [0], "tokens": tokens, "step": 0, "max_steps": 1, "batch_size": 1})
     assert found["last_number"] == [1, 0] and (seen["final_answers"], seen["reasonings"]) == (["3", ""], ["9", "3"])
     assert seen["completions"][0] == [{"role": "assistant", "content": texts[0], "reasoning_content": "9"}]
+
+
+def test_a_value_function_must_say_its_pooling_before_anything_is_sampled():
+    value = jl.OnlineValueFunction(32)
+    value.train_on_many(np.random.default_rng(0).normal(size=(12, 32)), range(12))
+    with pytest.raises(jl.InputError, match="does not say which pooling"):
+        source_for(["a"], value)
+
+
+def test_a_reward_adapter_reads_an_answer_as_it_was_trained_to():
+    t = talker()
+    judge = with_format(t.reward, ChatFormat(chat=True, system="Be fair."))
+    group = Answered(Fields("Hi", {"prompt": "Hi"}, {}), [Answer("Yo", "stop", [1])])
+    found = Rewards(read_rewards(t.model, judge), t.model, t.tokenizer).of([group])
+    whole = [{"role": "system", "content": "Be fair."}, *chat("Hi", "Yo")]
+    np.testing.assert_allclose(found[0], jl.score(t.model, t.tokenizer, [whole], adapter=t.reward), atol=1e-5)
 
 
 def paid(source, text):
