@@ -87,7 +87,8 @@ def longest(job: Job, *, gigabytes: int) -> dict:
     from bench import programs
 
     tokens, plan = programs.longest_example(folder_of(job, "random-8b"), gigabytes, 2 * UNSLOTH[gigabytes])
-    return {"tokens": tokens, "memory GB": plan.device_bytes / 1e9, "plan": plan.to_dict()}
+    figures = {"tokens": tokens, "memory GB": plan.device_bytes / 1e9, "host GB": plan.host_bytes / 1e9}
+    return figures | {"plan": plan.to_dict()}
 
 
 def slots(job: Job, *, batch_size: int, devices: int) -> dict:

@@ -190,9 +190,7 @@ def project_experts(
     experts = jnp.arange(count) if tiles.group is None else tiles.group % count
     span = None if tiles.used is None or tiles.group is None else (0, tiles.used)
     if isinstance(weight, Sharded):
-        y = weight.tiled_linear(kernels, x, layer, experts, span[1] if span else len(x), count).astype(
-            out_dtype or x.dtype
-        )
+        y = weight.tiled_linear(kernels, x, layer, experts, span[1] if span else len(x), count, out_dtype)
     elif tiles.group is None and not isinstance(weight, Compact):
         own = layer_of(weight, layer) if "layer" in module else weight
         y = kernels.linear(x, as_matrices(own, outputs), out_dtype)

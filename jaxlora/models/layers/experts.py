@@ -14,7 +14,7 @@ from jaxlora.lora.apply import Module, by_tile, project, project_experts
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers.layer import Layer, Norm, residual_dtype
 from jaxlora.models.layers.mlp import ACTIVATIONS, Mlp
-from jaxlora.parallel.sharded import Sharded
+from jaxlora.parallel.sharded import Sharded, is_mapped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Experts:
 
 def _whole_on_each_device(module: Module) -> Module:
     """Where each device has tokens of its own, sharded experts are gathered before any loop whose length they set."""
-    if not (isinstance(module["weight"], Sharded) and bool(jax.sharding.get_abstract_mesh().manual_axes)):
+    if not (isinstance(module["weight"], Sharded) and is_mapped()):
         return module
     rest = {part: array for part, array in module.items() if part != "layer"}
     return rest | {"weight": module["weight"].at_layer(module["layer"]).gather()}
