@@ -103,6 +103,6 @@ class SecondFields:
 
 def _remedy(key: str) -> str:
     return (
-        f"To join it to the text, pass columns={{'context': {key!r}}} (--column context={key}), when training and "
-        "when scoring. If the class does not depend on it, remove it."
+        f"To join it to the text, pass columns={{'context': {key!r}}} (--column context={key}). If the class does not "
+        "depend on it, remove it."
     )
