@@ -11,7 +11,7 @@ from jaxlora.kernels.record import Options
 
 
 class KernelJit:
-    """`jax.jit` for a function whose first argument has `kernels`.
+    """`jax.jit` for a function whose first argument is a `Kernels` or has `kernels`.
 
     Only the outermost jit may have compiler options, so inside a user's jit, grad or vmap there are none.
     """
@@ -34,5 +34,5 @@ def is_outermost() -> bool:
 
 
 def _options(owner: Any) -> Options:
-    options = owner.kernels.compiler_options if hasattr(owner, "kernels") else ()
+    options = getattr(getattr(owner, "kernels", owner), "compiler_options", ())
     return options if options and is_outermost() else ()

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.kernels import Kernels, default_device
+from jaxlora.kernels.compiling import KernelJit
 from jaxlora.kernels.experts import Tiles
 from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
@@ -106,16 +107,17 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
         used = np.arange(b.shape[-1]) < by_layer(target.ranks, b)
         bound |= {"A": a, "B": (b * (used * by_layer(target.scales, b)).astype(np.float32)).mT}
     if "magnitude" in own:
-        norm = _row_norms(frozen["weight"], *jax.lax.stop_gradient((bound["A"], bound["B"])), site.kind == "embedding")
+        kernels, factors = getattr(base, "kernels", Kernels()), jax.lax.stop_gradient((bound["A"], bound["B"]))
+        norm = _row_norms(kernels, frozen["weight"], *factors, site.kind == "embedding")
         active = by_layer(target.ranks, norm) > 0
         bound["gain"] = jnp.where(active, own["magnitude"] / jnp.where(norm > 0, norm, 1), 1)
     return bound
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _row_norms(weight: Weight, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
+@functools.partial(KernelJit, static_argnums=(0, 4))
+def _row_norms(kernels: Kernels, weight: Weight, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
     if a.ndim == 3:
-        return jax.lax.map(lambda layer: _row_norms(*layer, transposed), (weight, a, b))
+        return jax.lax.map(lambda layer: _row_norms(kernels, *layer, transposed), (weight, a, b))
     matrix = dense(weight, jnp.float32)
     return jnp.linalg.norm((matrix.T if transposed else matrix) + _delta(a, b), axis=-1)
 

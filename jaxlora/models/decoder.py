@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxlora.batch import Batch
 from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels.attention import capped
+from jaxlora.kernels.compiling import KernelJit
 from jaxlora.kernels.forest import parents_of, tree_depths
 from jaxlora.kernels.matmul import KEEP
 from jaxlora.kernels.scopes import stage
@@ -169,7 +170,9 @@ def _split_stack(model: Model, bound: Bound, stack: Stack) -> tuple[dict[str, Mo
 
     Slicing copies a weight if it is compact, or if only some of it is used: a few experts, or a run of its layers.
     """
-    modules, lying = modules_under(model, with_rounded_factors(model, bound), stack.prefix), {}
+    # The gradients of an MLP's chunks are added in the factors' own type, so those must stay float32.
+    own = bound if model.remat == "offload" else with_rounded_factors(model, bound)
+    modules, lying = modules_under(model, own, stack.prefix), {}
     for site in stack.block.sites(model.config.hidden_size):
         module = dict(modules[site.name])
         weight = module.pop("weight")
@@ -281,7 +284,7 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
     return _forward(model, bind(model, adapter), tokens)
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(KernelJit, inline=True)
 def _forward(model: Model, bound: Bound, tokens: jax.Array) -> jax.Array:
     rows = tokens.reshape(-1, tokens.shape[-1])
     positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)

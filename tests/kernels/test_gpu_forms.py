@@ -50,10 +50,23 @@ def test_a_step_on_rows_with_shared_prefixes_and_padding(config):
 )
 def test_an_mlp_in_chunks_and_inputs_on_the_host_change_no_gradient(config):
     model, records = tiny_model(**config), [{"input_ids": list(range(3, 53))}]
-    lean, adapter = model.replace(kernels=GpuKernels(mlp_chunk=16), remat="offload"), trained_adapter(model)
+    lean, adapter = model.replace(kernels=GpuKernels(mlp_chunk=24), remat="offload"), trained_adapter(model)
     (loss, gradient, _), (expected, expected_gradient, _) = (measure(SFT(), m, adapter, records) for m in (lean, model))
     assert loss == pytest.approx(expected, rel=1e-5)
     assert_each_close(gradient, expected_gradient)
+
+
+@pytest.mark.optimised
+def test_in_bfloat16_the_gradients_of_many_chunks_are_added_in_float32(tmp_path):
+    model = jl.load_model(write_model(tmp_path, num_hidden_layers=1), dtype="bfloat16")
+    adapter, ids = trained_adapter(model, target_modules=["up_proj"]), np.full(512, 7)
+    gradient = jax.jit(jax.grad(lambda own, model: jl.forward(model, ids, adapter=own)[:, 0].sum()))
+    found, expected = (
+        gradient(adapter, model.replace(kernels=GpuKernels(mlp_chunk=size), remat="offload")).tensors()
+        for size in (1, 512)
+    )
+    for name, value in expected.items():  # In bfloat16, a sum of equal terms stops growing after about 256.
+        assert_close({name: found[name]}, {name: value}, 0.02)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -132,8 +131,8 @@ class Layer:
     def by_chunks(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
         """`function(layer, *arrays)`, which takes each slot by itself, on at most `chunk` slots at a time."""
         slots = len(arrays[0])
-        count = math.gcd(slots, 1 << ((slots - 1) // self.chunk).bit_length()) if self.chunk else 1
-        if count <= 2:
+        count = -(-slots // (self.chunk or slots))
+        if count == 1:
             return function(self, *arrays)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -142,8 +141,11 @@ class Layer:
             key = None if self.key is None else jax.random.fold_in(self.key, number)
             return function(dataclasses.replace(self, key=key, rows=self.rows._replace(is_padding=is_padding)), *own)
 
-        chunks = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (self.rows.is_padding, arrays))
-        return jax.lax.collapse(jax.lax.map(one, (jnp.arange(count), *chunks)), 0, 2)
+        def cut(x: jax.Array) -> jax.Array:
+            return jnp.pad(x, [(0, -slots % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
+
+        chunks = jax.tree.map(cut, (self.rows.is_padding, arrays))
+        return jax.lax.collapse(jax.lax.map(one, (jnp.arange(count), *chunks)), 0, 2)[:slots]
 
     def remembered(self, number: int) -> jax.Array:
         """One of the arrays of this layer's state."""
