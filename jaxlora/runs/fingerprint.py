@@ -18,8 +18,8 @@ from jaxlora.objectives.named import built_in_name
 _PLAIN = bool | int | float | str | None
 # An optimiser is tried at these steps, so that its schedule shows, on gradients and weights of many sizes.
 _COUNTS = np.array([0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000, 3000, 10**4, 10**5, 10**6], np.int32)
-_GRADIENTS = np.resize(np.float32([1e-7, 1e-7, 1e-3, 1, 100]), len(_COUNTS))
-_WEIGHTS = np.resize(np.float32([1, 0.01, 100]), len(_COUNTS))
+_GRADIENTS = np.resize(np.array([1e-7, 1e-7, 1e-3, 1, 100], np.float32), len(_COUNTS))
+_WEIGHTS = np.resize(np.array([1, 0.01, 100], np.float32), len(_COUNTS))
 _OPTIMIZER_TOLERANCE = 1e-3
 
 logger = logging.getLogger("jaxlora")

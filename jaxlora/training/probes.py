@@ -103,7 +103,7 @@ def _results(setup: Setup, executor: Executor, cut: Mapping[str, Any]) -> list[l
 
     leaves, structure = jax.tree.flatten(task.adapter)
     nudged = [(np.asarray(leaf) + _NUDGE * like(leaf, n)).astype(leaf.dtype) for n, leaf in enumerate(leaves)]
-    learner = group.replicate(Learner(jax.tree.unflatten(structure, nudged), (), np.int32(0), np.int32(0)))
+    learner = group.replicate(Learner(jax.tree.unflatten(structure, nudged), (), *np.zeros(2, np.int32)))
     placed = executor.place([batch], reference_tables(task).get("data"))
     sums = group.fetch(executor.sum_gradients(learner, placed, setup.config)[0])
     gradient = np.zeros(4)  # Its squared norm, and its products with three fixed directions.
