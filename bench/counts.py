@@ -98,7 +98,7 @@ def longest(job: Job, *, gigabytes: int) -> dict:
     from bench import programs
 
     tokens, plan = programs.longest_example(folder_of(job, "random-8b"), gigabytes, 2 * UNSLOTH[gigabytes])
-    figures = {"tokens": tokens, "memory GB": plan.device_bytes / 1e9, "host GB": plan.host_bytes / 1e9}
+    figures = {"tokens": tokens, "memory GB": plan.device_bytes / 1e9, "offloaded GB": plan.host_bytes / 1e9}
     return figures | {"plan": plan.to_dict()}
 
 

@@ -98,8 +98,8 @@ class Counts(NamedTuple):
         return sum(each.bytes - each.scratch for each in self.kernels)
 
 
-def count(text: str, trips: Mapping[str, int]) -> Counts:
-    """Every kernel that the program launches. `trips` gives the length of each data-dependent loop, by its scope."""
+def count(text: str, trips: Mapping[str, float]) -> Counts:
+    """Every kernel that the program launches. `trips` gives the mean length of each data-dependent loop, by its scope."""
     program, waits = parse(text), []
 
     def visit(computation: str, times: int) -> Iterator[Kernel]:
@@ -122,11 +122,11 @@ def count(text: str, trips: Mapping[str, int]) -> Counts:
     return Counts(list(visit("ENTRY", 1)), sum(waits))
 
 
-def kernels(text: str, trips: Mapping[str, int]) -> list[Kernel]:
+def kernels(text: str, trips: Mapping[str, float]) -> list[Kernel]:
     return count(text, trips).kernels
 
 
-def _trips(loop: Op, trips: Mapping[str, int]) -> int:
+def _trips(loop: Op, trips: Mapping[str, float]) -> int:
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
         return int(known[1])
     scope = loop.attribute("op_name").removesuffix("/while").rpartition("/")[2]

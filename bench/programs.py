@@ -47,7 +47,7 @@ def step_counts(plan: Any, *, expert_rounds: int = 0) -> hlo.Counts:
     length = plan.row_lengths[-1]
     tiles, blocks = tiling(length)[0], -(-length // 512)
     trips = {"label_chunks": -(-length // Kernels.head_tile[0]), "expert_rounds": expert_rounds, "masked_tiles": 0}
-    trips |= {"whole_tiles": tiles * (tiles - 1) // 2, "pair_rounds": -(-blocks * (blocks + 1) // 72)}
+    trips |= {"whole_tiles": (tiles - 1) / 2, "pair_rounds": -(-blocks * (blocks + 1) // 72)}
     return hlo.count(plan.hlo, trips)
 
 

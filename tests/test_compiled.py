@@ -108,9 +108,9 @@ def test_a_long_row_has_no_square_array(tmp_path, changes, objective):
     assert plan.attention == "cudnn" and plan.row_lengths == [16384]
     arrays = [array for ops in hlo.parse(plan.hlo).values() for op in ops for array in op.results]
     assert not [array for array in arrays if sum(size > 5000 for size in array.shape) > 1]
-    assert max(array.size for array in arrays if array.shape[-2:] == (4096, 4096)) == 16384 * 4096
-    # The diagonal, then the loops over whole and over masked tiles, each counted once.
-    assert launches(hlo.kernels(plan.hlo, ONCE), r"fmha\w*Softmax$") == 3 * LAYERS
+    assert max(array.size for array in arrays if array.shape[-2:] == (4096, 4096)) == 4096 * 4096
+    # For each of four tiles: the diagonal, then the loops over whole and over masked tiles, each counted once.
+    assert launches(hlo.kernels(plan.hlo, ONCE), r"fmha\w*Softmax$") == 4 * 3 * LAYERS
 
 
 def test_under_vmap_trials_join_the_rows_of_one_call(tmp_path):

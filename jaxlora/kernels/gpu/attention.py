@@ -1,9 +1,9 @@
 """Attention over packed rows, made of calls to a fused kernel that knows only a causal flag and a bias.
 
 A row is cut into tiles. A causal call takes each tile against itself, with the mask as a bias, and for rows of one
-tile that is all. In a longer row, each tile then meets the earlier tiles that it can see, and the results are merged
-by their log-sum-exp. A pair that is wholly visible needs no bias, and a pair that is wholly hidden is skipped. So any
-forest and any window work, and nothing grows with the square of the row's length.
+tile that is all. A longer row goes a tile at a time. Each then meets the earlier tiles that it can see, and the
+results are merged by their log-sum-exp. A pair that is wholly visible needs no bias, and a pair that is wholly hidden
+is skipped. So any forest and any window work, and nothing grows with the square of the row's length.
 """
 
 import functools
@@ -14,14 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxlora.kernels.attention import over_pairs, put
+from jaxlora.kernels.attention import put
 from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.matmul import KEEP
 
 TILE = 4096  # The most slots in a tile. A larger one needs fewer merges, and a larger bias.
-_FORWARD_TILES = (
-    16  # The most in one call. The backward pass takes one, since its workspace is up to a gigabyte a tile.
-)
 # With a bias and a length of 64 modulo 128, cuDNN's backward pass gives NaN where a log-sum-exp is below -88.7.
 _GRAIN = 128
 # cuDNN scales scores in a way that rounds, and overflows, when a whole row is hidden by any other kind of number.
@@ -59,31 +56,26 @@ def _bias(visible: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.where(visible, 0, _HIDING_BIAS).astype(like.dtype).reshape(-1, 1, *visible.shape[-2:])
 
 
-def _on_diagonal(call: Callable[..., Any], most: int, mask: Mask, *arrays: jax.Array) -> Any:
-    """Each tile against itself. If long rows have more than `most` tiles, they go one at a time, to save memory."""
-    q, k, v, *more = arrays
-    size = q.shape[1]
-    if len(q) <= max(most, len(mask.end)):
-        return call(q, k, v, _bias(mask.within_blocks(size), q), *more, causal=True)
-
-    def one_tile(number: jax.Array) -> Any:
-        row, place = jnp.divmod(number, len(q) // len(mask.end))
-        bias = _bias(mask.row(row).between(place * size, size, place * size, size), q)
-        results = call(*_tiles_at(number, q, k, v), bias, *_tiles_at(number, *more), causal=True)
-        return tuple(each[0].astype(jnp.float32) for each in results)
-
-    return jax.lax.map(one_tile, jnp.arange(len(q)))
+def _bias_between(mask: Mask, q: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
+    """That of two tiles of one row, which are numbered through all the rows."""
+    size, per_row = q.shape[1], len(q) // len(mask.end)
+    return _bias(mask.row(query // per_row).between(query % per_row * size, size, key % per_row * size, size), q)
 
 
-def _over_earlier_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax.Array) -> Any:
-    """Fold `step(carry, query tile, key tile, bias)` over the pairs off the diagonal in which something is visible."""
-    size = q.shape[1]
-    some, whole = mask.visible_blocks(size)
+def _over_earlier_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax.Array, query: jax.Array) -> Any:
+    """Fold `step(carry, key tile, bias)` over the earlier tiles of which the tile `query` sees something."""
+    some, whole = mask.visible_blocks(q.shape[1])
+    per_row = some.shape[1]
+
+    def over(carry: Any, pairs: jax.Array, bias: Callable[[jax.Array], jax.Array | None]) -> Any:
+        chosen = pairs.reshape(-1, per_row)[query]
+        keys = query // per_row * per_row + jnp.flatnonzero(chosen, size=per_row)
+        return jax.lax.fori_loop(0, chosen.sum(), lambda n, carry: step(carry, keys[n], bias(keys[n])), carry)
+
     with jax.named_scope("whole_tiles"):
-        carry = over_pairs(lambda carry, i, j, _: step(carry, i, j, None), carry, mask, whole)
+        carry = over(carry, whole, lambda key: None)
     with jax.named_scope("masked_tiles"):
-        partly = jnp.tril(some & ~whole, -1)
-        return over_pairs(lambda carry, i, j, visible: step(carry, i, j, _bias(visible, q)), carry, mask, partly)
+        return over(carry, jnp.tril(some & ~whole, -1), functools.partial(_bias_between, mask, q, query))
 
 
 def _tiles_at(index: jax.Array, *stacks: jax.Array) -> list[jax.Array]:
@@ -96,16 +88,23 @@ def _attend(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sinks
 
 
 def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, mask: Mask) -> Any:
-    def merge(carry: Any, i: jax.Array, j: jax.Array, bias: jax.Array | None) -> Any:
-        out, log_total = carry
-        (more,), (log_more,) = kernel.forward(*_tiles_at(i, q), *_tiles_at(j, k, v), bias, causal=False)
-        log_both = jnp.logaddexp(log_total[i], log_more)
-        share = jnp.exp(log_more - log_both).T[..., None]  # Exactly 0 for a query that sees nothing in this tile.
-        return put(out, i, (1 - share) * out[i] + share * more), put(log_total, i, log_both)
+    def one_tile(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (own,) = _tiles_at(i, q)
 
-    out, log_total = _on_diagonal(kernel.forward, _FORWARD_TILES, mask, q, k, v)
-    if len(q) > len(mask.end):
-        out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q)
+        def merge(carry: Any, j: jax.Array, bias: jax.Array | None) -> Any:
+            (out, log_total), (more, log_more) = carry, kernel.forward(own, *_tiles_at(j, k, v), bias, causal=False)
+            log_both = jnp.logaddexp(log_total, log_more)
+            share = jnp.exp(log_more - log_both).mT[..., None]  # Exactly 0 for a query that sees nothing in this tile.
+            return (1 - share) * out + share * more, log_both
+
+        out, log_total = kernel.forward(own, *_tiles_at(i, k, v), _bias_between(mask, q, i, i), causal=True)
+        out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q, i)
+        return out[0].astype(q.dtype), log_total[0]
+
+    if len(q) == len(mask.end):
+        out, log_total = kernel.forward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), causal=True)
+    else:
+        out, log_total = jax.lax.map(one_tile, jnp.arange(len(q)))
     if sinks is not None:  # A sink is one more key, whose value is zero.
         out, log_total = out * jax.nn.sigmoid(log_total - sinks).mT[..., None], jnp.logaddexp(log_total, sinks)
     out, log_total = checkpoint_name((out.astype(q.dtype), log_total), KEEP)
@@ -116,16 +115,24 @@ def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, .
     """Given the whole row's log-sum-exp and output, the kernel gives each pair's exact share of the gradients."""
     q, k, v, sinks, mask, out, log_total = saved
 
-    def add(sums: Any, i: jax.Array, j: jax.Array, bias: jax.Array | None) -> Any:
-        inputs = (*_tiles_at(i, q), *_tiles_at(j, k, v), bias, *_tiles_at(i, log_total, out, d_out))
-        parts = kernel.backward(*inputs, causal=False)
-        return tuple(
-            put(total, at, total[at] + part[0]) for total, at, part in zip(sums, (i, j, j), parts, strict=True)
-        )
+    def one_tile(sums: Any, i: jax.Array) -> tuple[Any, jax.Array]:
+        own, *results = _tiles_at(i, q, log_total, out, d_out)
 
-    gradients = _on_diagonal(kernel.backward, 1, mask, q, k, v, log_total, out, d_out)
-    if len(q) > len(mask.end):
-        gradients = _over_earlier_tiles(add, gradients, mask, q)
+        def add(carry: Any, j: jax.Array, bias: jax.Array | None, causal: bool = False) -> Any:
+            d_q, *d_keys = kernel.backward(own, *_tiles_at(j, k, v), bias, *results, causal=causal)
+            sums = [put(total, j, total[j] + part[0]) for total, part in zip(carry[0], d_keys, strict=True)]
+            return sums, carry[1] + d_q[0]
+
+        carry = add((sums, jnp.zeros(q.shape[1:], jnp.float32)), i, _bias_between(mask, q, i, i), causal=True)
+        sums, d_q = _over_earlier_tiles(add, carry, mask, q, i)
+        return sums, d_q.astype(q.dtype)
+
+    if len(q) == len(mask.end):
+        bias = _bias(mask.within_blocks(q.shape[1]), q)
+        gradients = kernel.backward(q, k, v, bias, log_total, out, d_out, causal=True)
+    else:
+        (d_k, d_v), d_q = jax.lax.scan(one_tile, [jnp.zeros(k.shape, jnp.float32)] * 2, jnp.arange(len(q)))
+        gradients = d_q, d_k, d_v
     d_sinks = None
     if sinks is not None:
         mean = (d_out.astype(jnp.float32) * out).sum(-1).mT

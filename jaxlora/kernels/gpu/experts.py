@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxlora.kernels.experts import Routing, Through, Tiles
 
-_LEAST_ROOM, _GRAIN = 32, 16
+_LEAST_ROOM, _GRAIN = 24, 16
 
 
 def round_shapes(tokens: int, chosen: int, count: int) -> tuple[int, int]:
