@@ -59,7 +59,7 @@ def test_two_processes_with_two_devices_each(tmp_path):
         toy.assert_close(dict(np.load(tmp_path / f"default-{rank}.npz")), toy.train().adapter)
     assert toy.logged(out) == [1, 2, 3]
     names = ("step-00000001", "step-00000001.part-1")
-    first, second = (store.load(out / "checkpoints" / name, kind="checkpoint", version=2)[0] for name in names)
+    first, second = (store.load(out / "checkpoints" / name, kind="checkpoint", version=3)[0] for name in names)
     assert first and second and not first.keys() & second.keys()
 
     alone = toy.train(out=shutil.copytree(out, tmp_path / "copy"), **worker.JOB)
