@@ -55,7 +55,7 @@ def why_data_changed(run: Path, *data: Any) -> str:
     if record.is_file() and files.read_json(record).get("version") != 1:
         return ""
     reasons = [
-        f"{EVENTS[event][0].lower()}{EVENTS[event][1:]} ({count:,}, the first at {source.origin.first[event]})"
+        f"{EVENTS[event]}: {count:,} (first: {source.origin.first[event]})."
         for source in sources
         for event in ("kept_reasoning", "reprompted", "split_turns")
         if (count := source.counts[event])
@@ -64,7 +64,7 @@ def why_data_changed(run: Path, *data: Any) -> str:
         return ""
     undoing = "If it ran without keep_reasoning, try keep_reasoning=False (--no-keep-reasoning). "
     return (
-        f"An earlier jaxlora began it, and made other tokens of {'; '.join(dict.fromkeys(reasons))}. "
+        f"An earlier jaxlora began it, and wrote these records in another way. {' '.join(dict.fromkeys(reasons))} "
         f"{undoing * any(source.counts['kept_reasoning'] for source in sources)}To go on from what it has learnt, "
         f"start a new run from its newest checkpoint's adapter, in {run / 'checkpoints'} (--adapter)."
     )
