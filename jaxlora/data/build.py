@@ -171,7 +171,7 @@ class _Pass:
         start = 0
         for where, record, sides in chunk:
             whole, first = encoded[start : (start := start + len(sides))], self.builder.count
-            if self.kind == "sft":
+            if self.kind == "sft" and not self.settings.for_head:  # In runs of version 2, each copy is an example.
                 self.keep_one(where, record, sides, whole)
             elif record.pairs is None:
                 for number, (side, sequence) in enumerate(zip(sides, whole, strict=True)):

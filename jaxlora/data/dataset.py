@@ -7,7 +7,7 @@ import hashlib
 import json
 import mmap
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,8 @@ class Dataset(Summarised):
     """
 
     tokenizer: Tokenizer | None = None  # The one that it was read with.
+    # Where the chat template alone would give other tokens: reads it so, given keep_reasoning, for a run that began so.
+    read_again: "Callable[[bool], Dataset] | None" = None
     made_with: Mapping[str, Any] = {}  # For a run to record: its "paths" and settings, a "split", or "weights".
 
     def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
@@ -166,6 +168,7 @@ class Dataset(Summarised):
         training, validation = (Dataset(self.store, self.origin, rows[part]) for part in (~held, held))
         training.tokenizer = validation.tokenizer = self.tokenizer
         for name, part in (("training", training), ("validation", validation)):
+            part.read_again = self.read_again
             part.made_with = {**self.made_with, "split": [name, float(fraction), int(seed)]}
         return training, validation
 

@@ -33,6 +33,7 @@ EVENTS = {
     "kept_reasoning": "Records with reasoning that is trained though the chat template would leave it out",
     "reprompted": "Records whose answer is put after the prompt that generation starts from",
 }
+REWRITTEN = ("kept_reasoning", "reprompted", "split_turns")  # Records that are not left as the template writes them.
 _ASKED_FOR = (
     "split",
     "split_turns",

@@ -1,6 +1,7 @@
 """`load_data` and `load_inputs`."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from jaxlora.data.build import Settings, build
 from jaxlora.data.cache import cached
 from jaxlora.data.dataset import Dataset
-from jaxlora.data.events import Log
+from jaxlora.data.events import REWRITTEN, Log
 from jaxlora.data.read.formats import read_files, read_objects
 from jaxlora.data.read.paths import find_files
 from jaxlora.data.read.shapes import check_columns
@@ -165,6 +166,12 @@ def answers_as_inputs(records: list[dict[str, Any]], tokenizer: Tokenizer) -> Da
     return build(read_objects(records), tokenizer, settings, Log(), progress=False)
 
 
+def _as_template_writes(
+    source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, keep: bool
+) -> Dataset:
+    return _load(source, tokenizer, dataclasses.replace(settings, keep_reasoning=keep, for_head=True), cache, False)
+
+
 def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, progress: bool) -> Dataset:
     if not isinstance(tokenizer, Tokenizer | None):
         raise InputError(f"tokenizer must come from jaxlora.load_tokenizer; this is a {type(tokenizer).__name__}.")
@@ -202,6 +209,8 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     data.tokenizer = tokenizer
     given = source if isinstance(source, list | tuple) else [source]
     data.made_with = vars(settings) | {"paths": paths and [os.path.abspath(os.path.expanduser(x)) for x in given]}
+    if any(data.counts[event] for event in REWRITTEN):
+        data.read_again = functools.partial(_as_template_writes, source, tokenizer, settings, cache)
     origin, listed = data.origin, listing.origin({})
     data.origin = dataclasses.replace(origin, notes=listed.notes + origin.notes, asides=listed.asides + origin.asides)
     if unused := origin.unused_fields:

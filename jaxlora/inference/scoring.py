@@ -239,4 +239,10 @@ def _read_into(results: np.ndarray, model: Model, bound: Bound, batches: list[Ba
         started = [_read(model, bound, batch, reader) for batch in batches]
         for batch, values in zip(batches, started, strict=True):
             real = batch.sequence_id >= 0
-            results[batch.sequence_id[real]] = np.asarray(values)[real]
+            results[batch.sequence_id[real]] = found = np.asarray(values)[real]
+            if not np.isfinite(found).all():
+                overflow = ' Or float16 has overflowed: load the model with dtype="float32" or "bfloat16".'
+                raise InputError(
+                    "The model's outputs are not finite. Check the adapter: its training may have diverged."
+                    + overflow * (model.dtype == np.float16)
+                )

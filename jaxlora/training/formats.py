@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlora import files
 from jaxlora.data import Dataset
-from jaxlora.data.events import EVENTS
+from jaxlora.data.events import EVENTS, REWRITTEN
 from jaxlora.data.trained_format import ending_of, format_to_save, reading_of
 from jaxlora.errors import InputError
 from jaxlora.kernels import default_device, kernels_for
@@ -57,16 +57,15 @@ def why_data_changed(run: Path, *data: Any) -> str:
     reasons = [
         f"{EVENTS[event]}: {count:,} (first: {source.origin.first[event]})."
         for source in sources
-        for event in ("kept_reasoning", "reprompted", "split_turns")
+        for event in REWRITTEN
         if (count := source.counts[event])
     ]
     if not reasons:
         return ""
-    undoing = "If it ran without keep_reasoning, try keep_reasoning=False (--no-keep-reasoning). "
     return (
         f"An earlier jaxlora began it, and wrote these records in another way. {' '.join(dict.fromkeys(reasons))} "
-        f"{undoing * any(source.counts['kept_reasoning'] for source in sources)}To go on from what it has learnt, "
-        f"start a new run from its newest checkpoint's adapter, in {run / 'checkpoints'} (--adapter)."
+        "Reading them in that way does not give its tokens either. If the data has not changed, start a new run from "
+        f"its newest checkpoint's adapter, in {run / 'checkpoints'} (--adapter)."
     )
 
 

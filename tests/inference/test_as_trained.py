@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -123,3 +124,9 @@ def test_adapters_whose_new_tokens_differ_are_not_combined(t):
     jl.combine_adapters([adding("<port>"), adding("<port>")])
     with pytest.raises(jl.InputError, match="'<bow>' in adapters"):
         jl.combine_adapters([adding("<port>"), adding("<bow>")])
+
+
+def test_vectors_that_overflow_float16_are_refused(t):
+    model, large = jl.load_model(t.folder, dtype="float16"), jax.tree.map(lambda x: x * 1e4, t.adapter)
+    with pytest.raises(jl.InputError, match='dtype="float32"'):
+        jl.embed(model, t.tokenizer, ["a"], adapter=large)

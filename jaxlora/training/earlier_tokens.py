@@ -1,0 +1,71 @@
+"""A run goes on with the tokens that it began with, also where conversations are now written in another way."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxlora import files
+from jaxlora.data import Dataset
+from jaxlora.data.mixture import Mixture
+from jaxlora.errors import InputError
+
+logger = logging.getLogger("jaxlora")
+
+
+def as_begun(data: Any, eval_data: Any, runs: Sequence[files.PathLike | None]) -> tuple[Any, Any]:
+    """The data as it is, unless the first of `runs` that has begun did so with it as the template alone writes it."""
+    sets = dict(eval_data) if isinstance(eval_data, Mapping) else {} if eval_data is None else {"": eval_data}
+    every = [data, *sets.values()]
+    if not all(isinstance(each, Dataset) for each in every) or not any(x.read_again for y in every for x in y.sources):
+        return data, eval_data
+    saved = next(filter(None, map(_fingerprints, filter(None, runs))), None)
+    if saved is None or _matches(saved, data, sets) == 2:
+        return data, eval_data
+    best, score = (data, sets), _matches(saved, data, sets)
+    for keep_reasoning in (False, True):
+        with contextlib.suppress(InputError):
+            found = _again(data, keep_reasoning), {name: _again(each, keep_reasoning) for name, each in sets.items()}
+            if (own := _matches(saved, *found)) > score:
+                best, score = found, own
+        if score == 2:
+            break
+    if best[0] is data and best[1] is sets:
+        return data, eval_data
+    logger.warning(
+        "An earlier jaxlora began this run, so it goes on with conversations as the chat template alone writes them. A "
+        "new run trains each answer after the prompt that generation starts from, and with its reasoning."
+    )
+    return best[0], best[1] if isinstance(eval_data, Mapping) else best[1].get("")
+
+
+def _fingerprints(run: files.PathLike) -> dict[str, Any] | None:
+    """Those of a run's folder, or of the run that holds a checkpoint. A run that saved nothing has not begun."""
+    path = Path(run).expanduser().resolve()
+    folder = path.parent.parent if path.parent.name == "checkpoints" else path
+    with contextlib.suppress(InputError):  # Taking up the folder says what is wrong with it.
+        if any(folder.glob("checkpoints/step-*")):
+            return files.read_json(folder / "settings.json").get("fingerprints")
+    return None
+
+
+def _matches(saved: Mapping[str, Any], data: Dataset, sets: Mapping[str, Dataset]) -> int:
+    """0 for other training data, 1 for other validation data, which a branch may have, and 2 for the same of both."""
+    if saved.get("training_data") != data.fingerprint:
+        return 0
+    hashes = " ".join(f"{name}={each.fingerprint}".removeprefix("=") for name, each in sorted(sets.items()))
+    return 1 + (saved.get("evaluation_data") == (hashes or None))
+
+
+def _again(data: Dataset, keep_reasoning: bool) -> Dataset:
+    if isinstance(data, Mixture):
+        sources, weights = [_again(each, keep_reasoning) for each in data.sources], data.made_with["weights"]
+        return Mixture(sources, list(map(len, sources)) if weights == list(map(len, data.sources)) else weights)
+    if data.read_again is None:
+        return data
+    whole = data.read_again(keep_reasoning)
+    if "split" not in data.made_with:
+        return whole
+    part, fraction, seed = data.made_with["split"]
+    return whole.split(fraction, seed=seed, whole_records=False)[part == "validation"]
