@@ -23,7 +23,7 @@ from jaxlora.parallel.group import OutlineGroup
 pytestmark = pytest.mark.compiled
 
 # No two sizes are alike, so that an array's shape says what it is.
-LAYERS, WIDTH, INNER, VOCABULARY, LENGTH = 7, 768, 2304, 5000, 320
+LAYERS, WIDTH, INNER, VOCABULARY, LENGTH = 7, 768, 2304, 5000, 448
 CONFIG = {"model_type": "llama", "num_hidden_layers": LAYERS, "hidden_size": WIDTH, "intermediate_size": INNER}
 CONFIG |= {"vocab_size": VOCABULARY, "num_attention_heads": 6, "num_key_value_heads": 2}
 CONFIG |= {"max_position_embeddings": 32768}

@@ -93,7 +93,7 @@ def test_streamed_pieces_join_to_the_generated_text(t, seed):
 
 def test_a_stream_does_only_the_work_that_is_asked_for(t, monkeypatch):
     counts, original = [], decode_loop.advance_rows
-    monkeypatch.setattr(decode_loop, "advance_rows", lambda *args: counts.append(args[-2]) or original(*args))
+    monkeypatch.setattr(decode_loop, "advance_rows", lambda *args: counts.append(args[-3]) or original(*args))
     tokens = jl.stream(t.model, None, PROMPTS[0], adapter=t.adapter, max_new_tokens=40)
     first = [next(tokens) for _ in range(3)]
     assert counts == [1, 1]
