@@ -26,6 +26,7 @@ from jaxlora.runs.run import Run
 from jaxlora.runs.signals import StopRequest
 from jaxlora.training.best import Criterion, unclear_direction
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
+from jaxlora.training.earlier_tokens import as_begun
 from jaxlora.training.evaluation import reference_tables
 from jaxlora.training.executor import Executor, losses
 from jaxlora.training.formats import run_format
@@ -94,6 +95,7 @@ def train(
     """
     config = checked_config(config)
     model = with_run_kernels(model, config, branch_from)
+    data, eval_data = as_begun(data, eval_data, [config.out, branch_from])
     objective = checked_objective(objective).for_data(adapter, data)
     given = prepared(model, adapter, objective, config.seed)
     adapter = with_token_rows(model, given, data, [config.out, branch_from])
