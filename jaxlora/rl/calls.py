@@ -133,7 +133,7 @@ class Calls:
             "finish_reasons": [answer.finish_reason for answer in answers],
         }
         if matching.built_in(function) and answers[0].text is not None:
-            lists["completions"] = [answer.text for answer in answers]
+            lists["completions"] = lists["final_answers"] = [answer.text for answer in answers]
         others = {
             "trainer_state": self.state,
             "log_metric": self.logs.log_metric,

@@ -113,10 +113,19 @@ def _rewards(
     references = references_in(fields)
     if isinstance(completions, str) or len(completions) != len(references):
         raise InputError(f"completions must be a list with an entry for each of the {len(references)} right answers.")
+    finals = fields.get("final_answers") or [None] * len(references)
+    if isinstance(finals, str) or len(finals) != len(references):
+        raise InputError("final_answers must be a list with an entry for each completion.")
     return [
-        None if each is None else float(matches(after_reasoning(text_of(made)), read_reference(reward, each)))
-        for made, each in zip(completions, references, strict=True)
+        None if each is None else float(matches(_answer(text_of(made), final), read_reference(reward, each)))
+        for made, final, each in zip(completions, finals, references, strict=True)
     ]
+
+
+def _answer(completion: str, final: Any) -> str:
+    """Reasoning that the prompt opened has no tag, so only `final` tells it apart. An edited completion stands."""
+    is_its_end = isinstance(final, str) and completion.rstrip().endswith(final.strip())
+    return after_reasoning(final if is_its_end else completion)
 
 
 def text_of(value: Any) -> str:

@@ -19,6 +19,7 @@ _LAYOUT = [
         (r"\b([mckd]?m|in|ft|yd|mi|s|units?|inches|feet|meters?) ?(?:\^\{?[23]\}?|[²³])", r"\1"),
         (r"\^\s*(?:\\circ|\{\\circ\})|\\?%|°", " "),
         (r"\\?[$€£¥₹]|\\[()\[\]!]|\\left|\\right|(?<!\d)\*\*|\*\*(?!\d)", ""),
+        (r"(?i)(^|[=:]|\b(?:is|was|equals|get))\s*(?:minus|negative) +(?=\.?\d)", r"\1 -"),
     ]
 ]
 # Only groups of three digits are joined, and a hyphen after a word or a number is no minus sign.
@@ -40,21 +41,43 @@ _SYMBOLS = re.compile(r"[\\^_+*/<>(){}\[\]|#√π±\u00d7÷≤≥≠∞²³¼-¾
 _CONCLUDING = frozenset({"is", "are", "was", "equals", "gives", "makes", "get", "leaves", "so", "answer", "total"})
 _EQUATION = re.compile(r"\b[a-z] ?=.*\b[a-z] ?=|(\d[a-z]\b|\b[a-z] ?[-+^]|[-+] ?[a-z]\b)[^=,.]*=[^=]*$")
 _MOST_DIGITS = 4000
-_CHANGES_THE_VALUE = re.compile(
-    r"[!-]|\s*(?:hundred|thousand|[mb]illion|trillion|dozen|bn|pi|squared|cubed|[a-fijknp-rt-zKMB])s?\b(?! \w)"
-    r"|\s+(?:hundred|thousand|[mb]illion|trillion|dozen)"
+_CHANGES_THE_VALUE = re.compile(r"[!-]|\s*[a-fijknp-rt-zKMB]s?\b(?! \w)")
+# Words that are a number, or a part of one.
+_NUMERAL = (
+    r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ie)|hundred|thousand|\w*illi(?:on|ard)\w*|lakh|lac|crore|dozen"
+    r"|grand|bn|mn|mln|mio|mrd|half|halves|third|quarter|fifth|eighth|ninth|twelfth|pi)(?:th)?s?"
 )
+_OPERATION = (
+    r"minus|negative|plus|squared?|cubed|root|sqrt|factorial|power|log|ln|logarithm|sine?|cos|cosine|tan|exp|mod|modulo"
+    r"|twice|thrice|doubled?|tripled?|halved|divided|multiplied|reciprocal|inverse|recurring|repeating"
+)
+# What makes a number a part of a value in words, or only a bound of one, when it comes just before it or after.
+_WORDS_BEFORE = re.compile(
+    rf"\b(?:(?:{_NUMERAL}|{_OPERATION})(?: (?:and|or|to|the|point|a))*|(?<!total )of|than|times|over|under|above|below"
+    r"|not|least|most|up to)\s+$",
+    re.IGNORECASE,
+)
+_WORDS_AFTER = re.compile(
+    rf"\s*[万萬億亿千百兆만억]|[^,.;\n]*?(?<![^\W\d])"
+    rf"(?:{_NUMERAL}|{_OPERATION}|or (?:more|less|fewer|greater|above|below))\b",
+    re.IGNORECASE,
+)
+# A lone word before a number is no sentence. In whatever language, it may act on the number, unless it is one of these.
+_LEADING = _CONCLUDING | {"about", "approximately", "exactly", "only", "just", "thus", "therefore", "hence", "result"}
+_LEADING |= {"usd", "eur", "gbp", "inr", "chf", "rs"}
 _OTHERS = "The reward exact_match compares text, and math compares formulas"
 _MARKED_FINAL = re.compile(r"####(?!#)|\\(?:boxed|fbox)\s*\{")
 
 
 def last_in(text: str) -> Fraction | None:
-    """The last number in an answer. None if there is none, or if it is a part of a formula such as 2^10."""
+    """The last number in an answer. None if there is none, or if it is only a part, as of 2^10 or 2,5."""
     text = _plain(text)
     if not (found := list(_NUMBER.finditer(text))):
         return None
     start, end = found[-1].span()
-    if _FORMULA_BEFORE.search(text[max(start - 20, 0) : start]) or _FORMULA_AFTER.match(text, end):
+    before = text[max(start - 20, 0) : start]
+    if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(text, end) or re.search(r"\d,\Z", before):
         return None
     return _value(found[-1])
 
@@ -76,9 +99,20 @@ def meant_by(reference: str) -> Fraction:
     is_listed = between is not None and len(between) < 3 and _CONCLUDING.isdisjoint(between)
     has_unknowns = _EQUATION.search(before.rpartition("\n")[2][-200:])
     is_joined = clause[-1:].isalpha() or _SYMBOLS.search(clause) or _SYMBOLS.search(re.sub(r"\w/\w", "", after))
-    if is_listed or has_unknowns or is_joined or _CHANGES_THE_VALUE.match(after) or (value := _value(last)) is None:
+    if is_listed or has_unknowns or is_joined or _is_altered(clause, after) or (value := _value(last)) is None:
         raise InputError(f"is not one plain number. {_OTHERS}")
     return value
+
+
+def _is_altered(before: str, after: str) -> bool:
+    """Whether the words around a number give it another value, as in "square root of 2" or "5 and a half"."""
+    lone = re.fullmatch(r"\s*([^\W\d]+)\s+", before)
+    return bool(
+        (lone and lone[1].lower() not in _LEADING)
+        or _WORDS_BEFORE.search(before[-60:])
+        or _WORDS_AFTER.match(after[:200])
+        or _CHANGES_THE_VALUE.match(after)
+    )
 
 
 def alone_in(text: str) -> Fraction | None:

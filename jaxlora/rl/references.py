@@ -34,11 +34,12 @@ def references_in(fields: Mapping[str, Sequence[Any]]) -> list[Any]:
 
 def _first(record: Iterable[tuple[str, Any]]) -> Any:
     for key, value in record:
+        if value is None:  # The record lacks this field. If it has a blank one, no other stands in for that.
+            continue
         value = plain_value(look_up(value, ["ground_truth"]) if field_name(key) == _VERL else value)
         while isinstance(value, list) and len(value) == 1 and not isinstance(value[0], dict):
             value = value[0]
-        if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
-            return value
+        return None if value == [] or (isinstance(value, str) and not value.strip()) else value
     return None
 
 

@@ -36,6 +36,11 @@ from tests.inference.talker import chat
         ("2", "2", r"\frac{\pi}{2}"),
         ("2", "2.", r"2\pi"),
         (["19"], "19", "9"),
+        ("minus 5", "-5", "5"),
+        ("It is negative 5.", "Negative 5", "5"),
+        ("5", "2, or rather 5", "2,5"),
+        ("About 30 seconds", "30", "It is minus 30"),
+        ("He ran a total of 5 times.", "5", "1,2,5"),
         (chat("?", "It is 11."), "11", "1"),
         (1e-7, "0.0000001", "7"),
     ],
@@ -65,6 +70,18 @@ def test_last_number_pays_the_value_that_is_meant(reference, right, wrong):
             "5!",
         ),
         *("2021-03-04", "3/4/2021", "4-Mar", "(12)", "12-", "3 million", "15k", "2½", "1/0", "4.56789E+14", "v2"),
+        *(
+            "5 and a half",
+            "5 hours and a half",
+            "5 lakh",
+            "2 Crores",
+            "3 Million people",
+            "5万",
+            "2 thirds",
+            "5 tenths",
+        ),
+        *("square root of 2", "It is half of 8", "ten minus 5", "moins 5", "log 2", "4 factorial", "5 below zero"),
+        *("at least 5", "It is less than 5.", "5 or more", "two to the 5", "5bn"),
         *("#REF!", "#DIV/0!", "Err:502", "odd", True, float("inf"), ["3", "4"], {"ground_truth": 3, "style": "v2"}),
     ],
 )
@@ -134,3 +151,21 @@ def test_math_says_what_to_install(monkeypatch):
     monkeypatch.setattr(formulas.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(jl.InputError, match=r"^The reward math needs .*jaxlora\[math\]"):
         math(["1"], answer=[1])
+
+
+def test_another_field_stands_in_for_an_absent_answer_but_not_for_a_blank_one():
+    blanks = ["", " ", [], float("nan")]
+    assert last_number(["3"] * 5, answer=[*blanks, None], label=[3] * 5) == [None, None, None, None, 1]
+
+
+def test_final_answers_keep_untagged_reasoning_from_being_paid():
+    assert last_number(["maybe 7", "maybe 8. 7"], final_answers=["", "7"], answer=[7, 7]) == [0, 1]
+    assert exact_match(["Hm. Paris"], final_answers=["Paris"], answer=["Paris"]) == [1]
+    assert exact_match(["paris"], final_answers=["<b>Paris</b>"], answer=["paris"]) == [1]  # The caller edited it.
+
+
+def test_math_reads_no_value_in_words_as_its_digits():
+    assert math(["-5", "5"], answer=["minus 5"] * 2) == [1, 0] and math(["2,5"], answer=[5]) == [0]
+    for reference in ("5 lakh", "square root of 2"):
+        with pytest.raises(jl.InputError, match="The right answer is"):
+            math(["5"], answer=[reference])
