@@ -97,7 +97,7 @@ class _Pass:
         self.nested = [column for column in settings.columns.values() if "." in column]
         self.records_of: Counter[str] = Counter()  # By their kind, whether they are kept or not.
         self.classes: dict[str, int] = {}
-        self.keys: tuple[str, ...] = ()  # Of the latest record.
+        self.choices = left_out.Choices(settings.columns)
         self.pieces: list[list[int]] = []
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
@@ -126,6 +126,7 @@ class _Pass:
 
     def finish(self) -> None:
         self.reader.finish()
+        self.choices.finish()
         for kind, count in self.records_of.items():
             if self.kind and count > self.records_of[self.kind]:
                 raise InputError(f"The first record is {self.kind} data, but most are {kind} data. Keep them apart.")
@@ -136,9 +137,8 @@ class _Pass:
         self.log.where = where
         if self.nested and isinstance(value, dict):
             value = with_nested(value, self.nested, keep=self.settings.kind == "prompts")
-        if self.settings.labels and isinstance(value, dict) and not self.settings.kind and tuple(value) != self.keys:
-            left_out.refuse_unread_choice(value, self.settings.columns)
-            self.keys = tuple(value)
+        if self.settings.labels and isinstance(value, dict) and not self.settings.kind:
+            self.choices.add(where, value)
         record = self.reader.parse(value)
         if self.settings.labels and self.parser.shape.form == "text" and self.parser.shape.unused:
             left_out.refuse_unread_turns(value, self.parser.shape.unused)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shlex
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import optax
 
 from jaxlora.batch import Batch
 from jaxlora.data import Dataset
+from jaxlora.data.read.classes import doubtful
 from jaxlora.data.source import Source
 from jaxlora.errors import InputError, suggest
 from jaxlora.inference.checks import check_inputs
@@ -30,7 +32,8 @@ class Classify(Objective):
 
     Args:
         classes: The names of the classes, in the order of the head's outputs. By default they are the adapter's, or
-            for an adapter that is no classifier yet, those of the training data in sorted order.
+            for an adapter that is no classifier yet, those of the training data in sorted order. A label that may
+            mean that there is none, such as NA or -1, is a class only if it is listed.
 
     Example:
         >>> reviews = jl.load_data("reviews.csv", tokenizer, objective="classify")
@@ -56,12 +59,8 @@ class Classify(Objective):
                 f"This classifier does not record what its {len(own)} outputs stand for. Label the data 0 to "
                 f"{len(own) - 1}, or name them in order with Classify(classes=[...]) (--class)."
             )
-        if not (self.classes or own) and {"-1", "0"} <= set(found) <= {"-1", "0", "1"}:
-            raise InputError(
-                "The labels include -1 and 0, and data sets often give -1 to a text that has no label. Remove those "
-                "records or, if -1 is a class, list the classes: Classify(classes=[0, 1, -1]) (--class 0 --class 1 "
-                "--class -1)."
-            )
+        if found and not (self.classes or own):
+            _refuse_doubtful(data)
         return dataclasses.replace(self, classes=self.classes or own or found)
 
     def prepare(self, model: Model, adapter: Adapter, seed: int) -> Adapter:
@@ -91,7 +90,7 @@ class Classify(Objective):
         if unknown := [name for name in data.classes if name not in known]:
             raise InputError(
                 f"The data has the label {unknown[0]!r}, which is not among the classes {_listed(self.classes)}."
-                f"{suggest(unknown[0], self.classes)} Correct it, or list every class with "
+                f"{suggest(unknown[0], self.classes)} Correct it, remove those records, or list every class with "
                 "Classify(classes=[...]) (--class)."
             )
 
@@ -106,6 +105,17 @@ class Classify(Objective):
         losses, weights = optax.softmax_cross_entropy_with_integer_labels(logits, labels), batch.pair_weight
         accuracy = jnp.sum((logits.argmax(-1) == labels) * weights)
         return Loss(jnp.sum(losses * weights), jnp.sum(weights), {"accuracy": accuracy})
+
+
+def _refuse_doubtful(data: Dataset) -> None:
+    """The order that is advised is the default one, so that a run which began without the list resumes with it."""
+    columns = [names for source in data.sources for names in source.made_with.get("class_names", {}).values()]
+    if unsure := [name for name in doubtful(data.classes) if not any(name in names for names in columns)]:
+        flags = " ".join(f"--class {shlex.quote(name)}" for name in data.classes)
+        raise InputError(
+            f"The label {unsure[0]!r} may be a class, or may mean that a text has no label. If it means that, remove "
+            f"those records. If it is a class, list the classes: Classify(classes=data.classes) ({flags})."
+        )
 
 
 def _listed(names: Sequence[str]) -> str:

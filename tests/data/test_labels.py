@@ -2,6 +2,8 @@
 
 import csv
 import json
+import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,12 +87,10 @@ def test_skipping_never_keeps_a_stray_first_record_in_place_of_the_data():
     ("given", "message"),
     [
         (["spam", "ham", "Spam", "spam."], r"3 ways: 'spam' \(.*index 0\), 'Spam' \(.*index 2\), 'spam.'"),
-        (["spam", "Spam", "N/A"], "2 ways"),
+        (["spam", "Spam", ""], "2 ways"),
         (["not spam", "not_spam"], "2 ways"),
         (["ham", "\uff48\uff41\uff4d"], "2 ways"),
         (["07", 7], "2 ways"),
-        ([0, 1, 2, -1], "index 3: The label is -1"),
-        (["ham", "spam", "-1"], "The label is -1"),
         ([4.0, 3.5, 2.0], "index 1: .* is a score"),
         (["4", "3,5"], "is a score"),
         (["art", ["art", "law"]], "one class"),
@@ -107,7 +107,7 @@ def test_a_class_has_one_name_and_a_missing_label_is_none():
     assert load(classed(*same), "classify").classes == ("2", "caf\xe9 bar")
     distinct = ["C", "C++", "C#", "A+", "A-", "A", "none", "-2", "-1", "1"]
     assert labels(load(classed(*distinct), "classify")) == distinct
-    holes = classed("a", "N/A", "nan", "#N/A", " ", "NULL", "b")
+    holes = classed("a", "#N/A", " ", None, "b")
     with pytest.raises(jl.InputError, match=r"index 1: .*has no label"):
         load(holes, "classify")
     assert labels(load(holes, "classify", skip_bad=True)) == ["a", "b"]
@@ -115,12 +115,29 @@ def test_a_class_has_one_name_and_a_missing_label_is_none():
         jl.mix_data([load(classed(name, "spam"), "classify") for name in ("ham", "Ham")], [1, 1])
 
 
-def test_minus_one_beside_zero_and_one_is_a_class_only_when_listed():
-    data, classify = load(classed(-1, 0, 1), "classify"), jl.objectives.Classify
-    with pytest.raises(jl.InputError, match="if -1 is a class, list the classes"):
+@pytest.mark.parametrize("skip_bad", [False, True])
+@pytest.mark.parametrize("order", ["APAC EU NA", "0 + -", "? no yes", "0 1 -1", "0 1 2 -1", "-1 ham spam", "a nan"])
+def test_a_label_that_may_mean_none_is_a_class_only_when_listed(order, skip_bad, caplog):
+    names, classify = order.split(), jl.objectives.Classify
+    data = load(classed(*names[::-1]), "classify", skip_bad=skip_bad)
+    assert labels(data) == names[::-1] and "may mean that there is none" in caplog.text
+    with pytest.raises(jl.InputError, match="If it is a class, list the classes") as refusal:
         classify().for_data(None, data)
-    assert classify(classes=[0, 1, -1]).for_data(None, data).classes == data.classes
-    assert classify().for_data(None, load(classed(-1, 1), "classify")).classes == ("1", "-1")
+    advised = shlex.split(str(refusal.value).rpartition("(")[2].removesuffix(")."))[1::2]
+    assert advised == names and classify(classes=advised).for_data(None, data).classes == data.classes
+
+
+def test_poles_and_declared_names_are_classes_without_a_list():
+    class Declared(list):
+        features = {"label": SimpleNamespace(names=["EU", "NA"])}  # noqa: RUF012
+
+    for source, classes in [(classed(-1, 1), ("1", "-1")), (Declared(classed(0, 1)), ("EU", "NA"))]:
+        assert jl.objectives.Classify().for_data(None, load(source, "classify")).classes == classes
+
+
+def test_a_second_field_beside_a_conversation_gets_advice_that_works():
+    refused([{"messages": turns("Is it?"), "context": "Rain", "label": "a"}], "classify", "write it into the messages")
+    assert len(load([{"messages": turns("Rain. Is it?"), "label": "a"}], "classify")) == 1
 
 
 @pytest.mark.parametrize("key", ["aspect", "hypothesis", "text_b", "facet"])
@@ -154,10 +171,38 @@ def test_a_tree_of_turns_is_not_trained_as_its_root():
     ],
 )
 def test_the_field_that_says_which_answer_is_better_is_never_dropped(first, second, pick):
-    records = [{"prompt": "Q", first: "a", second: "b", pick: 1}]
+    records = [{"prompt": "Q", first: "a", second: "b", pick: 2 if second.endswith("2") else 1}]
     for columns in ({}, {"chosen": first, "rejected": second}, {"completion": first}):
         refused(records, None, f"The field '{pick}' seems to say which", columns=columns)
     assert read([records[0] | {"chosen": "b", "rejected": "a"}]) == ["<s>Q«b</s>»", "<s>Q«a</s>»"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_against"),
+    [
+        ({"score": [0.9, -0.4]}, False),
+        ({"score": [1, 2, 5]}, False),
+        ({"score": [2, 2]}, False),
+        ({"label": ["maths", "law"]}, False),
+        ({"winner": [1, "response_1", "tie"]}, False),
+        ({"preference": [-3, -1, 0]}, False),
+        ({"score_1": [5, 2], "score_2": [1, 2]}, False),
+        ({"score_1": [5, 2], "score_2": [1, 3]}, True),
+        ({"score": ["1", "2"]}, True),
+        ({"label": [0, 1]}, True),
+        ({"winner": ["response_1", "Response 2"]}, True),
+        ({"best": ["a", "b"]}, True),
+        ({"preference": [-3, 1]}, True),
+    ],
+)
+def test_sides_that_columns_names_are_refused_only_if_a_field_contradicts_them(fields, is_against):
+    rows = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+    records = [{"prompt": "Q", "response_1": "a", "response_2": "b"} | row for row in rows]
+    columns = {"chosen": "response_1", "rejected": "response_2"}
+    if is_against:
+        refused(records, None, "index 1: The field .* seems to say which", columns=columns)
+    else:
+        assert len(load(records, None, columns=columns)) == len(records)
 
 
 def test_the_opening_of_an_answer_never_becomes_the_reference():
@@ -194,6 +239,8 @@ def test_a_table_without_a_header_is_said_to_have_none(tmp_path, objective, rows
         ("grpo", "question,answer\nTotal,4\nb,5\nTotal,9\n"),
         ("classify", "id,text,label\n1,a,1\n2,b,0\nSubtotal,,1\nGrand Total:,,1\n,,\n"),
         ("classify", "Sheet 1\n\nreview;Sentiment\na;up\nb;down\nSumme;\n"),
+        ("grpo", "question;answer\na;1,25\nb;2\nAverage;1,63\nCount;2\n"),
+        ("grpo", 'question,answer\na,"$1,200"\nb,(5)\nSum,"1,195.00"\n'),
         ("kto", "question,answer,label\na,b,1\nc,d,0\nTOTAL,,1\n"),
     ],
 )
@@ -201,6 +248,11 @@ def test_a_row_of_totals_is_no_record(tmp_path, caplog, objective, text):
     columns = {"text": "review"} if "review" in text else {}
     assert len(load(table(tmp_path, text), objective, columns=columns)) == 2
     assert "is taken as a row of totals" in caplog.text
+
+
+@pytest.mark.parametrize("last", ["Average,3", "Average,7", "Total,4"])
+def test_a_last_row_that_does_not_sum_up_its_column_is_a_record(tmp_path, last):
+    assert len(load(table(tmp_path, f"text,label\nGreat,5\nPoor,2\n{last}\n"), "classify")) == 3
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr])

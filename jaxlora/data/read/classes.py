@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from jaxlora.data.read.values import FieldFault, as_text, describe, is_missing
+from jaxlora.data.read.values import SPREADSHEET_ERROR, FieldFault, as_text, describe, is_missing
 from jaxlora.errors import InputError
 
 _LONGEST = 200
@@ -14,13 +14,15 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(E[-+]\d\d?)?")
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff\xad]")
 
 
+def is_no_label(label: Any) -> bool:
+    """Whether a label is surely none. One such as NA may be a class, and is `doubtful`."""
+    return isinstance(label, str) and (not label.strip() or bool(SPREADSHEET_ERROR.fullmatch(label.strip())))
+
+
 def class_name(label: Any, key: str) -> str:
     """One name for all the ways in which programs write the same label."""
-    if is_missing(label):
-        raise InputError(
-            f"The field {key!r} is {describe(label)}, so the record has no label. Give it one or, if that is the name "
-            "of a class, rename the class."
-        )
+    if is_no_label(label):
+        raise InputError(f"The field {key!r} is {describe(label)}, so the record has no label. Give it one.")
     name = as_text(str(label), key) if isinstance(label, str | int | float | Decimal) else ""
     name = " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split())
     if name.isdecimal():
@@ -68,19 +70,13 @@ def check_classes(classes: Mapping[str, str]) -> None:
         parts = {part.strip("'\" ") for part in re.split(r"[,;|]", name.strip("[]"))}
         if name.startswith(("['", '["')) or (len(parts) > 1 and parts <= classes.keys()):
             raise FieldFault(f"{where}: The label {name!r} lists classes, and a text can have only one class.")
-    if _may_be_unlabelled(classes) and not classes.keys() <= {"-1", "0", "1"}:
-        raise FieldFault(
-            f"{classes['-1']}: The label is -1, which data sets give to a text that has no label. Remove those "
-            "records or, if -1 is a class, rename it."
-        )
-    words = [name for name in classes if not re.fullmatch(r"[-+]?\d+", name)]
+    words = [name for name in classes if not re.fullmatch(r"[-+]?\d+", name) and not is_missing(name)]
     stray = [name for name in words if re.fullmatch(r"(about|approx\.?|ca\.|circa|~) ?\d+|\d+ ?\?", name.lower())]
     if stray and len(stray) == len(words) < len(classes):
         raise FieldFault(f"{classes[stray[0]]}: The label is {stray[0]!r}, and the others are numbers. Correct it.")
 
 
-def _may_be_unlabelled(classes: Collection[str]) -> bool:
-    """Whether -1 is among the classes, and is neither one of two poles nor a step of a longer scale."""
-    return (
-        "-1" in classes and "-2" not in classes and set(classes) not in ({"-1", "1"}, {"-1", "+1"}, {"-1", "0", "+1"})
-    )
+def doubtful(classes: Collection[str]) -> list[str]:
+    """Those that may mean "no label": words such as NA, and -1 unless it is a pole or a step of a longer scale."""
+    is_scale = "-2" in classes or set(classes) in ({"-1", "1"}, {"-1", "+1"}, {"-1", "0", "+1"})
+    return [name for name in classes if is_missing(name) or (name == "-1" and not is_scale)]

@@ -3,7 +3,9 @@
 import csv
 import itertools
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from jaxlora.data.limits import RECORD_CHARACTERS
@@ -70,19 +72,49 @@ def _holds_data(file: TextFile, header: Header) -> bool:
 
 
 def _without_totals(file: TextFile, records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Rows at the end that hold a word such as "Total", and otherwise only numbers, sum up the others."""
+    """Rows at the end that hold a word such as "Total", and otherwise only their columns' totals, are no records."""
     totals: list[tuple[str, Any]] = []
+    sums: defaultdict[str, Decimal] = defaultdict(Decimal)
+    counts: Counter[str] = Counter()
     for count, (where, record) in enumerate(records):
-        cells = [cell for cell in record.values() if cell] if isinstance(record, dict) and count else []
-        is_named = cells and len(record) > 1 and isinstance(cells[0], str) and _TOTAL.fullmatch(cells[0])
-        if is_named and all(isinstance(x, str) and (x.isspace() or _FIGURE.fullmatch(x)) for x in cells[1:]):
+        cells = _filled(record)
+        word = cells[0][1] if count and cells and len(record) > 1 else None
+        is_named = isinstance(word, str) and _TOTAL.fullmatch(word)
+        if is_named and all(_sums_up(str(word), cell, sums[key], counts[key]) for key, cell in cells[1:]):
             totals.append((where, record))
             continue
-        yield from totals
+        for row in (*totals, (where, record)):
+            for key, cell in _filled(row[1]):
+                counts[key] += 1
+                sums[key] += _figure(cell) or 0
+            yield row
         totals.clear()
-        yield where, record
     if totals:
         file.log.warn(f"{totals[0][0]} is taken as a row of totals, and is left out. If it is a record, move it up.")
+
+
+def _filled(record: Any) -> list[tuple[str, Any]]:
+    cells = record.items() if isinstance(record, dict) else ()
+    return [(key, cell) for key, cell in cells if cell and not (isinstance(cell, str) and cell.isspace())]
+
+
+def _figure(cell: Any) -> Decimal | None:
+    if not isinstance(cell, str) or len(cell) > 40 or not _FIGURE.fullmatch(cell):
+        return None
+    digits = re.sub(r"[^\d.,eE+-]", "", cell.replace("\u2212", "-").replace("(", "-"))
+    if _DECIMAL_COMMA.fullmatch(digits.replace(".", "")) and isinstance(cell, SemicolonCell):
+        digits = digits.replace(".", "").replace(",", ".")
+    digits = _with_point(digits, ",").replace(",", "")
+    return Decimal(digits) if re.fullmatch(r"[-+]?\d+\.?\d*([eE][-+]?\d{1,3})?", digits) else None
+
+
+def _sums_up(word: str, cell: Any, total: Decimal, count: int) -> bool:
+    """Whether `cell` is what `word` says of its column. Only a figure with decimals may have been rounded."""
+    if (figure := _figure(cell)) is None or not count:
+        return False
+    meant = {"average": total / count, "count": Decimal(count)}.get(word.lower().strip(" :"), total)
+    places = int(figure.as_tuple().exponent)
+    return abs(figure - meant) <= (Decimal(10) ** places / 2 if places < 0 else 0)
 
 
 def _with_messages(record: dict[str, Any]) -> dict[str, Any]:

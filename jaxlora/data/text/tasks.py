@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxlora.data.read import classes, left_out, unread, verdicts
 from jaxlora.data.read.shapes import ANSWER_FIELDS, KNOWN_FIELDS, PROMPT_FIELDS
-from jaxlora.data.read.values import FieldFault, field_name, is_missing
+from jaxlora.data.read.values import FieldFault, field_name
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Fields, Plain, Record
 from jaxlora.errors import InputError, suggest
@@ -55,6 +55,11 @@ class TaskParser:
         """Refuse what only all the records together can show."""
         self._parser.finish()
         classes.check_classes(self._classes)
+        for name in classes.doubtful(self._classes):
+            self._parser.log.warn(
+                f"{self._classes[name]}: The label {name!r} may mean that there is none, so it is trained as a class "
+                "only if the classes are listed."
+            )
         self._second_fields.finish()
         if warning := self._marks.finish():
             self._parser.log.warn(warning)
@@ -108,7 +113,7 @@ class TaskParser:
                 raise InputError(f"The field {key!r} is {label}, so the record has no label. Use a labelled split.")
             name = names[label]
         else:
-            if is_missing(label) and not self._has_gaps:  # Leaving this record out would not cure these.
+            if classes.is_no_label(label) and not self._has_gaps:  # Leaving this record out would not cure these.
                 self._has_gaps = True
                 classes.check_spellings(self._classes)
             name = classes.class_name(label, key)
@@ -119,12 +124,12 @@ class TaskParser:
         if not names:
             self._classes.setdefault(name, where)
         others = {other: value.get(other) for other in shape.unused if field_name(other) not in _CLASS_FIELDS}
-        self._second_fields.add(where, sides, name, others, [value[each] for each in shape.keys.values()])
+        can_join = isinstance(value.get(shape.keys.get("text") or shape.keys.get("prompt")), str)
+        read = [value[each] for each in shape.keys.values()]
+        self._second_fields.add(where, sides, name, others, read, can_join=can_join)
         for other in shape.unused:  # Such as a title.
             if isinstance(text := value.get(other), str) and text.count(" ") > 2 and not unread.is_metadata(other):
-                unread.report_field(
-                    self._parser.log, other, f"If the class depends on it, pass columns={{'context': {other!r}}}."
-                )
+                unread.report_field(self._parser.log, other, left_out.remedy(other, can_join=can_join))
         return Record(sides, marks=[name])
 
     def _prompt(self, value: Any) -> Record:
