@@ -40,7 +40,6 @@ def merge(
     flags = f.given(context)
     loading.start_shards(flags)
     flags = loading.with_base(flags)
-    _check_no_other_model(Path(out).expanduser(), flags)
     tokenizer = loading.tokenizer(flags) if loading.sets_format(flags) else None
     # In float32 whatever is to be saved, so that weights are rounded once. Unless it is sharded, the host has the room.
     with jax.default_device(None if flags.get("shard") else "cpu"):
@@ -103,13 +102,6 @@ def _check_no_other_adapter(folder: Path, adapter: Any) -> None:
 
 def _is_of_a_run(folder: Path) -> bool:
     return folder.resolve().name == "adapter" and (folder.resolve().parent / "metrics.jsonl").exists()
-
-
-def _check_no_other_model(folder: Path, flags: loading.Flags) -> None:
-    """A merge can be made again from its adapter, and it alone has the adapter's format."""
-    is_base = folder.resolve() == Path(flags["model"]).expanduser().resolve()  # Saving refuses that by name.
-    if any(folder.glob("model*.safetensors")) and not (folder / "chat_format.json").exists() and not is_base:
-        raise InputError(f"{folder} holds another model, which merging would overwrite. Choose another --out.")
 
 
 def _check_out(out: str) -> None:

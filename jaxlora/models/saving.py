@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import math
@@ -31,6 +32,7 @@ from jaxlora.parallel.group import Group
 
 Mergers = Mapping[str, Callable[..., Mapping[str, Any]]]
 
+MERGE_NOTE = "merged_from.json"
 _SHARD_BYTES = 4 * 10**9
 _OLD_KEYS = {"torch_dtype": "dtype", "tie_embedding": "tie_word_embeddings"}
 
@@ -51,15 +53,30 @@ def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None 
 
 
 def save_merged(model: Model, adapter: Adapter, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
-    """`save_model(merge(model, adapter), ...)`, with only one merged matrix held at a time."""
+    """`save_model(merge(model, adapter), ...)`, with only one merged matrix held at a time.
+
+    It replaces no model other than a merge of the same adapter.
+    """
     mergers = site_mergers(model, adapter)
     # These two decide the size of the vocabulary, and whether the head stays tied.
     tables = {name: mergers.pop(name)() for name in (model.config.embedding, model.config.head) if name in mergers}
-    _save(model.with_modules(tables), folder, dtype, mergers, format_of(adapter))
+    _save(model.with_modules(tables), folder, dtype, mergers, format_of(adapter), _hash_of(adapter))
+
+
+def _hash_of(adapter: Adapter) -> str:
+    digest = hashlib.sha256(json.dumps([[float(x) for x in each.scales] for each in adapter.targets]).encode())
+    for name, tensor in sorted(adapter.tensors().items()):
+        digest.update(name.encode() + tensor.tobytes())
+    return digest.hexdigest()
 
 
 def _save(
-    model: Model, folder: files.PathLike, dtype: DTypeLike | None, mergers: Mergers, chat_format: ChatFormat | None
+    model: Model,
+    folder: files.PathLike,
+    dtype: DTypeLike | None,
+    mergers: Mergers,
+    chat_format: ChatFormat | None,
+    adapter_hash: str | None = None,
 ) -> None:
     if not isinstance(model, Model) or model.origin is None:
         raise InputError("save_model needs a model that came from load_model, or from merging into one.")
@@ -72,6 +89,8 @@ def _save(
     group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
     with group.together():
         _check_destination(folder, model.origin, chat_format, sharded=len(shards) > 1)
+        if adapter_hash and group.leads:
+            _check_no_other_model(folder, model, mergers, adapter_hash)
 
     tensors = itertools.chain(_host_tensors(model, dtype, mergers), _tower_tensors(towers, dtype))
     # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
@@ -87,6 +106,11 @@ def _save(
                         staged.enter_context(files.replacing(folder / file)), contents, {"format": "pt"}
                     )
             del contents
+        with group.together():  # Before any shard is in place, so that a merge that is cut short is known as one.
+            if group.leads and adapter_hash:
+                files.write_json(folder / MERGE_NOTE, {"adapter_sha256": adapter_hash})
+            elif group.leads:
+                (folder / MERGE_NOTE).unlink(missing_ok=True)
     with group.together():
         if group.leads:
             if len(shards) > 1:
@@ -173,6 +197,34 @@ def _check_destination(folder: Path, origin: Origin, chat_format: ChatFormat | N
     rivals += [name for name in FORMAT_FILES if name not in own and not (origin.folder / name).exists()]
     if found := [name for name in rivals if (folder / name).exists()]:
         raise InputError(f"{folder} holds {', '.join(found)} from another model or adapter. Choose another folder.")
+
+
+def _check_no_other_model(folder: Path, model: Model, mergers: Mergers, adapter_hash: str) -> None:
+    shards, note = sorted(folder.glob("model*.safetensors")), folder / MERGE_NOTE
+    if not shards or (note.is_file() and files.read_json(note).get("adapter_sha256") == adapter_hash):
+        return
+    # One process cannot gather the weights of a sharded model by itself.
+    if model.mesh is not None or not _holds(shards, _host_tensors(model, np.dtype(np.float32), mergers)):
+        raise InputError(
+            f"{folder} holds another model, or one that is not known to be a merge of this adapter. Merging would "
+            "overwrite it. Choose another --out, or remove that folder first."
+        )
+
+
+def _holds(shards: list[Path], tensors: Iterator[tuple[str, np.ndarray]]) -> bool:
+    """Whether the files have each of `tensors`, rounded to their own type."""
+    homes: dict[str, Path] = {}
+    for path in shards:
+        with files.open_tensors(path) as reader:
+            homes |= dict.fromkeys(reader.keys(), path)
+    for name, tensor in tensors:
+        if name not in homes:
+            return False
+        with files.open_tensors(homes[name]) as reader:
+            stored = reader.get_tensor(name)
+        if not np.array_equal(stored, tensor.astype(stored.dtype)):
+            return False
+    return True
 
 
 def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[tuple[str, np.ndarray]]:

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -87,6 +88,30 @@ def test_export_and_merge_overwrite_only_what_they_can_make_again(cli, at, tmp_p
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for _ in range(2):
         cli("export", adapter=at.adapter, out=tmp_path / "shipped")
+
+
+def test_a_merge_replaces_only_a_merge_of_the_same_adapter(cli, at, tmp_path, monkeypatch):
+    t, out, other = talker(), tmp_path / "merged", tmp_path / "other"
+    jl.save_adapter(jax.tree.map(lambda x: 2 * x, t.adapter), other)
+
+    def refused(adapter):
+        before = {path: path.read_bytes() for path in out.iterdir()}
+        assert "remove that folder" in cli("merge", adapter=adapter, out=out, expect=2).err
+        assert before == {path: path.read_bytes() for path in out.iterdir()}
+
+    def fill_disk(*_):
+        raise jl.InputError("No space left.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxlora.models.saving._write_descriptions", fill_disk)
+        cli("merge", adapter=at.adapter, out=out, quantize="int8", expect=2)
+    cli("merge", adapter=at.adapter, out=out, dtype="bfloat16")  # Other weights, so only the note vouches for them.
+    refused(other)
+    (out / "merged_from.json").unlink()
+    refused(other)
+    cli("merge", adapter=at.adapter, out=out)
+    jl.save_model(t.model, out)
+    refused(at.adapter)
 
 
 def test_the_demo_gives_the_hubs_own_reason(cli, monkeypatch):
