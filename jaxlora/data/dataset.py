@@ -52,7 +52,7 @@ class Dataset(Summarised):
     tokenizer: Tokenizer | None = None  # The one that it was read with.
     # Where the chat template alone would give other tokens: reads it so, given keep_reasoning, for a run that began so.
     read_again: "Callable[[bool], Dataset] | None" = None
-    made_with: Mapping[str, Any] = {}  # For a run to record: its "paths" and settings, a "split", or "weights".
+    made_with: Mapping[str, Any] = {}  # For a run to record: its "paths" and settings, its "splits", or "weights".
 
     def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
@@ -169,7 +169,8 @@ class Dataset(Summarised):
         training.tokenizer = validation.tokenizer = self.tokenizer
         for name, part in (("training", training), ("validation", validation)):
             part.read_again = self.read_again
-            part.made_with = {**self.made_with, "split": [name, float(fraction), int(seed)]}
+            splits = [*self.made_with.get("splits", ()), [name, float(fraction), int(seed)]]
+            part.made_with = {**self.made_with, "splits": splits}
         return training, validation
 
     def _summary(self) -> Mapping[str, object]:

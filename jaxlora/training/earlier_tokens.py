@@ -64,8 +64,7 @@ def _again(data: Dataset, keep_reasoning: bool) -> Dataset:
         return Mixture(sources, list(map(len, sources)) if weights == list(map(len, data.sources)) else weights)
     if data.read_again is None:
         return data
-    whole = data.read_again(keep_reasoning)
-    if "split" not in data.made_with:
-        return whole
-    part, fraction, seed = data.made_with["split"]
-    return whole.split(fraction, seed=seed, whole_records=False)[part == "validation"]
+    found = data.read_again(keep_reasoning)
+    for part, fraction, seed in data.made_with.get("splits", ()):
+        found = found.split(fraction, seed=seed, whole_records=False)[part == "validation"]
+    return found

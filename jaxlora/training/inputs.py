@@ -17,7 +17,7 @@ from jaxlora.rl.matching import BUILT_IN
 from jaxlora.training.identity import is_users
 from jaxlora.training.task import Task
 
-_NO_FLAGS = ("paths", "split", "weights", "kind", "class_names", "ending", "for_head")
+_NO_FLAGS = ("paths", "splits", "weights", "kind", "class_names", "ending", "for_head", "kept_by_default")
 
 
 def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
@@ -101,10 +101,10 @@ def _of_paths(data: Dataset, eval_data: Any) -> dict[str, Any]:
                 f"{name}={path}" for name, paths in zip(eval_data, sets, strict=True) for path in paths or ()
             ]
     elif isinstance(eval_data, Dataset):
-        part, fraction, seed = eval_data.sources[0].made_with.get("split", (None, None, None))
+        (part, fraction, seed), *later = eval_data.sources[0].made_with.get("splits", [(None, None, None)])
         if part is None:
             found["eval_data"] = _paths(eval_data)
-        elif part == "validation" and _paths(eval_data) == _paths(data):
+        elif part == "validation" and not later and _paths(eval_data) == _paths(data):
             found |= {"eval_fraction": fraction, "split_seed": seed}
     return found
 

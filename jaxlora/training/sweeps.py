@@ -19,6 +19,7 @@ from jaxlora.parallel.group import Group
 from jaxlora.runs.run import Run
 from jaxlora.training import memory, occupancy
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
+from jaxlora.training.earlier_tokens import as_begun
 from jaxlora.training.evaluation import reference_tables, validate
 from jaxlora.training.executor import Executor
 from jaxlora.training.formats import run_format
@@ -99,11 +100,9 @@ def sweep(
     Example:
         >>> jl.sweep(model, lora, data, trials=[{"r": 4}, {"r": 16}], eval_data=held_out).best.adapter
     """
-    lora, config, objective = (
-        checked_lora(lora),
-        checked_config(config),
-        checked_objective(objective).for_data(None, data),
-    )
+    lora, config = checked_lora(lora), checked_config(config)
+    data, eval_data = as_begun(data, eval_data, [config.out])
+    objective = checked_objective(objective).for_data(None, data)
     settings = read_trials(trials, lora, config)
     _check_options(lora, config, objective, eval_data)
     model, starts = with_run_kernels(model, config), []

@@ -39,6 +39,21 @@ def test_a_released_run_goes_on_with_the_tokens_that_it_began_with(name, tmp_pat
     assert jl.load_tokenizer(out / "adapter").format.reading["keep_reasoning"] == bool(RUNS[name])
 
 
+def test_a_sweep_on_data_that_was_split_twice_goes_on_with_the_tokens_that_it_began_with(tmp_path):
+    t, records = talker(), [chat(f"{n}?", f"<think>\nHm.\n</think>{n}.") for n in range(8)]
+    data = jl.load_data(records, jl.load_tokenizer(t.folder, chat_template=THINKING))
+
+    def sweep(whole):
+        training, held_out = whole.split(0.25)[0].split(0.3, seed=1)
+        config = jl.TrainConfig(steps=1, batch_size=2, devices=1, out=tmp_path, progress=False)
+        lora = jl.LoraConfig(r=1, target_modules=["v_proj"])
+        return jl.sweep(t.model, lora, training, config, trials=[{"seed": 0}, {"seed": 1}], eval_data=held_out)
+
+    earlier = data.read_again(False)
+    assert earlier.fingerprint != data.fingerprint
+    assert sweep(earlier).best.eval_loss == sweep(data).best.eval_loss
+
+
 if __name__ == "__main__":
     for each in RUNS:
         train(each, Path(sys.argv[1]) / each, 1)
