@@ -86,7 +86,11 @@ ChatTemplateKwargs = Annotated[
     str | None, option("""Variables for the chat template, such as '{"enable_thinking": false}'.""", metavar="JSON")
 ]
 KeepReasoning = Annotated[
-    bool | None, option("Default: keep reasoning that the template leaves out.", "--keep-reasoning/--no-keep-reasoning")
+    bool | None,
+    option(
+        "Keep reasoning that the template leaves out. Default: yes, except for reward and classify.",
+        "--keep-reasoning/--no-keep-reasoning",
+    ),
 ]
 TextAs = Annotated[
     str | None,

@@ -114,7 +114,8 @@ def as_trained(flags: Flags) -> dict[str, Any]:
     # Metrics compare answers with references, which the data of these two does not have.
     chosen_name = flags.get("objective", "sft" if "metrics" in flags and name in ("kto", "grpo") else name)
     names = ("max_length", "overlong", "labels") if chosen_name == name else ()
-    reading = chosen(recorded.reading, ("keep_reasoning", *names))
+    is_new_head = chosen_name != name and chosen_name in ("reward", "classify")
+    reading = {} if is_new_head else chosen(recorded.reading, ("keep_reasoning", *names))
     return {**reading, "objective": chosen_name, **flags}
 
 

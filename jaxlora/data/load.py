@@ -35,7 +35,7 @@ def load_data(
     skip_bad: bool = False,
     encoding: str | None = None,
     text_as: str | None = None,
-    keep_reasoning: bool = True,
+    keep_reasoning: bool | None = None,
     cache: bool = True,
     progress: bool = True,
     objective: str | None = None,
@@ -57,7 +57,8 @@ def load_data(
         encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
         text_as: Read each .txt or .md file as "lines", as one of the "documents", or as a "table". By default a
             .txt file is a text a line, unless it starts with JSON or with the names of known columns.
-        keep_reasoning: Train on reasoning that the chat template leaves out.
+        keep_reasoning: Train on reasoning that the chat template leaves out. By default it is trained, except for
+            "reward" and "classify".
         cache: Keep the tokens of large files on disk for the next run.
         progress: Show a progress bar on a terminal when reading takes a while.
         objective: "kto" reads answers with a true or false `label`, "classify" texts with a class as their `label`,
@@ -88,13 +89,14 @@ def load_data(
         system=system,
         chat=chat,
         skip_bad=skip_bad,
-        keep_reasoning=keep_reasoning,
+        keep_reasoning=objective not in ("reward", "classify") if keep_reasoning is None else keep_reasoning,
         encoding=encoding,
         text_as=text_as,
     )
     if kind == "prompts" and isinstance(source, list | tuple):
         source = [{"prompt": each} if isinstance(each, str) else each for each in source]
     data = _load(source, tokenizer, settings, cache and kind != "prompts", progress)
+    data.made_with = {**data.made_with, "kept_by_default": keep_reasoning is None and data.counts["kept_reasoning"] > 0}
     if not len(data):
         remarks = "; ".join(remark.removesuffix(".") for remark in data.origin.warnings())
         advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
@@ -113,7 +115,7 @@ def load_inputs(
     chat: bool = False,
     encoding: str | None = None,
     text_as: str | None = None,
-    keep_reasoning: bool = True,
+    keep_reasoning: bool = False,
     progress: bool = True,
     add_eos: bool = True,
 ) -> Dataset:

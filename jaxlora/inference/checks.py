@@ -41,7 +41,7 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
         (given, takers), (needed, name) = _KINDS[data.kind], _KINDS[kind]
         reading = f", or pass objective={name!r} to load_data" if kind not in ("sft", "preference") else ""
         raise InputError(f"This objective needs {needed}. This is {given}, so choose the objective {takers}{reading}.")
-    if kind == "preference" and adapter is not None and adapter.has_head and data.counts["reprompted"]:
+    if kind == "preference" and adapter is not None and adapter.has_head and _is_for_generation(data):
         raise InputError(
             "These pairs were written as they are generated, and a reward model reads them as the chat template writes "
             "them. Pass objective='reward' to load_data."
@@ -95,3 +95,8 @@ def check_scores(adapter: Adapter | None) -> None:
         )
     if (labels := adapter.weights[SCORE]["weight"].shape[-2]) != 1:
         raise InputError(f"This adapter classifies into {labels} labels; a reward adapter has num_labels=1.")
+
+
+def _is_for_generation(data: Any) -> bool:
+    """Whether `data` differs from what the template writes, though nobody asked for that."""
+    return bool(data.counts["reprompted"]) or any(each.made_with.get("kept_by_default") for each in data.sources)

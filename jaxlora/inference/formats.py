@@ -23,12 +23,34 @@ def as_trained(tokenizer: Tokenizer, adapter: Any) -> Tokenizer:
 
 def with_trained_columns(trained: ChatFormat | None, read: Callable[..., Dataset], **options: Any) -> Dataset:
     """`read(**options)`, with the names of fields that an adapter was `trained` with, if the data has those too."""
-    columns = {} if "columns" in options else (trained or ChatFormat()).reading.get("columns") or {}
-    for chosen in (columns, {name: field for name, field in columns.items() if name != "label"}):
+    if trained is None or "columns" in options:
+        return read(**options)
+    columns = trained.reading.get("columns") or {}
+    unlabelled = {name: field for name, field in columns.items() if name != "label"}
+    context = {name: field for name, field in columns.items() if name == "context"}
+    data = None
+    for chosen in filter(None, (columns, unlabelled, context)):
         with contextlib.suppress(InputError):
-            if chosen:
-                return read(**options, columns=chosen)
-    return read(**options)
+            data = read(**options, columns=chosen)
+            break
+    data = read(**options) if data is None else data
+    if context and trained.classes:
+        _check_has_context(data, context["context"], takes_chats=trained.chat is not False)
+    return data
+
+
+def _check_has_context(data: Dataset, field: str, *, takes_chats: bool) -> None:
+    """Token ids and conversations are whole as they are. Labelled data may have gaps, as training data may."""
+    whole = {"context", "input_ids", *(("messages", "conversations", "conversation") if takes_chats else ())}
+    shapes = data.origin.shapes
+    lacking = sum(count for shape, count in shapes.items() if whole.isdisjoint(shape.split(" + ")))
+    if lacking and (data.kind == "inputs" or lacking == sum(shapes.values())):
+        raise InputError(
+            f"This classifier was trained with the field {field!r} as context, which is missing from {lacking:,} of "
+            f"these inputs. Give each as a record with {field!r}, which is '' where there is no context. To read them "
+            f"as they stand, pass columns={{'context': {field!r}}} to load_inputs or load_data "
+            f"(--column context={field})."
+        )
 
 
 def warn_of_another_template(tokenizer: Tokenizer, adapter: Any) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -160,6 +160,7 @@ def _read_each(
     reader: Reader,
     progress: bool,
 ) -> np.ndarray:
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs  # They may be read more than once.
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
     add_eos, is_scored = reader is not read_logits, reader in (read_logits, read_scores)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-import os
+import numbers
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +23,7 @@ from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Objective
 from jaxlora.objectives.named import built_in_name, resolve
+from jaxlora.rl.matching import BUILT_IN, built_in
 
 logger = logging.getLogger("jaxlora")
 
@@ -75,7 +76,7 @@ def trained_objective(settings: Mapping[str, Any]) -> Any:
     default = resolve(values.pop("name", "sft"))
     if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(default)}):
         raise InputError(f"The objective in {FORMAT_FILE} has the unknown setting {unknown[0]!r}. Upgrade jaxlora.")
-    if "reward" in values and not _names_built_in_rewards(values["reward"]):  # A folder never says what code to run.
+    if "reward" in values and not _built_in_rewards(values["reward"]):  # A folder never says what code to run.
         raise InputError(f"The objective in {FORMAT_FILE} has a reward that is not built in. Remove it there.")
     return dataclasses.replace(default, **values)
 
@@ -87,16 +88,26 @@ def _settings_of(objective: Any) -> dict[str, Any]:
     values = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
     values = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
     plain: dict[str, Any] = {key: value for key, value in values.items() if isinstance(value, str | int | float | None)}
-    if _names_built_in_rewards(rewards := values.get("reward")):
-        plain["reward"] = [[each, 1] if isinstance(each, str) else [each[0], float(each[1])] for each in rewards or ()]
+    if rewards := _built_in_rewards(values.get("reward")):
+        plain["reward"] = rewards
     return {"name": name} | plain
 
 
-def _names_built_in_rewards(rewards: Any) -> bool:
-    if not (rewards and isinstance(rewards, list | tuple)):
-        return False
-    names = [each[0] if isinstance(each, list | tuple) and len(each) == 2 else each for each in rewards]
-    return all(isinstance(name, str) and name.isidentifier() and not os.path.isdir(name) for name in names)
+def _built_in_rewards(given: Any) -> list[Any] | dict[str, Any] | None:
+    """Each reward as [name, weight], in a list or a dict as they were given. None unless all are built in."""
+    if isinstance(given, Mapping):
+        named = {key: _name_and_weight(each) for key, each in given.items()}
+        return named if all(named.values()) else None
+    if alone := _name_and_weight(given):
+        return [alone]
+    listed = [_name_and_weight(each) for each in given] if isinstance(given, list | tuple) else []
+    return listed if listed and all(listed) else None
+
+
+def _name_and_weight(given: Any) -> list[Any] | None:
+    reward, weight = given if isinstance(given, list | tuple) and len(given) == 2 else (given, 1)
+    name = reward if isinstance(reward, str) else getattr(built_in(reward), "__name__", None)
+    return [name, float(weight)] if name in BUILT_IN and isinstance(weight, numbers.Real) else None
 
 
 def _is_base_alone(adapter: Adapter) -> bool:

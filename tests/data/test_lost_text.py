@@ -81,7 +81,7 @@ def test_pairs_keep_their_reasoning_and_are_scored_as_trained():
     tokenizer, answers = writing(STRIPS), [thinking("a", "A"), thinking("b", "A")]
     data = load_data([{"prompt": [Q], "chosen": answers[0], "rejected": answers[1]}], tokenizer)
     assert shown(data) == [chat("Q", answer) for answer in answers]
-    scored = load_inputs([turns("Q", answers[0])], tokenizer)
+    scored = load_inputs([turns("Q", answers[0])], tokenizer, keep_reasoning=True)
     assert scored[0].tokens[0].tolist() == data[0].tokens[0].tolist()
 
 

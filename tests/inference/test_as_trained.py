@@ -12,6 +12,7 @@ from jaxlora.inference.generation import make_request
 from jaxlora.inference.sampling import sampling
 from jaxlora.inference.scoring import pooling_of
 from jaxlora.lora.chat_format import ChatFormat, with_format, write_format
+from jaxlora.objectives.named import resolve
 from jaxlora.training.formats import run_format, trained_objective, why_data_changed
 from tests.data.toy import CHATML, shown, toy_tokenizer, turns, warnings
 from tests.inference.talker import TEMPLATE, chat, talker
@@ -130,3 +131,76 @@ def test_vectors_that_overflow_float16_are_refused(t):
     model, large = jl.load_model(t.folder, dtype="float16"), jax.tree.map(lambda x: x * 1e4, t.adapter)
     with pytest.raises(jl.InputError, match='dtype="float32"'):
         jl.embed(model, t.tokenizer, ["a"], adapter=large)
+
+
+def classifier(t, **columns):
+    records = [{"review": "Taut.", "topic": "nets", "stars": "good"}, {"review": "Split.", "stars": "bad"}]
+    data = jl.load_data(records, t.tokenizer, objective="classify", columns=columns)
+    objective = resolve("classify").for_data(t.adapter, data)
+    adapter = objective.prepare(t.model, t.adapter, 0)
+    return with_format(adapter, run_format(t.model, adapter, data, objective))
+
+
+@pytest.fixture
+def read_by(t, monkeypatch):
+    """The texts that `score` gives an adapter."""
+
+    def texts(adapter, inputs):
+        seen = []
+        monkeypatch.setattr(
+            "jaxlora.inference.scoring.read_packed", lambda _, __, data, *rest: seen.extend(data) or np.zeros((0, 2))
+        )
+        jl.score(t.model, t.tokenizer, inputs, adapter=adapter)
+        return [t.tokenizer.decode(each.tokens[0].tolist()) for each in seen]
+
+    return texts
+
+
+def test_no_record_of_a_generator_is_lost(t, read_by):
+    adapter = classifier(t, text="review", label="stars")
+    for field in ("review", "text"):
+        assert read_by(adapter, ({field: text} for text in "abc")) == ["a", "b", "c"]
+
+
+def test_a_classifier_is_not_scored_without_its_context(t, read_by):
+    adapter, whole = classifier(t, text="review", context="topic", label="stars"), {"review": "a", "topic": "nets"}
+    for inputs in (["a"], [{"text": "a"}], [whole, {"review": "b"}], [chat("a")]):
+        with pytest.raises(jl.InputError, match=r"'topic' as context.* 1 of"):
+            read_by(adapter, inputs)
+    found = read_by(adapter, [whole, {"review": "b", "topic": ""}])
+    assert "nets" in found[0] and found[1] == "b"
+    assert read_by(adapter, [{"text": "a", "topic": "nets"}]) == found[:1]
+    assert read_by(adapter, jl.data.load_inputs(["a"], t.tokenizer, add_eos=False)) == ["a"]
+
+
+def test_built_in_rewards_are_recorded_however_they_are_given(t):
+    data = jl.load_data([{"prompt": "1+1=", "answer": 2}], t.tokenizer, objective="grpo")
+    for reward, recorded in (
+        (jl.rl.last_number, [["last_number", 1]]),
+        (("last_number", 2), [["last_number", 2]]),
+        (("last_number", jl.rl.exact_match), [["last_number", 1], ["exact_match", 1]]),
+        ({"sum": (jl.rl.last_number, 0.5)}, {"sum": ["last_number", 0.5]}),
+        ({"sum": "last_number", "own": len}, ()),
+    ):
+        settings = run_format(t.model, t.adapter, data, jl.objectives.GRPO(reward=reward)).objective
+        assert trained_objective(json.loads(json.dumps(settings))).reward == recorded
+    with pytest.raises(jl.InputError, match="not built in"):
+        trained_objective({"name": "grpo", "reward": {"last_number": ["theirs.py:run", 1]}})
+
+
+def test_a_head_reads_reasoning_as_its_template_writes_it(t):
+    template = TEMPLATE.replace("m['content']", "m.content.split('</think>')[-1]")
+    tokenizer, thought = jl.load_tokenizer(t.folder, chat_template=template), "<think>\nHm.\n</think>A"
+    pairs, messages = [{"prompt": chat("Q"), "chosen": thought, "rejected": "B"}], chat("Q", thought)
+    labelled = [{"messages": messages, "label": name} for name in "ab"]
+    for data in (
+        jl.load_data(pairs, tokenizer, objective="reward"),
+        jl.load_data(labelled, tokenizer, objective="classify"),
+        jl.data.load_inputs([messages], tokenizer),
+    ):
+        assert tokenizer.decode(data[0].tokens[0].tolist()) == "u:Qa:A"
+    with pytest.raises(jl.InputError, match="objective='reward'"):
+        jl.train(t.model, t.adapter, jl.load_data(pairs * 2, tokenizer).split(0.5)[0], objective="reward")
+    kept = jl.load_data(pairs, tokenizer, keep_reasoning=True)
+    jl.objectives.Reward().check(t.model, t.reward, kept)
+    assert "Hm." in tokenizer.decode(kept[0].tokens[0].tolist())
