@@ -99,7 +99,7 @@ class Counts(NamedTuple):
 
 
 def count(text: str, trips: Mapping[str, float]) -> Counts:
-    """Every kernel that the program launches. `trips` gives the mean length of each data-dependent loop, by its scope."""
+    """Every kernel that the program launches. `trips` has the mean length of each data-dependent loop, by scope."""
     program, waits = parse(text), []
 
     def visit(computation: str, times: int) -> Iterator[Kernel]:

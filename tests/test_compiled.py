@@ -16,6 +16,7 @@ from jaxlora.kernels.gpu.cards import CARDS, compiling_offline, described_device
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.apply import bind
 from jaxlora.models import cache
+from jaxlora.models.decoder import with_rounded_factors
 from jaxlora.models.loading import outline_model
 from jaxlora.models.serving import Weights
 from jaxlora.parallel.group import OutlineGroup
@@ -129,7 +130,9 @@ def test_decoding_copies_neither_weights_nor_the_cache(tmp_path, devices, rows, 
     group = OutlineGroup(described_devices("h100", devices))
     options = {"dtype": None, "quantize": quantize, "revision": None, "mesh": group.mesh if devices > 1 else None}
     model = outline_model(write_config(tmp_path), group.devices[0], **options)
-    bound = group.share(jax.eval_shape(bind, model, outline_adapter(model, LORA)))
+    bound = group.share(
+        jax.eval_shape(lambda m, own: with_rounded_factors(m, bind(m, own)), model, outline_adapter(model, LORA))
+    )
     weights = Weights(model if devices > 1 else group.share(model), bound)
     held = jax.eval_shape(lambda: cache.empty_cache(weights, rows, 512, None))
     keys = held.states[0][0]

@@ -68,7 +68,8 @@ def join_chunks(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def states_after(last: jax.Array, kept: jax.Array, k: jax.Array, g: jax.Array, u: jax.Array, links: Links) -> jax.Array:
     """The float32 state after the slot `last` [R] of each row, which is one sequence."""
     chunks, places = jnp.divmod(jnp.arange(len(last)) * (len(links.parents) // len(last)) + last, links.sees.shape[-1])
-    return jax.vmap(_state_at)(*(x[chunks].astype(jnp.float32) for x in (kept, k, g, u)), links.sees[chunks], places)
+    kept, k, g, u = (x[chunks].astype(jnp.float32) for x in (kept, k, g, u))
+    return jax.vmap(_state_at)(kept, k, g, u, links.sees[chunks], places)
 
 
 def in_chunks(

@@ -18,6 +18,7 @@ from jaxlora.inference.decode_loop import Rules
 from jaxlora.inference.decoding import Decoder, Shapes, Waiting
 from jaxlora.inference.sampling import sampling
 from jaxlora.lora.apply import bind
+from jaxlora.models.default_lora import default_lora
 from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.serving import Weights
 from tests.parity import reference
@@ -90,6 +91,21 @@ def test_all_linear_means_what_it_does_in_peft_which_loads_the_adapter(written, 
     jl.save_adapter(new.replace(weights=case.adapter.weights), tmp_path)
     loaded = reference.load_reference(case.folder / "base", tmp_path)
     np.testing.assert_allclose(reference.logits(loaded, TOKENS), reference.logits(case.tuned, TOKENS), atol=1e-6)
+
+
+def test_peft_loads_the_default_adapter_whose_experts_share_its_rank(written, tmp_path):
+    case = written("qwen3_moe")
+    config = default_lora(case.model.config)
+    adapter = trained_adapter(
+        case.model, r=16, lora_alpha=32, rank_pattern=config.rank_pattern, alpha_pattern=config.alpha_pattern
+    )
+    found = {target.site.name.rpartition(".")[2]: (target.ranks[0], target.scales[0]) for target in adapter.targets}
+    assert (found["q_proj"], found["gate_up_proj"]) == ((16, 2), (32 // case.theirs.config.num_experts_per_tok, 2))
+    jl.save_adapter(adapter, tmp_path)
+    expected = reference.logits(reference.load_reference(case.folder / "base", tmp_path), TOKENS)
+    np.testing.assert_allclose(
+        reference.quick_jit(jl.forward)(case.model, TOKENS, adapter=adapter), expected, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", reference.FAMILIES)

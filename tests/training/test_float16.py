@@ -181,3 +181,14 @@ def test_a_decoders_gradient_is_near_that_of_float32(objective, options):
     )
     assert half["loss"] == pytest.approx(exact["loss"], rel=2e-3)
     assert half["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.01) and half["grad_norm"] != exact["grad_norm"]
+
+
+@pytest.mark.parametrize("objective", ["kto", "classify"])
+def test_labelled_examples_give_nearly_the_gradient_of_float32(objective):
+    data = jl.load_data([{"input_ids": [n + 3, 9, 20 + n, 7], "label": n % 2} for n in range(4)], objective=objective)
+    config = jl.TrainConfig(steps=1, batch_size=4, devices=1, progress=False)
+    half, exact = (
+        jl.train(base, trained_adapter(base, target_modules=["v_proj"]), data, config, objective=objective).history[0]
+        for base in (model(), model("float32"))
+    )
+    assert half["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.01) and half["grad_norm"] != exact["grad_norm"]

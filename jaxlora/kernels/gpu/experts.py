@@ -30,7 +30,7 @@ def pair_by_pair(groups: jax.Array, count: int) -> Tiles:
 
 def in_rounds(through: Through, frozen: Any, inputs: Any, groups: jax.Array, count: int) -> jax.Array:
     """The sum of `through` over rounds that hold all the pairs of `groups` [N, k]."""
-    routing, shapes = Routing.of(groups, count), round_shapes(*groups.shape, count)
+    routing, shapes = Routing.of(groups, count), round_shapes(len(groups), groups.shape[1], count)
     y = through(frozen, inputs, routing.first_tiles(shapes[0]))
     return y if shapes[0] == len(groups) else _add_further_rounds(through, shapes, y, frozen, inputs, routing)
 
