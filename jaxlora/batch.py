@@ -16,8 +16,8 @@ class Batch:
     A row is a forest. Sequences that start with the same tokens hold those tokens once, and slots are in depth-first
     order, so slot `i` attends to slot `j` exactly when `j <= i < end[j]`. A padding slot holds token 0 at position 0
     and sees only itself. Labels, sequences and pairs fill their lists from the front; unused entries are 0, or -1
-    where stated. Every index counts within its own row. For KTO and classification, each sequence is a pair with
-    itself, whose `margin` is its label.
+    where stated. No row holds more than S sequences, and every index counts within its own row. For KTO and
+    classification, each sequence is a pair with itself, whose `margin` is its label.
 
     Args:
         row: [R] int32, each row's number within its update, or -1 for a row that only fills out the shape.

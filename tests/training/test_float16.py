@@ -200,7 +200,7 @@ def test_grpo_samples_and_trains_on_the_same_probabilities():
 
     data = jl.load_data([{"input_ids": [5, 6, n + 7]} for n in range(2)], objective="grpo")
     config = jl.TrainConfig(steps=2, batch_size=2, devices=1, progress=False, row_length=64)
-    objective = jl.objectives.GRPO(even_share, generations=4, max_new_tokens=4)
+    objective = jl.objectives.GRPO(reward=even_share, generations=4, max_new_tokens=4)
     run = jl.train(model(), trained_adapter(model(), target_modules=["v_proj"]), data, config, objective=objective)
     assert toy.column(run, "skipped") == [0, 0] and min(toy.column(run, "grad_norm")) > 0
     assert max(toy.column(run, "logprob_gap")) < 0.005
