@@ -22,7 +22,7 @@ def test_a_step_with_128_experts_and_the_default_adapter(tmp_path):
     plan = planned(tmp_path, PUBLISHED["qwen3-30b-a3b"])
     counts = programs.step_counts(plan)
     assert plan.fits and counts.bytes <= 400e9 and counts.waits <= 300
-    rounds = programs.uneven_routings(tmp_path, 2048)["skewed"]
+    rounds = programs.uneven_routings(tmp_path, 2048)["worst"]
     assert rounds and programs.step_counts(plan, expert_rounds=rounds).waits <= 300
 
 

@@ -114,7 +114,7 @@ _add_rows.defvjp(
 def _over_tiles(
     at_once: int, dtype: Any, matrices: Weight, x: jax.Array, chosen: jax.Array, span: Span, *, backward: bool
 ) -> jax.Array:
-    at_once = min(at_once, len(x))
+    at_once = -(-len(x) // -(-len(x) // at_once))  # Equal trips, so that the last overlaps little.
 
     def product(tile: jax.Array, number: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda stack: jax.lax.dynamic_index_in_dim(stack, number, keepdims=False), matrices)

@@ -1,8 +1,8 @@
 """Experts on a GPU, where copying an expert's weights or waiting for a loop's length costs more than some idle slots.
 
 The first round is one batched product with all of a layer's experts, which cuBLAS reads where they lie. Each has room
-for half as many pairs again as an even routing would give it. The pairs that do not fit go in further rounds, as many
-as it takes, each of which copies out the weights of a few experts.
+for half as many pairs again as an even routing would give it. The pairs that do not fit go in at most two further
+rounds, each of which copies out the weights of some of the experts.
 """
 
 import functools
@@ -17,9 +17,10 @@ _LEAST_ROOM, _GRAIN = 24, 16
 
 
 def round_shapes(tokens: int, chosen: int, count: int) -> tuple[int, int]:
-    """The slots in a tile, and the tiles in a further round."""
+    """The slots in a tile, and the tiles in a further round, two of which hold what any routing leaves over."""
     room = max(_LEAST_ROOM, -(-3 * tokens * chosen // (2 * count * _GRAIN)) * _GRAIN)
-    return min(room, tokens), -(-count // 8)
+    size = min(room, tokens)
+    return size, max(1, -(-((tokens * chosen - 1) // size) // 2))
 
 
 def pair_by_pair(groups: jax.Array, count: int) -> Tiles:
