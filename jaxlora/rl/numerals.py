@@ -41,6 +41,7 @@ _SYMBOLS = re.compile(r"[\\^_+*/<>(){}\[\]|#√π±\u00d7÷≤≥≠∞²³¼-¾
 _CONCLUDING = frozenset({"is", "are", "was", "equals", "gives", "makes", "get", "leaves", "so", "answer", "total"})
 _EQUATION = re.compile(r"\b[a-z] ?=.*\b[a-z] ?=|(\d[a-z]\b|\b[a-z] ?[-+^]|[-+] ?[a-z]\b)[^=,.]*=[^=]*$")
 _MOST_DIGITS = 4000
+_WHOLE_PART = re.compile(r"(?<![\d,])\d+,\Z")  # Before a decimal comma. With more commas, as in 1,2,3, it is a list.
 _CHANGES_THE_VALUE = re.compile(r"[!-]|\s*[a-fijknp-rt-zKMB]s?\b(?! \w)")
 # Words that are a number, or a part of one.
 _NUMERAL = (
@@ -77,7 +78,7 @@ def last_in(text: str) -> Fraction | None:
         return None
     start, end = found[-1].span()
     before = text[max(start - 20, 0) : start]
-    if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(text, end) or re.search(r"\d,\Z", before):
+    if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(text, end) or _WHOLE_PART.search(before):
         return None
     return _value(found[-1])
 

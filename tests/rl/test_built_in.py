@@ -40,7 +40,7 @@ from tests.inference.talker import chat
         ("It is negative 5.", "Negative 5", "5"),
         ("5", "2, or rather 5", "2,5"),
         ("About 30 seconds", "30", "It is minus 30"),
-        ("He ran a total of 5 times.", "5", "1,2,5"),
+        ("He ran a total of 5 times.", "5", "12,5"),
         (chat("?", "It is 11."), "11", "1"),
         (1e-7, "0.0000001", "7"),
     ],
