@@ -6,7 +6,6 @@ from . import rl as rl
 from . import value as value
 from .batch import Batch as Batch
 from .batch import Layout as Layout
-from .compile_cache import use_compile_cache as use_compile_cache
 from .data import batches as batches
 from .data import inspect_data as inspect_data
 from .data import load_data as load_data
@@ -39,6 +38,7 @@ from .models import prefill as prefill
 from .models import save_model as save_model
 from .rl.selection import Best as Best
 from .rl.selection import best_of_n as best_of_n
+from .storage.compile_cache import use_compile_cache as use_compile_cache
 from .training import Run as Run
 from .training import Sweep as Sweep
 from .training import TrainConfig as TrainConfig

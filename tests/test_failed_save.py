@@ -6,7 +6,8 @@ import sys
 SCRIPT = """
 import resource, sys, time
 import numpy as np
-from jaxlora import StorageError, store
+from jaxlora import StorageError
+from jaxlora.storage import store
 
 arrays = {str(n): np.random.rand(50_000) for n in range(60)}
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, -1))

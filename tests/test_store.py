@@ -5,8 +5,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxlora import store
 from jaxlora.errors import InputError, StorageError
+from jaxlora.storage import store
 
 FORMAT = {"kind": "test thing", "version": 2}
 ARRAYS = {

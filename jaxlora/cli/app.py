@@ -10,11 +10,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from jaxlora import __version__, compile_cache
+from jaxlora import __version__
 from jaxlora.cli import answering, data_commands, demo, doctor, plan, shipping, train
 from jaxlora.device_memory import COMMAND_MEMORY_SHARE, SHARE_VARIABLES, is_out_of_memory
 from jaxlora.display import ForgivingStream, printable
 from jaxlora.errors import InputError, JaxloraError, first_line
+from jaxlora.storage import compile_cache
 
 _EXIT_SECONDS = 5
 _LESS_MEMORY = (

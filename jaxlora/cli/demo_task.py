@@ -8,9 +8,9 @@ from typing import Any
 
 import tokenizers
 
-from jaxlora import files
 from jaxlora.data.text.template import PLAIN
 from jaxlora.models.random_model import write_random_model
+from jaxlora.storage import files
 
 INSTRUCTION = 'Reply with JSON only, with the keys "name", "city" and "seats" (a number).'
 _NAMES = ("Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Julia", "Leo", "Maria", "Tom")

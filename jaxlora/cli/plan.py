@@ -38,7 +38,7 @@ def plan(
     save_hlo: Annotated[str | None, option("Write the compiled micro-batch step here.", metavar="FILE")] = None,
 ) -> None:
     """Say whether a run fits, by compiling its step. It reads no weights and needs no GPU."""
-    from jaxlora.files import write_text
+    from jaxlora.storage.files import write_text
 
     flags = f.given(context)
     if (length is None) == ("data" not in flags):
@@ -63,9 +63,9 @@ def plan(
 
 
 def _as_train_divides_it(lora: Any, model: str, revision: str | None) -> Any:
-    from jaxlora import files
     from jaxlora.models.default_lora import default_lora
     from jaxlora.models.families import read_config
+    from jaxlora.storage import files
 
     with contextlib.suppress(InputError):  # Planning says what is wrong with the model.
         path = files.locate(model, ["config.json"], revision=revision) / "config.json"

@@ -70,7 +70,7 @@ def for_branch(flags: Flags) -> dict[str, Any]:
 
 
 def _read(flags: Flags) -> tuple[Path, dict[str, Any]]:
-    from jaxlora.files import read_json
+    from jaxlora.storage.files import read_json
 
     path = Path(flags["config"]).expanduser()
     path = path / "settings.json" if path.is_dir() else path

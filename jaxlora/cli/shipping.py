@@ -83,10 +83,10 @@ def _check_no_other_adapter(folder: Path, adapter: Any) -> None:
     """An export can be made again in its folder. Any other adapter there may be the only copy."""
     import numpy as np
 
-    from jaxlora import files
     from jaxlora.lora.peft_files import WEIGHTS_FILE
     from jaxlora.lora.portable import with_one_scale
     from jaxlora.lora.table_files import file_tensors
+    from jaxlora.storage import files
 
     if not any((folder / name).exists() for name in (WEIGHTS_FILE, "adapter_model.bin", "weights.safetensors")):
         return

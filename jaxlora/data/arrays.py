@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from flax import struct
 
-from jaxlora import store
 from jaxlora.batch import Array, Layout
 from jaxlora.data.dataset import permutation
 from jaxlora.data.pack.loader import Update
 from jaxlora.data.source import Order, Source
 from jaxlora.errors import InputError
+from jaxlora.storage import store
 
 _REPRODUCIBLE_BLOCKS = 8  # An update is then cut in this many, however many devices there are.
 

@@ -19,10 +19,10 @@ import numpy as np
 import tokenizers
 
 import jaxlora
-from jaxlora import files
 from jaxlora.data.dataset import COLUMNS, Dataset, Store
-from jaxlora.data.events import Origin
+from jaxlora.data.events import Provenance
 from jaxlora.errors import StorageError
+from jaxlora.storage import files
 
 logger = logging.getLogger("jaxlora")
 
@@ -102,6 +102,6 @@ def load(folder: Path) -> Dataset | None:
             if _digest(path) != content["digests"][name]:
                 return None
             columns[name] = np.asarray(np.memmap(path, code, "r")) if path.stat().st_size else np.empty(0, code)
-        return Dataset(Store(content["kind"], columns, content["digests"]), Origin(**content["origin"]))
+        return Dataset(Store(content["kind"], columns, content["digests"]), Provenance(**content["origin"]))
     except (OSError, ValueError, KeyError):
         return None

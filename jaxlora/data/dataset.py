@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora.data.events import EVENTS, Origin
+from jaxlora.data.events import EVENTS, Provenance
 from jaxlora.data.pack.forest import Example, forest_size
 from jaxlora.data.text.sides import Fields, Pair, Tokens
 from jaxlora.data.text.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class Dataset(Summarised):
     read_again: "Callable[[bool], Dataset] | None" = None
     made_with: Mapping[str, Any] = {}  # For a run to record: its "paths" and settings, its "splits", or "weights".
 
-    def __init__(self, store: Store, origin: Origin, rows: np.ndarray | None = None) -> None:
+    def __init__(self, store: Store, origin: Provenance, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
         self.kind = store.kind
         self._first_sequence = store.starts["sequences"] if rows is None else _starts(self.each("sequences"))

@@ -45,7 +45,7 @@ _MOST_NOTES = 50
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What happened while the source was read. It is kept with cached tokens, so that a second load says the same."""
 
     shapes: dict[str, int]  # Records of each shape.
@@ -76,7 +76,7 @@ class Origin:
 
 
 class Log:
-    """Gathers an `Origin`. `where` is the place of the record that is being read."""
+    """Gathers an `Provenance`. `where` is the place of the record that is being read."""
 
     def __init__(self) -> None:
         self.where = ""
@@ -128,8 +128,8 @@ class Log:
             if self._shared.setdefault(name, value) != value:
                 self._shared[name] = None
 
-    def origin(self, shapes: dict[str, int]) -> Origin:
+    def origin(self, shapes: dict[str, int]) -> Provenance:
         first = {event: self.first[event] for event in EVENTS if event in self.first}
         notes = list(self.notes.values())
         prompts = {"forms": sorted(self._forms), **self._shared}
-        return Origin(shapes, sorted(self._unused), self.counts, first, notes, self._asides, self._advice, prompts)
+        return Provenance(shapes, sorted(self._unused), self.counts, first, notes, self._asides, self._advice, prompts)

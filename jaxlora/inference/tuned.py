@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from jax.typing import DTypeLike
 
-from jaxlora import files
 from jaxlora.data import Tokenizer
 from jaxlora.data.text.endings import Ending, turn_ending
 from jaxlora.data.text.tokenizer import read_tokenizer
@@ -18,10 +17,11 @@ from jaxlora.errors import InputError, check_choice
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
 from jaxlora.lora.folders import read_adapter
-from jaxlora.lora.sources import Source, find_source
+from jaxlora.lora.sources import AdapterSource, find_source
 from jaxlora.models.loading import load_model
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Devices
+from jaxlora.storage import files
 
 _OF_THE_RUN = ("revision", "classes", "quantize", "dtype", "objective", "reading", "reference")
 
@@ -86,7 +86,7 @@ def load_tuned(
     return Tuned(model, tokenizer, carrying(adapter, tokenizer) if found.tokenizer or is_changed else adapter)
 
 
-def precision_of(source: Source, dtype: DTypeLike | None, quantize: str | None) -> dict[str, Any]:
+def precision_of(source: AdapterSource, dtype: DTypeLike | None, quantize: str | None) -> dict[str, Any]:
     """`load_model`'s dtype and quantize: those given, or else the recorded ones."""
     recorded = source.format or ChatFormat()
     if quantize and recorded.quantize and quantize != recorded.quantize:
@@ -94,7 +94,9 @@ def precision_of(source: Source, dtype: DTypeLike | None, quantize: str | None) 
     return {"dtype": dtype or recorded.dtype, "quantize": None if quantize == "none" else quantize or recorded.quantize}
 
 
-def base_of(source: Source, model: files.PathLike | None, revision: str | None) -> tuple[files.PathLike, str | None]:
+def base_of(
+    source: AdapterSource, model: files.PathLike | None, revision: str | None
+) -> tuple[files.PathLike, str | None]:
     """The base to load and its revision: those given, or else the recorded ones."""
     if model is None and source.base is None:
         raise InputError(f"{source.path} does not name its base model. Pass model= (--model).")
@@ -108,7 +110,7 @@ def base_of(source: Source, model: files.PathLike | None, revision: str | None) 
 
 
 def tokenizer_of(
-    source: Source,
+    source: AdapterSource,
     model: files.PathLike,
     revision: str | None,
     *,
@@ -142,7 +144,7 @@ def tokenizer_of(
     return tokenizer.with_defaults(**defaults)
 
 
-def _contradicted(source: Source, name: str, given: object, recorded: object) -> None:
+def _contradicted(source: AdapterSource, name: str, given: object, recorded: object) -> None:
     logger.warning("Using %s=%.200r, though %s was trained with %.200r.", name, given, source.path, recorded)
 
 

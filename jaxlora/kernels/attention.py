@@ -112,11 +112,11 @@ def _forward(
         scores = _scores(q[i], k[j], visible, softcap)
         new_max = jnp.maximum(running_max[i], scores.max(-1, keepdims=True))
         # What a query gathered while it saw nothing fades to zero at its first real score.
-        fade, weights = jnp.exp(running_max[i] - new_max), jnp.exp(scores - new_max)
+        rescale, weights = jnp.exp(running_max[i] - new_max), jnp.exp(scores - new_max)
         return (
-            put(out, i, out[i] * fade + product("hqk,hkd->hqd", weights, v[j])),
+            put(out, i, out[i] * rescale + product("hqk,hkd->hqd", weights, v[j])),
             put(running_max, i, new_max),
-            put(total, i, total[i] * fade + weights.sum(-1, keepdims=True)),
+            put(total, i, total[i] * rescale + weights.sum(-1, keepdims=True)),
         )
 
     column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)

@@ -84,9 +84,9 @@ def in_chunks(
     g = jnp.where(sees, g[..., None, :], 0).sum(-1)  # From here on, the sum along the path within the chunk.
     decay = jnp.exp(jnp.where(sees, g[..., None] - g[..., None, :], -jnp.inf))
     solve = _unit_inverse(jnp.tril(b[..., None] * _product(k, k.mT) * decay, -1)) * b[..., None, :]
-    fade = jnp.exp(g)[..., None]
+    decayed = jnp.exp(g)[..., None]
     # Each of these has two halves: one for u, and one for the output.
-    readers = jnp.concatenate([-_product(solve, k * fade), q * fade], -2)
+    readers = jnp.concatenate([-_product(solve, k * decayed), q * decayed], -2)
     sums = jnp.concatenate([_product(solve, v), jnp.zeros_like(v)], -2)
     sums, kept = _add_entering_states(sums, readers, k, g, links)
     u, out = jnp.split(sums, 2, -2)

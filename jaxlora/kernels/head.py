@@ -62,17 +62,17 @@ def _over_vocabulary(
             if left_out is not None:
                 logits = jnp.where(jax.lax.dynamic_slice_in_dim(left_out, start, block), MASK_VALUE, logits)
             new_max = jnp.maximum(running_max[n], logits.max(-1, keepdims=True))
-            fade, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
+            rescale, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
             if with_grads:
-                pulls = shares if softcap is None else shares * cap_slope(logits, softcap)
-                expected = expected.at[n].set(expected[n] * fade + times(pulls, False))
-            total = total.at[n].set(total[n] * fade + shares.sum(-1, keepdims=True))
+                d_logits = shares if softcap is None else shares * cap_slope(logits, softcap)
+                expected = expected.at[n].set(expected[n] * rescale + times(d_logits, False))
+            total = total.at[n].set(total[n] * rescale + shares.sum(-1, keepdims=True))
             return running_max.at[n].set(new_max), total, expected
 
         with jax.named_scope("label_chunks"):
             return jax.lax.fori_loop(0, chunks, add, sums)
 
-    ones = jnp.ones((*labels.shape, 1), jnp.float32)  # The first block fades this away; skipped chunks keep it.
+    ones = jnp.ones((*labels.shape, 1), jnp.float32)  # The first block scales this to 0; skipped chunks keep it.
     empty = (ones * MASK_VALUE, ones, jnp.zeros(states.shape, jnp.float32) if with_grads else None)
     largest, total, expected = jax.lax.fori_loop(0, -(-vocabulary // block), over_chunks, empty)
     wanted = take_rows(weight, labels).astype(jnp.float32)

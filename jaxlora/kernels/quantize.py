@@ -13,7 +13,7 @@ from flax import struct
 
 from jaxlora.errors import InputError
 from jaxlora.kernels.weights import Compact, Reader
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 
 SCHEMES = ("nf4", "int8")
 _BLOCK = 64

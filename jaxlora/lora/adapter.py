@@ -30,7 +30,7 @@ from jaxlora.lora.sites import (
     listed_tokens,
 )
 from jaxlora.parallel.sharded import Sharded
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 
 PREFIX = "base_model.model."
 ROWS = "token_adapter.trainable_tokens_delta"  # Despite PEFT's name, these are whole rows.

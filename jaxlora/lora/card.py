@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlora import files
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import HEAD_FILE
 from jaxlora.lora.portable import serving_advice
+from jaxlora.storage import files
 
 CARD_FILE = "README.md"
 # The checksum is that of the card with this line left blank.

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxlora import files
 from jaxlora.errors import InputError
+from jaxlora.storage import files
 
 FORMAT_FILE = "chat_format.json"
 REFERENCE_FILE = "reference_adapter.safetensors"

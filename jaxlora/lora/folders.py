@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxlora import files
 from jaxlora.errors import InputError, check_choice
 from jaxlora.lora import peft_files
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
@@ -23,7 +22,8 @@ from jaxlora.lora.chat_format import (
 )
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.portable import obstacles, with_one_scale
-from jaxlora.lora.sources import Source, checkpoint_adapter, find_source
+from jaxlora.lora.sources import AdapterSource, checkpoint_adapter, find_source
+from jaxlora.storage import files
 
 logger = logging.getLogger("jaxlora")
 
@@ -114,7 +114,7 @@ def load_adapter(
     return adapter
 
 
-def read_adapter(source: Source, model: Any, config: LoraConfig | None = None) -> Adapter:
+def read_adapter(source: AdapterSource, model: Any, config: LoraConfig | None = None) -> Adapter:
     if not source.is_checkpoint:
         return with_format(peft_files.load_adapter(source.path, model, config=config), source.format)
     if config is not None:

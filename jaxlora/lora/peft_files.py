@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora import files
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import PREFIX, Adapter, as_base, check_adapter, entries, from_tensors
 from jaxlora.lora.card import write_card
@@ -30,6 +29,7 @@ from jaxlora.lora.sites import (
     path_regex,
 )
 from jaxlora.lora.table_files import file_tensors, read_tables
+from jaxlora.storage import files
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"

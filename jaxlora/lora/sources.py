@@ -6,19 +6,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxlora import checkpoint_files, files, store
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, entries, from_tensors
 from jaxlora.lora.chat_format import PATTERNS, REFERENCE_FILE, ChatFormat, read_format
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from jaxlora.lora.sites import SCORE, Base, adaptable_sites
+from jaxlora.storage import checkpoint_files, files, store
 
 RUN_TOKENIZER = "tokenizer"  # The folder of a run that holds the format of all its checkpoints.
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class AdapterSource:
     """What can be known of an adapter without its base."""
 
     path: Path  # A folder or a file on this machine.
@@ -29,7 +29,7 @@ class Source:
     format: ChatFormat | None = None
 
 
-def find_source(source: files.PathLike, revision: str | None = None) -> Source:
+def find_source(source: files.PathLike, revision: str | None = None) -> AdapterSource:
     """Download `source` if it is on the Hub, and refuse it by name if it is something other than an adapter."""
     path = Path(source).expanduser()
     if path.name == CONFIG_FILE:
@@ -52,10 +52,10 @@ def find_source(source: files.PathLike, revision: str | None = None) -> Source:
     if path == folder and (steps := sorted(folder.glob("step-" + "[0-9]" * 8))) and not config:
         raise InputError(f"{source} holds a run's checkpoints. Give one of them, such as {steps[-1]}.")
     if path != folder and path.name != WEIGHTS_FILE:  # The files beside it describe some other adapter.
-        return Source(path)
+        return AdapterSource(path)
     base, commit = (config.get(name) for name in ("base_model_name_or_path", "revision"))
     own = folder if (folder / "tokenizer.json").is_file() else None
-    return Source(path, False, _text(base), _text(commit), own, read_format(folder))
+    return AdapterSource(path, False, _text(base), _text(commit), own, read_format(folder))
 
 
 def _text(value: object) -> str | None:
@@ -72,7 +72,7 @@ def is_value_function(folder: Path) -> bool:
     return False
 
 
-def _saved_by_jaxlora(folder: Path) -> Source:
+def _saved_by_jaxlora(folder: Path) -> AdapterSource:
     if is_value_function(folder):
         raise InputError(
             f"{folder} is a value function, not an adapter. Pass it as --reward or, in Python, read it with "
@@ -81,11 +81,11 @@ def _saved_by_jaxlora(folder: Path) -> Source:
     run = folder.resolve().parent.parent
     settings = files.read_json(run / "settings.json") if (run / "settings.json").is_file() else {}
     if folder.resolve().parent.name != "checkpoints" or settings.get("format") != "jaxlora run":
-        return Source(folder, True)
+        return AdapterSource(folder, True)
     chat_format = read_format(run / RUN_TOKENIZER)
     own = run / RUN_TOKENIZER if chat_format and chat_format.files else None
     revision = chat_format.revision if chat_format else None
-    return Source(folder, True, _text(settings.get("model")), revision, own, chat_format)
+    return AdapterSource(folder, True, _text(settings.get("model")), revision, own, chat_format)
 
 
 def checkpoint_arrays(folder: Path, section: str = "learner/adapter") -> tuple[store.Arrays, dict[str, Any]]:

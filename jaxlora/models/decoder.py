@@ -94,32 +94,32 @@ def run_decoder(
 
     def run(like: int, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
         """One layer, which has the block and the group in the cache of the layer `like`."""
-        (x, cache, lent), stack = carry, config.stacks[config.places[like][0]]
+        (x, cache, shared_kv), stack = carry, config.stacks[config.places[like][0]]
         own_key = None if key is None else jax.random.fold_in(key, own["number"])
         window = config.windows[like] if rows.is_decoding else own.get("window")
         layer = Layer(model.kernels, model.dtype, rows, modules, dropout, own_key, window, chunk=chunk)
-        layer.cache, layer.places, layer.place, layer.lent = list(cache), places, place, dict(lent)
+        layer.cache, layer.places, layer.place, layer.shared_kv = list(cache), places, place, dict(shared_kv)
         layer.own_input = own.get("input")
         for number, rope in enumerate(_ropes(config, stack)):
             table = tables[rope]
             layer.rope = table if layer.rope is None else jnp.where(own["rope"] == number, table, layer.rope)
-        return stack.block(layer, checkpoint_name(x, _LAYER_INPUT)), tuple(layer.cache), layer.lent
+        return stack.block(layer, checkpoint_name(x, _LAYER_INPUT)), tuple(layer.cache), layer.shared_kv
 
     def scanned(like: int) -> tuple[Step, Any]:
         number = config.places[like][0]
-        modules, lying = _split_stack(model, bound, config.stacks[number])
+        modules, indexed = _split_scan_inputs(model, bound, config.stacks[number])
         inputs = modules, facts[number]
 
         def step(carry: Any, sliced: Any, place: Place) -> Any:
             index, in_cache = place.indices()
             # A group of the cache may hold only some layers of a stack, so decoding reads everything where it lies.
             given, own = jax.tree.map(lambda x: layer_of(x, index), inputs) if rows.is_decoding else sliced
-            read = {name: given[name] | get(index) for name, get in lying.items()}
+            read = {name: given[name] | get(index) for name, get in indexed.items()}
             return run(like, carry, given | read, (places[like][0], in_cache), own)
 
-        return (step, None) if rows.is_decoding else (_with_remat(model, step, bool(lying)), inputs)
+        return (step, None) if rows.is_decoding else (_with_remat(model, step, bool(indexed)), inputs)
 
-    carry = (x, tuple(cache), {} if rows.is_decoding else _room_to_lend(model, len(x)))
+    carry = (x, tuple(cache), {} if rows.is_decoding else _empty_shared_kv(model, len(x)))
     facts = [_layer_facts(config, stack, own_inputs) for stack in config.stacks]
     if unrolled:
         for like, (modules, (number, index)) in enumerate(zip(unrolled, config.places, strict=True)):
@@ -165,32 +165,34 @@ def _layer_facts(config: ModelConfig, stack: Stack, own_inputs: jax.Array | None
     return facts if own_inputs is None else facts | {"input": own_inputs[numbers]}
 
 
-def _split_stack(model: Model, bound: Bound, stack: Stack) -> tuple[dict[str, Module], dict[str, Callable[..., Any]]]:
+def _split_scan_inputs(
+    model: Model, bound: Bound, stack: Stack
+) -> tuple[dict[str, Module], dict[str, Callable[..., Any]]]:
     """A stack's arrays for `scan` to slice, and functions that read the other weights where they lie.
 
     Slicing copies a weight if it is compact, or if only some of it is used: a few experts, or a run of its layers.
     """
     # The gradients of an MLP's chunks are added in the factors' own type, so those must stay float32.
     own = bound if model.remat == "offload" else with_rounded_factors(model, bound)
-    modules, lying = modules_under(model, own, stack.prefix), {}
+    modules, indexed = modules_under(model, own, stack.prefix), {}
     for site in stack.block.sites(model.config.hidden_size):
         module = dict(modules[site.name])
         weight = module.pop("weight")
         if "weight" in bound.get(stack.prefix + site.name, {}) or not site.is_matrix:
             continue
         if site.kind == "experts":
-            lying[site.name] = lambda index, weight=weight: {"weight": weight, "layer": index}
+            indexed[site.name] = lambda index, weight=weight: {"weight": weight, "layer": index}
         elif isinstance(weight, Compact) or len(model.config.stacks) > 1:
-            lying[site.name] = lambda index, weight=weight: {"weight": layer_of(weight, index)}
-        if site.name in lying:
+            indexed[site.name] = lambda index, weight=weight: {"weight": layer_of(weight, index)}
+        if site.name in indexed:
             modules[site.name] = module
-    return modules, lying
+    return modules, indexed
 
 
-def _room_to_lend(model: Model, slots: int) -> dict[int, State]:
+def _empty_shared_kv(model: Model, slots: int) -> dict[int, State]:
     mixers = (stack.block.mixer for stack in model.config.stacks)
-    shapes = {each.lender: each.heads for each in mixers if isinstance(each, Attention) and each.lender is not None}
-    return {lender: (jnp.zeros((slots, own.keys, own.width), model.dtype),) * 2 for lender, own in shapes.items()}
+    shapes = {each.kv_layer: each.heads for each in mixers if isinstance(each, Attention) and each.kv_layer is not None}
+    return {kv_layer: (jnp.zeros((slots, own.keys, own.width), model.dtype),) * 2 for kv_layer, own in shapes.items()}
 
 
 def _with_remat(model: Model, step: Callable[..., Any], reads_weights: bool) -> Callable[..., Any]:

@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jaxlora import files
 from jaxlora.device_memory import SHARDING_ADVICE, advising, bytes_of, memory_limit, spelt_size, to_fit
 from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels import Kernels, default_device, kernels_for
@@ -24,6 +23,7 @@ from jaxlora.models.model import Model, Origin
 from jaxlora.models.tensors import INDEX, Checkpoint, Piece, read_rows
 from jaxlora.parallel import sharded
 from jaxlora.parallel.group import Devices, Group
+from jaxlora.storage import files
 
 # What a multimodal model prepares its other inputs with. `save_model` copies them.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")

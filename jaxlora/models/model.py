@@ -22,7 +22,7 @@ from jaxlora.lora.sites import Site
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.fingerprint import architecture
 from jaxlora.parallel.sharded import Sharded
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 
 
 @dataclasses.dataclass(frozen=True)

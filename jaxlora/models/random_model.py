@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora import files
 from jaxlora.models.families import read_config
+from jaxlora.storage import files
 
 
 def write_random_model(folder: Path, values: dict[str, Any], *, seed: int = 0) -> None:

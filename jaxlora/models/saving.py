@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxlora import files
 from jaxlora.errors import InputError
 from jaxlora.kernels import default_device
 from jaxlora.kernels.weights import dense
@@ -29,6 +28,7 @@ from jaxlora.models.loading import PROCESSOR_FILES, checked_dtype
 from jaxlora.models.model import Model, Origin
 from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_names
 from jaxlora.parallel.group import Group
+from jaxlora.storage import files
 
 Mergers = Mapping[str, Callable[..., Mapping[str, Any]]]
 

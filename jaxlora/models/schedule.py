@@ -1,8 +1,8 @@
 """Running a model's layers in a few loops, so that compiling takes no longer for a deeper model.
 
-Consecutive layers of one kind are a run, which is one `scan`. Runs that repeat are a group, which is a `scan` of those.
+Consecutive layers of one kind are a run, which is one `scan`. Runs that repeat are a cycle, which is a `scan` of those.
 On a GPU, cuBLAS reads a layer's weights in place only if their place in the stack follows from the counter of a single
-loop. So there a group is `flat`: one `scan`, whose body has each layer of the pattern written out.
+loop. So there a cycle is `flat`: one `scan`, whose body has each layer of the pattern written out.
 """
 
 import itertools
@@ -16,7 +16,7 @@ import numpy as np
 Run = tuple[int, int]  # A kind of layer, and how many of them.
 
 
-class Group(NamedTuple):
+class Cycle(NamedTuple):
     runs: tuple[Run, ...]
     repeats: int
 
@@ -35,26 +35,26 @@ class Place(NamedTuple):
 Step = Callable[[Any, Any, Place], Any]  # (carry, the layer's inputs, its place) -> carry
 
 
-def groups_of(kinds: Sequence[int]) -> Iterator[Group]:
-    """Cut layers into groups. Each time, it takes the repetition that saves the most runs."""
+def cycles_of(kinds: Sequence[int]) -> Iterator[Cycle]:
+    """Cut layers into cycles. Each time, it takes the repetition that saves the most runs."""
     runs = tuple((kind, len(list(same))) for kind, same in itertools.groupby(kinds))
     while runs:
         candidates = (_repeated(runs, period) for period in range(1, len(runs) + 1))
-        best = max(candidates, key=lambda group: len(group.runs) * (group.repeats - 1))
+        best = max(candidates, key=lambda cycle: len(cycle.runs) * (cycle.repeats - 1))
         yield best
         runs = runs[len(best.runs) * best.repeats :]
 
 
-def _repeated(runs: tuple[Run, ...], period: int) -> Group:
+def _repeated(runs: tuple[Run, ...], period: int) -> Cycle:
     repeats = 1
     while runs[repeats * period : (repeats + 1) * period] == runs[:period]:
         repeats += 1
-    return Group(runs[:period], repeats)
+    return Cycle(runs[:period], repeats)
 
 
 def outer_loops(kinds: Sequence[int]) -> set[int]:
     """The lengths of the loops that lie inside no other."""
-    return {repeats if repeats > 1 else count for runs, repeats in groups_of(kinds) for _, count in runs}
+    return {repeats if repeats > 1 else count for runs, repeats in cycles_of(kinds) for _, count in runs}
 
 
 def scan_layers(
@@ -65,7 +65,7 @@ def scan_layers(
     Each column of `indices` [layers, n] numbers the layers of some kinds, from 0 up.
     """
     start = 0
-    for runs, repeats in groups_of(kinds):
+    for runs, repeats in cycles_of(kinds):
         period = sum(count for _, count in runs)
         stride = indices[start + period * (repeats > 1) :][:period] - indices[start:][:period]
         parts, offset = [], 0
@@ -81,7 +81,7 @@ def scan_layers(
 
 
 class _Part(NamedTuple):
-    """Consecutive layers in a group's pattern."""
+    """Consecutive layers in a cycle's pattern."""
 
     step: Step
     count: int  # type: ignore[assignment]

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlora import files
 from jaxlora.errors import InputError
 from jaxlora.kernels.quantize import MXFP4_BLOCK, Mxfp4, Quantized
 from jaxlora.lora.sites import Site
 from jaxlora.models import bitsandbytes
 from jaxlora.models.config import ModelConfig
+from jaxlora.storage import files
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

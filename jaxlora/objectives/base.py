@@ -14,7 +14,7 @@ from jaxlora.data import Dataset
 from jaxlora.data.source import Source, TextSource
 from jaxlora.errors import InputError
 from jaxlora.inference.checks import can_share_prefixes
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 
 logger = logging.getLogger("jaxlora")
 

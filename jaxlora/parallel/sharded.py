@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxlora.kernels import Kernels
 from jaxlora.kernels.weights import Compact, Reader, Weight, as_matrices, dense, stored_pieces, take_rows
 from jaxlora.parallel.axis import AXIS
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 
 _WHOLE = PartitionSpec()
 

@@ -14,12 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlora import files, store
-from jaxlora.checkpoint_files import FORMAT, IncompleteError, check_part, part_path, read
 from jaxlora.errors import DamageError, InputError, StorageError
 from jaxlora.lora.adapter import Adapter
 from jaxlora.parallel.group import Group
 from jaxlora.runs import fingerprint
+from jaxlora.storage import files, store
+from jaxlora.storage.checkpoint_files import FORMAT, IncompleteError, check_part, part_path, read
 
 _NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
 _SET_ASIDE = re.compile(r"(?:damaged|incomplete)-[0-9a-f]{8}-" + _NAME.pattern)

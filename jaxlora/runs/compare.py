@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlora.errors import InputError
-from jaxlora.files import PathLike
 from jaxlora.runs import plots
 from jaxlora.runs.run import Run
 from jaxlora.runs.saved import load_run
+from jaxlora.storage.files import PathLike
 
 
 def plot_runs(

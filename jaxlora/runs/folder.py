@@ -13,7 +13,6 @@ from typing import Any
 
 import filelock
 
-from jaxlora import files
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
 from jaxlora.lora.chat_format import ChatFormat, write_format
 from jaxlora.lora.sources import RUN_TOKENIZER
@@ -21,6 +20,7 @@ from jaxlora.parallel.group import Group
 from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.runs.results import Export, Results
 from jaxlora.runs.run import Run
+from jaxlora.storage import files
 
 _FORMAT, _VERSION = "jaxlora run", 1
 _USE_THE_SAME = "Use the same model, data and settings to resume it, or choose another out."

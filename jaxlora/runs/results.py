@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlora import files, store
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter, save_adapter
 from jaxlora.lora.card import CARD_FILE
 from jaxlora.lora.chat_format import FORMAT_FILES, format_of
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from jaxlora.storage import files, store
 
 PLAIN_WEIGHTS = "weights.safetensors"  # For an adapter that is the user's own pytree.
 

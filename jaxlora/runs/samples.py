@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlora import files
 from jaxlora.display import escaped, printable
 from jaxlora.errors import StorageError
 from jaxlora.rl.matching import text_of
+from jaxlora.storage import files
 
 _SHOWN = 400  # Characters of a prompt or an answer.
 

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from flax import traverse_util
 
-from jaxlora import checkpoint_files, files, store
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels import default_device
 from jaxlora.lora.folders import load_adapter
@@ -19,6 +18,7 @@ from jaxlora.runs.checkpoints import Progress, kept_steps, step_path
 from jaxlora.runs.folder import read_records, read_settings
 from jaxlora.runs.results import PLAIN_WEIGHTS, Results
 from jaxlora.runs.run import Run
+from jaxlora.storage import checkpoint_files, files, store
 
 
 def load_run(folder: files.PathLike, *, model: Any = None) -> Run:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlora.errors import INT32_MAX, InputError, check_choice, check_number
-from jaxlora.files import PathLike
+from jaxlora.storage.files import PathLike
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlora import files
 from jaxlora.data import Dataset
 from jaxlora.data.mixture import Mixture
 from jaxlora.errors import InputError
+from jaxlora.storage import files
 
 logger = logging.getLogger("jaxlora")
 

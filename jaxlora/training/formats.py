@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora import files
 from jaxlora.data import Dataset
 from jaxlora.data.events import EVENTS, REWRITTEN
 from jaxlora.data.trained_format import ending_of, format_to_save, reading_of
@@ -24,6 +23,7 @@ from jaxlora.models.model import Model
 from jaxlora.objectives.base import Objective
 from jaxlora.objectives.named import built_in_name, resolve
 from jaxlora.rl.matching import BUILT_IN, built_in
+from jaxlora.storage import files
 
 logger = logging.getLogger("jaxlora")
 

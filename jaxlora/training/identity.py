@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlora import store
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.objectives.rollout_source import RolloutSource
 from jaxlora.rl.rewards import Term
 from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.storage import store
 from jaxlora.training.best import Criterion, is_greater_better
 from jaxlora.training.config import TrainConfig
 from jaxlora.training.task import Task

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import optax
 
-from jaxlora import files
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, JaxloraError
 from jaxlora.lora.chat_format import ChatFormat
@@ -24,6 +23,7 @@ from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.runs.signals import StopRequest
+from jaxlora.storage import files
 from jaxlora.training.best import Criterion, unclear_direction
 from jaxlora.training.config import TrainConfig, checked_config, total_steps
 from jaxlora.training.earlier_tokens import as_begun

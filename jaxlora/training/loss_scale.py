@@ -15,7 +15,7 @@ from jaxlora.batch import Array
 from jaxlora.errors import JaxloraError
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Loss
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 
 LOWEST, FIRST, HIGHEST = -16, 16, 24  # Exponents.
 GROWTH_INTERVAL = 100  # Updates without an overflow, after which the scale doubles.

@@ -15,7 +15,6 @@ from jaxlora.data.text.tasks import KINDS
 from jaxlora.device_memory import bytes_of, pinned_advice, spelt_size
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
-from jaxlora.files import PathLike
 from jaxlora.kernels.gpu.cards import compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.config import LoraConfig
@@ -27,6 +26,7 @@ from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO, Classify, Reward
 from jaxlora.objectives.base import Objective
 from jaxlora.parallel.group import Group, OutlineGroup
+from jaxlora.storage.files import PathLike
 from jaxlora.training import memory
 from jaxlora.training.config import TrainConfig, checked_config
 from jaxlora.training.occupancy import larger_batch_advice, occupancy, useful_slots

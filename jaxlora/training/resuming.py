@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 
-from jaxlora import checkpoint_files, files, store
 from jaxlora.errors import DamageError, InputError, JaxloraError, TrainingError
 from jaxlora.models.model import Model
 from jaxlora.runs import checkpoints, failures, fingerprint
@@ -18,6 +17,7 @@ from jaxlora.runs.folder import Folder, read_records
 from jaxlora.runs.saved import branch_point
 from jaxlora.runs.signals import Abandoned, StopRequest
 from jaxlora.runs.watchdog import Watchdog
+from jaxlora.storage import checkpoint_files, files, store
 from jaxlora.training import probes
 from jaxlora.training.best import Criterion
 from jaxlora.training.config import TrainConfig

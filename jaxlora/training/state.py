@@ -11,11 +11,9 @@ import numpy as np
 import optax
 from flax import struct
 
-from jaxlora import checkpoint_files, store
 from jaxlora.batch import Array, Batch
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
-from jaxlora.files import PathLike
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import vocabulary_of
@@ -24,6 +22,8 @@ from jaxlora.models.model import Model
 from jaxlora.objectives.base import Loss
 from jaxlora.parallel import all_reduce
 from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.storage import checkpoint_files, store
+from jaxlora.storage.files import PathLike
 from jaxlora.training import step
 from jaxlora.training.config import TrainConfig, checked_config
 from jaxlora.training.executor import determinism

@@ -14,7 +14,7 @@ from jaxlora.batch import Array
 from jaxlora.errors import InputError
 from jaxlora.kernels.scopes import stage
 from jaxlora.objectives.base import Loss
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 from jaxlora.training.loss_scale import LossScale
 from jaxlora.training.optimizer import Optimizer
 

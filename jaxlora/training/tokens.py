@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlora import files
 from jaxlora.data import Dataset
 from jaxlora.data.trained_format import ending_of
 from jaxlora.errors import InputError
@@ -20,6 +19,7 @@ from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.sites import Site, adaptable_sites, find_targets, head_follows, listed_tokens
 from jaxlora.models.model import Model
+from jaxlora.storage import files
 
 # A row that was never a label in pre-training has drifted along with all the others of its kind, or has decayed to
 # nothing. No hidden state can then tell its token from theirs.

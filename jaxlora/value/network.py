@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax import struct
 
 from jaxlora.display import Summarised
-from jaxlora.stored_names import stored_as
+from jaxlora.storage.stored_names import stored_as
 from jaxlora.value.config import ValueConfig
 
 Params = dict[str, Any]

@@ -9,11 +9,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxlora import store
 from jaxlora.arrays import Pooled
 from jaxlora.display import Summarised
 from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_choice, check_number, suggest
-from jaxlora.files import PathLike
+from jaxlora.storage import store
+from jaxlora.storage.files import PathLike
 from jaxlora.value import steering
 from jaxlora.value.config import ValueConfig
 from jaxlora.value.devices import choose_device

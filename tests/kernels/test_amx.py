@@ -7,7 +7,7 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.kernels.cpu import CpuKernels, amx
-from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 from tests.models.test_blocks import EXPERTS
 from tests.tiny import tiny_model, trained_adapter
 from tests.training import toy
@@ -21,7 +21,7 @@ def pretend(monkeypatch, *, present, setting=""):
 
 
 def halved(values):
-    return Halved(jnp.asarray(values.astype(jnp.bfloat16).view(np.uint16)))
+    return Bfloat16Weight(jnp.asarray(values.astype(jnp.bfloat16).view(np.uint16)))
 
 
 @pytest.mark.optimised

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import jaxlora as jl
-from jaxlora import files
+from jaxlora.storage import files
 from tests.tiny import ATTENTION, tiny_model, trained_adapter
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -7,7 +7,7 @@ import pytest
 import jaxlora as jl
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.models.loading import outline_model
-from jaxlora.models.schedule import groups_of
+from jaxlora.models.schedule import cycles_of
 from tests.objectives import packed
 from tests.tiny import tiny_model, trained_adapter, write_model
 
@@ -30,7 +30,7 @@ def test_any_pattern_of_layers_is_cut_into_groups_that_give_it_back():
             *random.integers(3, size=random.integers(4)),
             *list(random.integers(3, size=4)) * random.integers(1, 5),
         ]
-        found = [kind for runs, repeats in groups_of(kinds) for kind, count in runs * repeats for _ in range(count)]
+        found = [kind for runs, repeats in cycles_of(kinds) for kind, count in runs * repeats for _ in range(count)]
         assert found == kinds
 
 

@@ -6,8 +6,8 @@ import pytest
 import safetensors.numpy
 
 import jaxlora as jl
-from jaxlora import files
 from jaxlora.models.saving import save_merged
+from jaxlora.storage import files
 from tests.tiny import trained_adapter, write_model
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

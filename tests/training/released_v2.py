@@ -11,7 +11,7 @@ from pathlib import Path
 import optax
 
 import jaxlora as jl
-from jaxlora import store
+from jaxlora.storage import store
 from tests.inference.talker import talker
 from tests.training import toy
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora import store
 from jaxlora.runs.folder import Folder
+from jaxlora.storage import store
 from jaxlora.training import executor
 from tests import tiny
 from tests.training import toy

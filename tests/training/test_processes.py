@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxlora as jl
-from jaxlora import store
+from jaxlora.storage import store
 from jaxlora.training import loop
 from tests.training import toy, worker
 

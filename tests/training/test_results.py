@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora import store
 from jaxlora.parallel.group import Group
 from jaxlora.runs.checkpoints import Checkpoints, Progress, Snapshot
+from jaxlora.storage import store
 from tests.training import toy
 
 WEIGHTS = "adapter/weights.safetensors"

@@ -14,7 +14,6 @@ from typing import Any
 
 import tokenizers
 
-from jaxlora import files
 from jaxlora.data.events import Log
 from jaxlora.data.read.values import as_text, plain_value
 from jaxlora.data.text.added_tokens import add_listed_tokens, add_new_tokens
@@ -23,6 +22,7 @@ from jaxlora.data.text.template import PLAIN, SetupFault, Template, read_variabl
 from jaxlora.display import Summarised, printable
 from jaxlora.errors import InputError, suggest
 from jaxlora.lora.chat_format import FORMAT_FILE, PATTERNS, ChatFormat, read_format
+from jaxlora.storage import files
 
 logger = logging.getLogger("jaxlora")
 

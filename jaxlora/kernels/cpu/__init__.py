@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.cpu import amx, decoding
-from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 from jaxlora.kernels.cpu.workspace import trim_heap
 from jaxlora.kernels.head import Times
 from jaxlora.kernels.record import Kernels
@@ -51,7 +51,7 @@ class CpuKernels(Kernels):
         return "float32"
 
     def for_weights(self, stored: DTypeLike, dtype: np.dtype) -> Self:
-        may = _halves(stored, dtype) and amx.is_present()
+        may = _stays_bfloat16(stored, dtype) and amx.is_present()
         return dataclasses.replace(self, may_use_amx=may, uses_amx=may and amx.is_allowed())
 
     def as_recorded(self, stored_name: str | None) -> Self:
@@ -63,8 +63,8 @@ class CpuKernels(Kernels):
         return super().stored_name + "+amx" * self.uses_amx
 
     def hold(self, matrix: np.ndarray, dtype: np.dtype) -> Weight:
-        if _halves(matrix.dtype, dtype):
-            return Halved(matrix.view(np.uint16))
+        if _stays_bfloat16(matrix.dtype, dtype):
+            return Bfloat16Weight(matrix.view(np.uint16))
         return super().hold(matrix, dtype)
 
     def place(self, weight: Any) -> Any:
@@ -83,21 +83,21 @@ class CpuKernels(Kernels):
         return dataclasses.replace(self, compiler_options=decoding.fused_sums())
 
     def arranged(self, weight: Weight) -> Weight:
-        return amx.viewed(weight) if isinstance(weight, Halved) and self.uses_amx else weight
+        return amx.viewed(weight) if isinstance(weight, Bfloat16Weight) and self.uses_amx else weight
 
     def _fuses_sums(self, x: jax.Array) -> bool:
         return bool(self.compiler_options) and x.dtype == np.float32
 
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         rows = x.size // x.shape[-1]
-        if self.uses_amx and isinstance(weight, Halved) and amx.suits(weight, rows):
+        if self.uses_amx and isinstance(weight, Bfloat16Weight) and amx.suits(weight, rows):
             return amx.linear(x, weight)
         if len(weight.shape) == 2 and rows <= decoding.FEW_ROWS:
             return decoding.linear(x, weight, out_dtype, summed=rows <= decoding.SUMMED_ROWS and self._fuses_sums(x))
         return super().linear(x, weight, out_dtype)
 
     def _times_rows(self, weight: Weight, start: jax.Array, count: int) -> Times:
-        if not (isinstance(weight, Halved) and self.uses_amx):
+        if not (isinstance(weight, Bfloat16Weight) and self.uses_amx):
             return super()._times_rows(weight, start, count)
         bits = weight.block_bits((start, 0), (count, weight.shape[1]))
         return lambda x, transposed: amx.product(x, bits, transposed)
@@ -122,7 +122,7 @@ class CpuKernels(Kernels):
         trim_heap()
 
 
-def _halves(stored: DTypeLike, dtype: np.dtype) -> bool:
+def _stays_bfloat16(stored: DTypeLike, dtype: np.dtype) -> bool:
     return stored == jnp.bfloat16 and dtype == np.float32
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from flax import struct
 
 from jaxlora.errors import check_choice
-from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 
 _PIECES = 3
 _FEW_ROWS = 32  # Up to this many, reading the weights is most of the cost, so the pieces share one product.
@@ -38,27 +38,27 @@ def is_allowed() -> bool:
 
 
 @struct.dataclass
-class Viewed(Halved):
+class Viewed(Bfloat16Weight):
     """With each matrix also as a bf16 array, in the same memory. XLA would copy it to slice or reinterpret it."""
 
     matrices: tuple[jax.Array, ...] = ()
 
 
-def viewed(weight: Halved) -> Viewed:
+def viewed(weight: Bfloat16Weight) -> Viewed:
     values = np.asarray(weight.bits).view(jnp.bfloat16).reshape(-1, *weight.shape[-2:])
     return Viewed(weight.bits, matrices=jax.device_put(tuple(values), may_alias=True))
 
 
-def suits(weight: Halved, rows: int) -> bool:
+def suits(weight: Bfloat16Weight, rows: int) -> bool:
     """With many rows, only a layer's matrix does: three sets of a head's logits would take too much memory."""
     return _is_read_in_place(weight, rows) or (weight.layer is not None and rows >= _MANY_ROWS)
 
 
-def _is_read_in_place(weight: Halved, rows: int) -> TypeGuard[Viewed]:
+def _is_read_in_place(weight: Bfloat16Weight, rows: int) -> TypeGuard[Viewed]:
     return isinstance(weight, Viewed) and rows <= _FEW_ROWS
 
 
-def linear(x: jax.Array, weight: Halved) -> jax.Array:
+def linear(x: jax.Array, weight: Bfloat16Weight) -> jax.Array:
     """Float32 x [..., in] through a weight [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
     if _is_read_in_place(weight, len(rows)):
@@ -100,5 +100,5 @@ def _pieces(x: jax.Array) -> list[jax.Array]:
     rest, pieces = jax.lax.optimization_barrier(x), []
     for _ in range(_PIECES):
         pieces.append((rest.view(jnp.uint32) >> 16).astype(jnp.uint16))
-        rest -= Halved(pieces[-1]).expand()
+        rest -= Bfloat16Weight(pieces[-1]).expand()
     return pieces

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 from jaxlora.kernels.record import Options
 from jaxlora.kernels.weights import Compact, Weight, dense, slice_rows
 
@@ -51,7 +51,7 @@ def linear(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None, *, 
         return jnp.einsum("oi,ri->or", matrix, rows, precision="highest", preferred_element_type=out_dtype)
 
     def of_block(start: jax.Array | int, count: int) -> jax.Array:
-        if isinstance(weight, Halved):
+        if isinstance(weight, Bfloat16Weight):
             return product(weight.block((start, 0), (count, x.shape[-1])))
         return product(slice_rows(weight, start, count).astype(x.dtype))
 

@@ -14,8 +14,8 @@ from jax.experimental import topologies
 
 from jaxlora.device_memory import is_described
 from jaxlora.errors import InputError, first_line
-from jaxlora.files import PathLike
 from jaxlora.kernels.record import Options
+from jaxlora.storage.files import PathLike
 
 _PLUGINS = ("jax-cuda12-pjrt", "jax-cuda13-pjrt")
 _LARGEST_DESCRIPTION = 2**20

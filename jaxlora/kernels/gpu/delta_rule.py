@@ -45,25 +45,25 @@ def all_at_once(
     dtype, rows, (count, size, _) = v.dtype, len(parents), links.sees.shape
     g = _path_sums(links.sees, gates)
     decay = jnp.exp(jnp.where(links.sees[:, None], g[..., None] - g[..., None, :], -jnp.inf))
-    fade, lower = jnp.exp(g)[..., None], jnp.tril(b[..., None] * product(k, k.mT) * decay, -1)
+    decayed, lower = jnp.exp(g)[..., None], jnp.tril(b[..., None] * product(k, k.mT) * decay, -1)
     inverse = checkpoint_name(_unit_inverse(jax.lax.stop_gradient(lower)).astype(dtype), KEEP)
-    solved = (_solve(inverse, lower.astype(dtype), (b[..., None] * x).astype(dtype)) for x in (k * fade, v))
-    chunks, faded = _Chunks(k, g, *solved), (q * fade).astype(dtype)
+    solved = (_solve(inverse, lower.astype(dtype), (b[..., None] * x).astype(dtype)) for x in (k * decayed, v))
+    chunks, decayed_q = _Chunks(k, g, *solved), (q * decayed).astype(dtype)
 
     if sequences == 1:  # Each chunk goes on from the last slot of the one before.
         kept = along_rows(rows, *chunks.state_maps(jnp.full(count, size - 1), links.sees[:, -1]))
-        u, out = chunks.alone - product(chunks.reads, kept), product(faded, kept)
+        u, out = chunks.alone - product(chunks.reads, kept), product(decayed_q, kept)
     else:
         entries, spines = _entries(links)
         source, place = jnp.divmod(spines, size)
         before = _Chunks(*(pick(x, source) for x in chunks))
         kept = along_trees(rows, *before.state_maps(place, links.sees[source, place]), source)
         shares = entries == spines[:, None]
-        taken, out = (jnp.where(shares[:, None, :, None], product(x, kept), 0) for x in (chunks.reads, faded))
+        taken, out = (jnp.where(shares[:, None, :, None], product(x, kept), 0) for x in (chunks.reads, decayed_q))
         u = chunks.alone - taken
         if (pairs := rows * min(sequences - 1, 2 * count // rows - 3)) > 0:
             earlier, others = (kept, k, u, gates, g), jnp.where(shares, -1, entries)
-            taken, added = _read_earlier_spines((chunks.reads, faded), earlier, links, others, pairs)
+            taken, added = _read_earlier_spines((chunks.reads, decayed_q), earlier, links, others, pairs)
             u, out = u - taken, out + added
     out = out + product((product(q, k.mT) * decay).astype(dtype), u)
     return join_chunks(out, parents.shape), None if last is None else states_after(last, kept, k, g, u, links)
@@ -114,11 +114,11 @@ def _read_earlier_spines(readers: Any, earlier: Any, links: Links, entries: jax.
     paths = links.sees[source[:, None], places[target]] & is_member[..., None]
     at_parent = _path_sums(paths, gates)[..., None]
     weights = jnp.exp(jnp.where(paths[:, None], at_parent - g[..., None, :], -jnp.inf))
-    fade = jnp.where(is_member[:, None, :, None], jnp.exp(at_parent), 0)
+    decayed = jnp.where(is_member[:, None, :, None], jnp.exp(at_parent), 0)
 
     def read(reader: jax.Array) -> jax.Array:
         own = pick(reader, target)
-        found = product((own * fade).astype(u.dtype), kept)
+        found = product((own * decayed).astype(u.dtype), kept)
         return spread_back(found + product((product(own, k.mT) * weights).astype(u.dtype), u), target, count)
 
     return [read(reader) for reader in readers]

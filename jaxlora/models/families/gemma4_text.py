@@ -1,4 +1,4 @@
-"""Gemma 4: wider heads in the full layers, borrowed keys and values, per-layer embeddings, and experts."""
+"""Gemma 4: wider heads in the full layers, shared keys and values, per-layer embeddings, and experts."""
 
 import dataclasses
 from typing import Any
@@ -26,7 +26,7 @@ DEFAULTS = gemma3_text.DEFAULTS | {
     "num_kv_shared_layers": 0,
     "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
 }
-_UNUSED = r".*layers\.\d+\.self_attn\.[kv]_(proj|norm)\..*"  # Files have these even for layers that borrow.
+_UNUSED = r".*layers\.\d+\.self_attn\.[kv]_(proj|norm)\..*"  # Files have these even for layers that share them.
 
 
 def _heads(values: Values, layer: int, kind: str) -> Heads:
@@ -46,15 +46,15 @@ def _heads(values: Values, layer: int, kind: str) -> Heads:
     return Values(values | own).heads
 
 
-def _block(values: Values, heads: Heads, kind: str, lender: int | None, borrows: bool) -> Block:
+def _block(values: Values, heads: Heads, kind: str, kv_layer: int | None, shares_kv: bool) -> Block:
     norm, activation = values.norm(), values.activation("hidden_activation")
-    maps = 1 if borrows else 2 if kind == FULL and values.switch("attention_k_eq_v") else 3
+    maps = 1 if shares_kv else 2 if kind == FULL and values.switch("attention_k_eq_v") else 3
     attention = values.attention(
         heads=heads, scale=1.0, bias=values.switch("attention_bias"), norm=norm, normed_values=True
     )
-    attention = dataclasses.replace(attention, inputs=attention.inputs[:maps], lender=lender, borrows=borrows)
+    attention = dataclasses.replace(attention, inputs=attention.inputs[:maps], kv_layer=kv_layer, shares_kv=shares_kv)
     mlp = Mlp(
-        values.size("intermediate_size") * (2 if borrows and values.switch("use_double_wide_mlp") else 1), activation
+        values.size("intermediate_size") * (2 if shares_kv and values.switch("use_double_wide_mlp") else 1), activation
     )
     both = inputs = None
     if values.switch("enable_moe_block"):
@@ -71,15 +71,13 @@ def read(values: Values) -> ModelConfig:
     check_choice("use_bidirectional_attention", values.get("use_bidirectional_attention"), (None, "vision"))
     kinds = [*values.layer_types(lambda layer: layer % 6 == 5)[:-1], FULL]
     own = values.depth - values.size("num_kv_shared_layers", least=0, most=values.depth - 1)
-    lenders = {kind: layer for layer, kind in enumerate(kinds[:own]) if kind in kinds[own:]}
-    if lenders.keys() != set(kinds[own:]):
-        raise InputError(
-            "num_kv_shared_layers leaves a type of layer with no earlier layer of its type to borrow from."
-        )
+    kv_layers = {kind: layer for layer, kind in enumerate(kinds[:own]) if kind in kinds[own:]}
+    if kv_layers.keys() != set(kinds[own:]):
+        raise InputError("num_kv_shared_layers leaves a type of layer with no earlier layer of its type to share with.")
     heads = [_heads(values, layer, kind) for layer, kind in enumerate(kinds)]
     if len(set(zip(kinds, heads, strict=True))) > len(set(kinds)) or (SLIDING in kinds and values.heads not in heads):
         raise InputError("per_layer_config must change all the full layers alike, and no others.")
-    blocks = [_block(values, heads[n], kind, lenders.get(kind), n >= own) for n, kind in enumerate(kinds)]
+    blocks = [_block(values, heads[n], kind, kv_layers.get(kind), n >= own) for n, kind in enumerate(kinds)]
     ropes = values.ropes_by_type(10000.0, heads[-1].width)
     storage = Storage(unused=_UNUSED)
     return values.decoder(blocks, windows=values.windows(kinds), storage=storage, **ropes, **gemma2.scales(values))

@@ -45,8 +45,8 @@ class Attention:
     sinks: str | None = None
     # (beta, period): queries grow by 1 + beta x log(1 + position // period).
     position_scale: tuple[float, int] | None = None
-    lender: int | None = None  # The last layer of this type with keys and values of its own, if later ones use them.
-    borrows: bool = False  # It uses the lender's, and `inputs` names only the queries' map.
+    kv_layer: int | None = None  # The last layer of this type with keys and values of its own, if later ones use them.
+    shares_kv: bool = False  # It uses those of `kv_layer`, and `inputs` names only the queries' map.
 
     follows_parents = False
 
@@ -56,7 +56,7 @@ class Attention:
 
     def sites(self, width: int) -> list[Site]:
         queries, keys = self._widths
-        is_fused = len(self.inputs) == 1 and not self.borrows
+        is_fused = len(self.inputs) == 1 and not self.shares_kv
         outputs = [queries + 2 * keys] if is_fused else [queries * (1 + self.gated), keys, keys]
         sites = [
             Site(name, "linear", (size, width), bias=self.input_bias)
@@ -65,12 +65,12 @@ class Attention:
         sites.append(Site(self.output, "linear", (width, queries), bias=self.output_bias))
         if self.norm:
             sizes = self._widths if self.norm_spans_heads else (self.heads.width,) * 2
-            sites += map(self.norm.site, self.norm_names[: 1 if self.borrows else 2], sizes)
+            sites += map(self.norm.site, self.norm_names[: 1 if self.shares_kv else 2], sizes)
         return [*sites, Site(self.sinks, "parameter", (self.heads.queries,))] if self.sinks else sites
 
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         shape = (rows, self.heads.keys, length, self.heads.width)
-        return [] if self.borrows else [jax.ShapeDtypeStruct(shape, dtype)] * 2
+        return [] if self.shares_kv else [jax.ShapeDtypeStruct(shape, dtype)] * 2
 
     def to_cache(self, state: State, room: Room) -> State:
         """Keys and values as in `Cached`. With `sharing`, these two start after the prompt, and two more hold prompts.
@@ -123,7 +123,7 @@ class Attention:
         heads, found = self.heads, list(layer.linears(self.inputs, x))
         if self.fused_by_head:
             return jnp.split(found[0].reshape(len(x), heads.queries, -1), 3, -1)
-        if len(found) == 1 and not self.borrows:
+        if len(found) == 1 and not self.shares_kv:
             found = jnp.split(found[0], [self._widths[0], sum(self._widths)], -1)
         elif len(found) == 2:
             found.append(found[1])
@@ -147,9 +147,9 @@ class Attention:
     def _attend(self, layer: Layer, q: jax.Array, own: State) -> jax.Array:
         rows = layer.rows
         assert rows.end is not None
-        if self.lender is not None:
-            layer.lent[self.lender] = own or layer.lent[self.lender]
-        k, v = map(rows.split, own if self.lender is None else layer.lent[self.lender])
+        if self.kv_layer is not None:
+            layer.shared_kv[self.kv_layer] = own or layer.shared_kv[self.kv_layer]
+        k, v = map(rows.split, own if self.kv_layer is None else layer.shared_kv[self.kv_layer])
         if own and rows.lengths is not None:
             layer.remember(0, k.swapaxes(1, 2))
             layer.remember(1, v.swapaxes(1, 2))
@@ -163,7 +163,7 @@ class Attention:
             positions if rows.starts is None else positions - jnp.repeat(rows.starts, count),
             jnp.arange(len(positions)),
         )
-        group, index = layer.place if own or self.lender is None else layer.places[self.lender]
+        group, index = layer.place if own or self.kv_layer is None else layer.places[self.kv_layer]
         layers = sum(place[0] == group for place in layer.places)
         if own:
             blocks, size = len(layer.cache[group][0]) // layers, layer.cache[group][0].shape[2]

@@ -106,7 +106,7 @@ class Layer:
     cache: list[State] = dataclasses.field(default_factory=list)
     places: Sequence[tuple[int, int]] = ()
     place: tuple[int, Any] = (0, 0)
-    lent: dict[int, State] = dataclasses.field(default_factory=dict)  # Keys and values that later layers borrow.
+    shared_kv: dict[int, State] = dataclasses.field(default_factory=dict)  # Keys and values that later layers share.
 
     def linear(self, name: str, x: jax.Array, **options: Any) -> jax.Array:
         own_key = None if self.key is None else jax.random.fold_in(self.key, zlib.crc32(name.encode()))

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from jaxlora import files, store
 from jaxlora.errors import MissingFileError
-from jaxlora.files import PathLike
+from jaxlora.storage import files, store
+from jaxlora.storage.files import PathLike
 
 # Version 2 adds max_shapes and kernels to the plan. Version 1 reads as a plan in which both are None.
 # Version 3 adds the probes of a user's own code in place of hashes of its bytecode and, in float16, the loss scale.

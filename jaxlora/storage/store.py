@@ -22,12 +22,12 @@ import numpy as np
 
 from jaxlora.arrays import key_bits
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError, first_line
-from jaxlora.files import PathLike, is_present, reading, unreadable, write_json
-from jaxlora.store_arrays import Arrays, is_missing_file, is_read_error, read_through, root_cause
-from jaxlora.store_arrays import load_arrays as _load_arrays
-from jaxlora.store_arrays import orbax as _orbax
-from jaxlora.store_arrays import save_arrays as _save_arrays
-from jaxlora.stored_names import named_leaves
+from jaxlora.storage.files import PathLike, is_present, reading, unreadable, write_json
+from jaxlora.storage.store_arrays import Arrays, is_missing_file, is_read_error, read_through, root_cause
+from jaxlora.storage.store_arrays import load_arrays as _load_arrays
+from jaxlora.storage.store_arrays import orbax as _orbax
+from jaxlora.storage.store_arrays import save_arrays as _save_arrays
+from jaxlora.storage.stored_names import named_leaves
 
 MANIFEST = "jaxlora.json"
 _LOCK = ".jaxlora.lock"

@@ -62,7 +62,7 @@ def in_use() -> Iterator[None]:
 
 
 def _own_folder() -> Path:
-    from jaxlora.files import cache_folder
+    from jaxlora.storage.files import cache_folder
 
     return cache_folder("compiled")
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora import files, store
 from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.cpu import CpuKernels, decoding
-from jaxlora.kernels.cpu.halved import Halved
+from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
+from jaxlora.storage import files, store
 from tests.tiny import tiny_model, trained_adapter
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 20))
@@ -92,7 +92,7 @@ def test_products_in_blocks_that_do_not_divide_the_matrix(monkeypatch, rows, out
     x = random.normal(size=(rows, inputs)).astype(np.float32)
     with jax.enable_x64(x64):
         found = jax.jit(lambda *args: decoding.linear(*args, summed=summed))(
-            x, Halved(stack.view(np.uint16), np.int32(2))
+            x, Bfloat16Weight(stack.view(np.uint16), np.int32(2))
         )
     assert found.dtype == np.float32
     assert_close(found, x @ stack[2].astype(np.float64).T)

@@ -17,7 +17,7 @@ _WIDENED_AT_ONCE = 2**20
 
 
 @struct.dataclass
-class Halved(Compact):
+class Bfloat16Weight(Compact):
     """Stands for a float32 array whose values all fit bfloat16, as those of most published models do.
 
     The bits are held as integers, because XLA on a CPU is some ten times slower to slice and widen a bfloat16 array.
@@ -62,4 +62,4 @@ class Halved(Compact):
     def stored_pieces(self, read: Reader) -> Iterator[np.ndarray]:
         for bits in map(np.ravel, read(self.bits)):
             for start in range(0, bits.size, _WIDENED_AT_ONCE):
-                yield np.asarray(Halved(bits[start : start + _WIDENED_AT_ONCE]))
+                yield np.asarray(Bfloat16Weight(bits[start : start + _WIDENED_AT_ONCE]))
