@@ -33,7 +33,9 @@ def gradient_of(objective):
 
 
 def assert_bfloat16_is_near_float32(folder, kernels=None):
-    exact, half = (jl.load_model(folder, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    """Both read weights that are already rounded, as published ones are, so that only the arithmetic differs."""
+    jl.save_model(jl.load_model(folder, dtype="float32"), folder / "rounded", dtype="bfloat16")
+    exact, half = (jl.load_model(folder / "rounded", dtype=dtype) for dtype in ("float32", "bfloat16"))
     half = half.replace(kernels=kernels or half.kernels)
     adapter = trained_adapter(exact)
     (loss, gradient, _), (expected, expected_gradient, _) = (measure(SFT(), m, adapter, TEXTS) for m in (half, exact))

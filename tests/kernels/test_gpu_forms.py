@@ -26,11 +26,6 @@ class SmallChunks(GpuKernels):
     delta_chunk = 16
 
 
-def assert_each_close(found, expected):
-    for name, value in expected.items():
-        assert_close({name: found[name]}, {name: value}, 1e-3)
-
-
 @pytest.mark.parametrize("config", [HYBRID, MANY_EXPERTS], ids=["hybrid", "experts"])
 def test_a_step_on_rows_with_shared_prefixes_and_padding(config):
     model, layout = tiny_model(**config), jl.Layout(row_length=256)
@@ -42,7 +37,7 @@ def test_a_step_on_rows_with_shared_prefixes_and_padding(config):
         measure(DPO(), each, adapter, pairs(), layout=layout) for each in (model.replace(kernels=SmallChunks()), model)
     )
     assert loss == pytest.approx(expected, rel=1e-4)
-    assert_each_close(gradient, expected_gradient)
+    assert_close(gradient, expected_gradient, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +48,7 @@ def test_an_mlp_in_chunks_and_inputs_on_the_host_change_no_gradient(config):
     lean, adapter = model.replace(kernels=GpuKernels(mlp_chunk=24), remat="offload"), trained_adapter(model)
     (loss, gradient, _), (expected, expected_gradient, _) = (measure(SFT(), m, adapter, records) for m in (lean, model))
     assert loss == pytest.approx(expected, rel=1e-5)
-    assert_each_close(gradient, expected_gradient)
+    assert_close(gradient, expected_gradient, 1e-3)
 
 
 @pytest.mark.optimised
@@ -65,8 +60,7 @@ def test_in_bfloat16_the_gradients_of_many_chunks_are_added_in_float32(tmp_path)
         gradient(adapter, model.replace(kernels=GpuKernels(mlp_chunk=size), remat="offload")).tensors()
         for size in (1, 512)
     )
-    for name, value in expected.items():  # In bfloat16, a sum of equal terms stops growing after about 256.
-        assert_close({name: found[name]}, {name: value}, 0.02)
+    assert_close(found, expected, 0.02)  # In bfloat16, a sum of equal terms stops growing after about 256.
 
 
 @pytest.mark.parametrize(

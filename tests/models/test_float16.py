@@ -49,8 +49,7 @@ def test_a_steps_gradients_are_near_float32_and_no_weight_is_multiplied_in_float
     half, adapter = half.replace(kernels=GpuKernels()), trained_adapter(exact)
     (loss, gradient, _), (expected, expected_gradient, _) = (measure(SFT(), m, adapter, TEXTS) for m in (half, exact))
     assert loss != expected and loss == pytest.approx(expected, rel=1e-3)
-    for name, value in expected_gradient.items():
-        assert_close({name: gradient[name]}, {name: value}, 0.01)
+    assert_close(gradient, expected_gradient, 0.01)
     program = jax.jit(jax.grad(lambda own: jl.forward(half, np.arange(9), adapter=own).sum())).lower(adapter).as_text()
     products = [line.rpartition(" : ")[2].partition(" -> ")[0] for line in program.splitlines() if "dot_gen" in line]
     assert len(products) > 30 and not [operands for operands in products if "f32" in operands]

@@ -56,9 +56,8 @@ def measure(objective, model, adapter, records, *, reference=None, layout=LAYOUT
 
 
 def assert_close(found, expected, tolerance=1e-4):
-    """Two dictionaries hold the same arrays, to `tolerance` of the largest value in any."""
+    """Two dictionaries hold the same arrays, each to `tolerance` of its own largest value."""
     assert sorted(found) == sorted(expected)
-    peak = max(np.abs(array).max() for array in expected.values())
-    assert peak > 0
+    assert any(np.any(array) for array in expected.values())
     for name, array in expected.items():
-        np.testing.assert_allclose(found[name], array, rtol=0, atol=tolerance * peak, err_msg=name)
+        np.testing.assert_allclose(found[name], array, rtol=0, atol=tolerance * np.abs(array).max(), err_msg=name)
