@@ -104,7 +104,7 @@ def test_json_numbers_keep_their_spelling(tmp_path):
     assert read(path) == [chat("Q", "1.50"), chat("7", "1e3")]
 
 
-def test_a_large_array_is_read_across_buffer_edges(tmp_path):
+def test_a_large_array_on_one_line_gives_its_records(tmp_path):
     records = [{"input_ids": [n, n + 1], "note": "é" * (n % 50) * 20, "flag": True} for n in range(1500)]
     path = write(tmp_path, "a.json", json.dumps(records, ensure_ascii=False))
     assert load_data(path, None, cache=False).fingerprint == load_data(records, None).fingerprint
@@ -196,6 +196,8 @@ def test_a_bad_record_is_placed_and_can_be_skipped(tmp_path, name, content, mess
         ("a.csv", 'question,answer\nQ,"A\nR,B\n', "line 2: .*not closed"),
         ("a.csv", "question,answer,Answer\nQ,A,B\n", "Two columns"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends before"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2, record 2: A comma is missing"),
+        ("a.json", '[{"text": "a"},\n{"text": "b", "text": "c"}]', "line 2, record 2: .*given twice"),
         ("a.json", '[{"text": "a"},\n{"text": b}]', "line 2: .*not valid JSON"),
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .*mixes"),
         ("a.txt", "привет".encode("cp1251"), "name its encoding"),
@@ -206,7 +208,7 @@ def test_a_bad_record_is_placed_and_can_be_skipped(tmp_path, name, content, mess
         ("a.parquet", b"PAR1", "Parquet|pyarrow"),
         ("a.yaml", "text: a", "format .* is not clear"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_unreadable_files_are_refused_even_when_skipping(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
@@ -229,6 +231,10 @@ def test_the_encoding_is_that_of_the_bytes_wherever_they_are(tmp_path, encoding,
     path = write(tmp_path, "a.txt", (start + "Café – €5\n").encode(encoding))  # noqa: RUF001
     assert "".join(TextFile(path, None, log := Log()).lines()) == start + "Café – €5\n"  # noqa: RUF001
     assert ["Windows-1252" in note for note in log.notes] == [True] * (encoding == "cp1252")
+
+
+def test_a_last_byte_alone_can_show_the_encoding(tmp_path):
+    assert read(write(tmp_path, "a.txt", "one\nCafé".encode("cp1252")))[1] == "<s>«Café</s>»"
 
 
 def test_terminal_escapes_are_text(tmp_path):
@@ -305,6 +311,14 @@ def test_a_record_over_the_size_limit_can_be_skipped(tmp_path, monkeypatch, name
     assert (shown(data), data.counts["bad_records"]) == (["<s>«a</s>»", "<s>«c</s>»"], 1)
 
 
+def test_json_that_is_not_in_lines_is_refused_at_its_limit_and_not_read_further(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "JSON_CHARACTERS", 100_000)
+    records = [{"text": "a" * 1000}] * 400
+    with pytest.raises(InputError, match=r"a\.json has more than 100,000 characters.*each line"):
+        read(write(tmp_path, "a.json", json.dumps(records) + "\0"), skip_bad=True)
+    assert len(read(write(tmp_path, "b.json", lines(records)))) == 400
+
+
 def test_another_encoding_can_be_named(tmp_path):
     assert read(write(tmp_path, "a.txt", "привет".encode("cp1251")), encoding="cp1251") == ["<s>«привет</s>»"]
 
@@ -312,9 +326,9 @@ def test_another_encoding_can_be_named(tmp_path):
 def test_records_past_the_limits_are_refused(tmp_path):
     huge, loop = "a" * (RECORD_CHARACTERS + 200_000), []
     loop.append(loop)
-    for name, text in {"a.jsonl": '{"text": "', "a.json": '[{"text": "', "a.txt": ""}.items():
-        with pytest.raises(InputError, match=r"line 1: .*limit"):
-            read(write(tmp_path, name, text + huge), cache=False)
+    for name, text in {"a.jsonl": '{"text": "HUGE', "a.json": '[{"text": "HUGE"}]', "a.txt": "HUGE"}.items():
+        with pytest.raises(InputError, match=r"line 1\b.*limit"):
+            read(write(tmp_path, name, text.replace("HUGE", huge)), cache=False)
     for record in ({"text": huge}, {"messages": loop}):
         with pytest.raises(InputError, match="limit"):
             read([record])

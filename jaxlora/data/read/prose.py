@@ -22,14 +22,10 @@ def read_lines(file: TextFile) -> Iterator[tuple[str, Any]]:
 
 
 def read_document(file: TextFile) -> Iterator[tuple[str, Any]]:
-    parts, size = [], 0
-    for piece in file.pieces():
-        if (size := size + len(piece)) > RECORD_CHARACTERS:
-            yield str(file.path), InputError(TOO_LARGE)
-            return
-        parts.append(piece)
-    if any(map(str.strip, parts)):
-        yield str(file.path), "".join(parts)
+    if (text := file.read(RECORD_CHARACTERS)) is None:
+        yield str(file.path), InputError(TOO_LARGE)
+    elif text.strip():
+        yield str(file.path), text
     else:
         file.log.warn(f"{file.path} is empty, so it gives no document.")
 

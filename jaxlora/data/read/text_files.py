@@ -41,17 +41,33 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Each line with its "\\n", if it has one, or an `Oversize` in its place."""
-        pieces = self.pieces()
+        pieces = self.pieces(2 * RECORD_CHARACTERS)
         for piece in pieces:
-            yield piece if piece.endswith("\n") else _whole_line(piece, pieces)
+            if len(piece) <= RECORD_CHARACTERS:
+                yield piece
+                continue
+            line = Oversize("?\n")
+            line.quotes = piece.count('"')
+            while not piece.endswith("\n") and (piece := next(pieces, "")):
+                line.quotes += piece.count('"')
+            yield line
 
-    def pieces(self) -> Iterator[str]:
-        """The text in lines, or in parts of them where they are long."""
+    def read(self, limit: int) -> str | None:
+        """All the text, or None if it has more than `limit` characters."""
+        text = io.StringIO()
+        for piece in self.pieces():
+            text.write(piece)
+            if text.tell() > limit:
+                return None
+        return text.getvalue()
+
+    def pieces(self, size: int = _PIECE) -> Iterator[str]:
+        """The text in lines, or in parts of them where they are longer than `size`."""
         number, fresh = 1, True
         try:
             encoding = self.encoding or self._detected
             with self._open() as raw, io.TextIOWrapper(raw, encoding) as file:
-                while piece := file.readline(_PIECE):
+                while piece := file.readline(size):
                     if not piece.isascii():
                         piece = piece.lstrip("\ufeff") if fresh else piece  # Joined files keep their marks.
                         if encoding == "cp1252" and not self.encoding:
@@ -82,26 +98,21 @@ class TextFile:
 
     @functools.cached_property
     def _detected(self) -> str:
-        """The form of Unicode that the file's first bytes show, or else Windows-1252.
+        """UTF-16 or UTF-32 if the first bytes show it, and otherwise what the first line that is not ASCII is in.
 
         A few accented letters cannot tell one legacy code page from another, so only the commonest is a candidate.
         """
         with self._open() as file:
-            unicode = json.detect_encoding(file.read(4))
-            if unicode != "utf-8":
+            if (unicode := json.detect_encoding(file.peek(4)[:4])) != "utf-8":
                 return unicode
-            # A file can be plain ASCII for gigabytes, and only what comes after that says anything.
-            file.seek(0)
-            blocks = iter(functools.partial(file.read, _PIECE), b"")
-            sample = next(itertools.filterfalse(bytes.isascii, blocks), b"") + next(blocks, b"")
-        # The first line that is not ASCII decides, so that a file of mixed encodings is refused where it changes.
-        line = next(itertools.filterfalse(bytes.isascii, sample.splitlines(keepends=True)), b"")
-        if not line:
-            return unicode
+            lines = iter(functools.partial(file.readline, RECORD_CHARACTERS), b"")
+            if not (line := next(itertools.filterfalse(bytes.isascii, lines), b"")):
+                return unicode
         import chardet  # Here, so that `bench gpu` runs on a machine that lacks it.
 
-        # chardet would take control characters, or a first word such as "BMI", for signs of a binary format.
-        text = b" " + re.sub(rb"[\0-\x1f]", b" ", line)
+        # chardet reads only a text's start. It takes control characters, or a first word such as "BMI", for signs of a
+        # binary format, and a last byte for a UTF-8 character that was cut short.
+        text = b" %s " % re.sub(rb"[\0-\x1f]", b" ", line.lstrip(bytes(range(128))))
         found = chardet.detect(text, include_encodings=[unicode, "cp1252"], compat_names=False)
         return found["encoding"] or unicode
 
@@ -110,17 +121,3 @@ class TextFile:
         if _GARBLED.search(piece):
             raise InputError(f"{self.where(number)}: This is not Western text, or the file mixes encodings. {_ASK}")
         self.log.warn(f"{self.path} is not UTF-8, so it is read as Windows-1252. If that is wrong: {_ASK}")
-
-
-def _whole_line(piece: str, pieces: Iterator[str]) -> str:
-    """The line that starts with `piece`. No more of it than the limit is ever held."""
-    parts, size, quotes = [piece], len(piece), piece.count('"')
-    while not piece.endswith("\n") and (piece := next(pieces, "")):
-        size, quotes = size + len(piece), quotes + piece.count('"')
-        if size <= RECORD_CHARACTERS:
-            parts.append(piece)
-    if size <= RECORD_CHARACTERS:
-        return "".join(parts)
-    line = Oversize("?\n")
-    line.quotes = quotes
-    return line
