@@ -56,7 +56,6 @@ def _root(
 ) -> None:
     """LoRA fine-tuning for Hugging Face models in JAX."""
     _configure_jax(context.invoked_subcommand)
-    context.with_resource(compile_cache.in_use())
     context.with_resource(_delivering_results())
 
 
@@ -78,6 +77,7 @@ def _configure_jax(command: str | None) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # In a job of several processes, this service would swallow a SIGTERM that comes before training has started.
     os.environ.setdefault("JAX_ENABLE_PREEMPTION_SERVICE", "false")
+    compile_cache.use_before_importing_jax()
 
 
 class _AboveTheBar(logging.Handler):

@@ -152,19 +152,12 @@ def in_a_command(body):
     return sys.executable, "-c", "\n".join(lines)
 
 
-def test_broken_entries_in_the_compile_cache_are_repaired(start, tmp_path):
-    def entries_after_a_run():
-        body = "import jax; [jax.jit(f)(1.0) for f in (jax.lax.sin, jax.lax.cos, jax.lax.exp)]"
-        variables = {name: None for name in os.environ if "_CACHE" in name} | {"JAXLORA_CACHE": tmp_path}
-        assert finish(start(*in_a_command(body), variables=variables)) == (0, "")
-        return {path: path.stat().st_size for path in sorted((tmp_path / "compiled").glob("*-cache"))}
-
-    empty, torn, untimed = entries_after_a_run()
-    os.truncate(empty, 0)
-    os.truncate(torn, 100)
-    os.remove(str(untimed).removesuffix("cache") + "atime")
-    repaired = entries_after_a_run()
-    assert list(repaired) == [empty, torn, untimed] and min(repaired.values()) > 100
+def test_an_entry_that_a_kill_left_in_the_compile_cache_keeps_no_other_out(start, tmp_path):
+    (tmp_path / "compiled").mkdir()
+    (tmp_path / "compiled" / "jit_cos-0123-cache").touch()
+    variables = {name: None for name in os.environ if "_CACHE" in name} | {"JAXLORA_CACHE": tmp_path}
+    assert finish(start(*in_a_command("import jax; jax.jit(jax.lax.sin)(1.0)"), variables=variables)) == (0, "")
+    assert list(tmp_path.glob("compiled/jit_sin-*-cache"))
 
 
 @pytest.mark.parametrize("name", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
