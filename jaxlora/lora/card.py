@@ -17,13 +17,6 @@ CARD_FILE = "README.md"
 # The checksum is that of the card with this line left blank.
 _MARK = "<!-- Written by jaxlora, and rewritten at each export until you edit it. Checksum: {} -->"
 _MARKED = re.compile(_MARK.format("([0-9a-f]+)"))
-# Cards from before there was a checksum count as unedited while they have exactly this form.
-_OLD_FORM = re.compile(
-    r'---\nlibrary_name: peft\ntags: \[lora, jaxlora]\n(base_model: ".*"\n)?---\n'
-    r"<!-- Written by jaxlora at each export\. Remove this line to keep your own edits\. -->\n\n"
-    r"# (LoRA|Reward) adapter\n\n[\d,]+ trained parameters, in PEFT's format\. To load them with jaxlora:\n\n"
-    r"    adapter = jaxlora\.load_adapter\(.*\)\n(\n## (Adapter|Training)\n\n    \{\n(      .*\n)*    }\n)*"
-)
 
 logger = logging.getLogger("jaxlora")
 
@@ -40,9 +33,8 @@ def write_card(adapter: Adapter, folder: Path, settings: Mapping[str, Any]) -> N
 
 
 def _is_unedited(card: str) -> bool:
-    if mark := _MARKED.search(card):
-        return mark[1] == _checksum(card.replace(mark[0], "", 1))
-    return bool(_OLD_FORM.fullmatch(card))
+    mark = _MARKED.search(card)
+    return mark is not None and mark[1] == _checksum(card.replace(mark[0], "", 1))
 
 
 def _checksum(text: str) -> str:

@@ -1,13 +1,10 @@
 """The model card follows each export until the user edits it."""
 
-import re
-
 import pytest
 
 import jaxlora as jl
 from tests import tiny
 
-OLD_MARK = "<!-- Written by jaxlora at each export. Remove this line to keep your own edits. -->"
 EDITS = {
     "none": lambda card: card,
     "a paragraph": lambda card: card + "\nTuned on our support tickets.\n",
@@ -17,14 +14,10 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.parametrize("has_checksum", [True, False])
-def test_only_an_unedited_card_is_rewritten(tmp_path, caplog, edit, has_checksum):
+def test_only_an_unedited_card_is_rewritten(tmp_path, caplog, edit):
     adapter, path = jl.init_adapter(tiny.tiny_model()), tmp_path / "README.md"
     jl.save_adapter(adapter, tmp_path, settings={"trained_steps": 1})
-    old = (
-        re.sub("<!--.*-->", OLD_MARK, path.read_text()).replace("model, tokenizer, ", "").replace("_tuned", "_adapter")
-    )
-    card = EDITS[edit](path.read_text() if has_checksum else old)
+    card = EDITS[edit](path.read_text())
     path.write_text(card)
     jl.save_adapter(adapter, tmp_path, settings={"trained_steps": 2})
     if edit == "none":
