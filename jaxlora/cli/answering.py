@@ -46,23 +46,21 @@ def generate(
 
     if "reward" in flags:
         fields = {"answer": references} if references else None
-        best = jl.best_of_n(base, tokenizer, inputs, reward=loading.rewards(flags), fields=fields, **options)
-        answers = [{"completion": x.text, "finish_reason": x.finish_reason, "score": x.score} for x in best]
-        thoughts = [x.reasoning for x in best]
+        found = jl.best_of_n(base, tokenizer, inputs, reward=loading.rewards(flags), fields=fields, **options)
     elif as_json or len(inputs) > 1:
         found = jl.generate(base, tokenizer, inputs, details=True, **options)
-        answers = [{"completion": x.text, "finish_reason": x.finish_reason} for x in found]
-        thoughts = [x.reasoning for x in found]
     else:
         _show(jl.stream(base, tokenizer, inputs[0], **options), [])
         return
     if as_json:
-        for text, thought, answer in zip(texts, thoughts, answers, strict=True):
-            print(json.dumps({"prompt": text} | ({"reasoning": thought} if thought else {}) | answer))
+        for text, answer in zip(texts, found, strict=True):
+            line = {"prompt": text} | ({"reasoning": answer.reasoning} if answer.reasoning else {})
+            line |= {"completion": answer.text, "finish_reason": answer.finish_reason}
+            print(json.dumps(line | ({"score": answer.score} if "reward" in flags else {})))
         return
-    print("\n\n".join(printable(answer["completion"]) for answer in answers))
-    if cut := sum(answer["finish_reason"] == "length" for answer in answers):
-        logger.warning("%d of the %d answers did not stop, and were cut at --max-new-tokens.", cut, len(answers))
+    print("\n\n".join(printable(answer.text) for answer in found))
+    if cut := sum(answer.finish_reason == "length" for answer in found):
+        logger.warning("%d of the %d answers did not stop, and were cut at --max-new-tokens.", cut, len(found))
 
 
 @f.taking(f.GENERATION, f.TEMPLATE, f.MODEL, {"devices": f.SHARDED_ONLY["devices"]})
@@ -112,12 +110,9 @@ def _turn(role: str, text: str) -> dict[str, str]:
 
 
 def _opening(flags: Flags) -> list[dict[str, str]]:
-    return [_turn("system", flags["system"])] if "system" in flags and (flags["system"] or not _has_own(flags)) else []
-
-
-def _has_own(flags: Flags) -> bool:
-    """Whether the adapter records a system prompt, which an empty --system then takes away."""
-    return bool((source := flags.get("source")) and source.format and source.format.system)
+    """An empty --system takes away the system prompt that the adapter records, if it records one."""
+    has_own = (source := flags.get("source")) and source.format and source.format.system
+    return [_turn("system", flags["system"])] if "system" in flags and (flags["system"] or not has_own) else []
 
 
 def _options(flags: Flags) -> dict[str, Any]:

@@ -20,17 +20,8 @@ _NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes", "spli
 _SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template_kwargs", "add_tokens", "seed")
 _SHAPING += ("model", "revision", "adapter", "objective")
 _LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
-_TEXTS = (
-    "reward_weights",
-    "model",
-    "objective",
-    "adapter",
-    "chat_template",
-    "revision",
-    "encoding",
-    "text_as",
-    "weights",
-)
+_WEIGHTS = ("weights", "reward_weights")  # Each is one text, such as "3,1".
+_TEXTS = ("model", "revision", "adapter", "objective", "chat_template", "encoding", "text_as", *_WEIGHTS)
 _PATTERNS = ("rank_pattern", "alpha_pattern")
 _FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.

@@ -17,7 +17,7 @@ Out = Annotated[str, option("The folder to write.")]
 logger = logging.getLogger("jaxlora")
 
 
-@f.taking({"system": f.System, "shard": f.Shard}, f.TEMPLATE, f.SHARDED_ONLY)
+@f.taking({"system": f.READING["system"], "shard": f.MODEL["shard"]}, f.TEMPLATE, f.SHARDED_ONLY)
 def merge(
     context: typer.Context,
     adapter: Annotated[str, option(f.ADAPTER_HELP)],
