@@ -3,12 +3,12 @@
 import contextlib
 import html
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxlora.errors import printable
 
-__all__ = ["ForgivingStream", "Summarised", "escaped", "printable"]
+__all__ = ["ForgivingStream", "Summarised", "escaped", "html_table", "printable"]
 
 
 def _escape_record(record: logging.LogRecord) -> bool:
@@ -25,6 +25,16 @@ logging.getLogger("jaxlora").addFilter(_escape_record)
 def escaped(text: object) -> str:
     """`text` for use inside HTML."""
     return html.escape(printable(text))
+
+
+def html_table(rows: Iterable[tuple[object, object]], *, title: str = "") -> str:
+    """Names and their values for a notebook, which is told not to read dollar signs in them as mathematics."""
+    style = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
+    head = f'<tr><th colspan="2" {style}>{escaped(title)}</th></tr>' if title else ""
+    body = "".join(
+        f"<tr><td {style}>{escaped(name)}</td><td {style}>{escaped(value)}</td></tr>" for name, value in rows
+    )
+    return f'<table class="tex2jax_ignore mathjax_ignore">{head}{body}</table>'
 
 
 class ForgivingStream:
@@ -71,9 +81,4 @@ class Summarised:
         return printable(f"{type(self).__name__}({facts})")
 
     def _repr_html_(self) -> str:
-        cell = 'style="text-align:left"'
-        rows = "".join(
-            f"<tr><td {cell}>{escaped(name)}</td><td {cell}>{escaped(value)}</td></tr>"
-            for name, value in self._summary().items()
-        )
-        return f'<table><tr><th colspan="2" {cell}>{type(self).__name__}</th></tr>{rows}</table>'
+        return html_table(self._summary().items(), title=type(self).__name__)

@@ -11,6 +11,7 @@ from typing import Any
 
 INT32_MAX = 2**31 - 1  # Steps, positions and other counters are 32-bit integers on the devices.
 
+_COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -85,25 +86,17 @@ def check_number(
     below: float | None = None,
 ) -> None:
     """Refuse a `value` that is not a finite number within the bounds given."""
-    bounds = [
-        (word, bound, holds)
-        for word, bound, holds in [
-            ("at least", least, operator.ge),
-            ("above", above, operator.gt),
-            ("at most", most, operator.le),
-            ("below", below, operator.lt),
-        ]
-        if bound is not None
-    ]
+    given = {"at least": least, "above": above, "at most": most, "below": below}
+    bounds = {word: bound for word, bound in given.items() if bound is not None}
     if (
         isinstance(value, numbers.Integral if whole else numbers.Real)
         and not isinstance(value, bool)
         and not (isinstance(value, int) and abs(value) > sys.float_info.max)  # math.isfinite would overflow.
         and math.isfinite(value)
-        and all(holds(value, bound) for _, bound, holds in bounds)
+        and all(_COMPARISONS[word](value, bound) for word, bound in bounds.items())
     ):
         return
-    limits = " and ".join(f"{word} {bound}" for word, bound, _ in bounds)
+    limits = " and ".join(f"{word} {bound}" for word, bound in bounds.items())
     raise InputError(
         f"{field} is {value!r}; it must be a {'whole' if whole else 'finite'} number {limits}".strip() + "."
     )

@@ -34,13 +34,8 @@ EVENTS = {
     "reprompted": "Records whose answer is put after the prompt that generation starts from",
 }
 REWRITTEN = ("kept_reasoning", "reprompted", "split_turns")  # Records that are not left as the template writes them.
-_ASKED_FOR = (
-    "split",
-    "split_turns",
-    "kept_reasoning",
-    "reprompted",
-    "answered_prompts",
-)  # An option asks for just this, so it is no cause for a warning.
+# An option asks for just these, so they are no cause for a warning.
+_ASKED_FOR = (*REWRITTEN, "split", "answered_prompts")
 _MOST_NOTES = 50
 
 
@@ -67,16 +62,13 @@ class Provenance:
     def information(self) -> list[str]:
         return [*self.asides, *(self._line(event) for event in self.first if event in _ASKED_FOR)]
 
-    def remarks(self) -> list[str]:
-        return self.warnings() + self.information()
-
     def _line(self, event: str) -> str:
         line = f"{EVENTS[event]}: {self.counts[event]:,} (first: {self.first[event]})"
         return f"{line}. {self.advice[event]}" if event in self.advice else line
 
 
 class Log:
-    """Gathers an `Provenance`. `where` is the place of the record that is being read."""
+    """Gathers a `Provenance`. `where` is the place of the record that is being read."""
 
     def __init__(self) -> None:
         self.where = ""

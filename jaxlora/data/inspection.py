@@ -15,7 +15,7 @@ from jaxlora.data.load import load_data
 from jaxlora.data.pack.forest import Example
 from jaxlora.data.pack.loader import Loader
 from jaxlora.data.text.tokenizer import Tokenizer
-from jaxlora.display import escaped, printable
+from jaxlora.display import escaped, html_table, printable
 from jaxlora.errors import InputError, check_number
 
 _UPDATES = 200  # Packed to measure the padding, spread over an epoch.
@@ -64,11 +64,7 @@ class Inspection:
         return self.text()
 
     def _repr_html_(self) -> str:
-        cell = '<td style="text-align:left">'
-        rows = "".join(
-            f"<tr>{cell}{escaped(name)}</td>{cell}{escaped(value)}</td></tr>" for name, value in self._rows()
-        )
-        blocks = [f"<table>{rows}</table>"]
+        blocks = [html_table(self._rows())]
         if self._facts["samples"]:
             blocks.append("<p>Trained tokens look <mark>like this</mark>.</p>")
         for title, parts in self._samples():
@@ -78,10 +74,8 @@ class Inspection:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         facts = self._facts
-        yield (
-            "Shape",
-            f"{facts['kind']}: " + "; ".join(f"{name} ({count:,})" for name, count in facts["shapes"].items()),
-        )
+        shapes = "; ".join(f"{name} ({count:,})" for name, count in facts["shapes"].items())
+        yield "Shape", f"{facts['kind']}: {shapes}"
         if facts["unused_fields"]:
             yield "Unused fields", ", ".join(facts["unused_fields"])
         yield "Examples", f"{facts['examples']:,}" + (f", with {facts['pairs']:,} pairs" if facts["pairs"] else "")
@@ -94,19 +88,16 @@ class Inspection:
         yield "Truncated", f"{facts['truncated']:,}"
         yield "Dropped", f"{facts['dropped']:,}"
         yield "Duplicates", f"{facts['duplicates']:,} examples repeat an earlier one"
-        if held_out := facts["validation"]:
+        if validation := facts["validation"]:
             overlap = "{examples:,} examples; also in training: {in_training:,} whole, {prompt_in_training:,} prompts"
-            yield "Validation", overlap.format(**held_out)
+            yield "Validation", overlap.format(**validation)
         if facts["kind"] != "prompts":  # Their rows depend on the answers.
-            yield from self._packing_rows()
+            packing = facts["packing"]
+            yield "Packing", f"{1 - packing['padding']:.1%} of slots are used, at batch size {packing['batch_size']}"
+            yield "Row lengths", ", ".join(map(str, packing["row_lengths"]))
+            yield "Shared prefixes", f"save {packing['shared']:.1%}, about {packing['tokens_saved']:,} tokens an epoch"
         for remark in facts["remarks"]:
             yield "Note", remark
-
-    def _packing_rows(self) -> Iterator[tuple[str, str]]:
-        packing = self._facts["packing"]
-        yield "Packing", f"{1 - packing['padding']:.1%} of slots are used, at batch size {packing['batch_size']}"
-        yield "Row lengths", ", ".join(map(str, packing["row_lengths"]))
-        yield "Shared prefixes", f"save {packing['shared']:.1%}, about {packing['tokens_saved']:,} tokens an epoch"
 
     def _samples(self) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
         for sample in self._facts["samples"]:
@@ -163,11 +154,11 @@ def inspect_data(
     wholes, prompts = _hashes(data)
     overlap = None
     if validation is not None:
-        held_wholes, held_prompts = _hashes(validation)
+        validation_wholes, validation_prompts = _hashes(validation)
         overlap = {
             "examples": len(validation),
-            "in_training": int(np.isin(held_wholes, wholes).sum()),
-            "prompt_in_training": int(np.isin(held_prompts, prompts).sum()),
+            "in_training": int(np.isin(validation_wholes, wholes).sum()),
+            "prompt_in_training": int(np.isin(validation_prompts, prompts).sum()),
         }
     lengths = np.percentile(data.each("longest"), [0, 50, 95, 100], method="higher").tolist()
     marked = data.kind in ("unpaired", "classes")
@@ -189,7 +180,7 @@ def inspect_data(
             "truncated": data.n_truncated,
             "dropped": data.n_dropped,
             "counts": data.counts,
-            "remarks": data.origin.remarks(),
+            "remarks": data.origin.warnings() + data.origin.information(),
             "duplicates": len(data) - len(np.unique(wholes)),
             "validation": overlap,
             "packing": packing,

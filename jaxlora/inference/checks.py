@@ -80,6 +80,14 @@ def check_characters(model: Model, prompt: Any) -> None:
         raise InputError(f"It has {size:,} characters, and the model was made for {positions:,} tokens. Shorten it.")
 
 
+def not_finite(model: Model, what: str) -> InputError:
+    overflow = ' Or float16 has overflowed: load the model with dtype="float32" or "bfloat16".'
+    return InputError(
+        f"The model's {what} are not finite. Check the adapter: its training may have diverged."
+        + overflow * (model.dtype == "float16")
+    )
+
+
 def can_share_prefixes(model: Any, longest: int) -> bool:
     """Long RoPE turns all of a long sequence in another way, so its start is not that of a short one."""
     long_after = model.config.long_after if isinstance(model, Model) else None

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlora.device_memory import advising
-from jaxlora.errors import InputError
 from jaxlora.inference import decode_loop
+from jaxlora.inference.checks import not_finite
 from jaxlora.inference.decode_loop import NOT_FINITE, STRIDE, Drawn, Prompts, Rules
 from jaxlora.inference.sampling import Sampling
 from jaxlora.kernels import default_device
@@ -151,7 +151,8 @@ class Decoder:
         self._ready: collections.deque[tuple[Waiting, Prompts, int]] = collections.deque()
         self._rows: list[Waiting | None] = [None] * self.shapes.rows
         self._left = np.zeros(self.shapes.rows, np.int32)
-        self._state, self._went_past = self._empty(), False
+        shapes, self._went_past = self.shapes, False
+        self._state = decode_loop.empty_state(self.weights, self.rules, shapes.rows, shapes.capacity, shapes.sharing)
         while self._unread or self._ready or self._left.any():
             # Rows with adapters of their own go on only together.
             can_admit = not (self.by_row and self._left.any()) and bool(self._unread or self._ready)
@@ -172,11 +173,6 @@ class Decoder:
         for width in self.shapes.widths:
             prompt = (0,) * min(width, self.model.config.position_limit or width)
             list(self.run([Waiting(0, prompt)], 1))
-
-    def _empty(self) -> decode_loop.State:
-        return decode_loop.empty_state(
-            self.weights, self.rules, self.shapes.rows, self.shapes.capacity, self.shapes.sharing
-        )
 
     def _advance(self, stride: int, fewest: int) -> Drawn:
         going = [each for each, left in zip(self._rows, self._left, strict=True) if each and left]
@@ -235,11 +231,7 @@ class Decoder:
         tokens, *scores = (None if each is None else np.asarray(each) for each in drawn)
         assert tokens is not None
         if (tokens == NOT_FINITE).any():
-            overflow = ' If not, the model overflows float16: load it with dtype="float32".'
-            raise InputError(
-                "The model's logits are not finite. Check the adapter: its training may have diverged."
-                + overflow * (self.model.dtype == np.float16)
-            )
+            raise not_finite(self.model, "logits")
         for row, each in enumerate(self._rows):
             if each is None or not (new := tokens[row][tokens[row] >= 0].tolist()):
                 continue

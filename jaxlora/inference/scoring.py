@@ -17,7 +17,7 @@ from jaxlora.data.pack.loader import pack_update
 from jaxlora.data.pack.row_lengths import steady_packer
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
-from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores
+from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores, not_finite
 from jaxlora.inference.formats import as_trained, warn_of_another_template, with_trained_columns
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
@@ -242,8 +242,4 @@ def _read_into(results: np.ndarray, model: Model, bound: Bound, batches: list[Ba
             real = batch.sequence_id >= 0
             results[batch.sequence_id[real]] = found = np.asarray(values)[real]
             if not np.isfinite(found).all():
-                overflow = ' Or float16 has overflowed: load the model with dtype="float32" or "bfloat16".'
-                raise InputError(
-                    "The model's outputs are not finite. Check the adapter: its training may have diverged."
-                    + overflow * (model.dtype == np.float16)
-                )
+                raise not_finite(model, "outputs")

@@ -29,9 +29,8 @@ _WHOLE = PartitionSpec()
 class Sharded(Compact):
     """Stands for an array [..., rows, columns]."""
 
-    shards: (
-        Weight  # Every array in it has its rows padded with zeros to a multiple of the devices, and split among them.
-    )
+    # Every array in it has its rows padded with zeros to a multiple of the devices, and split among them.
+    shards: Weight
     rows: int = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
 

@@ -51,7 +51,17 @@ def use_deterministic_kernels() -> None:
         >>> jl.parallel.use_deterministic_kernels()
     """
     fix_cpu_threads()
-    _use_deterministic_gpu()
+    flags = os.environ.get("XLA_FLAGS", "")
+    if re.findall(r"--xla_gpu_deterministic_ops\S*", flags)[-1:] in ([_DETERMINISTIC], ["--xla_gpu_deterministic_ops"]):
+        return
+    if not _started():
+        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+    elif jax.default_backend() == "gpu":
+        raise InputError(
+            "JAX has already started, so your own GPU programs cannot be made deterministic now; jaxlora's are anyway. "
+            "Restart the process or kernel and call jaxlora.parallel.use_deterministic_kernels() before any other "
+            f"use of JAX, or set XLA_FLAGS={_DETERMINISTIC}."
+        )
 
 
 def fix_cpu_threads() -> None:
@@ -66,20 +76,6 @@ def fix_cpu_threads() -> None:
             "In each, set PJRT_NPROC to the largest number or, for up to %d, call "
             "jaxlora.parallel.use_deterministic_kernels() before any other use of JAX.",
             _CPU_THREADS,
-        )
-
-
-def _use_deterministic_gpu() -> None:
-    flags = os.environ.get("XLA_FLAGS", "")
-    if re.findall(r"--xla_gpu_deterministic_ops\S*", flags)[-1:] in ([_DETERMINISTIC], ["--xla_gpu_deterministic_ops"]):
-        return
-    if not _started():
-        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
-    elif jax.default_backend() == "gpu":
-        raise InputError(
-            "JAX has already started, so your own GPU programs cannot be made deterministic now; jaxlora's are anyway. "
-            "Restart the process or kernel and call jaxlora.parallel.use_deterministic_kernels() before any other "
-            f"use of JAX, or set XLA_FLAGS={_DETERMINISTIC}."
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlora.display import escaped, printable
+from jaxlora.display import html_table, printable
 from jaxlora.errors import StorageError
 from jaxlora.rl.matching import text_of
 from jaxlora.storage import files
@@ -63,9 +63,7 @@ class Samples(Sequence[dict[str, Any]]):
         return printable("\n".join(f"{left}: {right}" for left, right in self._rows())) if self else "No samples."
 
     def _repr_html_(self) -> str:
-        cell = '<td style="text-align:left;vertical-align:top;white-space:pre-wrap">'
-        rows = (f"<tr>{cell}{escaped(a)}</td>{cell}{escaped(b)}</td></tr>" for a, b in (self._rows() if self else ()))
-        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+        return html_table(self._rows() if self else ())
 
 
 def _shortened(text: str) -> str:

@@ -18,7 +18,7 @@ class ValueConfig:
         steps: The number of Adam steps for each rating.
         pairs_per_step: How many pairs each member learns from in each step.
         learning_rate: Adam's learning rate.
-        min_samples: How many samples must be held before `is_ready()` is true.
+        min_samples: How many samples the buffer must hold before `is_ready()` is true.
         method: "dense" runs Adam on every weight. "span" trains the first layer in the span of the buffered samples
             (see `jaxlora.value.training`). "auto" takes the faster, which is "span" if `hidden_dim` is at least twice
             `buffer_size`.
@@ -29,7 +29,7 @@ class ValueConfig:
 
     hidden_dim: int
     _: dataclasses.KW_ONLY
-    pooling: str = "mean"  # Over tokens, or "adaptive" for a latent of any size.
+    pooling: str = "mean"
     members: int = 3
     buffer_size: int = 100
     steps: int = 20

@@ -104,8 +104,8 @@ class OnlineValueFunction(Summarised):
         Example:
             >>> taste.is_ready()
         """
-        held = len(self.buffer_c) + 2 * len(self.preferences)
-        return held >= min(self.config.min_samples, self.config.buffer_size)
+        samples = len(self.buffer_c) + 2 * len(self.preferences)
+        return samples >= min(self.config.min_samples, self.config.buffer_size)
 
     def train_on(self, sample: Any, reward: Any, *, mask: Any = None) -> float | None:
         """Keep a rating, and train on the feedback in the buffer.
@@ -431,12 +431,12 @@ class OnlineValueFunction(Summarised):
             ],
         )
 
-    def _pool_each(self, samples: Any, masks: Any, name: str = "samples") -> list[np.ndarray]:
-        samples = _listed(samples, name)
+    def _pool_each(self, samples: Any, masks: Any) -> list[np.ndarray]:
+        samples = _listed(samples, "samples")
         masks = [None] * len(samples) if masks is None else _listed(masks, "masks")
         if len(masks) != len(samples):
             raise InputError(f"There are {len(samples)} samples and {len(masks)} masks; give a mask or None for each.")
-        return [host_features(self.config, sample, masks[row], f"{name}[{row}]") for row, sample in enumerate(samples)]
+        return [host_features(self.config, sample, masks[row], f"samples[{row}]") for row, sample in enumerate(samples)]
 
     def _member_scores(self, features: list[np.ndarray]) -> np.ndarray:
         """Scores [members, N] of pooled samples."""
@@ -456,8 +456,8 @@ class OnlineValueFunction(Summarised):
         return start, weights, float(cap)
 
     def _summary(self) -> dict[str, object]:
-        held = {"ratings": len(self.buffer_c), "preferences": len(self.preferences)}
-        return {**self._state._summary(), **held, "n_trained": self.n_trained, "ready": self.is_ready()}
+        counts = {"ratings": len(self.buffer_c), "preferences": len(self.preferences)}
+        return {**self._state._summary(), **counts, "n_trained": self.n_trained, "ready": self.is_ready()}
 
 
 class LatentValueFunction(OnlineValueFunction):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jaxlora.data.limits import RECORD_CHARACTERS
 from jaxlora.data.read.nested import decoded
 from jaxlora.data.read.text_files import Oversize, TextFile
-from jaxlora.data.read.values import TOO_LARGE, SemicolonCell, field_name
+from jaxlora.data.read.values import TOO_LARGE, WRITTEN_MESSAGES, SemicolonCell, field_name
 from jaxlora.errors import InputError
 
 _DELIMITERS = ",\t;|"
@@ -24,7 +24,6 @@ _TOTAL = re.compile(
     r"\s*((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt\w*|somme|average|count|итого|合计|合計)\s*:?\s*",
     re.IGNORECASE,
 )
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
 _PROMPTS, _SIDES = {"prompt", "messages", "conversations", "conversation"}, {"chosen", "rejected"}
 
 
@@ -119,7 +118,7 @@ def _sums_up(word: str, cell: Any, total: Decimal, count: int) -> bool:
 
 def _with_messages(record: dict[str, Any]) -> dict[str, Any]:
     """A table holds a conversation as text. An answer alone that looks like one may be what is to be written."""
-    found = {key: decoded(cell) for key, cell in record.items() if "[" in cell[:8] and _MESSAGES.match(cell)}
+    found = {key: decoded(cell) for key, cell in record.items() if "[" in cell[:8] and WRITTEN_MESSAGES.match(cell)}
     found = {key: each for key, each in found.items() if isinstance(each, list)}
     names = set(map(field_name, found))
     if not (names & _PROMPTS or names >= _SIDES):

@@ -35,6 +35,8 @@ class FieldFault(InputError):
     """A field cannot be read safely in any record, so leaving out this record would not help."""
 
 
+# How a list of messages starts, as JSON or as Python prints it.
+WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NV|NAME\?|[A-ZÀ-Ý¡]{3,8}!|##+|ERROR!?|GETTING_DATA)|Err:\d{3}")
 _MISSING = {"", "n/a", "n.a.", "na", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014", "?", "(blank)"}
 _MISSING |= {"unlabeled", "unlabelled"}

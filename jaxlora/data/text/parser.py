@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from jaxlora.data.events import Log
 from jaxlora.data.read import unread, verdicts
 from jaxlora.data.read.shapes import Shape, detect
-from jaxlora.data.read.values import describe, field_name
+from jaxlora.data.read.values import WRITTEN_MESSAGES, describe, field_name
 from jaxlora.data.text.records import Reading
 from jaxlora.data.text.sides import Chat, Plain, Record, Side
 from jaxlora.errors import InputError
 from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.models.families.multimodal import MULTIMODAL
 
-_WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")  # As JSON, or as Python prints them.
 _CLASS = re.compile(r"(^|_)(labels?|class|sentiment)($|_)")
 
 
@@ -75,7 +74,7 @@ class Parser:
         if shape.form == "prompt" and len(value) > len(shape.keys):
             self.log.flag("no_answer")
         for role in ("prompt", "answer", "chosen"):
-            if role in values and isinstance(values[role], str) and _WRITTEN_MESSAGES.match(values[role]):
+            if role in values and isinstance(values[role], str) and WRITTEN_MESSAGES.match(values[role]):
                 self.log.flag("messages_as_text")
         return record
 
