@@ -1,7 +1,7 @@
 """Bounds on what is read, set well above real use so that a wrong or hostile file is refused quickly."""
 
 RECORD_CHARACTERS = 16_000_000
-JSON_CHARACTERS = 1_000_000_000  # In a JSON file that is not in lines, and so is read whole.
+JSON_SIZE = 1_000_000_000  # Bytes on disk, and characters once unzipped, of a JSON file that is read whole.
 NESTING = 64
 MESSAGES = 10_000  # In one conversation.
 ANSWERS = 256  # To one prompt.

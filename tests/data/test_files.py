@@ -312,10 +312,12 @@ def test_a_record_over_the_size_limit_can_be_skipped(tmp_path, monkeypatch, name
 
 
 def test_json_that_is_not_in_lines_is_refused_at_its_limit_and_not_read_further(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "JSON_CHARACTERS", 100_000)
+    monkeypatch.setattr(json_files, "JSON_SIZE", 100_000)
     records = [{"text": "a" * 1000}] * 400
-    with pytest.raises(InputError, match=r"a\.json has more than 100,000 characters.*each line"):
-        read(write(tmp_path, "a.json", json.dumps(records) + "\0"), skip_bad=True)
+    text = (json.dumps(records) + "\0").encode()
+    for name, content in {"a.json": text, "a.json.gz": gzip.compress(text)}.items():
+        with pytest.raises(InputError, match=f"{name} is larger than 100,000 bytes.*each line"):
+            read(write(tmp_path, name, content), skip_bad=True)
     assert len(read(write(tmp_path, "b.json", lines(records)))) == 400
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from jaxlora.data.limits import JSON_CHARACTERS, NESTING, RECORD_CHARACTERS
+from jaxlora.data.limits import JSON_SIZE, NESTING, RECORD_CHARACTERS
 from jaxlora.data.read.frames import unpack
 from jaxlora.data.read.text_files import Oversize, TextFile
 from jaxlora.data.read.values import JSON, TOO_DEEP, TOO_LARGE, plain_value
@@ -79,10 +79,10 @@ def _by_line(file: TextFile) -> Iterator[tuple[str, Any]]:
 
 def _whole(file: TextFile) -> Iterator[tuple[str, Any]]:
     """Each value in the file, and each item of an array. They are decoded singly, so that an error has a place."""
-    if (text := file.read(JSON_CHARACTERS)) is None:
+    if file.path.stat().st_size > JSON_SIZE or (text := file.read(JSON_SIZE)) is None:
         raise InputError(
-            f"{file.path} has more than {JSON_CHARACTERS:,} characters, which is the limit for JSON that is not in "
-            "lines. Save it with one record on each line, or as Parquet."
+            f"{file.path} is larger than {JSON_SIZE:,} bytes, which is the limit for JSON that is not in lines. "
+            "Save it with one record on each line, or as Parquet."
         )
     line, start, end = 1, 0, 0
     item = 0  # The number of the next record of an array, and 0 outside one.
