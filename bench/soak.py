@@ -34,7 +34,7 @@ IMPORTS = [
     "bench.soak",
     "jaxlora.cli",
     "jaxlora.models",
-    "jaxlora.training",
+    "jaxlora.training.train",
     "jaxlib.mlir.dialects.mhlo",  # JAX and Orbax import this and the next only when they first need them.
     "pydantic.main",
     "orbax.checkpoint",

@@ -1,12 +1,22 @@
 """The packed rows that the data loader makes and that objectives read."""
 
+import contextlib
+import contextvars
 import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from flax import struct
 
+from jaxlora.errors import InputError
+
 Array = jax.Array | np.ndarray
+
+_BATCHES: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()  # All that exist, by their id.
+_GIVEN: contextvars.ContextVar[Any] = contextvars.ContextVar("batch", default=None)  # To the objective being traced.
 
 
 @struct.dataclass
@@ -16,8 +26,7 @@ class Batch:
     A row is a forest. Sequences that start with the same tokens hold those tokens once, and slots are in depth-first
     order, so slot `i` attends to slot `j` exactly when `j <= i < end[j]`. A padding slot holds token 0 at position 0
     and sees only itself. Labels, sequences and pairs fill their lists from the front; unused entries are 0, or -1
-    where stated. No row holds more than S sequences, and every index counts within its own row. For KTO and
-    classification, each sequence is a pair with itself, whose `margin` is its label.
+    where stated. No row holds more than S sequences, and every index counts within its own row.
 
     Args:
         row: [R] int32, each row's number within its update, or -1 for a row that only fills out the shape.
@@ -31,34 +40,73 @@ class Batch:
         sequence_id: [R, S] int32, each sequence's number in its data set, or -1.
         last_slot: [R, S] int32, the slot of each sequence's last real token.
         reference: [R, S] float32, the summed log-probability of each sequence's labels under the reference policy.
+            It is None unless the objective sets `needs_reference`, or `batches` was given the values.
         chosen: [R, P] int32, the preferred sequence of each pair.
         rejected: [R, P] int32, the other sequence of each pair.
         margin: [R, P] float32, the margin that the data gives each pair.
         pair_weight: [R, P] float32, each pair's weight in the loss.
+        extras: Further float32 arrays by name, each [R, S] or [R, L]: those of `load_data(extras=...)` and of
+            `Update.with_extras`, "desirable" (1 or 0) for KTO, and "label" (the class's number) for a classifier.
 
     Example:
         >>> batch = jl.data.Loader(data, batch_size=8).update(0).batches[0]
         >>> rows, slots = batch.tokens.shape
     """
 
-    row: Array  # [R] int32: the row's number within its update, or -1 for a row that only fills out the shape
-    tokens: Array  # [R, T] int32
-    positions: Array  # [R, T] int32: the token's place in its own sequence
-    end: Array  # [R, T] int32: one past the last slot that sees this one
+    row: Array
+    tokens: Array
+    positions: Array
+    end: Array
 
-    label_slot: Array  # [R, L] int32: the slot whose output predicts the label; several labels may share one
-    label_token: Array  # [R, L] int32
-    label_weight: Array  # [R, L] float32
-    label_sequence: Array  # [R, L] int32
+    label_slot: Array
+    label_token: Array
+    label_weight: Array
+    label_sequence: Array
 
-    sequence_id: Array  # [R, S] int32: the sequence's number in its data set, or -1
-    last_slot: Array  # [R, S] int32: the sequence's last real token
-    reference: Array  # [R, S] float32: the labels' summed log-probability under the reference policy
+    sequence_id: Array
+    last_slot: Array
+    reference: Array | None
 
-    chosen: Array  # [R, P] int32: the preferred sequence
-    rejected: Array  # [R, P] int32
-    margin: Array  # [R, P] float32
-    pair_weight: Array  # [R, P] float32
+    chosen: Array
+    rejected: Array
+    margin: Array
+    pair_weight: Array
+
+    extras: Mapping[str, Array] = struct.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _BATCHES[id(self)] = self
+
+
+@contextlib.contextmanager
+def given_to_objective(batch: Any) -> Iterator[None]:
+    """Around a call of an objective, within which any traced token ids have come from `batch`."""
+    token = _GIVEN.set(batch)
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        if isinstance(batch, Batch):
+            error.add_note(
+                f"The batch's extras are {list(batch.extras)}; load_data(extras=...) and update.with_extras add others."
+                + " Its reference is None unless the objective sets needs_reference = True." * (batch.reference is None)
+            )
+        raise
+    finally:
+        _GIVEN.reset(token)
+
+
+def refuse_packed_tokens(token_ids: Any) -> None:
+    """Without the rest of its batch, a row would be read as one sequence, and its examples would see each other."""
+    own = (token_ids, getattr(token_ids, "base", None))  # A slice of a NumPy array knows the whole.
+    batches = [each() for each in _BATCHES.valuerefs()]
+    owners = [each for each in batches if each and any(each.tokens is x for x in own if x is not None)]
+    owners += [_GIVEN.get()] * isinstance(token_ids, jax.core.Tracer)
+    if any(isinstance(each, Batch) and each.sequence_id.shape[-1] > 1 for each in owners):
+        raise InputError(
+            "These token ids come from a packed Batch, whose rows hold several examples. Give forward the batch "
+            "itself, and read each label's logits at batch.label_slot. For a loss, objectives.label_logprobs(model, "
+            "adapter, batch, key) is simpler and faster."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +129,9 @@ class Layout:
         >>> updates = jl.batches(data, layout=jl.Layout(row_length=1024, rows_per_device=2))
     """
 
-    row_length: int = 512  # The usual row. Shorter ones take what is left over; an example that needs more gets more.
+    row_length: int = 512
     rows_per_device: int = 1
     devices: int = 1
-    fixed_rows: bool = False  # Cut the same rows, in the same order, for any number of devices.
+    fixed_rows: bool = False
     share_prefixes: bool = True
-    max_shapes: int | None = None  # 1 or 2: so few usual row lengths, for devices on which compiling is slow.
+    max_shapes: int | None = None

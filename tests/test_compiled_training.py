@@ -10,16 +10,14 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.data.arrays import ArraySource
+from jaxlora.core.learning import Learning
+from jaxlora.data.arrays import ArrayLoader, ArraySource
 from jaxlora.kernels.gpu.cards import CARDS, compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.models.loading import outline_model
 from jaxlora.objectives import Loss
 from jaxlora.parallel.group import OutlineGroup
-from jaxlora.training import executor, memory, task
-from jaxlora.training.loss_scale import first_scale
-from jaxlora.training.optimizer import make_optimizer
-from jaxlora.training.step import UpdateRule
+from jaxlora.planning import memory
 from tests.compiles import watching_compiles
 from tests.objectives.packed import pairs
 
@@ -57,19 +55,21 @@ class DryGroup(OutlineGroup):
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), tree)
 
 
+def outlined(group, model, adapter, objective, **settings):
+    """A trainer on cards that are not there."""
+    trainer = jl.Trainer.__new__(jl.Trainer)
+    Learning.__init__(trainer, model, adapter, jl.TrainConfig(batch_size=2, **settings), group, objective, None)
+    trainer.learner = group.outline(jax.eval_shape(trainer.rule.start, adapter))
+    return trainer
+
+
 def options_of_a_run(group, model, adapter, objective, data, **settings):
     """The compiler's options for each program of an update and an evaluation."""
-    work, config = task.checked(model, adapter, objective, data), jl.TrainConfig(batch_size=2, **settings)
-    plan = task.choose_plan(work, config, group)
-    batches = task.make_loader(work.data, config, plan, group.size).update(0).batches
-    rule = UpdateRule(make_optimizer(config, 1, adapter), first_scale=first_scale(model))
-    learner = group.outline(jax.eval_shape(rule.start, adapter))
-    table = np.full(work.data.sequences, np.nan, np.float32) if work.objective.needs_reference else None
-    runner = executor.Executor(group, model, work.objective, reproducible=config.reproducible)
+    trainer = outlined(group, model, adapter, objective, **settings)
     with watching_compiles() as programs:
-        placed = runner.place(batches, table)
-        runner.update(learner, placed, rule, config)
-        runner.losses(learner.adapter, placed)
+        update = next(trainer.updates(data))
+        trainer.step(update)
+        trainer.losses(update, trainer.objective, trainer.reference_table(trainer.objective))
     return [options for _, _, options in programs]
 
 
@@ -97,16 +97,17 @@ def test_so_is_every_program_for_your_own_model(reproducible):
 
 def test_the_option_changes_how_a_scatter_is_compiled(monkeypatch):
     group, (model, adapter, objective, data) = OutlineGroup(described_devices("h100", 1)), OWN
-    plan = task.Plan(None, None, 1)
-    (batch,) = task.make_loader(ArraySource.of(data, "data"), jl.TrainConfig(batch_size=2), plan, 1).update(0).batches
+    (batch,) = (
+        ArrayLoader(ArraySource.of(data), batch_size=2, block=2, devices=1, seed=0, shuffle=False).update(0).batches
+    )
 
     def sorts():
-        runner = executor.Executor(group, model, task.checked_objective(objective))
-        text = runner.compile_step(group.replicate(adapter), group.split(batch)).as_text()
+        trainer = outlined(group, model, adapter, objective)
+        text = trainer.placed.compile_step(trainer.objective, trainer.learner, batch).as_text()
         return re.search(r' sort\(|custom_call_target="[^"]*[sS]ort', text)
 
     assert sorts()
-    monkeypatch.setattr(executor, "determinism", lambda model, device: ())
+    monkeypatch.setattr("jaxlora.core.programs.determinism", lambda model, device: ())
     assert not sorts()
 
 

@@ -21,7 +21,9 @@ from jaxlora.cli.app import app
 PINNED = Path(__file__).with_name("public_api.txt")
 DOCS = PINNED.parents[1] / "docs"
 # Users make these themselves. Other classes come from functions, and their constructors are private.
-MADE = re.compile(r"Config$|ValueFunction$|^(Batch|Layout|Loader|Loss|SFT|DPO|Reward|KTO|Classify|GRPO)$")
+MADE = re.compile(
+    r"Config$|ValueFunction$|^(Batch|Layout|Loader|Loss|Trainer|Trajectory|SFT|DPO|Reward|KTO|Classify|GRPO)$"
+)
 
 
 def signature(function):

@@ -67,7 +67,7 @@ def _format(flags: loading.Flags) -> Any:
 
 def _trained(flags: loading.Flags) -> Any:
     """The adapter's own objective, if that is the one to measure."""
-    from jaxlora.training.formats import trained_objective
+    from jaxlora.rl.recorded import trained_objective
 
     settings = recorded.objective if (recorded := _format(flags)) else {}
     return trained_objective(settings) if settings and settings.get("name") == flags["objective"] else None

@@ -4,7 +4,8 @@ from jaxlora.data.dataset import Dataset
 from jaxlora.data.inspection import Inspection, inspect_data
 from jaxlora.data.load import load_data, load_inputs
 from jaxlora.data.mixture import mix_data
-from jaxlora.data.pack.loader import Loader, Update, batches, prefetch
+from jaxlora.data.pack.loader import Loader, batches, prefetch
+from jaxlora.data.pack.update import Update
 from jaxlora.data.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [

@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxlora.batch import Array, Layout
 from jaxlora.data.dataset import permutation
-from jaxlora.data.pack.loader import Update
+from jaxlora.data.pack.update import Update
 from jaxlora.data.source import Order, Source
 from jaxlora.errors import InputError
 from jaxlora.storage import store
@@ -23,6 +23,7 @@ class Blocks:
 
     row: Array  # [R] int32: the block's number within its update, or -1
     examples: Any  # Leaves [R, examples, ...]
+    extras: dict[str, Array] = struct.field(default_factory=dict)  # Leaves [R, ...], which the objective does not see.
 
 
 class ArraySource(Source):

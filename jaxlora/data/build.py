@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from jaxlora.data.dataset import Builder, Dataset
 from jaxlora.data.events import Log
+from jaxlora.data.extras import Numbers, by_sequence, read_extras, without_extras
 from jaxlora.data.limits import CLASSES
 from jaxlora.data.read import left_out
 from jaxlora.data.read.nested import with_nested
@@ -45,12 +47,14 @@ class Settings:
     class_names: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Of a `datasets.ClassLabel` column.
     ending: str = "eos"  # As for `Encoder`, like the next.
     for_head: bool = False
+    extras: tuple[str, ...] = ()
 
 
 class _Pending(NamedTuple):
     where: str
     record: Record
     sides: list[Rendered | Tokens]
+    extras: dict[str, Numbers]
 
 
 def build(
@@ -58,7 +62,7 @@ def build(
 ) -> Dataset:
     """`records` yields (where, value); a value that could not be read is an InputError."""
     with (
-        contextlib.closing(Builder()) as builder,
+        contextlib.closing(Builder(len(settings.extras))) as builder,
         ThreadPoolExecutor(1) as pool,
         tqdm(records, "Tokenising", unit=" records", delay=2, leave=False, disable=None if progress else True) as bar,
     ):
@@ -74,6 +78,7 @@ def build(
             work.keep(waiting[0], waiting[1].result())
         work.finish()
         origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes), pieces=work.pieces)
+        origin = dataclasses.replace(origin, extras=work.units)
         if settings.ending != "eos":
             origin.prompts["ending"] = settings.ending
         return Dataset(builder.finish(work.kind or settings.kind or ("sft" if settings.labels else "inputs")), origin)
@@ -82,7 +87,7 @@ def build(
 class _Pass:
     def __init__(self, tokenizer: Tokenizer | None, settings: Settings, builder: Builder, log: Log) -> None:
         self.tokenizer, self.settings, self.builder, self.log = tokenizer, settings, builder, log
-        needed = None if settings.overlong == "split" else settings.max_length
+        needed = None if settings.overlong == "split" or settings.extras else settings.max_length
         self.encoder = Encoder(
             tokenizer, settings.labels, needed, settings.keep_reasoning, log, settings.ending, settings.for_head
         )
@@ -99,6 +104,7 @@ class _Pass:
         self.classes: dict[str, int] = {}
         self.choices = left_out.Choices(settings.columns)
         self.pieces: list[list[int]] = []
+        self.units: dict[str, str] = {}  # Whether each extra is for a "sequence" or for each "label".
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
         self.kind = ""
@@ -135,6 +141,9 @@ class _Pass:
         if isinstance(value, InputError):
             raise value
         self.log.where = where
+        if extras := read_extras(value, self.settings.extras):
+            self.check_units(extras)
+            value = value if self.settings.kind else without_extras(value, self.settings.extras)
         if self.nested and isinstance(value, dict):
             value = with_nested(value, self.nested, keep=self.settings.kind == "prompts")
         if self.settings.labels and isinstance(value, dict) and not self.settings.kind:
@@ -165,27 +174,45 @@ class _Pass:
             self.first_format = self.first_format or type(first)
             if type(first) is not self.first_format:
                 self.count("mixed_formats", where)
-        return _Pending(where, record, sides)
+        return _Pending(where, record, sides, extras)
+
+    def check_units(self, extras: dict[str, Numbers]) -> None:
+        for name, numbers in extras.items():
+            unit = "label" if isinstance(numbers, np.ndarray) else "sequence"
+            if unit == "label" and self.settings.labels is None:
+                raise FieldFault(f"The field {name!r} is a list, and no token of this data is a label. Give a number.")
+            if self.units.setdefault(name, unit) != unit:
+                raise FieldFault(f"The field {name!r} is a number in some records and a list in others. Use one form.")
 
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:
         start = 0
-        for where, record, sides in chunk:
+        for where, record, sides, numbers in chunk:
             whole, first = encoded[start : (start := start + len(sides))], self.builder.count
-            if self.kind == "sft" and not self.settings.for_head:  # In runs of version 2, each copy is an example.
-                self.keep_one(where, record, sides, whole)
-            elif record.pairs is None:
+            if record.pairs is not None and self.settings.labels != "all":
+                start_together(sides, whole)
+            try:
+                extras = [by_sequence(name, each, whole) for name, each in numbers.items()]
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from error
+            # In runs of version 2, each copy of a conversation is an example.
+            if record.pairs is not None or (self.kind == "sft" and not self.settings.for_head):
+                self.keep_one(where, record, sides, whole, extras)
+            else:
                 for number, (side, sequence) in enumerate(zip(sides, whole, strict=True)):
                     own = record._replace(marks=record.marks[number : number + 1]) if record.marks else record
-                    self.keep_one(where, own, [side], [sequence])
-            else:
-                if self.settings.labels != "all":
-                    start_together(sides, whole)
-                self.keep_one(where, record, sides, whole)
+                    self.keep_one(where, own, [side], [sequence], [[each[number]] for each in extras])
             if self.builder.count > first + 1:
                 self.pieces.append([first, self.builder.count - first])
         self.builder.flush()
 
-    def keep_one(self, where: str, record: Record, sides: list[Rendered | Tokens], whole: list[Tokens]) -> None:
+    def keep_one(
+        self,
+        where: str,
+        record: Record,
+        sides: list[Rendered | Tokens],
+        whole: list[Tokens],
+        extras: list[list[Numbers]],
+    ) -> None:
         if self.unknown_id is not None and isinstance(sides[0], Rendered):
             self.count("unknown_tokens", where, any(self.unknown_id in ids for ids, _ in whole))
         limit, overlong, sequences = self.settings.max_length, self.settings.overlong, whole
@@ -194,8 +221,8 @@ class _Pass:
             if overlong == "drop" or (overlong == "truncate" and record.fields):  # A prompt needs its end.
                 return self.count("too_long", where)
             if overlong == "split" and record.pairs is None:
-                for sequence in whole:
-                    self.keep_pieces(where, sequence, limit)
+                for number, sequence in enumerate(whole):
+                    self.keep_pieces(where, sequence, limit, [each[number] for each in extras])
                 return None
             if overlong != "truncate":
                 partly_read = any(isinstance(side, Rendered) and len(side.text) > LONG for side in sides)
@@ -208,6 +235,7 @@ class _Pass:
         cut = sequences is not whole
 
         pairs: list[Pair] = []
+        used = list(range(len(sequences)))
         if record.pairs is not None:
             self.count("ties", where, record.ties)
             for pair in record.pairs:
@@ -221,9 +249,8 @@ class _Pass:
             if not pairs:
                 return self.count("no_pairs", where)
             used = sorted({side for a, b, _ in pairs for side in (a, b)})
-            sequences = [sequences[side] for side in used]
             pairs = [(used.index(a), used.index(b), margin) for a, b, margin in pairs]
-        elif self.kind in ("sft", "unpaired") and not (sequences := [x for x in sequences if 1 in x.trained]):
+        elif self.kind in ("sft", "unpaired") and not (used := [n for n in used if 1 in sequences[n].trained]):
             return self.count("no_labels", where)
         elif record.marks:
             mark = record.marks[0]
@@ -234,9 +261,9 @@ class _Pass:
             self.builder.fields.append(record.fields)
         if cut:
             self.count("truncated", where)
-        self.builder.add(self.kind, sequences, pairs)
+        self.builder.add(self.kind, [sequences[n] for n in used], pairs, [[each[n] for n in used] for each in extras])
 
-    def keep_pieces(self, where: str, whole: Tokens, limit: int) -> None:
+    def keep_pieces(self, where: str, whole: Tokens, limit: int, extras: list[Numbers]) -> None:
         """Keep a long sequence as examples of at most `limit` tokens, in exactly one of which each label is a label.
 
         The first token of an example is never predicted, so each piece repeats the last token of the one before.
@@ -255,6 +282,7 @@ class _Pass:
             pieces.append(Tokens(bos + ids[start - 1 : start + step], labels))
         for piece in pieces:
             if 1 in piece.trained:
-                self.builder.add(self.kind, [piece], [])
+                self.builder.add(self.kind, [piece], [], [[each] for each in extras])
+                extras = [x[piece.trained.count(1) :] if isinstance(x, np.ndarray) else x for x in extras]
         self.count("split", where)
         self.count("split_answers", where, trained.find(0, 1) > 0 and trained.find(1, limit) > 0)

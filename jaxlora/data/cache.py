@@ -19,7 +19,7 @@ import numpy as np
 import tokenizers
 
 import jaxlora
-from jaxlora.data.dataset import COLUMNS, Dataset, Store
+from jaxlora.data.dataset import Dataset, Store, column_codes
 from jaxlora.data.events import Provenance
 from jaxlora.errors import StorageError
 from jaxlora.storage import files
@@ -97,7 +97,7 @@ def load(folder: Path) -> Dataset | None:
         content, columns = manifest["content"], {}
         if manifest["version"] not in range(1, VERSION + 1) or manifest["sha256"] != _seal(content):
             return None
-        for name, code in COLUMNS.items():
+        for name, code in column_codes(len(content["origin"].get("extras", ()))).items():
             path = folder / f"{name}.bin"
             if _digest(path) != content["digests"][name]:
                 return None

@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 
 from jaxlora.data.events import EVENTS, Provenance
-from jaxlora.data.pack.forest import Example, forest_size
+from jaxlora.data.forest import Example, forest_size
 from jaxlora.data.text.sides import Fields, Pair, Tokens
-from jaxlora.data.text.tokenizer import Tokenizer
+from jaxlora.data.trained_format import Formatted
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, StorageError, check_number
 
 # Each column's type code, which `array` and NumPy read alike.
 COLUMNS = {"tokens": "i", "trained": "B", "lengths": "i", "pairs": "i", "margins": "f", "examples": "i"}
-# A sequence with a label is a pair with itself, whose margin is that label.
+# A verdict or a class is stored as the margin of a sequence's pair with itself, and leaves the store as this extra.
+_MARKS = {"unpaired": "desirable", "classes": "label"}
+# The user's extras follow, as float32 columns named "extra-0" and so on.
 # "examples" holds these for each example. "slots" is its size in a row of its own, with prefixes shared.
 _FACTS = ("sequences", "pairs", "tokens", "labels", "slots", "longest", "max_token_id")
 _IN_MEMORY = 32 << 20  # Bytes of one column. A larger one moves to a temporary file.
@@ -35,28 +37,32 @@ class Store:
     ) -> None:
         self.kind, self.columns, self.digests, self.fields = kind, dict(columns), dict(digests), fields
         self.facts = dict(zip(_FACTS, columns["examples"].reshape(-1, len(_FACTS)).T, strict=True))
-        self.starts = {name: _starts(self.facts[name]) for name in ("sequences", "pairs", "tokens")}
+        self.starts = {name: _starts(self.facts[name]) for name in ("sequences", "pairs", "tokens", "labels")}
+
+
+def column_codes(extras: int) -> dict[str, str]:
+    return COLUMNS | {f"extra-{number}": "f" for number in range(extras)}
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-class Dataset(Summarised):
+class Dataset(Summarised, Formatted):
     """Examples ready to train on, from `load_data`. A preference example is one prompt with all its answers.
 
     `kind` is "sft", "preference", "unpaired" for KTO, "classes", "prompts" for GRPO, or "inputs" for what `load_inputs`
     gives. `counts` says what was truncated, dropped or skipped while the source was read. `classes` has their names.
+    `extras` says for each of its batches' extras whether it is for a "sequence" or for each "label".
     """
 
-    tokenizer: Tokenizer | None = None  # The one that it was read with.
     # Where the chat template alone would give other tokens: reads it so, given keep_reasoning, for a run that began so.
     read_again: "Callable[[bool], Dataset] | None" = None
-    made_with: Mapping[str, Any] = {}  # For a run to record: its "paths" and settings, its "splits", or "weights".
 
     def __init__(self, store: Store, origin: Provenance, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
-        self.kind = store.kind
+        self.kind, mark = store.kind, _MARKS.get(store.kind)
+        self.extras: dict[str, str] = origin.extras | ({mark: "sequence"} if mark else {})
         self._first_sequence = store.starts["sequences"] if rows is None else _starts(self.each("sequences"))
         self._take_stock(origin.counts)
         self._name_classes(in_order(origin.classes))
@@ -93,6 +99,11 @@ class Dataset(Summarised):
         """The data sets that it draws from, which is itself unless it is a mixture."""
         return (self,)
 
+    @property
+    def has_margins(self) -> bool:
+        """Whether any pair of preference data has a margin."""
+        return self.kind == "preference" and any(each.store.columns["margins"].any() for each in self.sources)
+
     def each(self, fact: str) -> np.ndarray:
         """[examples]: the "sequences", "pairs", "tokens", "labels", "slots" or "longest" of every example."""
         return self.store.facts[fact] if self._rows is None else self.store.facts[fact][self._rows]
@@ -117,9 +128,15 @@ class Dataset(Summarised):
         held = [ids[: self.store.facts["slots"][row] if self.kind == "sft" else None].tobytes() for ids in tokens]
         first, last = starts["pairs"][row : row + 2]
         pairs, margins = columns["pairs"][2 * first : 2 * last].reshape(-1, 2), columns["margins"][first:last]
-        margins = self._class_numbers[margins.astype(int)] if self.classes else margins
+        extras: dict[str, Any] = {}
+        for number, (name, unit) in enumerate(self.origin.extras.items()):
+            values = columns[f"extra-{number}"][slice(*starts[f"{unit}s"][row : row + 2])]
+            extras[name] = np.split(values, np.cumsum(list(map(np.sum, trained)))[:-1]) if unit == "label" else values
+        if self.kind in _MARKS:
+            extras[_MARKS[self.kind]] = self._class_numbers[margins.astype(int)] if self.classes else margins
+            pairs, margins = pairs[:0], margins[:0]
         labels = int(self.store.facts["labels"][row])
-        return Example(tokens, trained, held, int(self._first_sequence[index]), pairs, margins, labels)
+        return Example(tokens, trained, held, int(self._first_sequence[index]), pairs, margins, labels, extras)
 
     def order(self, seed: int, epoch: int, *, shuffle: bool) -> np.ndarray:
         """The indices of an epoch's examples."""
@@ -131,11 +148,13 @@ class Dataset(Summarised):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Depends on the tokens, labels and pairs and on their order, not on the file they came from."""
+        """Depends on the tokens, labels, pairs and extras and on their order, not on the file they came from."""
         digest = hashlib.sha256(" ".join([self.kind, *(self.store.digests[name] for name in COLUMNS)]).encode())
         if self.classes or self.store.fields:
             others = [fields.others for fields in self.store.fields]
             digest.update(json.dumps([self.origin.classes, self.classes, others], default=repr).encode())
+        for number, extra in enumerate(self.origin.extras.items()):
+            digest.update(json.dumps([extra, self.store.digests[f"extra-{number}"]]).encode())
         if self._rows is not None:
             digest.update(self._rows.astype("<i8").tobytes())
         return digest.hexdigest()
@@ -211,15 +230,20 @@ def permutation(count: int, *keys: int) -> np.ndarray:
 class Builder:
     """Gathers examples, holding only a bounded amount in memory."""
 
-    def __init__(self) -> None:
-        self._pending: dict[str, array.array] = {name: array.array(code) for name, code in COLUMNS.items()}
-        self._files = {name: tempfile.SpooledTemporaryFile(_IN_MEMORY) for name in COLUMNS}  # noqa: SIM115
+    def __init__(self, extras: int = 0) -> None:
+        self._codes = column_codes(extras)
+        self._pending: dict[str, array.array] = {name: array.array(code) for name, code in self._codes.items()}
+        self._files = {name: tempfile.SpooledTemporaryFile(_IN_MEMORY) for name in self._codes}  # noqa: SIM115
         self.fields: list[Fields] = []
         self.count = 0  # Of examples.
-        self._digests = {name: hashlib.sha256() for name in COLUMNS}
+        self._digests = {name: hashlib.sha256() for name in self._codes}
 
-    def add(self, kind: str, sequences: list[Tokens], pairs: list[Pair]) -> None:
+    def add(self, kind: str, sequences: list[Tokens], pairs: list[Pair], extras: Sequence[Sequence[Any]] = ()) -> None:
+        """Each of `extras` has an entry for each sequence. Those of labels that were cut off are dropped."""
         pending, self.count = self._pending, self.count + 1
+        for number, entries in enumerate(extras):
+            for entry, sequence in zip(entries, sequences, strict=True):
+                pending[f"extra-{number}"].extend(entry[: sequence.trained.count(1)] if np.ndim(entry) else [entry])
         tokens = labels = longest = top = 0
         for ids, trained in sequences:
             pending["tokens"].fromlist(ids)
@@ -255,7 +279,7 @@ class Builder:
             large = file.tell() > _IN_MEMORY
             file.seek(0)
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
-            columns[name] = np.frombuffer(content, COLUMNS[name])
+            columns[name] = np.frombuffer(content, self._codes[name])
         return Store(kind, columns, {name: digest.hexdigest() for name, digest in self._digests.items()}, self.fields)
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxlora.batch import Layout
 from jaxlora.data.dataset import Dataset
+from jaxlora.data.forest import Example
 from jaxlora.data.load import load_data
-from jaxlora.data.pack.forest import Example
 from jaxlora.data.pack.loader import Loader
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import escaped, html_table, printable
@@ -219,7 +219,7 @@ def _packing(loader: Loader) -> dict[str, Any]:
 
 
 def _label(data: Dataset, example: Example) -> str:
-    return (data.classes or ("bad", "good"))[int(example.margins[0])]
+    return (data.classes or ("bad", "good"))[int(example.extras["label" if data.classes else "desirable"][0])]
 
 
 def _samples(data: Dataset, index: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:

@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlora.data.build import Settings, build
 from jaxlora.data.cache import cached
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.events import REWRITTEN, Log
+from jaxlora.data.extras import check_names
 from jaxlora.data.read.formats import read_files, read_objects
 from jaxlora.data.read.paths import find_files
 from jaxlora.data.read.shapes import check_columns
+from jaxlora.data.read.values import field_name
 from jaxlora.data.text.tasks import HEADER_FIELDS, KINDS
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.display import printable
@@ -39,6 +41,7 @@ def load_data(
     cache: bool = True,
     progress: bool = True,
     objective: str | None = None,
+    extras: Sequence[str] = (),
 ) -> Dataset:
     """Read and tokenise training data.
 
@@ -64,6 +67,9 @@ def load_data(
         objective: "kto" reads answers with a true or false `label`, "classify" texts with a class as their `label`,
             and "grpo" prompts with any other fields. SFT and preference data are known by their fields, but
             "reward" keeps pairs as the chat template writes them, where they would be fitted to generation.
+            `train` uses this objective unless it is given another.
+        extras: Fields whose numbers your own objective reads from `batch.extras`. One number goes to each of the
+            record's sequences. A list has a number for each of its labels, or for each of its tokens.
 
     Returns:
         A `Dataset` for `train`, `evaluate` or `batches`. Its `counts` say what was truncated, dropped or skipped.
@@ -92,11 +98,17 @@ def load_data(
         keep_reasoning=objective not in ("reward", "classify") if keep_reasoning is None else keep_reasoning,
         encoding=encoding,
         text_as=text_as,
+        extras=check_names(extras),
     )
+    if taken := {"unpaired": {"desirable"}, "classes": {"label"}}.get(kind or "", set()) & {*settings.extras}:
+        raise InputError(
+            f"For {objective}, batch.extras[{taken.pop()!r}] already holds the label. Leave it out of extras."
+        )
     if kind == "prompts" and isinstance(source, list | tuple):
         source = [{"prompt": each} if isinstance(each, str) else each for each in source]
     data = _load(source, tokenizer, settings, cache and kind != "prompts", progress)
     data.made_with = {**data.made_with, "kept_by_default": keep_reasoning is None and data.counts["kept_reasoning"] > 0}
+    data.made_with = {**data.made_with, "objective": objective}
     if not len(data):
         remarks = "; ".join(remark.removesuffix(".") for remark in data.origin.warnings())
         advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
@@ -190,10 +202,11 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
         log = Log()
         options = settings.columns, settings.encoding, settings.text_as
         also = HEADER_FIELDS.get(settings.kind or "", ())
+        numbers = [field_name(name.partition(".")[0]) for name in settings.extras]
         records = (
             read_objects(source)
             if paths is None
-            else read_files(paths, *options, log, every_column=bool(settings.kind), also=also)
+            else read_files(paths, *options, log, every_column=bool(settings.kind), also=also, numbers=numbers)
         )
         try:
             return build(records, tokenizer, settings, log, progress=progress)

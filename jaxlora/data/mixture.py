@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxlora.data.dataset import Dataset, in_order, permutation
-from jaxlora.data.pack.forest import Example
+from jaxlora.data.forest import Example
 from jaxlora.data.read.classes import check_spellings
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_number
@@ -23,6 +23,7 @@ class Mixture(Dataset):
         sources = [source.with_classes(self.classes) for source in sources] if self.classes else sources
         self._sources, self._weights, self.kind = tuple(sources), tuple(weights), sources[0].kind
         self.tokenizer = next((source.tokenizer for source in sources if source.tokenizer), None)
+        self.extras = sources[0].extras
         self.made_with = {"weights": [float(weight) for weight in weights]}
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._sequence_starts = [0, *itertools.accumulate(source.n_sequences for source in sources)]
@@ -126,6 +127,8 @@ def mix_data(sources: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
     kinds = [source.kind for source in sources]
     if len(set(kinds)) > 1 or kinds[0] == "inputs":
         raise InputError(f"The sources hold {', '.join(kinds)} data. Mix data of one kind, from load_data.")
+    if any(source.extras != sources[0].extras for source in sources):
+        raise InputError("The sources have different extras. Read each with the same ones, in the same form.")
     if len({source.classes for source in sources}) > 1:
         check_spellings({name: f"source {n}" for n, source in enumerate(sources, 1) for name in source.classes})
     return Mixture(sources, [weight / max(weights) for weight in weights])

@@ -2,14 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxlora.batch import Layout
 from jaxlora.data.dataset import Dataset
-from jaxlora.data.pack.loader import Loader, Update, prefetch
+from jaxlora.data.pack.loader import Loader, prefetch
+from jaxlora.data.pack.update import Update
 from jaxlora.parallel.group import Group
 
 _EVALUATED_TOGETHER = 256  # Packing this many examples at once wastes fewer slots than a training batch does.
@@ -34,39 +35,16 @@ class Updates(Protocol):
         """A micro-batch with the largest shapes that any has."""
 
 
-class Policy(Protocol):
-    """What is being trained, for a source whose examples depend on it."""
-
-    group: Group
-    beat: Callable[[], None]  # A sign of life.
-
-    @property
-    def step(self) -> int:
-        """The updates so far."""
-
-    def adapter(self) -> Any:
-        """The adapter as it is now, on the host."""
-
-    def local_models(self) -> list[tuple[Any, Any]]:
-        """Each of this process's devices with its copy of the base, or one device with a sharded base."""
-
-    def values(self, batches: Sequence[Any], adapter: Any = None) -> list[np.ndarray]:
-        """The objective's `reference` of each micro-batch, under `adapter` or else under the starting one."""
-
-    def compile(self, batches: Sequence[Any], *, values: bool) -> None:
-        """Compile the step for micro-batches of these shapes now, and with `values` that pass too."""
-
-
 class Source(abc.ABC):
-    """Examples of some kind. An update is a function of its step and, if they are sampled, of the adapter."""
+    """Examples of some kind. An update is a function of its step."""
 
     fingerprint: str
     slots: np.ndarray | None = None  # The slots that each example takes in a row, if examples are packed into rows.
     longest = 0  # Tokens in the longest sequence.
-    sequences = 0  # How many there are, for an objective that keeps a reference value for each.
-    max_steps = 0  # The updates that the run is to make, which rewards are told. The loop sets it.
+    dataset: Any = None  # The `Dataset`, if the examples are text.
     # When memory is short, rows are halved down to the first before more is recomputed, and to the second after that.
     shortest_rows = (1, 1)
+    advice: tuple[str, ...] = ()  # How else to shorten the longest sequence.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -77,10 +55,6 @@ class Source(abc.ABC):
     def working_bytes(self, batch_size: int, group: Group, *, reproducible: bool) -> int:
         """The memory on each device that making an update takes, and gives back before the step."""
         return 0
-
-    def measure(self, loader: Updates, policy: Policy) -> dict[str, float] | None:
-        """The figures of an evaluation, if they are not those of the objective's loss."""
-        return None
 
     @abc.abstractmethod
     def usual_row_length(self, device_row_length: int, batch_size: int, *, reproducible: bool) -> int | None:
@@ -93,11 +67,9 @@ class Source(abc.ABC):
         """A source and an order whose first epoch holds every example once."""
         return self, Order(batch_size)
 
-    def updates(
-        self, loader: Updates, steps: Iterable[int], policy: Policy, held: Mapping[str, np.ndarray] | None = None
-    ) -> Generator[Update, None, None]:
-        """The updates of `steps`, after one that left `held`. Fixed examples are prepared ahead."""
-        return prefetch(loader, steps)  # type: ignore[arg-type]
+    def updates(self, loader: Any, steps: Iterable[int]) -> Generator[Update, None, None]:
+        """The updates of `steps`, each prepared ahead."""
+        return prefetch(loader, steps)
 
 
 class TextSource(Source):
@@ -108,7 +80,7 @@ class TextSource(Source):
     def __init__(self, dataset: Dataset, share_prefixes: bool = True) -> None:
         self.dataset, self.fingerprint, self._shares = dataset, dataset.fingerprint, share_prefixes
         self.slots = dataset.slots(share_prefixes=share_prefixes)
-        self.longest, self.sequences = dataset.longest, dataset.n_sequences
+        self.longest = dataset.longest
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -39,7 +39,7 @@ class Kernels:
     useful_slots: ClassVar[int] = 8192  # This many slots in one call keep a device busy.
     max_shapes: ClassVar[int | None] = 2  # Usual row lengths in a run. Each one is compiled, which is slow.
     joins_adapters: ClassVar[bool] = True  # Whether adapters that read one input should share their first product.
-    lanes: ClassVar[int] = 1  # Micro-batches that one device can usefully run at once.
+    concurrent_batches: ClassVar[int] = 1  # Micro-batches that one device can usefully run at once.
     reuses_activations: ClassVar[bool] = False  # Whether a step should overwrite the saved activations of the last.
     launch_blocks: ClassVar[bool] = True  # Whether starting a loop of data-dependent length holds up the host thread.
     rollout_rows: ClassVar[int] = 256  # The most answers that a device samples at once for training.

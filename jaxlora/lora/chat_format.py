@@ -1,5 +1,6 @@
 """The format that an adapter was trained in, and the files that keep it beside the adapter's weights."""
 
+import base64
 import copy
 import dataclasses
 import hashlib
@@ -80,6 +81,15 @@ class ChatFormat:
         saved = self.files.get("chat_template.jinja")
         return saved and saved.removeprefix(self.preamble)
 
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"reference": self.reference and base64.b64encode(self.reference).decode()}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "ChatFormat":
+        found: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
+        found["reference"] = found["reference"] and base64.b64decode(found["reference"])
+        return cls(**found)
+
     def without_run(self) -> "ChatFormat":
         """What still holds for weights that no run ended with, such as a sum of adapters."""
         return dataclasses.replace(self, objective={}, reading={}, reference=None)
@@ -89,16 +99,18 @@ def format_of(adapter: Any) -> ChatFormat | None:
     return getattr(adapter, "_chat_format", None)
 
 
-def with_format(adapter: Holder, chat_format: ChatFormat | None) -> Holder:
+def with_format(adapter: Holder, chat_format: ChatFormat | None, *, lacks_data: bool = False) -> Holder:
     """A copy of `adapter` that carries `chat_format`.
 
     It is no part of the pytree, so adapters of one shape still share compiled programs and can be mapped together.
-    What JAX rebuilds from an adapter's leaves has no format.
+    What JAX rebuilds from an adapter's leaves has no format. One that `lacks_data` was trained on batches whose data
+    set is unknown, and cannot be saved until that is named.
     """
-    if chat_format is None:
+    if chat_format is None and not lacks_data:
         return adapter
     other = copy.copy(adapter)
     object.__setattr__(other, "_chat_format", chat_format)
+    object.__setattr__(other, "_lacks_data", lacks_data)
     return other
 
 

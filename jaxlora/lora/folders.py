@@ -29,7 +29,12 @@ logger = logging.getLogger("jaxlora")
 
 
 def save_adapter(
-    adapter: Adapter, folder: files.PathLike, *, settings: Mapping[str, Any] | None = None, portable: bool = False
+    adapter: Adapter,
+    folder: files.PathLike,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    portable: bool = False,
+    data: Any = None,
 ) -> None:
     """Write an adapter as PEFT's two files, with a model card and the format that it was trained in.
 
@@ -40,6 +45,8 @@ def save_adapter(
         settings: Names and values for the model card to list.
         portable: Fold rsLoRA and per-module ranks and alphas into the tensors, so that vLLM and llama.cpp apply the
             right scale. A warning names each feature that they still cannot take.
+        data: What it was trained on, from `load_data`, if it does not carry that format itself. That is so after
+            `jax.tree.map`, or an optimiser of your own. False saves it as it is.
 
     Example:
         >>> jl.save_adapter(run.adapter, "adapter", portable=True)
@@ -47,6 +54,13 @@ def save_adapter(
     check_adapter(adapter)
     check_choice("portable", portable, (False, True))
     folder, chat_format = Path(folder).expanduser(), format_of(adapter)
+    if hasattr(data, "format_over"):
+        chat_format = data.format_over(chat_format, has_head=adapter.has_head)
+    elif data is not False and (data is not None or getattr(adapter, "_lacks_data", False)):
+        raise InputError(
+            "The chat template and tokenizer that this adapter was trained with are unknown. Give its data from "
+            "load_data, as in save_adapter(adapter, folder, data=data), or data=False to save it without them."
+        )
     if portable:
         for sentence in obstacles(adapter):
             logger.warning("%s", sentence)

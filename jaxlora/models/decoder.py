@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxlora.batch import Batch
+from jaxlora.batch import Batch, refuse_packed_tokens
 from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels.attention import capped
 from jaxlora.kernels.compiling import KernelJit
@@ -271,6 +271,7 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
     Args:
         model: From `load_model`.
         token_ids: Token ids [..., T]. Attention is causal, so padding on the right changes nothing before it.
+            For packed rows, give the `Batch` itself. A label's logits are then those at its `label_slot`.
         adapter: The adapter to apply, or None for the base alone. Gradients reach the adapter only.
 
     Returns:
@@ -280,8 +281,12 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
         >>> logits = jl.forward(model, tokenizer.encode("Once upon a time"), adapter=adapter)
     """
     check_model(model)
-    tokens = jnp.atleast_1d(check_tokens(vocabulary_of(model, adapter), token_ids))
     check_predicts_tokens(adapter)
+    if isinstance(token_ids, Batch):
+        check_tokens(vocabulary_of(model, adapter), token_ids.tokens)
+        return _forward_packed(model, bind(model, adapter), token_ids)
+    refuse_packed_tokens(token_ids)
+    tokens = jnp.atleast_1d(check_tokens(vocabulary_of(model, adapter), token_ids))
     check_length(model, tokens.shape[-1], "A row of token_ids has")
     return _forward(model, bind(model, adapter), tokens)
 
@@ -292,3 +297,8 @@ def _forward(model: Model, bound: Bound, tokens: jax.Array) -> jax.Array:
     positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)
     states = run_decoder(model, bound, rows, Rows(positions, jnp.full_like(positions, rows.shape[1])))[0]
     return logits_of(model, bound, states).reshape(*tokens.shape, -1)
+
+
+@functools.partial(KernelJit, inline=True)
+def _forward_packed(model: Model, bound: Bound, batch: Batch) -> jax.Array:
+    return logits_of(model, bound, states_of(model, bound, batch))

@@ -1,11 +1,34 @@
-"""What to minimise. Pass one of these, or a function of your own that returns a `Loss`, to `train`."""
+"""What to minimise: the built-in objectives, and the parts from which they and your own are written."""
 
-from jaxlora.objectives.base import Loss
+from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.classify import Classify
 from jaxlora.objectives.dpo import DPO
 from jaxlora.objectives.grpo import GRPO
+from jaxlora.objectives.heads import ClassObjective, ScoreObjective, head_outputs
 from jaxlora.objectives.kto import KTO
+from jaxlora.objectives.logprobs import for_each_label, hidden_states, label_logprobs, map_logits, sum_by_sequence
+from jaxlora.objectives.pairs import bradley_terry, pair_loss, pair_sides
 from jaxlora.objectives.reward import Reward
 from jaxlora.objectives.sft import SFT
 
-__all__ = ["DPO", "GRPO", "KTO", "SFT", "Classify", "Loss", "Reward"]
+__all__ = [
+    "DPO",
+    "GRPO",
+    "KTO",
+    "SFT",
+    "ClassObjective",
+    "Classify",
+    "Loss",
+    "Objective",
+    "Reward",
+    "ScoreObjective",
+    "bradley_terry",
+    "for_each_label",
+    "head_outputs",
+    "hidden_states",
+    "label_logprobs",
+    "map_logits",
+    "pair_loss",
+    "pair_sides",
+    "sum_by_sequence",
+]

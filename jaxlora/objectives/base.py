@@ -2,21 +2,18 @@
 
 import abc
 import dataclasses
-import logging
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 
-from jaxlora.data import Dataset
-from jaxlora.data.source import Source, TextSource
-from jaxlora.errors import InputError
-from jaxlora.inference.checks import can_share_prefixes
+from jaxlora import errors
+from jaxlora.data import Update
+from jaxlora.inference.checks import check_inputs
+from jaxlora.models.decoder import check_predicts_tokens
+from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
 from jaxlora.storage.stored_names import stored_as
-
-logger = logging.getLogger("jaxlora")
 
 
 @stored_as(total="total", weight="weight", metrics="metrics")
@@ -36,17 +33,15 @@ class Loss:
     """
 
     total: jax.Array
-    weight: jax.Array  # How many things the loss is a mean over: labels, pairs or examples.
+    weight: jax.Array
     metrics: dict[str, jax.Array] = struct.field(default_factory=dict)
 
 
 class Objective(abc.ABC):
-    """A pure, hashable function of a batch, with hooks that most objectives leave as they are."""
+    """A pure function of a micro-batch, with hooks. A plain function that needs no hook is an objective too.
 
-    # Whether its work is the model's decoder, and relies on no thread-local JAX setting. It then gets every speed-up.
-    runs_the_decoder: ClassVar[bool] = True
-    # Whether its examples depend on the adapter, so that only `train` and `evaluate` can make them.
-    needs_the_loop: ClassVar[bool] = False
+    Make a subclass a frozen dataclass, so that objectives with equal settings share their compiled programs.
+    """
 
     @abc.abstractmethod
     def __call__(self, model: Any, adapter: Any, batch: Any, key: jax.Array | None) -> Loss:
@@ -54,54 +49,64 @@ class Objective(abc.ABC):
 
     @property
     def kind(self) -> str | None:
-        """The `kind` of data that it takes, or None for whatever the user gives."""
+        """The `kind` of data that it takes, or None for whatever it is given."""
         return None
 
     @property
     def needs_reference(self) -> bool:
+        """Whether it reads `batch.reference`, which then holds the results of `reference`."""
         return False
 
     @property
-    def compares_passes(self) -> bool:
-        """Whether the loss compares the step's values with those of `reference`, so that both must round alike."""
-        return self.needs_reference
+    def added_extras(self) -> Mapping[str, str]:
+        """The extras that it reads and that are not in the data. Each is for a "sequence" or for a "label"."""
+        return {}
 
     @property
-    def given(self) -> Any:
-        """What the user passed, which is what a run records."""
-        return self
+    def compares_passes(self) -> bool:
+        """Whether the loss compares the step's values with those of an earlier pass, so that both must round alike."""
+        return self.needs_reference
 
-    def check(self, model: Any, adapter: Any, data: Any) -> None:  # noqa: B027
-        """Refuse bad input before anything compiles."""
+    def reference(self, model: Any, adapter: Any, batch: Any) -> jax.Array:
+        """[R, S]: each sequence's value under the starting adapter. By default, its labels' log-probability."""
+        return sum_by_sequence(batch, label_logprobs(model, adapter, batch, None))
+
+    def add_extras(self, trainer: Any, update: Update) -> Update:
+        """`update` with the `added_extras`, which may come from the trainer's `logprobs`."""
+        raise errors.InputError(
+            f"This objective reads the extras {', '.join(self.added_extras)}. Add them with update.with_extras."
+        )
+
+    def check(self, model: Any, adapter: Any, data: Any) -> None:
+        """Refuse bad input before anything compiles. By default, the data must be of its `kind`, if it has one."""
+        if self.kind is not None:
+            check_inputs(self.kind, model, adapter, data)
+            check_predicts_tokens(adapter)
 
     def for_data(self, adapter: Any, data: Any) -> "Objective":
         """This objective, with any settings that it takes from the adapter or the training data."""
         return self
 
-    def source(self, model: Any, adapter: Any, data: Dataset) -> Source:
-        """Where the updates of tokenised `data` come from."""
-        if not (shares := can_share_prefixes(model, data.longest)):
-            logger.info("Examples share no prefixes, because some are long enough for long RoPE.")
-        return TextSource(data, shares)
-
-    def idle_loss(self) -> Loss:
-        """The sums of an update that has no micro-batch."""
-        return Loss(jnp.zeros(()), jnp.zeros(()))
-
     def prepare(self, model: Any, adapter: Any, seed: int) -> Any:
         """The adapter that training starts from."""
         return adapter
 
-    def reference(self, model: Any, adapter: Any, batch: Any) -> jax.Array:
-        """A value for each sequence under the starting adapter, for an objective that `needs_reference`."""
-        raise InputError("An objective that sets needs_reference must have a method reference(model, adapter, batch).")
+    def prepare_data(self, data: Any) -> Any:
+        """The data as its batches are to be drawn from it."""
+        return data
+
+    def check_number(self, name: str, **limits: Any) -> None:
+        """Refuse a setting that is not a number, or not `whole`, `above`, at `least` or at `most` as `limits` say."""
+        errors.check_number(name, getattr(self, name), **limits)
+
+    def check_choice(self, name: str, choices: Iterable[Any]) -> None:
+        """Refuse a setting that is not one of `choices`."""
+        errors.check_choice(name, getattr(self, name), list(choices))
 
 
 @dataclasses.dataclass(frozen=True)
 class CustomObjective(Objective):
-    """A user's function, or a callable object with any of the hooks."""
-
-    runs_the_decoder: ClassVar[bool] = False
+    """A user's function, or a callable object with any of these hooks."""
 
     function: Callable[..., Loss]
 
@@ -116,15 +121,16 @@ class CustomObjective(Objective):
     def needs_reference(self) -> bool:
         return getattr(self.function, "needs_reference", False)
 
-    @property
-    def given(self) -> Any:
-        return self.function
-
     def check(self, model: Any, adapter: Any, data: Any) -> None:
-        getattr(self.function, "check", super().check)(model, adapter, data)
+        getattr(self.function, "check", lambda *_: None)(model, adapter, data)
 
     def prepare(self, model: Any, adapter: Any, seed: int) -> Any:
         return getattr(self.function, "prepare", super().prepare)(model, adapter, seed)
 
     def reference(self, model: Any, adapter: Any, batch: Any) -> jax.Array:
         return getattr(self.function, "reference", super().reference)(model, adapter, batch)
+
+
+def as_given(objective: Any) -> Any:
+    """What the user passed, which is what a run records."""
+    return objective.function if isinstance(objective, CustomObjective) else objective

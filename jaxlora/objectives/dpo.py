@@ -1,21 +1,20 @@
 """Direct preference optimisation and its relatives."""
 
 import dataclasses
+import logging
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxlora.batch import Batch
-from jaxlora.errors import check_choice, check_number
-from jaxlora.inference.checks import check_inputs
-from jaxlora.lora.adapter import Adapter
-from jaxlora.models.decoder import check_predicts_tokens
-from jaxlora.models.model import Model
-from jaxlora.objectives.base import Loss, Objective, logger
+from jaxlora.lora import Adapter
+from jaxlora.models import Model
+from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
-from jaxlora.objectives.pairs import over_pairs, sides
-from jaxlora.objectives.ranking import bradley_terry, hinge
+from jaxlora.objectives.pairs import bradley_terry, pair_loss, pair_sides
+
+logger = logging.getLogger("jaxlora")
 
 _DEFAULT_BETA = {"sigmoid": 0.1, "ipo": 0.1, "hinge": 0.1, "simpo": 2.0, "orpo": 0.1}
 
@@ -42,44 +41,38 @@ class DPO(Objective):
     gamma: float = 0.5
 
     def __post_init__(self) -> None:
-        check_choice("loss", self.loss, _DEFAULT_BETA)
+        self.check_choice("loss", _DEFAULT_BETA)
         if self.beta is not None:
-            check_number("beta", self.beta, above=0)
-        check_number("gamma", self.gamma)
+            self.check_number("beta", above=0)
+        self.check_number("gamma")
 
     @property
     def needs_reference(self) -> bool:
         return self.loss not in ("simpo", "orpo")
 
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
-        check_inputs(self.kind, model, adapter, data)
-        check_predicts_tokens(adapter)
-        if any(source.store.columns["margins"].any() for source in getattr(data, "sources", ())):
+        super().check(model, adapter, data)
+        if data.has_margins:
             logger.warning("The field 'margin' is not read: DPO counts all pairs alike. Only a reward model uses it.")
 
-    def reference(self, model: Model, adapter: Adapter | None, batch: Batch) -> jax.Array:
-        """[R, S]: what `Batch.reference` must hold for `adapter` to be the reference policy."""
-        return sum_by_sequence(batch, label_logprobs(model, adapter, batch, None))
-
     def __call__(self, model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> Loss:
-        check_predicts_tokens(adapter)
         beta = self.beta or _DEFAULT_BETA[self.loss]
         logprobs = sum_by_sequence(batch, label_logprobs(model, adapter, batch, key))
         lengths = jnp.maximum(sum_by_sequence(batch, jnp.ones(batch.label_weight.shape)), 1)
-        scores = logprobs - batch.reference if self.needs_reference else logprobs / lengths
-        chosen, rejected = sides(batch, scores)
+        scores = jnp.subtract(logprobs, batch.reference) if self.needs_reference else logprobs / lengths  # type: ignore[arg-type]
+        chosen, rejected = pair_sides(batch, scores)
 
         if self.loss == "sigmoid":
             losses = bradley_terry(beta * (chosen - rejected))
         elif self.loss == "hinge":
-            losses = hinge(beta * (chosen - rejected))
+            losses = jax.nn.relu(1 - beta * (chosen - rejected))
         elif self.loss == "ipo":
-            losses = (jnp.subtract(*sides(batch, scores / lengths)) - 1 / (2 * beta)) ** 2
+            losses = (jnp.subtract(*pair_sides(batch, scores / lengths)) - 1 / (2 * beta)) ** 2
         elif self.loss == "simpo":
             losses = bradley_terry(beta * (chosen - rejected), margin=self.gamma)
         else:
             losses = -chosen + beta * bradley_terry(_log_odds(chosen) - _log_odds(rejected))
-        return over_pairs(batch, losses, beta * chosen, beta * rejected)
+        return pair_loss(batch, losses, beta * chosen, beta * rejected)
 
 
 def _log_odds(logprob: jax.Array) -> jax.Array:

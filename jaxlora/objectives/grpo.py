@@ -1,23 +1,18 @@
 """Group relative policy optimisation: learning from rewards on the model's own answers."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxlora.data import Dataset
-from jaxlora.data.source import Source
-from jaxlora.errors import InputError, check_choice, check_number
-from jaxlora.inference.checks import check_inputs
-from jaxlora.inference.sampling import sampling
-from jaxlora.lora.adapter import Adapter
-from jaxlora.models.decoder import check_predicts_tokens
-from jaxlora.models.model import Model
+from jaxlora.batch import Batch
+from jaxlora.errors import InputError
+from jaxlora.lora import Adapter
+from jaxlora.models import Model
 from jaxlora.objectives.base import Loss, Objective
-from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
-from jaxlora.objectives.rollout_rows import RolloutBatch
-from jaxlora.objectives.rollout_source import RolloutSource
+from jaxlora.objectives.logprobs import for_each_label, label_logprobs, sum_by_sequence
 
 _MOST_GENERATIONS, _MOST_TOKENS = 1024, 2**17
 
@@ -53,7 +48,17 @@ class GRPO(Objective):
     """
 
     kind: ClassVar[str] = "prompts"
-    needs_the_loop: ClassVar[bool] = True
+    # The shares are of the whole update, in which answers with no advantage count though they are in no row.
+    added_extras: ClassVar[Mapping[str, str]] = {
+        "advantage": "sequence",
+        "loss_share": "sequence",  # The weight in the loss of one of its tokens.
+        "token_share": "sequence",  # One over the number of tokens that are not masked.
+        "trained_share": "sequence",  # One over the number of those in rows.
+        "is_on_policy": "sequence",  # Whether the adapter is still the one that sampled.
+        "sampled_logprob": "label",
+        "old_logprob": "label",  # Under the adapter that sampled, as training computes it.
+        "starting_logprob": "label",  # Under the adapter that training started from.
+    }
 
     reward: Any = dataclasses.field(default=(), compare=False)  # No compiled program depends on it.
     generations: int = 8
@@ -73,23 +78,27 @@ class GRPO(Objective):
     sampled_at_once: int | None = None
 
     def __post_init__(self) -> None:
-        check_number("generations", self.generations, whole=True, least=2, most=_MOST_GENERATIONS)
-        check_number("max_new_tokens", self.max_new_tokens, whole=True, least=1, most=_MOST_TOKENS)
-        check_number("iterations", self.iterations, whole=True, least=1)
+        self.check_number("generations", whole=True, least=2, most=_MOST_GENERATIONS)
+        self.check_number("max_new_tokens", whole=True, least=1, most=_MOST_TOKENS)
+        self.check_number("iterations", whole=True, least=1)
         if self.sampled_at_once is not None:
-            check_number("sampled_at_once", self.sampled_at_once, whole=True, least=1)
+            self.check_number("sampled_at_once", whole=True, least=1)
         if self.temperature == 0:
             raise InputError("At temperature 0 all answers to a prompt are the same. Set a temperature such as 1.")
-        sampling(self.temperature, self.top_k, self.top_p)
-        check_number("beta", self.beta, least=0)
-        check_number("epsilon_low", self.epsilon_low, above=0)
+        self.check_number("temperature", above=0)
+        if self.top_k is not None:
+            self.check_number("top_k", whole=True, least=1)
+        if self.top_p is not None:
+            self.check_number("top_p", above=0, most=1)
+        self.check_number("beta", least=0)
+        self.check_number("epsilon_low", above=0)
         if self.epsilon_high is not None:
-            check_number("epsilon_high", self.epsilon_high, above=0)
-        check_choice("loss", self.loss, ("dapo", "grpo", "dr_grpo"))
-        check_choice("ratio", self.ratio, ("token", "sequence"))
-        check_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
+            self.check_number("epsilon_high", above=0)
+        self.check_choice("loss", ("dapo", "grpo", "dr_grpo"))
+        self.check_choice("ratio", ("token", "sequence"))
+        self.check_choice("scale_rewards", ("group", "batch", "none"))
         for name in ("leave_one_out", "mask_truncated"):
-            check_choice(name, getattr(self, name), (False, True))
+            self.check_choice(name, (False, True))
         if self.reward is None or isinstance(self.reward, str):  # So that it is not recorded as one of the settings.
             object.__setattr__(self, "reward", [self.reward] if self.reward else ())
 
@@ -97,38 +106,26 @@ class GRPO(Objective):
     def compares_passes(self) -> bool:
         return self.beta > 0 or self.iterations > 1
 
-    def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
-        check_inputs(self.kind, model, adapter, data)
-        check_predicts_tokens(adapter)
-
-    def source(self, model: Model, adapter: Any, data: Dataset) -> Source:
-        return RolloutSource(self, model, adapter, data)
-
-    def reference(self, model: Model, adapter: Adapter | None, batch: RolloutBatch) -> jax.Array:
-        """[R, L]: the labels' log-probabilities."""
-        return label_logprobs(model, adapter, batch, None, self.temperature)
-
-    def idle_loss(self) -> Loss:
-        names = ["clipped", "logprob_gap", *["kl"] * (self.beta > 0)]
-        return Loss(jnp.zeros(()), jnp.ones(()), {name: jnp.zeros(()) for name in names})
-
-    def __call__(self, model: Model, adapter: Adapter | None, batch: RolloutBatch, key: jax.Array | None) -> Loss:
-        logprobs = self.reference(model, adapter, batch)
-        old = jnp.where(batch.is_on_policy[:, None], jax.lax.stop_gradient(logprobs), batch.old_logprob)
+    def __call__(self, model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> Loss:
+        extras = {
+            name: for_each_label(batch, jnp.asarray(batch.extras[name])) if unit == "sequence" else batch.extras[name]
+            for name, unit in GRPO.added_extras.items()
+        }
+        logprobs = label_logprobs(model, adapter, batch, temperature=self.temperature)
+        old = jnp.where(extras["is_on_policy"] > 0, jax.lax.stop_gradient(logprobs), extras["old_logprob"])
         log_ratios = own_log_ratios = logprobs - old
         if self.ratio == "sequence":
-            means = sum_by_sequence(batch, log_ratios) / jnp.maximum(sum_by_sequence(batch, jnp.ones_like(old)), 1)
-            # A masked sum, because the gradient of a lookup is a scatter, which adds in no fixed order on a GPU.
-            member = batch.label_sequence[..., None] == jnp.arange(means.shape[1])
-            log_ratios = jnp.where(member, means[:, None], 0).sum(-1)
+            lengths = jnp.maximum(sum_by_sequence(batch, jnp.ones_like(old)), 1)
+            log_ratios = for_each_label(batch, sum_by_sequence(batch, log_ratios) / lengths)
         ratios, low, high = jnp.exp(log_ratios), 1 - self.epsilon_low, 1 + (self.epsilon_high or self.epsilon_low)
-        plain, clipped = ratios * batch.advantage, jnp.clip(ratios, low, high) * batch.advantage
+        plain, clipped = ratios * extras["advantage"], jnp.clip(ratios, low, high) * extras["advantage"]
         losses, metrics = -jnp.minimum(plain, clipped), {"clipped": clipped < plain}
         if self.beta:
-            gap = batch.starting_logprob - logprobs
+            gap = extras["starting_logprob"] - logprobs
             # The ratio makes the gradient that of the KL divergence itself, as in TRL.
             metrics["kl"] = (jnp.expm1(gap) - gap) * jnp.exp(own_log_ratios)
             losses += self.beta * metrics["kl"]
-        sums = {name: jnp.sum(x * batch.label_weight * batch.token_share[:, None]) for name, x in metrics.items()}
-        sums["logprob_gap"] = jnp.sum(abs(old - batch.sampled_logprob) * batch.trained_share[:, None])
-        return Loss(jnp.sum(losses * batch.loss_share), jnp.sum(batch.row == 0), sums)
+        sums = {name: jnp.sum(values * extras["token_share"]) for name, values in metrics.items()}
+        sums["logprob_gap"] = jnp.sum(abs(old - extras["sampled_logprob"]) * extras["trained_share"])
+        # The shares already make it a mean, so the update's first row alone has a weight.
+        return Loss(jnp.sum(losses * extras["loss_share"]), jnp.sum(batch.row == 0), sums)

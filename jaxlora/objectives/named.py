@@ -1,9 +1,10 @@
 """The objectives that can be asked for by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxlora.errors import check_choice
+from jaxlora.errors import InputError, check_choice
+from jaxlora.objectives.base import CustomObjective, Objective
 from jaxlora.objectives.classify import Classify
 from jaxlora.objectives.dpo import DPO
 from jaxlora.objectives.grpo import GRPO
@@ -20,6 +21,7 @@ OBJECTIVES: dict[str, Callable[[], Any]] = {
     "classify": Classify,
     "grpo": GRPO,
 }
+_BY_KIND = {"preference": "dpo", "unpaired": "kto", "classes": "classify", "prompts": "grpo"}
 
 
 def resolve(objective: Any) -> Any:
@@ -28,6 +30,20 @@ def resolve(objective: Any) -> Any:
         return objective
     check_choice("objective", objective, OBJECTIVES)
     return OBJECTIVES[objective]()
+
+
+def checked_objective(given: Any, data: Any = None, adapter: Any = None) -> Objective:
+    """The objective that `given` stands for. None is the one that `data` was read for, or that suits its kind."""
+    if given is None:
+        names = {each.made_with.get("objective") for each in getattr(data, "sources", ())} - {None}
+        given = names.pop() if len(names) == 1 else _BY_KIND.get(getattr(data, "kind", ""), "sft")
+        given = "reward" if given == "dpo" and getattr(adapter, "has_head", False) else given
+    given = objective = resolve(given)
+    if isinstance(objective, type):
+        raise InputError(f"objective is the class {objective.__name__}; give an instance: {objective.__name__}().")
+    if not isinstance(objective, Hashable):
+        raise InputError("The objective must be hashable; make it a function or a frozen dataclass.")
+    return objective if isinstance(objective, Objective) else CustomObjective(given)
 
 
 def built_in_name(objective: Any) -> str | None:

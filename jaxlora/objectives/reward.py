@@ -1,24 +1,20 @@
 """Reward models: a scalar head read at each sequence's last token."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 
 from jaxlora.batch import Batch
-from jaxlora.errors import check_number
-from jaxlora.inference.checks import check_inputs, check_scores
-from jaxlora.inference.scoring import read_scores
-from jaxlora.lora.adapter import Adapter, add_head
-from jaxlora.models.model import Model
-from jaxlora.objectives.base import Loss, Objective
-from jaxlora.objectives.logprobs import batch_states
-from jaxlora.objectives.pairs import over_pairs, sides
-from jaxlora.objectives.ranking import bradley_terry
+from jaxlora.lora import Adapter
+from jaxlora.models import Model
+from jaxlora.objectives.base import Loss
+from jaxlora.objectives.heads import ScoreObjective, head_outputs
+from jaxlora.objectives.pairs import bradley_terry, pair_loss, pair_sides
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reward(Objective):
+class Reward(ScoreObjective):
     """Train a reward model on pairs. An adapter that has no scoring head gains one.
 
     The loss is Bradley-Terry on the scores of each pair, less the pair's margin if the data gives one.
@@ -35,18 +31,9 @@ class Reward(Objective):
     center: float = 0.0
 
     def __post_init__(self) -> None:
-        check_number("center", self.center, least=0)
-
-    def prepare(self, model: Model, adapter: Adapter, seed: int) -> Adapter:
-        """`adapter`, with a new head if it has none."""
-        return add_head(model, adapter, seed=seed) if isinstance(adapter, Adapter) and not adapter.has_head else adapter
-
-    def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
-        check_inputs(self.kind, model, adapter, data)
-        check_scores(adapter)
+        self.check_number("center", least=0)
 
     def __call__(self, model: Model, adapter: Adapter, batch: Batch, key: jax.Array | None) -> Loss:
-        check_scores(adapter)
-        chosen, rejected = sides(batch, read_scores(*batch_states(model, adapter, batch, key), batch))
+        chosen, rejected = pair_sides(batch, head_outputs(model, adapter, batch, key).squeeze(-1))
         losses = bradley_terry(chosen - rejected, margin=batch.margin) + self.center * (chosen + rejected) ** 2
-        return over_pairs(batch, losses, chosen, rejected)
+        return pair_loss(batch, losses, chosen, rejected)

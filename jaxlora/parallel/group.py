@@ -184,6 +184,16 @@ class Group:
             bool(program.compiler_options) and self.spans_processes and not (program.is_local or program.single_device)
         )
 
+    def as_shared(self, tree: Any) -> Any:
+        """Stacked arrays whose slices are all the same, seen as one slice on every device. Nothing is copied."""
+        sharding = NamedSharding(self.mesh, PartitionSpec())
+
+        def view(array: jax.Array) -> jax.Array:
+            parts = [shard.data for shard in array.addressable_shards]
+            return jax.make_array_from_single_device_arrays(parts[0].shape, sharding, parts)
+
+        return jax.tree.map(view, tree)
+
     def whole(self, program: Program, args: Sequence[Any], first: int = 0) -> list[Any]:
         """The program's arguments from number `first` on, as arrays of the whole job."""
         return [

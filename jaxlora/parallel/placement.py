@@ -9,74 +9,52 @@ import jax
 import numpy as np
 
 from jaxlora.kernels import kernels_for
-from jaxlora.kernels.record import Options
 from jaxlora.parallel import health, sharded
 from jaxlora.parallel.group import Group, Program, shard_mapped
 
-Step = Callable[..., Any]  # (objective, model, *arguments), for one device's examples.
+Step = Callable[..., Any]  # (static, model, *arguments), for one device's examples.
 
 
 class Placement(Protocol):
-    """A model on a group of devices. As for `Group.run`, arguments and results are stacked unless they are `shared`."""
+    """A model on a group of devices. `settings` are those of a `Program`, and count arguments from `static` on."""
 
-    group: Group
     model: Any
-    lanes: int  # Micro-batches that run at once on a device.
-    runs_single_device_program: bool
 
-    def run(
-        self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-    ) -> Any:
-        """Start `step(objective, model, *args)` on every device. `shared` and `donate` count from the objective."""
+    def run(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+        """Start `step(static, model, *args)` on every device."""
 
-    def lower(
-        self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-    ) -> Any:
+    def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
         """The program that `run` would start."""
 
-    def each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
-        """`start(batch)` for each placed micro-batch, in order."""
+    def each(self, start: Callable[[Any], Any], batches: Sequence[Any], at_once: int) -> Iterator[Any]:
+        """`start(batch)` for each placed micro-batch, in order. Up to `at_once` of them may run side by side."""
 
 
 class Replicated:
     """A whole copy of the base on each device, with steps run by pmap.
 
-    With `single_device`, each device runs the program that it would run alone. `any_thread` says that the step
-    relies on none of the caller's thread-local JAX settings. Up to `max_lanes` micro-batches may then run at once.
+    With `single_device`, each device runs the program that it would run alone.
     """
 
-    def __init__(
-        self, group: Group, model: Any, options: Options, *, single_device: bool, any_thread: bool, max_lanes: int
-    ) -> None:
-        self.group, self.model = group, group.share(model)
-        self._kernels = kernels_for(group.local[0])()
-        self.lanes = min(self._kernels.lanes, max_lanes) if any_thread and group.size == 1 else 1
-        self.runs_single_device_program = single_device or group.size == 1
-        self._threaded = any_thread and self._kernels.launch_blocks
+    def __init__(self, group: Group, model: Any, single_device: bool) -> None:
+        self._group, self.model, self._kernels = group, group.share(model), kernels_for(group.local[0])()
         self._settings: dict[str, Any] = {"static": (0,), "single_device": single_device, "is_local": True}
-        self._settings["compiler_options"] = options
         self._programs: set[tuple[Any, ...]] = set()
 
-    def run(
-        self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-    ) -> Any:
-        settings = self._settings | {"shared": (1, *shared), "donate": donate}
+    def run(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+        threaded = self._settings["single_device"] and self._kernels.launch_blocks and _has_global_settings()
         with self._releasing_memory((step, *map(np.shape, jax.tree.leaves(args)))):
-            return self.group.run(step, objective, self.model, *args, threaded=self._threaded, **settings)
+            return self._group.run(step, static, self.model, *args, threaded=threaded, **self._settings, **settings)
 
-    def lower(
-        self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-    ) -> Any:
-        return self.group.lower(
-            step, objective, self.model, *args, shared=(1, *shared), donate=donate, **self._settings
-        )
+    def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+        return self._group.lower(step, static, self.model, *args, **self._settings, **settings)
 
-    def each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
-        if self.lanes == 1:
+    def each(self, start: Callable[[Any], Any], batches: Sequence[Any], at_once: int) -> Iterator[Any]:
+        if at_once == 1 or not _has_global_settings():
             yield from map(start, batches)
             return
         # JAX runs the programs of different threads side by side. Each waits for its own before it takes the next.
-        threads = ThreadPoolExecutor(self.lanes, "jaxlora-lane")
+        threads = ThreadPoolExecutor(at_once, "jaxlora-batch")
         try:
             yield from threads.map(lambda batch: jax.block_until_ready(start(batch)), batches)
         finally:
@@ -93,34 +71,31 @@ class Replicated:
             self._kernels.release_host_memory()
 
 
+def _has_global_settings() -> bool:
+    """Whether another thread has this one's JAX settings. It has not inside `with jax.default_matmul_precision`."""
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(lambda: jax.config.values).result() == jax.config.values
+
+
 class ShardedBase:
     """The base's matrices divided among the devices, with steps run by `shard_map`. Everything else is as for pmap."""
 
-    lanes, runs_single_device_program = 1, False
+    def __init__(self, group: Group, model: Any) -> None:
+        self._group, self.model = group, model
 
-    def __init__(self, group: Group, model: Any, options: Options) -> None:
-        self.group, self.model, self._options = group, model, options
+    def run(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+        health.raise_if_simulated(self._group.devices)
+        program, arguments = self._prepare(Program(step, static=(0,), **settings), static, args)
+        return self._group.viewed(program(*arguments), self._group.stacked)
 
-    def run(
-        self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-    ) -> Any:
-        health.raise_if_simulated(self.group.devices)
-        program, arguments = self._prepare(step, objective, args, shared, donate)
-        return self.group.viewed(program(*arguments), self.group.stacked)
-
-    def lower(
-        self, step: Step, objective: Any, *args: Any, shared: tuple[int, ...] = (), donate: tuple[int, ...] = ()
-    ) -> Any:
-        program, arguments = self._prepare(step, objective, args, shared, donate)
+    def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+        program, arguments = self._prepare(Program(step, static=(0,), **settings), static, args)
         return program.lower(*arguments)
 
-    def each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
+    def each(self, start: Callable[[Any], Any], batches: Sequence[Any], at_once: int) -> Iterator[Any]:
         # The devices exchange weights throughout a step, so one that ran ahead would only wait inside a collective.
         return (jax.block_until_ready(start(batch)) for batch in batches)
 
-    def _prepare(
-        self, step: Step, objective: Any, args: tuple[Any, ...], shared: tuple[int, ...], donate: tuple[int, ...]
-    ) -> tuple[Any, tuple[Any, ...]]:
-        program = Program(step, (1, *shared), (0,), donate, compiler_options=self._options)
-        mapped = shard_mapped(program, self.group.mesh, sharded.specs)
-        return mapped, (objective, self.model, *self.group.whole(program, args, first=2))
+    def _prepare(self, program: Program, static: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        mapped = shard_mapped(program, self._group.mesh, sharded.specs)
+        return mapped, (static, self.model, *self._group.whole(program, args, first=2))

@@ -15,9 +15,7 @@ import jax
 import numpy as np
 
 from jaxlora.errors import DamageError, InputError, StorageError
-from jaxlora.lora.adapter import Adapter
 from jaxlora.parallel.group import Group
-from jaxlora.runs import fingerprint
 from jaxlora.storage import files, store
 from jaxlora.storage.checkpoint_files import FORMAT, IncompleteError, check_part, part_path, read
 
@@ -39,6 +37,7 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None  # The best figure, negated if more of it is better.
     stale: int = 0  # Evaluations since the best one.
+    trials: list[list[Any]] | None = None  # In a sweep with patience, the last three for each trial.
 
     def ending(self, steps: int, patience: int | None) -> str | None:
         """The status of a run that has nothing left to do."""
@@ -56,22 +55,8 @@ class Snapshot:
     progress: Progress
     learner: Any  # The adapter and the optimiser's state.
     best: Any = None  # The adapter at `best_step`, when early stopping may have to go back to it.
-    held: Mapping[str, np.ndarray] | None = None  # Sampled answers that the next update will use again.
+    rollout: Mapping[str, np.ndarray] | None = None  # Sampled answers that the next update will use again.
     probes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # What the user's own code gave, as JSON.
-
-
-def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
-    """The fingerprints that a run and a low-level state share."""
-    return {
-        "lora_config": adapter.config.to_dict() if isinstance(adapter, Adapter) else None,
-        "objective": fingerprint.of_objective(objective),
-        "optimizer": fingerprint.of_optimizer(optimizer, adapter),
-    }
-
-
-def section(arrays: Mapping[str, np.ndarray], name: str, template: Any) -> Any:
-    """The tree that was stored under `name`."""
-    return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
 
 
 def probes_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -201,7 +186,7 @@ class Checkpoints:
     def _write(
         self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any], part: int, parts: int
     ) -> store.PendingSave:
-        sections = {"learner": snapshot.learner, "best": snapshot.best, "rollout": snapshot.held}
+        sections = {"learner": snapshot.learner, "best": snapshot.best, "rollout": snapshot.rollout}
         arrays = store.flatten(sections | {"reference": dict(references)})
         step = snapshot.progress.step
         described = {"step": step, "parts": parts, "progress": dataclasses.asdict(snapshot.progress), **metadata}

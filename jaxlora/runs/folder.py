@@ -13,11 +13,12 @@ from typing import Any
 
 import filelock
 
+from jaxlora.core import fingerprint
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
 from jaxlora.lora.chat_format import ChatFormat, write_format
 from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.parallel.group import Group
-from jaxlora.runs import checkpoints, fingerprint
+from jaxlora.runs import checkpoints
 from jaxlora.runs.results import Export, Results
 from jaxlora.runs.run import Run
 from jaxlora.storage import files

@@ -1,5 +1,6 @@
 """Reading one checkpoint, which has a part from each process that saved it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,11 @@ def read(folder: PathLike) -> tuple[store.Arrays, dict[str, Any]]:
             raise store.damaged(folder, f"{part.name} belongs to another save")
         arrays |= more
     return arrays, metadata
+
+
+def section(arrays: Mapping[str, Any], name: str, template: Any) -> Any:
+    """The tree that was stored under `name`."""
+    return store.restore({name: template}, {k: v for k, v in arrays.items() if k.partition("/")[0] == name})[name]
 
 
 def check_part(folder: Path) -> None:

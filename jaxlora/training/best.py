@@ -6,14 +6,20 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxlora.config import TrainConfig
 from jaxlora.errors import InputError, suggest
-from jaxlora.training.config import TrainConfig
+from jaxlora.runs.checkpoints import Progress
 
 # The figures of which more is surely better. Any other name may be that of an error, a length or a cost.
 _GREATER = re.compile(
     r"accuracy|margin|reward|rewards/[\w.-]+|exact_match|stop_rate|f1|precision|recall|auc|bleu|chrf|rouge[\dL]?",
     re.IGNORECASE,
 )
+# What an update's line of history has besides the objective's metrics.
+_COLUMNS = {"step", "epoch", "loss", "grad_norm", "skipped", "learning_rate", "examples", "seconds", "tokens", "labels"}
+_COLUMNS |= {"tokens_per_second", "sync_seconds", "sync_share", "recovery_seconds", "devices", "sampling_seconds"}
+
+Judged = tuple[Progress, Any]  # With the best adapter so far, if the run keeps it.
 
 
 def is_greater_better(name: str, given: bool | None) -> bool:
@@ -69,6 +75,43 @@ class Criterion:
             f"best_metric is {self.name!r}, which nothing measures.{suggest(self.name, known)} "
             f"Choose one of {', '.join(known)}, add it to metrics (--metric), or log it from a callback."
         )
+
+
+class Judge:
+    """Keeps track of the best step, for a `Job` and its `RunState`."""
+
+    def __init__(self, job: Any, *, may_be_logged: bool) -> None:
+        self.job, self.criterion, self._may_be_logged = job, Criterion.of(job.config), may_be_logged
+        self.is_logged: bool | None = None  # Whether the criterion is left to callbacks. The first update shows.
+
+    def check_criterion(self, record: Mapping[str, Any], state: Any) -> None:
+        """The objective's own metrics are known only once an update has been made."""
+        if self.is_logged is None:
+            job = self.job
+            names = ["loss", *(name for name in record if name not in _COLUMNS), *job.metric_functions]
+            self.is_logged = bool(job.config.best_metric) and not self.criterion.is_among(names, job.eval_sets)
+            if self.is_logged and not self._may_be_logged:
+                state.is_hopeless = True
+                raise self.criterion.unknown(names, job.eval_sets)
+
+    def after_evaluation(self, state: Any, record: Mapping[str, Any], *, is_scheduled: bool) -> Judged:
+        """The extra evaluation at a run's end can be the best, but uses up none of a longer run's patience."""
+        cost = self.criterion.cost(record)
+        counts = cost is not None and (is_scheduled or self.criterion.is_best(record, state.progress.best_loss))
+        return self._judged(state, cost) if counts else (state.progress, state.best)
+
+    def after_callbacks(self, state: Any, logged: Mapping[str, float]) -> Judged:
+        cost = self.criterion.cost(logged, logged=True)
+        counts = self.is_logged and self.job.trainer.group.any(cost is not None)[0]  # Only one process may measure it.
+        return self._judged(state, cost) if counts else (state.progress, state.best)
+
+    def _judged(self, state: Any, cost: float | None) -> Judged:
+        progress, trainer = state.progress, self.job.trainer
+        improves = self.criterion.improves(cost, progress.best_loss)
+        if not (trainer.group.any(improves)[0] if self.is_logged else improves):
+            return dataclasses.replace(progress, stale=progress.stale + 1), state.best
+        best = trainer.group.fetch(trainer.placed_adapter) if self.job.config.keeps_best else None
+        return dataclasses.replace(progress, best_step=progress.step, best_loss=cost, stale=0), best
 
 
 def _names(metrics: Iterable[str], sets: Iterable[str]) -> list[str]:

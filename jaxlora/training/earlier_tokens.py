@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxlora.data import Dataset
+from jaxlora.data.events import EVENTS, REWRITTEN
 from jaxlora.data.mixture import Mixture
 from jaxlora.errors import InputError
+from jaxlora.lora.chat_format import FORMAT_FILE
+from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.storage import files
 
 logger = logging.getLogger("jaxlora")
@@ -68,3 +71,24 @@ def _again(data: Dataset, keep_reasoning: bool) -> Dataset:
     for part, fraction, seed in data.made_with.get("splits", ()):
         found = found.split(fraction, seed=seed, whole_records=False)[part == "validation"]
     return found
+
+
+def why_data_changed(run: Path, *data: Any) -> str:
+    """For a run whose data differs: the rules that have changed since the run began, if they bear on `data`."""
+    record = run / RUN_TOKENIZER / FORMAT_FILE
+    sources = [source for each in data if isinstance(each, Dataset) for source in each.sources]
+    if record.is_file() and files.read_json(record).get("version") != 1:
+        return ""
+    reasons = [
+        f"{EVENTS[event]}: {count:,} (first: {source.origin.first[event]})."
+        for source in sources
+        for event in REWRITTEN
+        if (count := source.counts[event])
+    ]
+    if not reasons:
+        return ""
+    return (
+        f"An earlier jaxlora began it, and wrote these records in another way. {' '.join(dict.fromkeys(reasons))} "
+        "Reading them in that way does not give its tokens either. If the data has not changed, start a new run from "
+        f"its newest checkpoint's adapter, in {run / 'checkpoints'} (--adapter)."
+    )

@@ -6,37 +6,31 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxlora.config import FREE_SETTINGS, JUDGING_SETTINGS
+from jaxlora.core import fingerprint
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
-from jaxlora.objectives.rollout_source import RolloutSource
+from jaxlora.objectives.base import as_given
+from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.rewards import Term
-from jaxlora.runs import checkpoints, fingerprint
 from jaxlora.storage import store
 from jaxlora.training.best import Criterion, is_greater_better
-from jaxlora.training.config import TrainConfig
-from jaxlora.training.task import Task
+from jaxlora.training.job import Job
 
-# What may change when a run is resumed. Under `reproducible`, the plan may not, and is checked by itself.
-_FREE = {"epochs", "steps", "max_skipped", "out", "save_every", "keep", "progress", "tensorboard"}
-_FREE |= {"devices", "all_reduce", "remat", "row_length", "rows_per_device", "hang_timeout", "raise_on_interrupt"}
-# What may change in a branch as well: the optimiser's settings, and how the best step is chosen.
+# A branch may change these too, and how the best step is chosen.
 _STEPPING = {"learning_rate", "schedule", "warmup", "weight_decay", "betas", "epsilon", "lr_ratio", "max_grad_norm"}
-_JUDGING = {"eval_every", "patience", "min_delta", "best_metric", "greater_is_better"}
-_JUDGING |= {"eval_max_new_tokens", "eval_temperature", "eval_samples"}
 
 
-def describe(
-    task: Task, config: TrainConfig, steps: int, notes: Mapping[str, Any] | None, inputs: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def describe(job: Job, notes: Mapping[str, Any] | None, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The settings of a run, as JSON values."""
     settings = {
-        "model": task.model.name if isinstance(task.model, Model) else None,
-        "objective": fingerprint.described(task.objective.given),
-        "lora": task.adapter.config.to_dict() if isinstance(task.adapter, Adapter) else None,
-        "train": config.to_dict(),
-        "steps": steps,
-        "metrics": list(task.metric_functions),
+        "model": job.model.name if isinstance(job.model, Model) else None,
+        "objective": fingerprint.described(as_given(job.objective)),
+        "lora": job.trainer.start.config.to_dict() if isinstance(job.trainer.start, Adapter) else None,
+        "train": job.config.to_dict(),
+        "steps": job.steps,
+        "metrics": list(job.metric_functions),
         "inputs": inputs or {},
         "notes": notes or {},
         "versions": fingerprint.versions(),
@@ -47,20 +41,20 @@ def describe(
         raise InputError(f"notes must hold only values that JSON can: {error}.") from error
 
 
-def fingerprints(task: Task, config: TrainConfig, optimizer: Any) -> dict[str, Any]:
+def fingerprints(job: Job) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
-    sets = [f"{name}={data.fingerprint}".removeprefix("=") for name, data in sorted(task.eval_sets.items())]
-    judge = _metric_named(task, config)
-    settings = {name: value for name, value in config.to_dict().items() if name not in _FREE}
+    sets = [f"{name}={data.fingerprint}".removeprefix("=") for name, data in sorted(job.eval_sets.items())]
+    judge = _metric_named(job)
+    settings = {name: value for name, value in job.config.to_dict().items() if name not in FREE_SETTINGS}
     return {
-        "base_model": task.model.fingerprint if isinstance(task.model, Model) else store.hash_tree(task.model),
-        "starting_adapter": store.hash_tree(task.adapter),
-        "training_data": task.data.fingerprint,
+        "base_model": job.model.fingerprint if isinstance(job.model, Model) else store.hash_tree(job.model),
+        "starting_adapter": store.hash_tree(job.trainer.start),
+        "training_data": job.source.fingerprint,
         "evaluation_data": " ".join(sets) or None,
-        **checkpoints.recipe(task.adapter, task.objective.given, optimizer),
+        **fingerprint.recipe(job.trainer.start, as_given(job.objective), job.trainer.rule.optimizer.custom),
         "config": _with_direction(settings),
-        **({"metric_function": fingerprint.of_function(task.metric_functions[judge])} if judge else {}),
-        **(_of_rewards(task.data.rewards.terms) if isinstance(task.data, RolloutSource) else {}),
+        **({"metric_function": fingerprint.of_function(job.metric_functions[judge])} if judge else {}),
+        **(_of_rewards(job.source.rewards.terms) if isinstance(job.source, RolloutSource) else {}),
     }
 
 
@@ -69,15 +63,15 @@ def is_users(function: Any) -> bool:
     return not (inspect.isfunction(function) and str(function.__module__).startswith("jaxlora."))
 
 
-def judging_metric(task: Task, config: TrainConfig) -> str | None:
+def judging_metric(job: Job) -> str | None:
     """The name of the user's own metric that chooses the best step, if one does."""
-    name = _metric_named(task, config)
-    return name if name and is_users(task.metric_functions[name]) else None
+    name = _metric_named(job)
+    return name if name and is_users(job.metric_functions[name]) else None
 
 
-def _metric_named(task: Task, config: TrainConfig) -> str | None:
-    criterion = Criterion.of(config)
-    return next((name for name in task.metric_functions if criterion.is_among([name], task.eval_sets)), None)
+def _metric_named(job: Job) -> str | None:
+    criterion = Criterion.of(job.config)
+    return next((name for name in job.metric_functions if criterion.is_among([name], job.eval_sets)), None)
 
 
 def _with_direction(settings: dict[str, Any]) -> dict[str, Any]:
@@ -111,5 +105,9 @@ def for_branching(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     fixed = {name: value for name, value in saved.items() if name not in judging}
     if saved["optimizer"]:  # A user's own holds its learning rate. Restoring its state checks the rest.
         del fixed["optimizer"]
-    fixed["config"] = {name: value for name, value in saved["config"].items() if name not in _STEPPING | _JUDGING}
-    return fixed, judging | {"config": {name: value for name, value in saved["config"].items() if name in _JUDGING}}
+    fixed["config"] = {
+        name: value for name, value in saved["config"].items() if name not in (*_STEPPING, *JUDGING_SETTINGS)
+    }
+    return fixed, judging | {
+        "config": {name: value for name, value in saved["config"].items() if name in JUDGING_SETTINGS}
+    }

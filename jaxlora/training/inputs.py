@@ -12,12 +12,23 @@ from jaxlora.kernels import kernels_for
 from jaxlora.lora import Adapter
 from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.models.model import Model
-from jaxlora.objectives.rollout_source import RolloutSource
+from jaxlora.objectives.base import as_given
+from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.matching import BUILT_IN
 from jaxlora.training.identity import is_users
-from jaxlora.training.task import Task
+from jaxlora.training.job import Job
 
-_NO_FLAGS = ("paths", "splits", "weights", "kind", "class_names", "ending", "for_head", "kept_by_default")
+_NO_FLAGS: tuple[str, ...] = (
+    "paths",
+    "splits",
+    "weights",
+    "kind",
+    "class_names",
+    "ending",
+    "for_head",
+    "kept_by_default",
+)
+_NO_FLAGS += ("objective", "extras")
 
 
 def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
@@ -26,25 +37,25 @@ def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
     return {"training data": data.fingerprint, "validation data": " ".join(validation)}
 
 
-def describe_inputs(task: Task, data: Any, eval_data: Any, chat_format: ChatFormat | None) -> dict[str, Any]:
+def describe_inputs(job: Job, data: Any, eval_data: Any) -> dict[str, Any]:
     """The "flags" that give these inputs, what is "not_recorded" since no flag's value is known, and "hashes"."""
-    if not (isinstance(task.model, Model) and isinstance(data, Dataset)):
+    if not (isinstance(job.model, Model) and isinstance(data, Dataset)):
         return {}
-    flags = _of_model(task.model, chat_format) | _of_reading(data) | _of_paths(data, eval_data)
-    flags["metrics"] = [name for name, each in task.metric_functions.items() if _is_built_in(name, each)] or None
-    flags["classes"] = list(getattr(task.objective.given, "classes", ())) or None
+    flags = _of_model(job.model, job.chat_format) | _of_reading(data) | _of_paths(data, eval_data)
+    flags["metrics"] = [name for name, each in job.metric_functions.items() if _is_built_in(name, each)] or None
+    flags["classes"] = list(getattr(as_given(job.objective), "classes", ())) or None
     if flags["classes"] == list(data.classes):
         del flags["classes"]
-    if isinstance(task.data, RolloutSource):
-        terms = task.data.rewards.terms
+    if isinstance(job.source, RolloutSource):
+        terms = job.source.rewards.terms
         names = [name for term in terms for name, built_in in BUILT_IN.items() if term.judge is built_in]
         if len(names) == len(terms):
             flags |= {"reward": names, "reward_weights": ",".join(str(term.weight) for term in terms)}
     has_paths = any(flags.get(name) for name in ("eval_data", "eval_sets", "eval_fraction"))
     unknown = {
-        "adapter": "the trained adapter that it started from" if _is_trained(task.adapter) else None,
+        "adapter": "the trained adapter that it started from" if _is_trained(job.trainer.start) else None,
         "eval_data": "its validation data" if eval_data is not None and not has_paths else None,
-        "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(task.metric_functions) else None,
+        "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(job.metric_functions) else None,
     }
     return {
         "flags": {name: value for name, value in flags.items() if value is not None},

@@ -12,17 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlora.core import fingerprint
+from jaxlora.core.step import Learner
 from jaxlora.device_memory import is_out_of_memory
 from jaxlora.models.model import Model
+from jaxlora.objectives.base import as_given
 from jaxlora.objectives.named import built_in_name
-from jaxlora.objectives.rollout_source import RolloutSource
-from jaxlora.runs import fingerprint
-from jaxlora.training.evaluation import reference_tables
-from jaxlora.training.executor import Executor
+from jaxlora.parallel.group import Group
+from jaxlora.rl.grpo import RolloutSource
 from jaxlora.training.identity import is_users, judging_metric
-from jaxlora.training.setup import Setup
-from jaxlora.training.step import Learner
-from jaxlora.training.task import make_loader, planned
+from jaxlora.training.job import Job
 
 # JSON values: "objective" has a loss and a gradient, "rewards" two scored batches, and "metric" each set's answers.
 Probes = Mapping[str, Any]
@@ -35,27 +34,27 @@ _MOST_DRAWS, _RANDOM_SPREAD = 5, 4  # A random reward may miss its saved scores 
 logger = logging.getLogger("jaxlora")
 
 
-def with_objective(probes: Probes, setup: Setup, executor: Executor) -> Probes:
+def with_objective(probes: Probes, job: Job) -> Probes:
     """`probes`, with what a user's objective gives under these versions. It runs the program that the steps will."""
-    task, config, plan = setup.task, setup.config, setup.plan
+    config, plan = job.config, job.trainer.plan
     is_current = probes.get("objective", {}).get("versions") == fingerprint.versions()
-    if is_current or built_in_name(task.objective.given) or isinstance(task.data, RolloutSource):
+    if is_current or built_in_name(as_given(job.objective)) or isinstance(job.source, RolloutSource):
         return probes
-    row_length = plan.row_length or -(-config.batch_size // executor.group.size)
+    row_length = plan.row_length or -(-config.batch_size // job.trainer.group.size)
     cut = {"row_length": row_length, "rows_per_device": plan.rows_per_device, "max_shapes": plan.max_shapes}
-    found = {"cut": cut, "results": _results(setup, executor, cut), "tolerance": _tolerance(setup)}
+    found = {"cut": cut, "results": _results(job, cut), "tolerance": _tolerance(job)}
     return {**probes, "objective": found | {"versions": fingerprint.versions()}}
 
 
-def with_answers(probes: Probes, setup: Setup) -> Probes:
+def with_answers(probes: Probes, job: Job) -> Probes:
     """`probes`, with the answers that have been scored since."""
-    task, found = setup.task, dict(probes)
-    if isinstance(task.data, RolloutSource) and _users_rewards(task.data) and (latest := task.data.latest):
+    found = dict(probes)
+    if isinstance(job.source, RolloutSource) and _users_rewards(job.source) and (latest := job.source.latest):
         # Early answers and late ones are wrong in different ways. Equal scores say little of a reward.
         first, recent = probes.get("rewards") or [latest, latest]
         found["rewards"] = [first, latest if _telling(latest) >= _telling(recent) else recent]
-    name = judging_metric(task, setup.config)
-    if scored := {key: each.latest[name] for key, each in task.metrics.items() if name and name in each.latest}:
+    name = judging_metric(job)
+    if scored := {key: each.latest[name] for key, each in job.metrics.items() if name and name in each.latest}:
         found["metric"] = scored
     return found
 
@@ -64,16 +63,12 @@ def _telling(batch: Mapping[str, Any]) -> int:
     return sum(len(set(scores)) > 1 for scores in batch["rewards"].values())
 
 
-def objective_differences(probes: Probes, setup: Setup) -> list[str]:
+def objective_differences(probes: Probes, job: Job) -> list[str]:
     """The saved rows are used again, so that another plan or number of devices draws the same dropout."""
     if (old := probes.get("objective")) is None:
         return []
-    task, config = setup.task, setup.config
-    executor = Executor(
-        setup.group, planned(task.model, setup.plan), task.objective, task.reference, config.reproducible
-    )
     try:
-        results, tolerance = _results(setup, executor, old["cut"]), max(old["tolerance"], _tolerance(setup))
+        results, tolerance = _results(job, old["cut"]), max(old["tolerance"], _tolerance(job))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -82,44 +77,51 @@ def objective_differences(probes: Probes, setup: Setup) -> list[str]:
     return fingerprint.measured_differences("objective", old, fingerprint.agree(old["results"], results, tolerance))
 
 
-def _tolerance(setup: Setup) -> float:
+def _tolerance(job: Job) -> float:
     """How much another plan or machine may change the rounding. Accelerators multiply float32 in fewer bits."""
-    model = setup.task.model
+    model = job.model
     types = [model.dtype] if isinstance(model, Model) else map(jnp.result_type, jax.tree.leaves(model))
     if any(each in (jnp.bfloat16, jnp.float16) for each in types):
         return 3e-2
-    return 1e-4 if setup.group.local[0].platform == "cpu" else 5e-3
+    return 1e-4 if job.trainer.group.local[0].platform == "cpu" else 5e-3
 
 
-def _results(setup: Setup, executor: Executor, cut: Mapping[str, Any]) -> list[list[float]]:
+def _results(job: Job, cut: Mapping[str, Any]) -> list[list[float]]:
     """The loss, the weight and the gradient of one micro-batch, which every device is given whole."""
-    task, group = setup.task, executor.group
-    batch = make_loader(task.data, setup.config, dataclasses.replace(setup.plan, **cut), 1).update(0).batches[0]
+    trainer, group = job.trainer, job.trainer.group
+    alone = dataclasses.replace(trainer.work, group=Group(group.local[:1]))
+    update = alone.loader(dataclasses.replace(trainer.plan, **cut)).update(0)
+    batch = update.batches[0]
     batch = jax.tree.map(lambda leaf: np.concatenate([leaf] * group.size), batch)
     noise = np.random.RandomState(0).standard_normal(10_007).astype(np.float32)
 
     def like(leaf: Any, shift: int) -> np.ndarray:
         return np.resize(np.roll(noise, 101 * shift), np.shape(leaf))
 
-    leaves, structure = jax.tree.flatten(task.adapter)
+    leaves, structure = jax.tree.flatten(job.trainer.start)
     nudged = [(np.asarray(leaf) + _NUDGE * like(leaf, n)).astype(leaf.dtype) for n, leaf in enumerate(leaves)]
     learner = group.replicate(Learner(jax.tree.unflatten(structure, nudged), (), *np.zeros(2, np.int32)))
-    placed = executor.place([batch], reference_tables(task).get("data"))
-    sums = group.fetch(executor.sum_gradients(learner, placed, setup.config)[0])
+    (batch,) = trainer.with_references(dataclasses.replace(update, batches=[batch]), job.objective, None).batches
+    differentiated, batches = trainer.differentiated(job.objective), [trainer.blank(batch, job.objective)]
+    sums = group.fetch(trainer.placed.sum_gradients(differentiated, learner, batches, seed=job.config.seed)[0])
     gradient = np.zeros(4)  # Its squared norm, and its products with three fixed directions.
     for n, leaf in enumerate(jax.tree.leaves(sums.gradients)):
         leaf = np.nan_to_num(leaf.astype(np.float64), posinf=0, neginf=0)
         gradient += [np.vdot(leaf, leaf), *(np.vdot(leaf, like(leaf, -3 * n - k)) for k in (1, 2, 3))]
     norm = np.sqrt(gradient[0])
     # The second number is how far the loss can move, which gives a scale to one that is near 0.
-    rows = [[sums.loss.total, _NUDGE * norm], [sums.loss.weight], [norm, *gradient[1:]]]
+    rows = [[np.min(sums.loss.total), _NUDGE * norm], [np.max(sums.loss.weight)], [norm, *gradient[1:]]]
     return [np.nan_to_num(np.array(row, np.float64) / group.size, posinf=0, neginf=0).tolist() for row in rows]
 
 
-def score_differences(probes: Probes, setup: Setup, beat: Callable[[], None]) -> list[str]:
+def score_differences(probes: Probes, job: Job, beat: Callable[[], None]) -> list[str]:
     """A phrase for each reward or metric that scores the saved answers otherwise now. `beat` precedes each call."""
-    task, found = setup.task, []
-    if isinstance(source := task.data, RolloutSource) and (batches := probes.get("rewards")) and _users_rewards(source):
+    found = []
+    if (
+        isinstance(source := job.source, RolloutSource)
+        and (batches := probes.get("rewards"))
+        and _users_rewards(source)
+    ):
         batches = batches[:1] if batches[0] == batches[1] else batches
 
         def joined(parts: Sequence[Mapping[str, Scores]]) -> dict[str, Scores]:
@@ -132,11 +134,11 @@ def score_differences(probes: Probes, setup: Setup, beat: Callable[[], None]) ->
 
         saved = joined([batch["rewards"] for batch in batches])
         found += _changed(saved, lambda: joined(list(map(scored, batches))))
-    if (name := judging_metric(task, setup.config)) and (sets := probes.get("metric")):
+    if (name := judging_metric(job)) and (sets := probes.get("metric")):
 
         def measured() -> dict[str, Scores]:
             beat()
-            parts = (task.metrics[key].scores(name, each["arguments"]) for key, each in sets.items())
+            parts = (job.metrics[key].scores(name, each["arguments"]) for key, each in sets.items())
             return {f"metric {name}": [score for part in parts for score in part]}
 
         found += _changed({f"metric {name}": [x for each in sets.values() for x in each["scores"]]}, measured)

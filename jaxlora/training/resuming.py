@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
+from jaxlora.config import TrainConfig
+from jaxlora.core import fingerprint
 from jaxlora.errors import DamageError, InputError, JaxloraError, TrainingError
 from jaxlora.models.model import Model
-from jaxlora.runs import checkpoints, failures, fingerprint
+from jaxlora.planning.choices import Plan
+from jaxlora.runs import checkpoints, failures
 from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder, read_records
 from jaxlora.runs.saved import branch_point
@@ -20,12 +21,9 @@ from jaxlora.runs.watchdog import Watchdog
 from jaxlora.storage import checkpoint_files, files, store
 from jaxlora.training import probes
 from jaxlora.training.best import Criterion
-from jaxlora.training.config import TrainConfig
-from jaxlora.training.formats import why_data_changed
+from jaxlora.training.earlier_tokens import why_data_changed
 from jaxlora.training.identity import as_saved, for_branching
-from jaxlora.training.memory import fit_plan
-from jaxlora.training.setup import Setup
-from jaxlora.training.task import Plan, choose_plan
+from jaxlora.training.job import Job
 
 History = list[dict[str, Any]]
 
@@ -55,119 +53,115 @@ def _recorded_kernels(source: files.PathLike | None) -> str | None:
     return None
 
 
-def fitted(setup: Setup, *, resumed: bool) -> Setup:
-    """`setup` with a plan that fits in memory. Finding it compiles the step, so a finished run is left as it is."""
-    if setup.ended:
-        return setup
-    earlier, step = setup.plan if resumed else None, setup.start.progress.step
-    return dataclasses.replace(setup, plan=fit_plan(setup.task, setup.config, setup.group, earlier, step=step))
-
-
-def opened(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> tuple[Setup, History]:
-    """The setup and the history to go on from. Nothing in the folder changes until every check has passed."""
-    with setup.group.together(), files.reading(folder.path):
+def opened(job: Job, folder: Folder, branch_from: files.PathLike | None) -> History:
+    """Set the job's start, and give its history. Nothing in the folder changes until every check has passed."""
+    with job.trainer.group.together(), files.reading(folder.path):
         found, damaged = folder.checkpoints.newest()
         history = None
         if found is not None:
-            _check_same_tokens(setup, folder, found[1]["fingerprints"])
+            _check_same_tokens(job, folder, found[1]["fingerprints"])
             folder.check_same(as_saved(found[1]["fingerprints"]))
-            setup = _with_branch(_resumed(setup, folder, *found), folder, branch_from)
+            _resume(job, folder, *found)
+            _keep_branch(job, folder, branch_from)
         else:
-            folder.check_free(damaged, setup.steps)
+            folder.check_free(damaged, job.steps)
             if branch_from is not None:
-                setup, history = _branched(setup, folder, branch_from)
-        progress = setup.start.progress
+                history = _branch(job, folder, branch_from)
+        progress = job.start.progress
         if history is None:
             history = folder.read_history(progress.step - (progress.unfinished is not None))
-    if not setup.group.agree(progress.step):
+    if not job.trainer.group.agree(progress.step):
         raise InputError(f"The processes find different checkpoints in {folder.path}; out must be on a shared disk.")
     if found is not None:
-        folder.refuse(_rescored(setup, folder), _AFTER_A_CHANGE)
-        setup = _with_last_evaluation(setup, history)
-    elif branch_from is not None and _rescored(setup, folder, may_fail=True):
-        setup = _without_best(setup)
-    setup = fitted(setup, resumed=progress.step > 0 or found is not None)
-    if setup.group.any(bool(probes.objective_differences(setup.start.probes, setup)))[0]:
+        folder.refuse(_rescored(job, folder), _AFTER_A_CHANGE)
+        _count_last_evaluation(job, history)
+    elif branch_from is not None and _rescored(job, folder, may_fail=True):
+        _forget_best(job)
+    job.fit(job.trainer.plan if progress.step > 0 or found is not None else None)
+    if job.trainer.group.any(bool(probes.objective_differences(job.start.probes, job)))[0]:
         if found is None:
             raise _cannot_branch(branch_from, ["the objective differs"])
         folder.refuse(["the objective differs"])
-    with setup.group.together():
-        folder.begin(setup.settings, history, damaged, setup.chat_format, ended=setup.ended)
+    with job.trainer.group.together():
+        folder.begin(job.settings, history, damaged, job.chat_format, ended=job.ended)
     if found is not None:
         logger.info("Resuming from step %d in %s.", progress.step, folder.path)
     elif branch_from is not None:
-        logger.info("Branching from step %d of %s.", progress.step, setup.settings["branch"]["run"])
+        logger.info("Branching from step %d of %s.", progress.step, job.settings["branch"]["run"])
     elif damaged:
         logger.warning("%s has no earlier checkpoint, so the run starts over.", folder.path)
-    return setup, history
+    return history
 
 
-def _check_same_tokens(setup: Setup, folder: Folder, saved: Mapping[str, Any]) -> None:
+def _check_same_tokens(job: Job, folder: Folder, saved: Mapping[str, Any]) -> None:
     """The same records give other tokens where the rules for writing conversations have changed."""
     hashes = {name: saved.get(name) for name in ("training_data", "evaluation_data")}
-    data = [getattr(source, "dataset", None) for source in (setup.task.data, *setup.task.eval_sets.values())]
+    data = [source.dataset for source in (job.source, *job.eval_sets.values())]
     if (changed := fingerprint.differences(hashes, folder.identity)) and (why := why_data_changed(folder.path, *data)):
         folder.refuse(changed, why)
 
 
-def _rescored(setup: Setup, folder: Folder, *, may_fail: bool = False) -> list[str]:
+def _rescored(job: Job, folder: Folder, *, may_fail: bool = False) -> list[str]:
     """The rewards and metrics that have changed. Only the first process calls them, and the others take its word."""
-    seconds, step, changed = setup.hang_seconds, setup.start.progress.step, []
+    seconds, step, changed = job.hang_seconds, job.start.progress.step, []
 
     def hang() -> TrainingError:
         return failures.unanswered(watchdog.culprit or "scoring saved answers", seconds, step, folder.path)
 
-    with setup.group.together(), StopRequest(defers=False) as stop, Watchdog(seconds, stop, hang) as watchdog:
+    with job.trainer.group.together(), StopRequest(defers=False) as stop, Watchdog(seconds, stop, hang) as watchdog:
         try:
             with watchdog.watching(), watchdog.calling_users():
-                if setup.group.leads:
-                    changed = probes.score_differences(setup.start.probes, setup, watchdog.beat)
+                if job.trainer.group.leads:
+                    changed = probes.score_differences(job.start.probes, job, watchdog.beat)
         except Abandoned:
             raise hang() from None
         except InputError as error:
             if not may_fail:
                 raise InputError(f"The saved answers of {folder.path} could not be scored again. {error}") from error
             changed = [str(error)]
-    return (changed or ["a reward or a metric differs"]) if setup.group.any(bool(changed))[0] else []
+    return (changed or ["a reward or a metric differs"]) if job.trainer.group.any(bool(changed))[0] else []
 
 
-def _without_best(setup: Setup) -> Setup:
+def _forget_best(job: Job) -> None:
     """For a branch that judges in another way than the run that it leaves."""
-    progress = dataclasses.replace(setup.start.progress, best_step=None, best_loss=None, stale=0)
-    kept = {name: probe for name, probe in setup.start.probes.items() if name == "objective"}
-    return dataclasses.replace(setup, start=dataclasses.replace(setup.start, progress=progress, best=None, probes=kept))
+    progress = dataclasses.replace(job.start.progress, best_step=None, best_loss=None, stale=0)
+    kept = {name: probe for name, probe in job.start.probes.items() if name == "objective"}
+    job.start = dataclasses.replace(job.start, progress=progress, best=None, probes=kept)
 
 
-def _with_last_evaluation(setup: Setup, history: History) -> Setup:
+def _count_last_evaluation(job: Job, history: History) -> None:
     """Before version 3, a checkpoint did not note that the extra evaluation at a run's end had been the best."""
-    start, last, criterion = setup.start, history[-1] if history else {}, Criterion.of(setup.config)
-    is_own = last.get("step") == start.progress.step > setup.settings.get("branch", {}).get("step", 0)
+    start, last, criterion = job.start, history[-1] if history else {}, Criterion.of(job.config)
+    is_own = last.get("step") == start.progress.step > job.settings.get("branch", {}).get("step", 0)
     if not (is_own and criterion.is_best(last, start.progress.best_loss)):
-        return setup
+        return
     progress = dataclasses.replace(start.progress, best_step=last["step"], best_loss=criterion.cost(last), stale=0)
-    best = start.learner.adapter if setup.config.keeps_best else None
-    return dataclasses.replace(setup, start=dataclasses.replace(start, progress=progress, best=best))
+    best = start.learner.adapter if job.config.keeps_best else None
+    job.start = dataclasses.replace(start, progress=progress, best=best)
 
 
-def _resumed(setup: Setup, folder: Folder, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> Setup:
-    config, progress = setup.config, Progress(**metadata["progress"])
-    plan = choose_plan(setup.task, config, setup.group, Plan(**metadata["plan"]))
+def _resume(job: Job, folder: Folder, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+    config, progress = job.config, Progress(**metadata["progress"])
+    earlier = Plan(**metadata["plan"])
+    plan = dataclasses.replace(job.trainer.work.first_plan(earlier), kernels=earlier.kernels)
     if config.reproducible:
         folder.check_same({"plan": metadata["plan"]}, {"plan": dataclasses.asdict(plan)})
-    if progress.step > setup.steps:
+    if progress.step > job.steps:
         raise InputError(
-            f"The run in {folder.path} is already at step {progress.step}, past the {setup.steps} asked for. "
+            f"The run in {folder.path} is already at step {progress.step}, past the {job.steps} asked for. "
             "Ask for at least as many, or choose another out."
         )
-    learner = checkpoints.section(arrays, "learner", setup.start.learner)
-    best = checkpoints.section(arrays, "best", learner.adapter) if config.keeps_best and progress.best_step else None
-    references = jax.tree.map(lambda table: table.copy(), checkpoints.section(arrays, "reference", setup.references))
-    held = {name.removeprefix("rollout/"): x for name, x in arrays.items() if name.startswith("rollout/")} or None
-    start = Snapshot(progress, learner, best, held, checkpoints.probes_in(arrays))
-    return dataclasses.replace(setup, plan=plan, references=references, start=start)
+    learner = checkpoint_files.section(arrays, "learner", job.start.learner)
+    best = (
+        checkpoint_files.section(arrays, "best", learner.adapter) if config.keeps_best and progress.best_step else None
+    )
+    for name, table in checkpoint_files.section(arrays, "reference", job.references).items():
+        job.references[name][:] = table
+    rollout = {name.removeprefix("rollout/"): x for name, x in arrays.items() if name.startswith("rollout/")} or None
+    job.trainer.plan, job.start = plan, Snapshot(progress, learner, best, rollout, checkpoints.probes_in(arrays))
 
 
-def _with_branch(setup: Setup, folder: Folder, branch_from: files.PathLike | None) -> Setup:
+def _keep_branch(job: Job, folder: Folder, branch_from: files.PathLike | None) -> None:
     """A branch that has its own checkpoints resumes from them, whatever has become of the run that it left."""
     branch = folder.recorded_settings().get("branch")
     if branch_from is not None:
@@ -177,10 +171,10 @@ def _with_branch(setup: Setup, folder: Folder, branch_from: files.PathLike | Non
                 f"{folder.path} holds a run that did not branch from {branch_from}. Choose another out for a new "
                 "branch, or leave out branch_from to resume this run."
             )
-    return dataclasses.replace(setup, settings=setup.settings | {"branch": branch}) if branch else setup
+    job.settings |= {"branch": branch} if branch else {}
 
 
-def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Setup, History]:
+def _branch(job: Job, folder: Folder, source: files.PathLike) -> History:
     run, checkpoint = branch_point(source)
     arrays, metadata = checkpoint_files.read(checkpoint)
     if "progress" not in metadata:
@@ -189,9 +183,9 @@ def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Set
     if changed := fingerprint.differences(fixed, folder.identity):
         raise _cannot_branch(checkpoint, changed)
     progress = Progress(**metadata["progress"])
-    if progress.step >= setup.steps:
+    if progress.step >= job.steps:
         raise InputError(
-            f"{checkpoint} is at step {progress.step}, which leaves the branch none of its {setup.steps}. "
+            f"{checkpoint} is at step {progress.step}, which leaves the branch none of its {job.steps}. "
             "Ask for more steps or epochs, counted from the start of the first run, or give an earlier checkpoint."
         )
     if "rollout/rewards" in arrays and judging["list_of_rewards"] != folder.identity["list_of_rewards"]:
@@ -201,17 +195,17 @@ def _branched(setup: Setup, folder: Folder, source: files.PathLike) -> tuple[Set
         )
     if judges_otherwise := fingerprint.differences(judging, folder.identity):
         progress = dataclasses.replace(progress, best_step=None)  # The checkpoint may hold no best adapter.
-        arrays |= {f"reference/{name}": table for name, table in setup.references.items() if name != "data"}
-        known = {f"reference/{name}" for name in setup.references}
+        arrays |= {f"reference/{name}": table for name, table in job.references.items() if name != "data"}
+        known = {f"reference/{name}" for name in job.references}
         arrays = {name: x for name, x in arrays.items() if name in known or not name.startswith("reference/")}
-    elif progress.ending(setup.steps, setup.config.patience):
+    elif progress.ending(job.steps, job.config.patience):
         progress = dataclasses.replace(progress, stale=0)
-    setup = _resumed(setup, folder, arrays, metadata | {"progress": dataclasses.asdict(progress)})
-    setup = _without_best(setup) if judges_otherwise else setup
-    settings = setup.settings | {"branch": {"run": str(run), "step": progress.step}}
+    _resume(job, folder, arrays, metadata | {"progress": dataclasses.asdict(progress)})
+    if judges_otherwise:
+        _forget_best(job)
+    job.settings, job.is_saved = job.settings | {"branch": {"run": str(run), "step": progress.step}}, False
     logged = progress.step - (progress.unfinished is not None)
-    history = [record for step, record in sorted(read_records(run / "metrics.jsonl").items()) if step <= logged]
-    return dataclasses.replace(setup, settings=settings, is_saved=False), history
+    return [record for step, record in sorted(read_records(run / "metrics.jsonl").items()) if step <= logged]
 
 
 def _cannot_branch(source: object, changed: list[str]) -> InputError:

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxlora.data import Dataset
 from jaxlora.data.dataset import permutation
-from jaxlora.data.trained_format import trained_format
 from jaxlora.errors import InputError, check_number, suggest
 from jaxlora.inference.answers import Transcript
 from jaxlora.inference.generation import answers_to, make_request
@@ -136,7 +135,7 @@ class TaskMetrics:
         return min(_BATCH_SIZE, len(self._examples)), max(len(prompt) for prompt, _ in self._examples), self._limit
 
     def measure(self, model: Model, adapter: Any, beat: Callable[[], None] = lambda: None) -> dict[str, float]:
-        chat_format = trained_format(self.data)
+        chat_format = self.data.format
         assert self.data.tokenizer is not None and chat_format is not None
         tokenizer, stops = self.data.tokenizer.with_defaults(**vars(chat_format)), chat_format.stop_token_ids
         hidden = tokenizer.special_ids.difference(chat_format.answer_token_ids)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxlora.errors import InputError
-from jaxlora.objectives.ranking import bradley_terry
+from jaxlora.objectives.pairs import bradley_terry
 from jaxlora.value.network import EXACT, Params, ValueState, apply, later_layers, score_features
 
 _SPAN_GAIN = 0.2  # How far a unit of C moves the first layer's output for its own sample.

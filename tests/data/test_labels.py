@@ -24,7 +24,7 @@ def classed(*labels):
 
 
 def labels(data):
-    found = [int(each.margins[0]) for each in data]
+    found = [int(each.extras["label" if data.classes else "desirable"][0]) for each in data]
     return [data.classes[n] for n in found] if data.classes else found
 
 

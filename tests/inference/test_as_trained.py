@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.core.formats import run_format
 from jaxlora.inference.generation import make_request
 from jaxlora.inference.sampling import sampling
 from jaxlora.inference.scoring import pooling_of
 from jaxlora.lora.chat_format import ChatFormat, with_format, write_format
 from jaxlora.objectives.named import resolve
-from jaxlora.training.formats import run_format, trained_objective, why_data_changed
+from jaxlora.rl.recorded import trained_objective, with_rewards
+from jaxlora.training.earlier_tokens import why_data_changed
 from tests.data.toy import CHATML, shown, toy_tokenizer, turns, warnings
 from tests.inference.talker import TEMPLATE, chat, talker
 from tests.tiny import trained_adapter
@@ -77,7 +79,8 @@ def test_a_classifier_of_bare_texts_reads_a_lone_question_as_one():
 def test_a_folder_names_only_built_in_rewards(t):
     data = jl.load_data([{"prompt": "1+1=", "answer": 2}], t.tokenizer, objective="grpo")
     for reward, recorded in (("last_number", [["last_number", 1]]), ("mine.py:pay", ()), (len, ())):
-        settings = run_format(t.model, t.adapter, data, jl.objectives.GRPO(reward=reward, generations=3)).objective
+        objective = jl.objectives.GRPO(reward=reward, generations=3)
+        settings = with_rewards(run_format(t.model, t.adapter, data, objective), objective).objective
         assert (trained_objective(settings).reward, trained_objective(settings).generations) == (recorded, 3)
     with pytest.raises(jl.InputError, match="not built in"):
         trained_objective({"name": "grpo", "reward": ["theirs.py:run"]})
@@ -182,7 +185,8 @@ def test_built_in_rewards_are_recorded_however_they_are_given(t):
         ({"sum": (jl.rl.last_number, 0.5)}, {"sum": ["last_number", 0.5]}),
         ({"sum": "last_number", "own": len}, ()),
     ):
-        settings = run_format(t.model, t.adapter, data, jl.objectives.GRPO(reward=reward)).objective
+        objective = jl.objectives.GRPO(reward=reward)
+        settings = with_rewards(run_format(t.model, t.adapter, data, objective), objective).objective
         assert trained_objective(json.loads(json.dumps(settings))).reward == recorded
     with pytest.raises(jl.InputError, match="not built in"):
         trained_objective({"name": "grpo", "reward": {"last_number": ["theirs.py:run", 1]}})

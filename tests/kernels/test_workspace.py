@@ -6,11 +6,12 @@ import jax
 import numpy as np
 import pytest
 
+import jaxlora as jl
+from jaxlora.core import programs as core
 from jaxlora.data import Loader
 from jaxlora.kernels.cpu import workspace
 from jaxlora.objectives import SFT
-from jaxlora.parallel.group import Group
-from jaxlora.training import executor
+from jaxlora.planning.memory import working_bytes
 from tests import tiny
 from tests.compiles import counting_compiles
 from tests.training import toy
@@ -59,8 +60,8 @@ def test_reproducible_bits_do_not_depend_on_the_devices(monkeypatch, rooms):
 def test_a_fresh_room_a_used_one_and_the_memory_plan_share_one_program(monkeypatch, rooms, reproducible):
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
     train(reproducible=reproducible)
-    real = executor.gradients
-    monkeypatch.setattr(executor, "gradients", lambda *args: real(*args))  # The only program not yet compiled.
+    real = core.gradients
+    monkeypatch.setattr(core, "gradients", lambda *args: real(*args))  # The only program not yet compiled.
     with counting_compiles() as programs:
         train(reproducible=reproducible)
     assert len(programs) == 1 and len(rooms) > 2
@@ -78,14 +79,12 @@ def test_a_run_frees_its_room_as_it_ends(monkeypatch):
 
 
 def test_the_memory_plan_counts_the_room(monkeypatch):
-    model, group = tiny.tiny_model(num_hidden_layers=12), Group.of(1)
-    adapter = group.replicate(tiny.trained_adapter(model, target_modules=["v_proj"]))
-    batch = group.split(Loader(toy.text([9] * 9), batch_size=9).update(0).batches[0])
-    without = executor.working_bytes(executor.Executor(group, model, SFT()).compile_step(adapter, batch))
+    model = tiny.tiny_model(num_hidden_layers=12)
+    trainer = jl.Trainer(model, tiny.trained_adapter(model, target_modules=["v_proj"]), jl.TrainConfig(devices=1))
+    batch = Loader(toy.text([9] * 9), batch_size=9).update(0).batches[0]
+    without = working_bytes(trainer.placed.compile_step(SFT(), trainer.learner, batch))
     monkeypatch.setattr(workspace, "LEAST_STATES", 0)
-    assert executor.working_bytes(executor.Executor(group, model, SFT()).compile_step(adapter, batch)) == pytest.approx(
-        without, rel=0.2
-    )
+    assert working_bytes(trainer.placed.compile_step(SFT(), trainer.learner, batch)) == pytest.approx(without, rel=0.2)
 
 
 def test_a_program_for_several_devices_takes_no_room(monkeypatch, rooms):

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.data.trained_format import trained_format
+from jaxlora.core.formats import run_format
 from jaxlora.lora.chat_format import format_of, read_format
-from jaxlora.training.formats import run_format
 from tests.data.toy import shown, toy_tokenizer, turns, warnings
 from tests.inference.taught import ANSWERS, END, EOS, LABEL, RECORDS, SYSTEM, TEMPLATE, ask, taught
 from tests.tiny import tiny_model, trained_adapter
@@ -87,7 +86,7 @@ def conversation(system):
 def test_the_data_says_whether_prompts_were_templated_and_what_they_shared(records, chat, system):
     apart = [jl.load_data([record], toy_tokenizer()) for record in records]
     for data in (jl.load_data(records, toy_tokenizer()), jl.mix_data(apart, [1] * len(apart))):
-        assert (trained_format(data).chat, trained_format(data).system) == (chat, system)
+        assert (data.format.chat, data.format.system) == (chat, system)
 
 
 @pytest.mark.parametrize(("ending", "stop"), [("[end]\n", "[end]"), ("\n\n", "\n\nuser:")])

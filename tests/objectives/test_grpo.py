@@ -13,8 +13,7 @@ import jaxlora as jl
 from jaxlora.inference import decoding
 from jaxlora.inference.sampling import pick_and_score, sampling
 from jaxlora.objectives import GRPO
-from jaxlora.rl.advantages import advantages
-from jaxlora.training.executor import Executor
+from jaxlora.rl import advantages
 from tests.compiles import counting_compiles
 from tests.inference.talker import chat, talker
 from tests.objectives import rollout_job as job
@@ -84,13 +83,11 @@ def test_every_device_samples_and_a_sharded_base_gives_the_same_run(monkeypatch)
 
 def test_a_prompt_is_read_once_and_held_once_and_a_flat_group_is_in_no_row(monkeypatch):
     train(steps=1)
-    reads, rows, read_prompts, place = [], [], decoding.read_prompts, Executor.place
+    reads, rows, read_prompts, step = [], [], decoding.read_prompts, jl.Trainer.step
     monkeypatch.setattr(
         decoding, "read_prompts", lambda *args: reads.append(args[2].lengths.tolist()) or read_prompts(*args)
     )
-    monkeypatch.setattr(
-        Executor, "place", lambda self, batches, *rest: rows.append(batches) or place(self, batches, *rest)
-    )
+    monkeypatch.setattr(jl.Trainer, "step", lambda self, update: rows.append(update.batches) or step(self, update))
 
     def reward(completion_ids, parity, trainer_state):
         return [0.1 if odd or trainer_state.global_step else float(n) for n, odd in enumerate(parity)]

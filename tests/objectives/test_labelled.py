@@ -29,7 +29,7 @@ def train(objective, data=None, **options):
 
 
 def labels(data):
-    return [int(data[n].margins[0]) for n in range(len(data))]
+    return [int(data[n].extras["label" if data.classes else "desirable"][0]) for n in range(len(data))]
 
 
 @pytest.mark.parametrize("objective", CASES)
@@ -119,12 +119,12 @@ def test_tables_keep_the_columns_that_these_objectives_read(tmp_path):
 
 @pytest.mark.parametrize("prompts", ["abc", "abcc"])
 def test_kto_pairs_a_last_batch_with_the_answer_to_another_prompt(prompts, monkeypatch):
-    seen, continued = [], kto.continued
-    monkeypatch.setattr(kto, "continued", lambda *args: seen.append(args) or continued(*args))
+    seen = []
+    monkeypatch.setattr(kto, "Trajectory", lambda *args: seen.append(args) or jl.Trajectory(*args))
     records = [{"prompt": x, "completion": f"{x.upper()}{n}", "label": n % 2} for n, x in enumerate(prompts)]
     train("kto", load(records, "kto"), batch_size=2, steps=2, shuffle=False)
     decode = talker().tokenizer.decode
-    pairs = [decode([*prompt, *answer.tolist()]) for prompt, (answer,), _ in seen]
+    pairs = [decode(tokens.tolist()) for tokens, _ in seen]
     assert pairs == ["aB1", "bA0", *["cB1"] * (len(prompts) - 2)]
 
 

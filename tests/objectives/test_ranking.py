@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxlora.objectives.ranking import bradley_terry, hinge
+from jaxlora.objectives import bradley_terry
 
 DIFFERENCES = np.array([-1e4, -3, 0, 0.5, 2, 1e4], np.float32)
 
@@ -15,8 +15,3 @@ def test_bradley_terry_matches_float64_even_at_extremes():
 def test_bradley_terry_has_a_gradient_at_a_tie_and_at_extremes():
     gradient = jax.vmap(jax.grad(bradley_terry))(np.array([-1e4, 0, 1e4], np.float32))
     np.testing.assert_allclose(gradient, [-1, -0.5, 0])
-
-
-def test_hinge_is_zero_past_the_margin():
-    np.testing.assert_array_equal(hinge(DIFFERENCES), [10001, 4, 1, 0.5, 0, 0])
-    np.testing.assert_array_equal(hinge(DIFFERENCES, margin=3), [10003, 6, 3, 2.5, 1, 0])

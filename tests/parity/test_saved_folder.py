@@ -9,10 +9,10 @@ import pytest
 import tokenizers
 
 import jaxlora as jl
+from jaxlora.core.formats import run_format
 from jaxlora.lora.adapter import add_head
 from jaxlora.lora.chat_format import ChatFormat, with_format
 from jaxlora.lora.portable import serving_advice
-from jaxlora.training.formats import run_format
 from tests.inference.talker import TEMPLATE, chat, talker, write_talker
 from tests.parity.reference import load_reference
 from tests.tiny import trained_adapter, write_model

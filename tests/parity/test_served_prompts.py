@@ -12,7 +12,6 @@ import pytest
 import tokenizers
 
 from jaxlora.data import load_data, load_tokenizer
-from jaxlora.data.trained_format import format_to_save
 from jaxlora.errors import InputError
 from jaxlora.inference.answers import Transcript
 from jaxlora.lora.chat_format import write_format
@@ -79,7 +78,7 @@ def test_each_answer_is_trained_after_the_prompt_that_the_saved_folder_gives(nam
             assert system and "refuses" in str(error)
             continue
         assert len(data) == 1 and not data.counts["lost_reasoning"]
-        saved = format_to_save(data)
+        saved = data.format_to_save()
         if (key := saved.preamble) not in readers:
             write_format(saved, folder := tmp_path / str(len(readers)))
             readers[key] = (
@@ -109,7 +108,7 @@ def test_a_call_its_result_and_an_answer_are_read(name, thought, tmp_path):
         {"role": "assistant", "content": "A pinch."} | thought,
     ]
     data = load_data([{"messages": messages}], tokenizer, max_length=None)
-    served = tokenizer.with_defaults(chat_template_kwargs=format_to_save(data).chat_template_kwargs)
+    served = tokenizer.with_defaults(chat_template_kwargs=data.format_to_save().chat_template_kwargs)
     call, answer = (tokenizer.decode(continuation(data[0], served.encode_prompt(messages[:n]))) for n in (1, 3))
     assert "salt" in call and "A pinch." in answer and result not in call + answer
     assert all(("Scales." in text) == bool(thought) for text in (call, answer))

@@ -4,6 +4,7 @@ import codecs
 import importlib
 
 import numpy as np
+import optax
 import pytest
 
 pytest.importorskip("peft")
@@ -12,6 +13,7 @@ import torch
 
 import jaxlora as jl
 from jaxlora.objectives import SFT
+from tests.core.notebook import own
 from tests.hub import SMOL, served_commit
 from tests.objectives.packed import assert_close, measure, tokens
 from tests.parity import reference
@@ -99,3 +101,26 @@ def test_peft_agrees_with_an_adapter_trained_on_real_weights(tmp_path, name):
     made = peer.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     found = jl.generate(model, tokenizer, "Simple is", adapter=run.adapter, max_new_tokens=12)
     assert found == theirs.decode(made, skip_special_tokens=True)
+
+
+def test_the_notebooks_focal_loss_matches_torch_one_example_at_a_time(tmp_path):
+    reference.write_reference(tmp_path / "base")
+    model = jl.load_model(tmp_path / "base")
+    jl.save_adapter(adapter := trained_adapter(model), tmp_path / "start")
+    random = np.random.default_rng(0)
+    sequences, firsts, weights = [[5, 6, 7, *tokens(random, 4, 25)] for _ in range(6)], [1, 2, 3, 4, 5, 3], range(6)
+    records = [each | {"weight": weight} for each, weight in zip(as_records(sequences, firsts), weights, strict=True)]
+    config = jl.TrainConfig(steps=1, row_length=64, devices=2, max_grad_norm=None)
+    trainer = jl.Trainer(model, adapter, config, optimizer=optax.sgd(1.0))
+    stats = trainer.step(next(trainer.updates(jl.load_data(records, extras=["weight"]))), own.focal)
+
+    peer, total = reference.load_reference(tmp_path / "base", tmp_path / "start"), 0
+    for ids, first, weight in zip(map(torch.tensor, sequences), firsts, weights, strict=True):
+        losses = torch.nn.functional.cross_entropy(
+            peer(ids[None]).logits[0, first - 1 : -1], ids[first:], reduction="none"
+        )
+        total = total + weight * ((1 - torch.exp(-losses)) ** 2 * losses).sum()
+    loss = total / (sum(map(len, sequences)) - sum(firsts))
+    assert stats.loss == pytest.approx(loss.item(), rel=1e-5)
+    gradients = {name: before - trainer.adapter.tensors()[name] for name, before in adapter.tensors().items()}
+    assert_close(gradients, reference.gradients(peer, loss))

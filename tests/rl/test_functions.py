@@ -13,7 +13,7 @@ from jaxlora.data.text.sides import Fields
 from jaxlora.inference.answers import Answer
 from jaxlora.lora.chat_format import ChatFormat, with_format
 from jaxlora.objectives import GRPO
-from jaxlora.rl.advantages import advantages
+from jaxlora.rl import advantages
 from jaxlora.rl.calls import Answered
 from jaxlora.rl.functions import running
 from jaxlora.rl.rewards import Rewards, read_rewards

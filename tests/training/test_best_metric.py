@@ -3,9 +3,8 @@
 import pytest
 
 import jaxlora as jl
-from jaxlora.training import launch
+from jaxlora.training import train as launch
 from jaxlora.training.best import unclear_direction
-from jaxlora.training.executor import Executor
 from tests import tiny
 from tests.objectives.packed import pairs
 from tests.training import toy
@@ -45,7 +44,7 @@ def test_a_run_that_began_before_it_was_asked_for_resumes(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("shard", [False, True])
 def test_a_name_that_nothing_measures_is_refused_before_any_update(tmp_path, monkeypatch, shard):
-    monkeypatch.delattr(Executor, "update")
+    monkeypatch.delattr(jl.Trainer, "step")
     model = jl.load_model(tiny.tiny_model().name, **{"shard": True, "devices": 2} if shard else {})
     adapter, data = jl.init_adapter(model, jl.LoraConfig(r=2, target_modules=["v_proj"])), jl.load_data(pairs())
     options = {"row_length": 64, "devices": 2, "best_metric": "acuracy", "out": tmp_path / "out"}

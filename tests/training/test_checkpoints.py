@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.parallel.group import Group
 from jaxlora.runs.folder import Folder
 from jaxlora.storage import store
-from jaxlora.training import executor
 from tests import tiny
 from tests.training import toy
 
@@ -59,7 +59,7 @@ def test_a_stop_at_every_step_gives_the_unbroken_runs_bits(tmp_path):
 def test_an_interruption_before_every_stage_gives_the_unbroken_runs_bits(tmp_path, monkeypatch):
     """In mid-accumulation, in mid-evaluation, and before and after the state is donated."""
     options = {"steps": 4, "eval_data": toy.HELD_OUT}
-    real, left = executor.Group.run, 0
+    real, left = Group.run, 0
 
     def counted(*args, **options):
         nonlocal left
@@ -68,7 +68,7 @@ def test_an_interruption_before_every_stage_gives_the_unbroken_runs_bits(tmp_pat
             raise KeyboardInterrupt
         return result
 
-    monkeypatch.setattr(executor.Group, "run", counted)
+    monkeypatch.setattr(Group, "run", counted)
     unbroken = toy.train(out=tmp_path / "unbroken", **options)
     for calls in range(1, 1 - left):
         left, folder = calls, tmp_path / str(calls)

@@ -11,7 +11,8 @@ import pytest
 import jaxlora as jl
 from jaxlora import parallel
 from jaxlora.batch import Layout
-from jaxlora.training import executor
+from jaxlora.core import programs
+from jaxlora.parallel.group import Group
 from tests import tiny
 from tests.training import toy
 
@@ -56,14 +57,14 @@ def test_saved_on_four_devices_and_restored_on_one(tmp_path):
 
 
 def test_all_devices_are_the_default_and_the_base_is_placed_once(monkeypatch):
-    real, seen = executor.Group.run, []
+    real, seen = Group.run, []
 
     def spy(group, function, *args, **options):
-        if function is executor.gradients:
+        if function is programs.gradients:
             seen.append(args[1]["W"])
         return real(group, function, *args, **options)
 
-    monkeypatch.setattr(executor.Group, "run", spy)
+    monkeypatch.setattr(Group, "run", spy)
     reproducible(devices=None)
     assert len(seen) > 5 and all(weight is seen[0] for weight in seen) and seen[0].devices() == set(jax.devices())
 
@@ -102,7 +103,7 @@ def test_every_objective_resumes_on_another_count_with_the_same_bits(objective, 
     unbroken = toy.train(**options)
     toy.train(out=tmp_path, steps=1, devices=2, **options)
     toy.train(out=tmp_path, steps=2, **options)  # DPO meets new examples here, after the policy has moved.
-    monkeypatch.setattr(executor, "_reference", lambda *_: pytest.fail("every example has its reference by now"))
+    monkeypatch.setattr(programs, "references", lambda *_: pytest.fail("every example has its reference by now"))
     resumed = toy.train(out=tmp_path, devices=2, **options)
     assert outcome(resumed) == outcome(unbroken)
     assert toy.bits(jl.load_adapter(tmp_path / "adapter", model)) == toy.bits(unbroken.adapter)
@@ -136,7 +137,7 @@ def test_training_goes_on_without_a_failed_device():
 
 
 def test_a_failure_that_takes_the_state_with_it_goes_back_to_the_last_save(tmp_path, monkeypatch):
-    real, updates = executor.Executor.update, []
+    real, updates = jl.Trainer.step, []
 
     def update(*args):
         updates.append(real(*args))
@@ -146,7 +147,7 @@ def test_a_failure_that_takes_the_state_with_it_goes_back_to_the_last_save(tmp_p
         return updates[-1]
 
     with contextlib.ExitStack() as stack, monkeypatch.context() as patch:
-        patch.setattr(executor.Executor, "update", update)
+        patch.setattr(jl.Trainer, "step", update)
         run = reproducible(devices=4, out=tmp_path, save_every=3)
     assert len(updates) == 7 and toy.logged(tmp_path) == [1, 2, 3, 4, 5]
     assert outcome(run) == outcome(reproducible())

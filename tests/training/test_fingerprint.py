@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import jaxlora as jl
+from jaxlora.core import fingerprint
 from jaxlora.objectives import Loss
-from jaxlora.runs import fingerprint
 from tests import tiny
 from tests.training import released_v2, toy
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.core.loss_scale import FIRST, GROWTH_INTERVAL, HIGHEST, LossScale
 from jaxlora.objectives import Loss
 from jaxlora.storage import checkpoint_files
-from jaxlora.training.loss_scale import FIRST, GROWTH_INTERVAL, HIGHEST, LossScale
 from tests.objectives.packed import pairs
 from tests.tiny import trained_adapter, write_model
 from tests.training import toy

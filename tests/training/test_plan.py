@@ -9,11 +9,12 @@ import pytest
 import jaxlora as jl
 from bench.lm import generated
 from jaxlora.cli import main
+from jaxlora.core.programs import PlacedModel
 from jaxlora.data import Loader
 from jaxlora.data.source import TextSource
 from jaxlora.kernels.gpu import GpuKernels, cards
 from jaxlora.parallel.group import Group
-from jaxlora.training import executor, memory, occupancy, task
+from jaxlora.planning import choices, memory, occupancy
 from tests.compiles import counting_compiles
 from tests.objectives.packed import pairs
 from tests.tiny import tiny_model, write_model
@@ -53,12 +54,10 @@ def test_it_compiles_the_step_that_train_runs_without_reading_weights(
     config = jl.TrainConfig(steps=1, devices=devices, progress=False)
     plan = jl.plan(tmp_path, data, config, lora=LORA, objective=objective, quantize=quantize)
 
-    programs, compile_step = [], executor.Executor.compile_step
-    monkeypatch.setattr(
-        executor.Executor, "compile_step", lambda *args: programs.append(compile_step(*args)) or programs[-1]
-    )
+    programs, compile_step = [], PlacedModel.compile_step
+    monkeypatch.setattr(PlacedModel, "compile_step", lambda *args: programs.append(compile_step(*args)) or programs[-1])
     jl.train(model, jl.init_adapter(model, LORA), data, config, objective=objective)
-    assert plan.fits and plan.device_bytes > plan.weight_bytes + executor.working_bytes(programs[0])
+    assert plan.fits and plan.device_bytes > plan.weight_bytes + memory.working_bytes(programs[0])
     assert instructions(plan.hlo) == instructions(programs[0].as_text())
 
 
@@ -144,13 +143,12 @@ def test_with_few_shapes_every_example_still_has_a_row(seed):
 
 
 def test_a_run_that_leaves_accelerators_empty_is_told_a_batch_size_that_fills_them(monkeypatch):
-    for module in (task, occupancy):
+    for module in (choices, occupancy):
         monkeypatch.setattr(module, "kernels_for", lambda device: GpuKernels)
-    work, group = task.Task(None, None, None, TextSource(uneven(1024, 100, 300))), Group.of(8)
+    source = TextSource(uneven(1024, 100, 300))
 
     def advice(batch_size):
-        config = jl.TrainConfig(batch_size=batch_size)
-        plan = occupancy.filled(task.choose_plan(work, config, group), work, config, group)
-        return occupancy.larger_batch_advice(work, config, plan, group)
+        work = choices.Work(None, None, source, jl.TrainConfig(batch_size=batch_size), Group.of(8))
+        return occupancy.larger_batch_advice(work, occupancy.filled(work.first_plan(), work))
 
     assert advice(int(re.search(r"batch_size=(\d+) would fill", advice(8))[1])) is None

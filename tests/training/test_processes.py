@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxlora as jl
 from jaxlora.storage import store
-from jaxlora.training import loop
+from jaxlora.training import job
 from tests.training import toy, worker
 
 
@@ -83,7 +83,7 @@ def test_a_checkpoint_from_mid_evaluation_survives_a_kill_in_its_second_save(tmp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "validate", interrupt)
+        patch.setattr(job, "validate", interrupt)
         assert toy.train(out=tmp_path / "out", **worker.JOB).step == 3  # It is saved before its evaluation.
     statuses, outputs = run_job("die_saving_again", tmp_path)
     assert (tmp_path / "saved-0").exists() and -signal.SIGKILL in statuses, outputs

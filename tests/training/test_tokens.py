@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxlora as jl
-from jaxlora.training.tokens import with_token_rows
+from jaxlora.core.token_rows import with_token_rows
 from tests.inference.taught import END, EOS, LORA, RECORDS, TEMPLATE, VOCABULARY, ask, config, write_base
 from tests.tiny import trained_adapter
 
@@ -74,7 +74,7 @@ def test_a_run_that_began_without_the_row_resumes_without_it(tmp_path, monkeypat
     model, data = base(tmp_path / "base", untrained=True), data_of(tmp_path / "base")
     start = jl.init_adapter(model, LORA)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("jaxlora.training.tokens._is_untrained", lambda *_: False)
+        earlier_release.setattr("jaxlora.core.token_rows._is_untrained", lambda *_: False)
         jl.train(model, start, data, config(steps=1, out=tmp_path / "run"))
     run = jl.train(model, start, data, config(steps=2, out=tmp_path / "run"))
     assert (run.step, run.adapter.config) == (2, LORA)

@@ -11,8 +11,8 @@ import numpy as np
 
 import jaxlora as jl
 from jaxlora import parallel
+from jaxlora.core import programs
 from jaxlora.runs.checkpoints import Checkpoints
-from jaxlora.training import executor
 from tests.training import toy
 
 JOB = {"data": toy.examples(38), "batch_size": 18, "eval_data": toy.HELD_OUT, "steps": 6, "reproducible": True}
@@ -43,7 +43,7 @@ def die(folder, rank):
 
 def with_options(folder, rank):
     """Train with a GPU's compiler options, which pmap cannot carry between processes."""
-    executor.determinism = lambda model, device: (("xla_gpu_deterministic_ops", True),)
+    programs.determinism = lambda model, device: (("xla_gpu_deterministic_ops", True),)
     for name, options in {"default": {}, "reproducible": JOB}.items():
         np.savez(folder / f"{name}-{rank}.npz", **toy.train(devices=None, **options).adapter)
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,27 +12,11 @@ import numpy as np
 
 from jaxlora.batch import Batch, Layout
 from jaxlora.data.dataset import Dataset
-from jaxlora.data.pack.forest import Example, fill_row
+from jaxlora.data.forest import Example, fill_row
 from jaxlora.data.pack.packing import Packer, Round, to_items
 from jaxlora.data.pack.row_lengths import plan
+from jaxlora.data.pack.update import Update, with_blanks
 from jaxlora.errors import InputError, check_choice, check_number
-
-
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """The micro-batches of one optimiser step."""
-
-    step: int  # Counted from 0, on through the epochs.
-    examples: int
-    tokens: int  # In the examples as they stand, before any is shared.
-    labels: int
-    slots: int  # In the rows, padding included.
-    batches: list[Any] = dataclasses.field(repr=False)
-    padding: int = 0  # The slots that hold no token.
-    # Only sampled examples have these: figures for the history, some answers to show, and what a resume would need.
-    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, repr=False)
-    sample: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
-    held: Mapping[str, np.ndarray] | None = dataclasses.field(default=None, repr=False)
 
 
 class Loader:
@@ -107,20 +91,34 @@ class Loader:
         Example:
             >>> update = jl.data.Loader(data, batch_size=8).update(100)
         """
-        examples = [self.data[index] for index in self.indices(step)]
-        return pack_update(step, examples, self._packer, self.layout, self._reference)
+        indices = self.indices(step)
+        examples = [self.data[index] for index in indices]
+        update = pack_update(step, examples, self._packer, self.layout)
+        batches = [with_origin(with_reference(batch, self._reference), self.data) for batch in update.batches]
+        return dataclasses.replace(update, batches=batches, data=self.data, indices=indices)
 
     def largest_batch(self) -> Batch:
         return self.empty_batch(self.row_lengths[-1])
 
     def empty_batch(self, length: int) -> Batch:
         """A micro-batch of padding only, with the shapes of all that have rows of this length."""
-        return empty_batch(self._packer, self.layout, length)
+        return with_blanks(empty_batch(self._packer, self.layout, length), self.data.extras)
 
 
-def pack_update(
-    step: int, examples: Sequence[Example], packer: Packer, layout: Layout, reference: np.ndarray | None = None
-) -> Update:
+def with_reference(batch: Batch, table: np.ndarray | None) -> Batch:
+    if table is None:
+        return batch
+    return dataclasses.replace(batch, reference=np.where(batch.sequence_id >= 0, table[batch.sequence_id], 0))
+
+
+def with_origin(batch: Any, data: Dataset) -> Any:
+    """Note a batch's data, whose format `train_step` passes on. What JAX rebuilds from its arrays has no such note."""
+    if isinstance(batch, Batch):
+        object.__setattr__(batch, "_data", data)
+    return batch
+
+
+def pack_update(step: int, examples: Sequence[Example], packer: Packer, layout: Layout) -> Update:
     rounds = packer.pack(to_items(examples, share=layout.share_prefixes))
     if layout.fixed_rows:
         rounds = _regroup(rounds, layout.devices * layout.rows_per_device)
@@ -129,12 +127,17 @@ def pack_update(
         batch = empty_batch(packer, layout, length)
         for index, members in enumerate(rows):
             batch.row[index] = next(numbers)
-            row = {name: values[index] for name, values in vars(batch).items()}
-            used += fill_row(row, members, share=layout.share_prefixes, reference=reference)
+            row = {name: values[index] for name, values in vars(batch).items() if isinstance(values, np.ndarray)}
+            used += fill_row(row, members, share=layout.share_prefixes)
         batches.append(batch)
     tokens = sum(len(ids) for example in examples for ids in example.tokens)
     slots = sum(batch.tokens.size for batch in batches)
-    return Update(step, len(examples), tokens, sum(e.labels for e in examples), slots, batches, slots - used)
+    update = Update(step, len(examples), tokens, sum(e.labels for e in examples), slots, batches, slots - used)
+    extras = {
+        name: {number: x for each in examples for number, x in enumerate(each.extras[name], each.first_sequence)}
+        for name in (examples[0].extras if examples else ())
+    }
+    return update.with_extras(**extras)
 
 
 def empty_batch(packer: Packer, layout: Layout, length: int) -> Batch:
@@ -154,7 +157,7 @@ def empty_batch(packer: Packer, layout: Layout, length: int) -> Batch:
         label_sequence=full(labels),
         sequence_id=full(sequences, -1),
         last_slot=full(sequences),
-        reference=full(sequences, dtype=np.float32),
+        reference=None,
         chosen=full(pairs),
         rejected=full(pairs),
         margin=full(pairs, dtype=np.float32),
@@ -200,7 +203,8 @@ def prefetch(
 
     def make(step: int) -> Update:
         update = loader.update(step)
-        return dataclasses.replace(update, batches=list(map(place, update.batches))) if place else update
+        placed = [with_origin(place(batch), update.data) for batch in update.batches] if place else update.batches
+        return dataclasses.replace(update, batches=placed)
 
     def run() -> Generator[Update, None, None]:
         if not workers or not depth:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxlora.data.pack.forest import Example, forest_size, overlaps, shared
+from jaxlora.data.forest import Example, forest_size, overlaps, shared
 
 ROW_COST = 40  # What a row costs apart from its slots, in slots: mostly reading the weights once more.
 _KIN = 32  # Examples whose overlaps with a row differ by less than this are equally welcome in it.

@@ -169,5 +169,5 @@ def _capacity(data: Dataset, batch_size: int, density: int, length: int) -> Capa
         labels=round_up(max(density * length, labels), min(GRAIN, length)),
         # No more than an update has, since the work of a recurrent mixer follows this number.
         sequences=max(min(length // 4, batch_size * sequences), sequences, 1),
-        pairs=max(length // 4, pairs, 1) if data.kind in ("preference", "unpaired", "classes") else 1,
+        pairs=max(length // 4, pairs, 1) if data.kind == "preference" else 1,
     )

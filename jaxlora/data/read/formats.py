@@ -32,16 +32,19 @@ def read_files(
     *,
     every_column: bool = False,
     also: Collection[str] = (),
+    numbers: Collection[str] = (),
 ) -> Records:
     """Of a Parquet file, only the columns with known names are read, unless `every_column` is wanted.
 
-    `also` has further names to know.
+    `also` has further names to know, and so has `numbers`, whose columns may have decimal commas.
     """
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:
         raise InputError(f"encoding is {encoding!r}, which Python does not know. Try one such as 'cp1251'.") from None
-    fields = KNOWN_FIELDS.union(also, columns.values(), (column.partition(".")[0] for column in columns.values()))
+    fields = KNOWN_FIELDS.union(
+        also, numbers, columns.values(), (column.partition(".")[0] for column in columns.values())
+    )
     remaining = iter(paths)
     for path in remaining:
         file = TextFile(path, encoding, log)
@@ -50,10 +53,12 @@ def read_files(
         elif suffix(path) in PARQUET:
             yield from _read_parquet(path, fields, every_column)
         else:
-            yield from _read_text(file, fields, columns, "table" if suffix(path) in TABLES else text_as)
+            yield from _read_text(file, fields, columns, numbers, "table" if suffix(path) in TABLES else text_as)
 
 
-def _read_text(file: TextFile, fields: Collection[str], columns: Mapping[str, str], text_as: str | None) -> Records:
+def _read_text(
+    file: TextFile, fields: Collection[str], columns: Mapping[str, str], numbers: Collection[str], text_as: str | None
+) -> Records:
     ending = suffix(file.path)
     if ending in JSON:
         return read_json(file, fields)
@@ -66,7 +71,7 @@ def _read_text(file: TextFile, fields: Collection[str], columns: Mapping[str, st
         return iter(())
     if text_as == "table" or is_table(file, header, columns.values()):
         texts = {column for name, column in columns.items() if name != "margin"}
-        return read_table(file, header, fields, {columns.get("margin", "margin")} - texts)
+        return read_table(file, header, fields, {columns.get("margin", "margin"), *numbers} - texts)
     if ending in (".txt", ".text"):
         return read_lines(file)
     advice = AS_DOCUMENTS if ending in PROSE else f"Give its name one of the endings {', '.join(SUFFIXES)}."

@@ -13,7 +13,7 @@ FIELDS = frozenset(
 )
 KTO = (
     "Answers marked as good or bad are data for KTO, and SFT would train the bad ones as good. Pass objective='kto' "
-    "to load_data and train (--objective kto), or keep only the good ones."
+    "to load_data (--objective kto), or keep only the good ones."
 )
 _REMEDY = f"{KTO} If the field does not judge the answer, rename it."
 _BAD = {"false", "bad", "down", "thumbs_down", "dislike", "undesirable", "rejected", "incorrect", "wrong", "👎"}

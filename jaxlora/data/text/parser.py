@@ -131,7 +131,7 @@ class Parser:
                 text = known.shape.keys.get("text", "text")
                 advice = (
                     "Texts with labels are data for classification, and as it stands a language model is trained on "
-                    "the texts alone. Pass objective='classify' to load_data and train (--objective classify). To have "
+                    "the texts alone. Pass objective='classify' to load_data (--objective classify). To have "
                     f"the model write the label, pass columns={{'question': {text!r}, 'answer': {key!r}}} "
                     f"(--column question={text} --column answer={key})."
                 )

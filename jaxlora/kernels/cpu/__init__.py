@@ -34,7 +34,7 @@ class CpuKernels(Kernels):
     max_shapes: ClassVar[int | None] = None
     joins_adapters: ClassVar[bool] = False
     # A second micro-batch keeps the cores busy while the first is in operations too small to share out.
-    lanes: ClassVar[int] = 2
+    concurrent_batches: ClassVar[int] = 2
     reuses_activations: ClassVar[bool] = True
     launch_blocks: ClassVar[bool] = False
     rollout_rows: ClassVar[int] = 64

@@ -1,0 +1,73 @@
+"""A `Trainer` on disk."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxlora.config import FREE_SETTINGS, LOOP_SETTINGS
+from jaxlora.core import fingerprint
+from jaxlora.core.learning import Learning
+from jaxlora.errors import InputError
+from jaxlora.lora.adapter import Adapter, as_base, outline_adapter
+from jaxlora.lora.chat_format import ChatFormat, with_format
+from jaxlora.lora.config import LoraConfig
+from jaxlora.models.model import Model
+from jaxlora.planning.choices import Plan
+from jaxlora.storage import store
+from jaxlora.storage.checkpoint_files import section
+from jaxlora.storage.files import PathLike
+
+_FORMAT: dict[str, Any] = {"kind": "trainer", "version": 1}
+_FROM_THE_DATA = ("trainable_token_indices", "task_type", "modules_to_save")  # What new tokens and a head change.
+
+
+def save(trainer: Learning, folder: PathLike) -> None:
+    """Every process must call it, and the first writes."""
+    start, chat_format = trainer.start, trainer.format
+    metadata = {
+        "fingerprints": _fingerprints(trainer),
+        "lora_config": start.config.to_dict() if isinstance(start, Adapter) else None,
+        "outputs": start.sites[-1].shape[0] if isinstance(start, Adapter) and start.has_head else 1,
+        "positions": trainer.positions,
+        "plan": dataclasses.asdict(trainer.plan),
+        "compares_passes": trainer.placed.compares_passes,
+        "format": chat_format and chat_format.to_json(),
+    }
+    arrays = store.flatten({"learner": trainer.group.fetch(trainer.learner), "start": start, "tables": trainer.tables})
+    with trainer.group.together():
+        if trainer.group.leads:
+            store.save(folder, arrays, metadata, **_FORMAT)
+
+
+def load(trainer: Learning, folder: PathLike) -> None:
+    """The trainer changes only once every check has passed."""
+    arrays, metadata = store.load(folder, **_FORMAT)
+    if changed := fingerprint.differences(metadata["fingerprints"], _fingerprints(trainer)):
+        raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
+    like, chat_format = trainer.start, metadata["format"] and ChatFormat.from_json(metadata["format"])
+    if metadata["lora_config"] and LoraConfig(**metadata["lora_config"]) != like.config:
+        like = outline_adapter(as_base(trainer.model), LoraConfig(**metadata["lora_config"]), metadata["outputs"])
+    start = section(arrays, "start", like)
+    learner = section(arrays, "learner", jax.eval_shape(trainer.rule.start, start))
+    trainer.release()
+    trainer.start = trainer.reference = with_format(start, chat_format)
+    trainer.restore(learner)
+    trainer.positions, trainer.loaded_format = metadata["positions"], chat_format
+    trainer.tables = {
+        name.removeprefix("tables/"): x.copy() for name, x in arrays.items() if name.startswith("tables/")
+    }
+    trainer.placed.compares_passes = metadata["compares_passes"]
+    if trainer.positions:
+        trainer.plan = Plan(**metadata["plan"])
+
+
+def _fingerprints(trainer: Learning) -> dict[str, Any]:
+    model, settings = trainer.model, trainer.config.to_dict()
+    lora = trainer.start.config.to_dict() if isinstance(trainer.start, Adapter) else {}
+    return {
+        "base_model": model.fingerprint if isinstance(model, Model) else store.hash_tree(model),
+        "lora_config": {name: value for name, value in lora.items() if name not in _FROM_THE_DATA},
+        "optimizer": fingerprint.of_optimizer(trainer.rule.optimizer.custom, trainer.given_adapter),
+        "config": {name: value for name, value in settings.items() if name not in (*FREE_SETTINGS, *LOOP_SETTINGS)},
+    }

@@ -1,0 +1,46 @@
+"""Built-in rewards in an adapter's record of its objective, and that objective read back."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlora.errors import InputError
+from jaxlora.lora.chat_format import FORMAT_FILE, ChatFormat
+from jaxlora.objectives.named import resolve
+from jaxlora.rl.matching import BUILT_IN, built_in
+
+
+def with_rewards(chat_format: ChatFormat | None, objective: Any) -> ChatFormat | None:
+    """`chat_format` with the objective's rewards, if all are built in."""
+    if chat_format and chat_format.objective and (rewards := _built_in_rewards(getattr(objective, "reward", None))):
+        return dataclasses.replace(chat_format, objective={**chat_format.objective, "reward": rewards})
+    return chat_format
+
+
+def trained_objective(settings: Mapping[str, Any]) -> Any:
+    """The objective that `ChatFormat.objective` describes."""
+    values = dict(settings)
+    default = resolve(values.pop("name", "sft"))
+    if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(default)}):
+        raise InputError(f"The objective in {FORMAT_FILE} has the unknown setting {unknown[0]!r}. Upgrade jaxlora.")
+    if "reward" in values and not _built_in_rewards(values["reward"]):  # A folder never says what code to run.
+        raise InputError(f"The objective in {FORMAT_FILE} has a reward that is not built in. Remove it there.")
+    return dataclasses.replace(default, **values)
+
+
+def _built_in_rewards(given: Any) -> list[Any] | dict[str, Any] | None:
+    """Each reward as [name, weight], in a list or a dict as they were given. None unless all are built in."""
+    if isinstance(given, Mapping):
+        named = {key: _name_and_weight(each) for key, each in given.items()}
+        return named if all(named.values()) else None
+    if alone := _name_and_weight(given):
+        return [alone]
+    listed = [_name_and_weight(each) for each in given] if isinstance(given, list | tuple) else []
+    return listed if listed and all(listed) else None
+
+
+def _name_and_weight(given: Any) -> list[Any] | None:
+    reward, weight = given if isinstance(given, list | tuple) and len(given) == 2 else (given, 1)
+    name = reward if isinstance(reward, str) else getattr(built_in(reward), "__name__", None)
+    return [name, float(weight)] if name in BUILT_IN and isinstance(weight, numbers.Real) else None

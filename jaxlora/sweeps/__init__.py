@@ -1,0 +1,1 @@
+"""Training several adapters at once, and ranking them."""
