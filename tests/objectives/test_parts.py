@@ -58,7 +58,7 @@ def test_map_logits_gives_the_values_and_gradients_of_whole_logits(lora):
         return sum(leaf.sum() for leaf in jax.tree.leaves(parts))
 
     (found, gradient), (expected, wanted) = (jax.jit(jax.value_and_grad(each))(adapter) for each in (chunked, whole))
-    assert found == pytest.approx(expected, rel=1e-5)
+    assert float(found) == pytest.approx(float(expected), rel=1e-5)
     assert_close(gradient.tensors(), wanted.tensors())
     with pytest.raises(jl.InputError, match="a result for each label"):
         objectives.map_logits(lambda logits, _: logits.sum(), model, adapter, BATCH, None)
