@@ -153,7 +153,7 @@ class Policy:
             program, static, self.placed_reference if reference else self.placed_adapter, batches
         )
         for each in found:
-            check_forward(self.model, each, "A log-probability")
+            check_forward(self.model, each, "A reference log-probability" if reference else "A log-probability")
         return [each.reshape(len(batch.row), -1) for batch, each in zip(batches, found, strict=True)]
 
     def _batches_of(self, update: Update) -> list[Any]:

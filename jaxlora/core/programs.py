@@ -30,7 +30,7 @@ from jaxlora.models.schedule import outer_loops
 from jaxlora.objectives import Loss, Objective, label_logprobs
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group, local_part
-from jaxlora.parallel.placement import Placement, Replicated, ShardedBase
+from jaxlora.parallel.placement import Replicated, ShardedBase
 
 
 def gradients(
@@ -125,7 +125,7 @@ class PlacedModel:
                 dict(model.kernels.compiler_options + self._options + offline_options(device)).items()
             )
         is_sharded = self._is_decoder and model.mesh is not None
-        self._placement: Placement = ShardedBase(group, model) if is_sharded else Replicated(group, model, reproducible)
+        self._placement = ShardedBase(group, model) if is_sharded else Replicated(group, model, reproducible)
 
     @property
     def model(self) -> Any:

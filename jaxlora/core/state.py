@@ -14,7 +14,7 @@ from flax import struct
 from jaxlora.batch import Array, Batch, refuse_packed_tokens
 from jaxlora.config import TrainConfig, checked_config
 from jaxlora.core import fingerprint, step
-from jaxlora.core.formats import run_format
+from jaxlora.core.formats import report_ending, run_format
 from jaxlora.core.inputs import check_trainable
 from jaxlora.core.loss_scale import LossScale, check_forward, first_scale, is_float16
 from jaxlora.core.optimizer import Optimizer, make_optimizer
@@ -22,6 +22,7 @@ from jaxlora.core.programs import determinism
 from jaxlora.core.step import Learner, Stats, Sums, UpdateRule
 from jaxlora.core.token_rows import with_token_rows
 from jaxlora.data import Dataset
+from jaxlora.data.pack.loader import ORIGINS
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels import Kernels, default_device
@@ -107,6 +108,7 @@ def init_state(
     if isinstance(objective, KTO | GRPO):
         raise InputError("For KTO and GRPO, an update's examples depend on the adapter. Use train, or a Trainer.")
     adapter = with_token_rows(model, objective.prepare(model, adapter, config.seed), data)
+    report_ending(data, adapter)
     rule = UpdateRule(make_optimizer(config, config.steps or 1, adapter, optimizer), first_scale=first_scale(model))
     learner, pending = _start(rule, adapter)
     reference = adapter if objective.needs_reference else None
@@ -161,7 +163,7 @@ def _with_data(model: Model, state: TrainState, batch: Any) -> TrainState:
     """A batch that comes straight from `batches` says what its data is. One that is traced or copied cannot."""
     if state.knows_data or not isinstance(batch, Batch):
         return state
-    if (data := getattr(batch, "_data", None)) is None or not is_outermost():
+    if (data := ORIGINS.get(id(batch))) is None or not is_outermost():
         return dataclasses.replace(state, lacks_data=np.array(True))
     adapter = state.learner.adapter
     if data.tokenizer and data.tokenizer.new_tokens and with_token_rows(model, adapter, data) is not adapter:
@@ -242,8 +244,7 @@ def _train_step(
     scale, sums = _without_overflow(differentiate, state.learner.scale)
     before = dataclasses.replace(state.learner, scale=scale)
     # Which metrics there are is not known until now, so they cannot be part of a state that keeps its structure.
-    metrics = {name: step.mean(value, sums.loss.weight) for name, value in sums.loss.metrics.items()}
-    pending = step.accumulate(state.pending, Sums(Loss(sums.loss.total, sums.loss.weight), sums.gradients))
+    pending = step.accumulate(state.pending, step.without_metrics(sums))
     total: Sums = pending.acc_grads
 
     def update() -> tuple[Learner, Stats, optax.MultiStepsState]:
@@ -254,7 +255,7 @@ def _train_step(
         return before, Stats(loss, stepped=no, skipped=no, grad_norm=jnp.zeros_like(loss), metrics={}), pending
 
     learner, stats, left = jax.lax.cond(pending.mini_step >= state.accumulate if due is None else due, update, wait)
-    stats = step.with_scale(dataclasses.replace(stats, metrics=metrics), scale)
+    stats = step.with_scale(dataclasses.replace(stats, metrics=step.mean_metrics(sums.loss)), scale)
     return dataclasses.replace(state, learner=learner, pending=left), stats
 
 

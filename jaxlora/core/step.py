@@ -89,6 +89,15 @@ def differentiate(
     return Sums(loss, *scale.unscaled(backward(scale.factor))), backward
 
 
+def without_metrics(sums: Sums) -> Sums:
+    """What the optimiser needs, whose structure is the same for every objective."""
+    return Sums(Loss(sums.loss.total, sums.loss.weight), sums.gradients)
+
+
+def mean_metrics(loss: Loss) -> dict[str, Any]:
+    return {name: mean(value, loss.weight) for name, value in loss.metrics.items()}
+
+
 def no_sums(like: Sums) -> optax.MultiStepsState:
     return _ACCUMULATOR.init(like)
 
@@ -100,7 +109,7 @@ def accumulate(pending: optax.MultiStepsState | None, sums: Sums) -> optax.Multi
 
 
 def mean(total: jax.Array, weight: jax.Array) -> jax.Array:
-    return total / jnp.where(weight > 0, weight, 1)
+    return total / (weight + (weight <= 0))  # Plain arithmetic, which NumPy does without compiling.
 
 
 def with_scale(stats: Stats, scale: LossScale | None) -> Stats:
@@ -138,10 +147,9 @@ class UpdateRule:
             (adapter, moments),
             (learner.adapter, learner.moments),
         )
-        metrics = {name: mean(value, weight) for name, value in sums.loss.metrics.items()}
         scale = learner.scale and learner.scale.grown(good & (norm > 0))
         after = Learner(adapter, moments, step=learner.step + 1, skipped=learner.skipped + ~good, scale=scale)
-        return after, Stats(loss=loss, stepped=good, skipped=~good, grad_norm=norm, metrics=metrics)
+        return after, Stats(loss=loss, stepped=good, skipped=~good, grad_norm=norm, metrics={})
 
 
 def back_off(rule: UpdateRule, scale: LossScale, sums: Sums) -> tuple[LossScale, jax.Array]:

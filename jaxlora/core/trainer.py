@@ -17,7 +17,7 @@ from jaxlora.core.inputs import check_trainable, devices_for
 from jaxlora.core.learning import Learning
 from jaxlora.core.loss_scale import check_forward
 from jaxlora.core.prompts import PromptSource
-from jaxlora.core.step import Stats, apply_rule, back_off
+from jaxlora.core.step import Stats, apply_rule, back_off, mean_metrics, without_metrics
 from jaxlora.data import Update
 from jaxlora.errors import InputError, check_number
 from jaxlora.inference import Rollout
@@ -141,8 +141,10 @@ class Trainer(Learning):
             sums, seconds = sum_gradients(dataclasses.replace(learner, scale=scale), update.batches)
 
         # The rule divides by the weight, clips and takes AdamW's step. Only now is the old state overwritten.
+        metrics, sums = mean_metrics(self.group.fetch(sums.loss)), without_metrics(sums)
         self.learner, stats = placed.run_small(apply_rule, rule, learner, sums, scale, shared=(0,), donate=(1,))
-        stats = dataclasses.replace(self.group.fetch(stats), sync_seconds=seconds)
+        stats = self.group.fetch(stats)
+        stats = dataclasses.replace(stats, metrics=metrics | stats.metrics, sync_seconds=seconds)
         self.steps_done += 1
         self.positions |= self.handed_out
         if not stats.stepped.any():

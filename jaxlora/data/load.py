@@ -133,20 +133,14 @@ def load_inputs(
 ) -> Dataset:
     """Read texts, conversations or records to score or embed.
 
-    Each is tokenised as an answer with the same content is in preference data. The options are those of `load_data`.
+    Each is tokenised as an answer with the same content is in preference data.
 
     Args:
         source: Anything that `load_data` reads. A list of strings is a list of texts; to name several files, use
             `pathlib.Path`.
-        tokenizer: From `load_tokenizer`. Records that are already token ids need none.
+        tokenizer, columns, system, chat, encoding, text_as, progress: As for `load_data`.
         max_length: The most tokens in a sequence, or None for no limit. A longer one has its end cut off.
-        columns: Your name for each field, such as `{"question": "Q", "answer": "A"}`.
-        system: A system prompt for each conversation that has none. It implies `chat`.
-        chat: Put a `prompt` string through the chat template, as a user's turn, instead of continuing it.
-        encoding: For text files that are not UTF-8, UTF-16, UTF-32 or Windows-1252.
-        text_as: Read each .txt or .md file as "lines", as one of the "documents", or as a "table".
         keep_reasoning: Keep reasoning that the chat template leaves out.
-        progress: Show a progress bar on a terminal when reading takes a while.
         add_eos: End plain text with an EOS, as a reward adapter expects. A classifier expects none.
 
     Returns:

@@ -1,9 +1,13 @@
-"""Where the base lives, and how a step runs on the devices."""
+"""Where the base lives, and how a step runs on the devices.
+
+Both placements `run` or `lower` a function `step(static, model, *args)`, with the `settings` of a `Program`. `each`
+gives `start(batch)` for each placed micro-batch in order, and may run up to `at_once` of them side by side.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,21 +17,6 @@ from jaxlora.parallel import health, sharded
 from jaxlora.parallel.group import Group, Program, shard_mapped
 
 Step = Callable[..., Any]  # (static, model, *arguments), for one device's examples.
-
-
-class Placement(Protocol):
-    """A model on a group of devices. `settings` are those of a `Program`, and count arguments from `static` on."""
-
-    model: Any
-
-    def run(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
-        """Start `step(static, model, *args)` on every device."""
-
-    def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
-        """The program that `run` would start."""
-
-    def each(self, start: Callable[[Any], Any], batches: Sequence[Any], at_once: int) -> Iterator[Any]:
-        """`start(batch)` for each placed micro-batch, in order. Up to `at_once` of them may run side by side."""
 
 
 class Replicated:

@@ -1,24 +1,30 @@
 """The loss of a model, with or without an adapter, over whole data sets."""
 
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from tqdm import tqdm
 
 from jaxlora.config import TrainConfig
-from jaxlora.core.inputs import check_base, devices_for
+from jaxlora.core.inputs import check_base, devices_for, source_of
 from jaxlora.core.policy import Policy
+from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.folders import reference_of
-from jaxlora.objectives import Objective
+from jaxlora.objectives import GRPO, Loss, Objective
 from jaxlora.objectives.named import checked_objective
 from jaxlora.parallel.group import Devices
 from jaxlora.planning.choices import Work
+from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.recorded import trained_objective
-from jaxlora.training.job import checked_source, new_table
 from jaxlora.training.task_metrics import Metrics, TaskMetrics, read_metrics
-from jaxlora.training.validation import joined, measure
 
 _ARRAY_EXAMPLES = 64  # At a time, over all devices.
 
@@ -84,8 +90,10 @@ def evaluate(
         advising("evaluating", policy.group.local[0], "lower row_length or max_length", "quantise the model"),
         tqdm(total=len(source), unit=" examples", disable=not progress, leave=False) as bar,
     ):
-        found = measure(policy, objective, source, new_table(source) if objective.needs_reference else None, bar.update)
-    return joined(found, answering.measure(model, adapter)) if answering.functions else found
+        found = _one_pass(
+            policy, objective, source, new_table(source) if objective.needs_reference else None, bar.update
+        )
+    return _joined(found, answering.measure(model, adapter)) if answering.functions else found
 
 
 def _as_trained(given: Any, adapter: Any, data: Any) -> Objective:
@@ -94,3 +102,71 @@ def _as_trained(given: Any, adapter: Any, data: Any) -> Objective:
         trained = trained_objective(settings)
         given = trained if given or trained.kind == getattr(data, "kind", None) else None
     return checked_objective(given, data, adapter)
+
+
+def checked_source(policy: Policy, objective: Objective, data: Any, name: str = "eval_data") -> Source:
+    objective.check(policy.model, policy.start, data)
+    if isinstance(objective, GRPO):
+        return RolloutSource(objective, policy.model, policy.start, data)
+    return source_of(policy.model, objective, data, name)
+
+
+def new_table(source: Source) -> np.ndarray:
+    return np.full(source.dataset.n_sequences, np.nan, np.float32)
+
+
+def validate(
+    policy: Policy,
+    objective: Objective,
+    sets: Mapping[str, Source],
+    metrics: Mapping[str, TaskMetrics],
+    tables: Mapping[str, np.ndarray | None],
+) -> dict[str, float]:
+    """The loss and metrics as means over the validation sets, and each named set's own as NAME_loss and so on."""
+    found = {name: _one_pass(policy, objective, source, tables[name]) for name, source in sets.items()}
+    for name, answering in metrics.items():
+        with jax.default_device(policy.group.local[0]):
+            own = jax.device_put(policy.group.fetch(policy.placed_adapter))
+            found[name] = _joined(found[name], answering.measure(policy.model, own, policy.placed.beat))
+    keys = [key for key in next(iter(found.values())) if key not in ("examples", "labels")]
+    keys = [key for key in keys if all(key in each for each in found.values())]  # A reward may log in only some.
+    means = {key: sum(each[key] for each in found.values()) / len(found) for key in keys}
+    return means | {f"{name}_{key}": found[name][key] for name, key in itertools.product(filter(None, found), keys)}
+
+
+def _one_pass(
+    policy: Policy,
+    objective: Objective,
+    source: Source,
+    table: np.ndarray | None,
+    on_examples: Callable[[int], object] = lambda count: None,
+) -> dict[str, Any]:
+    """The loss and the objective's metrics, with every example counted once."""
+    if isinstance(source, RolloutSource):
+        return source.measure(policy)
+    source, order = source.for_evaluation(policy.config.batch_size)
+    loader = source.loader(order, policy.plan.layout(policy.config, policy.group.size))
+    parts, examples, labels = [], 0, 0
+    with contextlib.closing(source.updates(loader, range(loader.steps_per_epoch))) as updates:
+        for update in updates:
+            parts += policy.losses(update, objective, table)
+            examples, labels = examples + update.examples, labels + update.labels
+            on_examples(update.examples)
+    return _means(parts) | {"examples": examples, "labels": labels}
+
+
+def _joined(found: dict[str, Any], measured: dict[str, float]) -> dict[str, Any]:
+    if both := sorted(found.keys() & measured.keys()):
+        raise InputError(f"The objective already reports {both[0]!r}. Give your metric another name.")
+    return found | measured
+
+
+def _means(parts: Sequence[Loss]) -> dict[str, float]:
+    """The loss and metrics of all `parts`. They are added exactly, so their order and grouping do not matter."""
+    total = jax.tree.map(lambda *leaves: _exact_sum(np.concatenate(leaves)), *parts)
+    sums = {"loss": total.total, **total.metrics}
+    return {name: value / total.weight if total.weight else math.nan for name, value in sums.items()}
+
+
+def _exact_sum(values: np.ndarray) -> float:
+    return math.fsum(values) if np.isfinite(values).all() else math.nan

@@ -8,16 +8,13 @@ import numpy as np
 
 from jaxlora.config import TrainConfig
 from jaxlora.core import Trainer
-from jaxlora.core.inputs import source_of
-from jaxlora.core.learning import Learning
 from jaxlora.core.policy import Policy
 from jaxlora.core.step import Stats
 from jaxlora.data import Dataset, Update
-from jaxlora.data.source import Source
 from jaxlora.errors import InputError
 from jaxlora.inference import decoding
 from jaxlora.lora.chat_format import ChatFormat
-from jaxlora.objectives import GRPO, Objective
+from jaxlora.objectives import GRPO
 from jaxlora.planning.choices import Plan
 from jaxlora.rl.grpo import Answers, RolloutSource
 from jaxlora.rl.recorded import with_rewards
@@ -25,8 +22,8 @@ from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.training.best import Judge
+from jaxlora.training.evaluation import checked_source, new_table, validate
 from jaxlora.training.task_metrics import Metric, Metrics, TaskMetrics, read_metrics
-from jaxlora.training.validation import validate
 
 _HANG_SECONDS = 1800
 
@@ -118,17 +115,6 @@ class Job:
     def exported(self, adapter: Any, run: Run, progress: Progress) -> Any:
         """What goes to OUT/adapter, given the run's result."""
         return adapter
-
-
-def checked_source(policy: Policy, objective: Objective, data: Any, name: str = "eval_data") -> Source:
-    objective.check(policy.model, policy.reference if isinstance(policy, Learning) else policy.start, data)
-    if isinstance(objective, GRPO):
-        return RolloutSource(objective, policy.model, policy.start, data)
-    return source_of(policy.model, objective, data, name)
-
-
-def new_table(source: Source) -> np.ndarray:
-    return np.full(source.dataset.n_sequences, np.nan, np.float32)
 
 
 def _table_name(eval_set: str) -> str:

@@ -1,7 +1,8 @@
-import dataclasses
 import itertools
+import operator
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -37,7 +38,7 @@ def random_data(rng, kind, count):
 def rows_of(update):
     for batch in update.batches:
         for index in range(len(batch.row)):
-            yield dataclasses.replace(batch, **{name: values[index] for name, values in vars(batch).items()})
+            yield jax.tree.map(operator.itemgetter(index), batch)
 
 
 def seen_by(row, slot):
@@ -70,7 +71,7 @@ def test_an_epoch_holds_every_label_and_pair_once_with_its_own_context(seed):
         for batch in update.batches:
             blank = loader.empty_batch(batch.tokens.shape[1])
             assert batch.tokens.shape[1] in loader.row_lengths
-            assert [each.shape for each in vars(batch).values()] == [each.shape for each in vars(blank).values()]
+            assert jax.tree.map(np.shape, vars(batch)) == jax.tree.map(np.shape, vars(blank))
         for row in rows_of(update):
             number = row.sequence_id
             for at in np.flatnonzero(row.label_weight):
@@ -135,7 +136,7 @@ def test_devices_get_equal_shares():
 
 
 def contents(update):
-    return [[values.tolist() for values in vars(row).values()] for row in rows_of(update) if row.row >= 0]
+    return [[values.tolist() for values in jax.tree.leaves(row)] for row in rows_of(update) if row.row >= 0]
 
 
 def test_fixed_rows_do_not_depend_on_the_devices():

@@ -94,7 +94,7 @@ def test_an_ending_that_is_no_token_becomes_a_stop_string(t, ending, stop, caplo
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}" + ending + "{% endfor %}"
     template += "{{ 'assistant:' if add_generation_prompt }}"
     data = jl.load_data(RECORDS, jl.load_tokenizer(t.base, chat_template=template), chat=True)
-    found = run_format(t.model, t.start, data)
+    found = jl.init_state(t.model, t.start, data=data).format
     assert json.loads(found.files["generation_config.json"]) == {"eos_token_id": EOS, "stop_strings": [stop]}
     assert "--add-token" in warnings(caplog)[-1]
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -17,6 +18,8 @@ from jaxlora.data.pack.packing import Packer, Round, to_items
 from jaxlora.data.pack.row_lengths import plan
 from jaxlora.data.pack.update import Update, with_blanks
 from jaxlora.errors import InputError, check_choice, check_number
+
+ORIGINS: dict[int, Dataset] = {}  # For the id of each batch that a loader has made, its data.
 
 
 class Loader:
@@ -102,7 +105,8 @@ class Loader:
 
     def empty_batch(self, length: int) -> Batch:
         """A micro-batch of padding only, with the shapes of all that have rows of this length."""
-        return with_blanks(empty_batch(self._packer, self.layout, length), self.data.extras)
+        batch = with_blanks(empty_batch(self._packer, self.layout, length), self.data.extras)
+        return with_reference(batch, self._reference)
 
 
 def with_reference(batch: Batch, table: np.ndarray | None) -> Batch:
@@ -114,7 +118,8 @@ def with_reference(batch: Batch, table: np.ndarray | None) -> Batch:
 def with_origin(batch: Any, data: Dataset) -> Any:
     """Note a batch's data, whose format `train_step` passes on. What JAX rebuilds from its arrays has no such note."""
     if isinstance(batch, Batch):
-        object.__setattr__(batch, "_data", data)
+        ORIGINS[id(batch)] = data
+        weakref.finalize(batch, ORIGINS.pop, id(batch), None)
     return batch
 
 
@@ -243,16 +248,10 @@ def batches(
 
     Args:
         data: From `load_data`.
-        batch_size: The number of examples in an update. An epoch's last update may be short.
+        batch_size, seed, shuffle, layout, reference: As for `jaxlora.data.Loader`.
         epochs: How many times to go through the data.
         start: The first step, counted from 0 and on through the epochs. Use it to resume.
-        seed: Sets the order of each epoch.
-        shuffle: Draw a new order for each epoch, instead of taking the examples as they come.
-        layout: How an update is cut into micro-batches. Which examples it holds does not depend on this.
-        reference: A float32 array [data.n_sequences], which reaches the objective as `Batch.reference`.
-        workers: How many threads build updates ahead. With none, each update is built when it is asked for.
-        depth: How many updates may be built ahead for each worker.
-        place: A function, such as `jax.device_put`, that is applied to each micro-batch on the worker.
+        workers, depth, place: As for `jaxlora.data.prefetch`.
 
     Returns:
         A generator of updates. Each update's `batches` are the micro-batches to accumulate before the optimiser steps.
