@@ -5,6 +5,7 @@ update in place writes only its part. These are counts, and not timings.
 """
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -157,12 +158,14 @@ def _written(op: Op) -> float:
 
 
 def product_flops(found: list[Kernel]) -> float:
-    """The arithmetic of cuBLAS's plain products: [m, k] by [k, n] has arrays of mk, kn and mn values."""
-    return sum(
-        2 * kernel.times * math.sqrt(math.prod(each.results[0].size for each in (call, *call.operands[:2])))
-        for kernel in found
-        for call in kernel.calls("cublas")
-    )
+    """The arithmetic of cuBLAS's products: a multiplication and an addition for each term of each result."""
+
+    def terms(call: Op) -> int:
+        axes = re.findall(r'"lhs_contracting_dimensions":(\[.*?\])', call.attributes)[0]
+        return math.prod(call.operands[0].results[0].shape[int(axis)] for axis in json.loads(axes))
+
+    calls = ((kernel, call) for kernel in found for call in kernel.calls("cublas.*(matmul|gemm)"))
+    return sum(2 * kernel.times * call.results[0].size * terms(call) for kernel, call in calls)
 
 
 class Gather(NamedTuple):
