@@ -68,13 +68,18 @@ def step(job: Job, *, model: str = "random-8b", length: int = 2048, gigabytes: i
     return figures
 
 
-def packed_step(job: Job, *, model: str) -> dict:
-    """A row of 2,048 slots that holds a batch of 8 examples, and so has room for their shared prefixes to branch."""
+def packed_plan(folder: Path, count: int) -> Any:
+    """A row of 2,048 slots that holds a batch of `count` examples, and so has room for their prefixes to branch."""
     import jaxlora as jl
+
+    data = jl.load_data([{"input_ids": [n + 1] * (2048 // count)} for n in range(count)], progress=False)
+    return jl.plan(folder, data, jl.TrainConfig(batch_size=count), gpu="h100")
+
+
+def packed_step(job: Job, *, model: str, count: int) -> dict:
     from bench import programs
 
-    data = jl.load_data([{"input_ids": [n + 1] * 256} for n in range(8)], progress=False)
-    counts = programs.step_counts(plan := jl.plan(folder_of(job, model), data, gpu="h100"))
+    counts = programs.step_counts(plan := packed_plan(folder_of(job, model), count))
     figures = {"all GB": counts.bytes / 1e9, "launches": counts.launches, "waits": counts.waits}
     return figures | {"memory GB": plan.device_bytes / 1e9, "plan": plan.to_dict()}
 
@@ -170,7 +175,7 @@ CASES = {
     "experts-2048": (step, {"model": "qwen3-30b-a3b"}),
     "experts-default-flags": (default_flags, {"model": "qwen3-30b-a3b"}),
     "hybrid-2048": (step, {"model": "qwen3.5-9b"}),
-    "hybrid-8-examples": (packed_step, {"model": "qwen3.5-9b"}),
+    **{f"hybrid-{n}-examples": (packed_step, {"model": "qwen3.5-9b", "count": n}) for n in (8, 64)},
     **{name: (token, settings) for name, settings in TOKENS.items()},
     **{f"longest-in-{size}-GB": (longest, {"gigabytes": size}) for size in UNSLOTH},
     "batch-64-on-8": (slots, {"batch_size": 64, "devices": 8}),
@@ -193,10 +198,11 @@ BENCHMARK = Benchmark(
         Target("experts-2048", metric="all GB", at_most=400),
         Target("experts-2048", metric="waits", at_most=300),
         Target("experts-default-flags", metric="fits", at_least=1),
-        Target("hybrid-2048", metric="all GB", at_most=280),
-        Target("hybrid-2048", metric="launches", at_most=8000),
-        Target("hybrid-2048", metric="waits", at_most=10),
-        Target("hybrid-8-examples", metric="waits", at_most=10),
+        *(
+            Target(name, metric=metric, at_most=most)
+            for name in ("hybrid-2048", "hybrid-8-examples")
+            for metric, most in (("all GB", 280), ("launches", 8000), ("waits", 10))
+        ),
         *(Target(name, metric="ratio", at_most=1.2) for name in TOKENS),
         *(Target(f"longest-in-{size}-GB", metric="tokens", at_least=tokens) for size, tokens in UNSLOTH.items()),
         Target("batch-64-on-8", metric="filled %", at_least=90),

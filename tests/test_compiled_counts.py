@@ -1,12 +1,14 @@
 """What published models' programs move, launch and wait for on an H100. `make test-compiled` runs these."""
 
+import jax
 import pytest
 
 import jaxlora as jl
-from bench import programs
-from bench.counts import TOKENS, UNSLOTH
+from bench import hlo, programs
+from bench.counts import TOKENS, UNSLOTH, packed_plan
 from bench.lm.generated import model_config
 from bench.lm.published import PUBLISHED
+from jaxlora.kernels.gpu.cards import compiling_offline, described_devices
 
 pytestmark = pytest.mark.compiled
 
@@ -26,9 +28,20 @@ def test_a_step_with_128_experts_and_the_default_adapter(tmp_path):
     assert rounds and programs.step_counts(plan, expert_rounds=rounds).waits <= 300
 
 
-def test_a_step_with_the_delta_rule(tmp_path):
-    counts = programs.step_counts(planned(tmp_path, PUBLISHED["qwen3.5-9b"]))
+@pytest.mark.parametrize("examples", [1, 8])
+def test_a_step_with_the_delta_rule(tmp_path, examples):
+    plan = packed_plan(programs.write_config(tmp_path, PUBLISHED["qwen3.5-9b"]), examples)
+    counts = programs.step_counts(plan)
+    assert (plan.rows_per_device, list(plan.row_lengths)) == (1, [2048])
     assert counts.bytes <= 280e9 and counts.launches <= 8000 and counts.waits <= 10
+
+
+def test_the_arithmetic_of_a_batched_product_is_counted():
+    sharding = jax.sharding.make_single_device_sharding(described_devices("h100", 1)[0])
+    a, b = (jax.ShapeDtypeStruct(shape, "bfloat16", sharding=sharding) for shape in ((5, 64, 32), (5, 64, 128)))
+    with compiling_offline():
+        text = jax.jit(lambda a, b: a.mT @ b).lower(a, b).compile({"xla_gpu_enable_triton_gemm": False}).as_text()
+    assert hlo.product_flops(hlo.kernels(text, {})) == 2 * 5 * 32 * 64 * 128
 
 
 def test_shared_prefixes_add_no_wait_to_the_delta_rule(tmp_path):

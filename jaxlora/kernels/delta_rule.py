@@ -33,9 +33,14 @@ class Links(NamedTuple):
         return jnp.flatnonzero(enters, size=len(enters)), enters.sum()
 
 
+def repeat_heads(x: jax.Array, v: jax.Array) -> jax.Array:
+    """Queries or keys [N, key heads, ...], with each head repeated for the heads of values `v` that share it."""
+    return jnp.repeat(x, v.shape[1] // x.shape[1], 1)
+
+
 def step(state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, b: jax.Array) -> Any:
     """One token for each of R rows: its output [R, heads, value] and the next state [R, heads, key, value]."""
-    state = state * jnp.exp(g)[..., None, None]
+    q, k, state = repeat_heads(q, v), repeat_heads(k, v), state * jnp.exp(g)[..., None, None]
     u = b[..., None] * (v - (k[..., None] * state).sum(-2))
     state = state + k[..., None] * u[..., None, :]
     return (q[..., None] * state).sum(-2), state
@@ -77,10 +82,11 @@ def in_chunks(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The outputs [R, T, heads, value] for q, k, v [R, T, heads, width] and float32 g, b [R, T, heads].
 
-    If each row is one sequence, `last` [R] may name a slot in each, whose state is then returned too.
+    q and k may have fewer heads than v. If each row is one sequence, `last` [R] may name a slot in each, whose state is
+    then returned too.
     """
     (q, k, v, g, b), links = split_into_chunks(tuple(x.astype(jnp.float32) for x in inputs), parents, end, chunk)
-    sees = links.sees[:, None]
+    q, k, sees = repeat_heads(q, v), repeat_heads(k, v), links.sees[:, None]
     g = jnp.where(sees, g[..., None, :], 0).sum(-1)  # From here on, the sum along the path within the chunk.
     decay = jnp.exp(jnp.where(sees, g[..., None] - g[..., None, :], -jnp.inf))
     solve = _unit_inverse(jnp.tril(b[..., None] * _product(k, k.mT) * decay, -1)) * b[..., None, :]

@@ -1,7 +1,12 @@
 """The links of rows that are forests, worked out from each slot's position in its sequence."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxlora.kernels.matmul import KEEP, matmul
 
 
 def parents_of(positions: jax.Array) -> jax.Array:
@@ -27,3 +32,62 @@ def tree_depths(positions: jax.Array) -> jax.Array:
         return jax.ops.segment_max(own, trees, len(own), indices_are_sorted=True)[trees]
 
     return jax.vmap(in_row)(positions)
+
+
+class _Ancestors(NamedTuple):
+    """For the T slots of a row, the ancestors that are a certain number of links up."""
+
+    slots: jax.Array  # [T]: 0 where there is none.
+    exists: jax.Array  # [T, 1]: 1 or 0.
+    is_near: jax.Array  # [T, 1]: whether it lies as many slots back as it is links up.
+    far: jax.Array  # The slots whose ancestor lies further back, and then T.
+
+
+def of_ancestors(x: jax.Array, parents: jax.Array, count: int, sequences: int) -> list[jax.Array]:
+    """x [R, T, width] at each slot's parent, at its grandparent, and so on `count` times, with zeros above a root.
+
+    The gradient needs no scatter, which is very slow on a GPU when it must add in a fixed order. An ancestor n links
+    up lies n slots back, so that is a shift, except from the first n slots of a branch. Those few are summed apart.
+    """
+
+    def in_row(x: jax.Array, parents: jax.Array) -> list[jax.Array]:
+        slots, above, ancestors, reached = jnp.arange(len(x)), parents, [], []
+        for age in range(1, count + 1):
+            exists, is_near = above >= 0, above == slots - age
+            far = jnp.flatnonzero(exists & ~is_near, size=min(age * sequences, len(x)), fill_value=len(x))
+            ancestors.append(_Ancestors(jnp.maximum(above, 0), exists[:, None].astype(x.dtype), is_near[:, None], far))
+            reached.append(_at(above, far, -1))
+            above = jnp.where(exists, parents[above], -1)
+        sums = None
+        if sequences > 1 and count:
+            ends = jnp.concatenate(reached)
+            is_end = slots[:, None] == ends
+            sums = (ends[:, None] == ends).astype(x.dtype), jnp.where(is_end.any(1), is_end.argmax(1), len(ends))
+        # All layers have the same links. Marked as kept, they are worked out once, before the loop over the layers.
+        return _gather(x, *checkpoint_name((ancestors, sums), KEEP))
+
+    return jax.vmap(in_row)(x, parents)
+
+
+def _at(x: jax.Array, index: jax.Array, past_the_end: int = 0) -> jax.Array:
+    return x.at[index].get(mode="fill", fill_value=past_the_end, wrap_negative_indices=False)
+
+
+@jax.custom_vjp
+def _gather(x: jax.Array, ancestors: list[_Ancestors], sums: Any) -> list[jax.Array]:
+    return [x.at[each.slots].get(wrap_negative_indices=False) * each.exists for each in ancestors]
+
+
+def _gather_backward(saved: Any, d_results: list[jax.Array]) -> tuple[Any, ...]:
+    ancestors, sums = saved
+    both = list(zip(ancestors, d_results, strict=True))
+    parts = [
+        jnp.pad(jnp.where(own.is_near, d_y, 0), ((0, age), (0, 0)))[age:] for age, (own, d_y) in enumerate(both, 1)
+    ]
+    if sums:
+        same_end, places = sums
+        parts.append(_at(matmul(same_end, jnp.concatenate([_at(d_y, own.far) for own, d_y in both])), places))
+    return sum(parts) if parts else None, None, None
+
+
+_gather.defvjp(lambda x, *links: (_gather(x, *links), links), _gather_backward)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlora.kernels import Kernels, delta_rule, experts
-from jaxlora.kernels.forest import parents_of, tree_depths
+from jaxlora.kernels.forest import of_ancestors, parents_of, tree_depths
 from jaxlora.kernels.gpu import GpuKernels
 from jaxlora.kernels.gpu import delta_rule as gpu_delta_rule
 
@@ -40,9 +40,34 @@ def test_parents_and_depths_follow_from_positions():
             assert (found[root : ends[root]] == own[root : ends[root]].max()).all()
 
 
+@pytest.mark.parametrize("branching", [0, 0.05, 0.7])
+def test_the_inputs_of_ancestors_and_their_gradients(branching):
+    parents, _, end = rows(0, 12, 40, branching)
+    sequences = int((end == np.arange(40) + 1).sum(-1).max())
+    x, *weights = np.random.default_rng(0).standard_normal((4, 12, 40, 3), np.float32)
+
+    @jax.jit
+    def both_passes(x):
+        found, backward = jax.vjp(lambda own: of_ancestors(own, parents, 3, sequences), x)
+        return found, backward(weights)[0]
+
+    expected, gradient = np.zeros((3, *x.shape)), np.zeros(x.shape)
+    for row, slot in np.ndindex(parents.shape):
+        above = slot
+        for age in range(3):
+            if (above := parents[row, above]) < 0:
+                break
+            expected[age, row, slot] = x[row, above]
+            gradient[row, above] += weights[age][row, slot]
+    found, found_gradient = both_passes(x)
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_allclose(found_gradient, gradient, atol=1e-5)
+
+
 def token_by_token(inputs, parents):
     """In float64: the outputs, and the state after each slot."""
     q, k, v, g, b = (np.asarray(each, np.float64) for each in inputs)
+    q, k = (np.repeat(x, v.shape[2] // x.shape[2], 2) for x in (q, k))
     states = np.zeros((*k.shape, v.shape[-1]))
     for at in np.ndindex(parents.shape):
         before = np.exp(g[at])[:, None, None] * states[at[0], parents[at]] * (parents[at] >= 0)
@@ -52,8 +77,9 @@ def token_by_token(inputs, parents):
 
 
 def delta_inputs(random, shape):
-    q, k, v = (random.standard_normal((*shape, 2, width)) for width in (4, 4, 3))
-    g, b = -random.exponential(0.1, (*shape, 2)), random.random((*shape, 2))
+    """Each of two heads of keys serves two heads of values."""
+    q, k, v = (random.standard_normal((*shape, *heads)) for heads in ((2, 4), (2, 4), (4, 3)))
+    g, b = -random.exponential(0.1, (*shape, 4)), random.random((*shape, 4))
     return tuple(x.astype(np.float32) for x in (q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, g, b))
 
 
@@ -61,7 +87,7 @@ def delta_inputs(random, shape):
 def test_the_delta_rule_and_its_gradients_on_forests(chunk):
     parents, _, end = rows(chunk, 8, 45)
     random = np.random.default_rng(1)
-    inputs, weights = delta_inputs(random, parents.shape), random.standard_normal((*parents.shape, 2, 3))
+    inputs, weights = delta_inputs(random, parents.shape), random.standard_normal((*parents.shape, 4, 3))
 
     @jax.jit
     def both_passes(inputs):
@@ -90,7 +116,7 @@ def comb(length):
     return parents[None], end[None]
 
 
-@pytest.mark.parametrize(("branching", "chunk"), [(0, 8), (0.03, 8), (0.15, 4), (0.6, 16), ("comb", 4)])
+@pytest.mark.parametrize(("branching", "chunk"), [(0, 8), (0.03, 8), (0.15, 4), (0.6, 16), (0.15, 32), ("comb", 4)])
 def test_a_gpus_delta_rule_and_its_gradients_are_the_portable_ones(branching, chunk):
     parents, end = comb(44) if branching == "comb" else rows(chunk, 12, 44, branching)[::2]
     sequences = int((end == np.arange(44) + 1).sum(-1).max())  # The least that holds, so that a pair too few shows.
@@ -99,7 +125,7 @@ def test_a_gpus_delta_rule_and_its_gradients_are_the_portable_ones(branching, ch
     end = np.concatenate([end, np.tile(np.arange(45, 52), (len(end), 1))], 1)
     random = np.random.default_rng(1)
     inputs = delta_inputs(random, parents.shape)
-    weights = random.standard_normal((*parents.shape, 2, 3), np.float32) * (np.arange(51) < 44)[:, None, None]
+    weights = random.standard_normal((*parents.shape, 4, 3), np.float32) * (np.arange(51) < 44)[:, None, None]
     rules = (
         lambda own: gpu_delta_rule.all_at_once(own, parents, end, None, chunk=chunk, sequences=sequences),
         lambda own: delta_rule.in_chunks(own, parents, end, None, chunk=chunk),
@@ -107,6 +133,20 @@ def test_a_gpus_delta_rule_and_its_gradients_are_the_portable_ones(branching, ch
     found, expected = (jax.jit(both_passes, static_argnums=0)(rule, inputs, weights) for rule in rules)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_a_row_that_is_not_finite_spoils_no_other_on_a_gpu():
+    """The trials of a sweep are rows of one batch."""
+    parents, _, end = rows(0, 2, 24, 0.3)
+    inputs = delta_inputs(np.random.default_rng(0), parents.shape)
+    inputs[2][0] = np.nan
+
+    def rule(own):
+        v = of_ancestors(own[2].reshape(2, 24, -1), parents, 1, 24)[0].reshape(own[2].shape)
+        return gpu_delta_rule.all_at_once((*own[:2], v, *own[3:]), parents, end, None, chunk=8, sequences=24)
+
+    found = jax.jit(both_passes, static_argnums=0)(rule, inputs, np.ones_like(inputs[2]))
+    assert np.isnan(found[0][0]).any() and all(np.isfinite(each[1]).all() for each in found)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("float16", 0.003)])
@@ -128,7 +168,7 @@ def test_a_gpus_delta_rule_in_16_bits_is_near_float32_where_keys_are_alike_and_l
 @pytest.mark.parametrize("kernels", [Kernels(), GpuKernels()], ids=["portable", "gpu"])
 def test_the_delta_rule_gives_the_state_after_a_prompt_and_survives_strong_decay_and_equal_keys(kernels):
     q, k, v, g, b = delta_inputs(np.random.default_rng(0), (3, 270))
-    k[0], b[0], g[0], g[1] = k[0, 0], 1, 0, -30
+    k[0], b[0], g[0], g[1], b[2, ::3] = k[0, 0], 1, 0, -30, 0
     parents, last = np.tile(np.arange(270) - 1, (3, 1)), np.array([269, 31, 140])
     rule = jax.jit(kernels.delta_rule, static_argnums=4)
     out, state = rule((q, k, v, g, b), parents, np.full((3, 270), 270), last, 1)

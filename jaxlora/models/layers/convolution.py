@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlora.kernels.forest import of_ancestors
 from jaxlora.kernels.scopes import stage
 from jaxlora.lora.apply import spread
 from jaxlora.lora.sites import Site
@@ -22,15 +23,10 @@ def convolve(layer: Layer, name: str, x: jax.Array) -> jax.Array:
     history = [x]  # Each token's input, then its parent's, and so on.
     if rows.is_decoding:
         history += jnp.unstack(layer.remembered(0), axis=1)
-    elif rows.sequences == 1:
-        positions = rows.positions.reshape(-1, 1)
-        history += [jnp.where(positions >= age, jnp.pad(x, ((age, 0), (0, 0)))[:-age], 0) for age in range(1, taps)]
     else:
         assert rows.parents is not None
-        slots = parents = jnp.where(rows.parents < 0, len(x), rows.parents + first[:, None]).ravel()
-        for _ in range(1, taps):
-            history.append(x.at[slots].get(mode="fill", fill_value=0))
-            slots = parents.at[slots].get(mode="fill", fill_value=len(x))
+        earlier = of_ancestors(rows.split(x), rows.parents, taps - 1, rows.sequences)
+        history += [each.reshape(x.shape) for each in earlier]
     if layer.cache:
         latest = history if rows.lengths is None else [each[first + rows.lengths - 1] for each in history]
         layer.remember(0, jnp.stack(latest, 1)[:, :-1])

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlora.kernels import delta_rule
 from jaxlora.lora.sites import Site
@@ -58,22 +59,17 @@ class GatedDeltaRule:
         mixed, gate, b, a = layer.kernels.keep(layer.linears(_INPUTS, x))
         mixed = ACTIVATIONS[self.activation](convolve(layer, "linear_attn.conv1d", mixed)).astype(jnp.float32)
         keys = self.key_heads * self.key_width
-        q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
-        q, k, v = self._unit(q) * self.key_width**-0.5, self._unit(k), v.reshape(len(x), self.value_heads, -1)
-        q, k, v = (each.astype(x.dtype) for each in (q, k, v))
+        qk, v = jnp.split(mixed, [2 * keys], -1)
+        qk = qk.reshape(len(x), -1, self.key_width)
+        scales = np.repeat(np.array([self.key_width**-0.5, 1], np.float32), self.key_heads)[:, None]
+        qk *= jax.lax.rsqrt((qk * qk).sum(-1, keepdims=True) + 1e-6) * scales
+        (q, k), v = jnp.split(qk.astype(x.dtype), 2, 1), v.reshape(len(x), self.value_heads, -1).astype(x.dtype)
         g = jax.nn.softplus(a.astype(jnp.float32) + layer.vector("linear_attn.dt_bias", a))
         g = -jnp.exp(layer.vector("linear_attn.A_log", a)) * g
         with jax.named_scope("delta_rule"):
             out = self._recur(layer, (q, k, v, g, jax.nn.sigmoid(b.astype(jnp.float32)))).reshape(v.shape)
         out = self.norm(layer.modules["linear_attn.norm"], out.astype(x.dtype))
         return layer.output("linear_attn.out_proj", out.reshape(len(x), -1) * jax.nn.silu(gate))
-
-    def _unit(self, x: jax.Array) -> jax.Array:
-        """Each head at length one, repeated for the heads of values that share it."""
-        x = x.reshape(len(x), self.key_heads, -1)
-        return jnp.repeat(
-            x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6), self.value_heads // self.key_heads, 1
-        )
 
     def _recur(self, layer: Layer, inputs: tuple[jax.Array, ...]) -> jax.Array:
         rows = layer.rows
