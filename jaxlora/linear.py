@@ -133,20 +133,11 @@ def fit(
 def init_state(
     base: Any, A: Any, B: Any, inputs: Any, targets: Any, *, batch_size: int, optimizer: Optimizer = optax.sgd
 ) -> LinearState:
-    """Copy the data to the device for your own loop over `train_batch`. The problem is the one that `fit` solves.
+    """Make the `LinearState` from which your own loop over `train_batch` solves the problem that `fit` does.
 
     Args:
-        base: The frozen matrix W, [out, in].
-        A: The starting value of the factor that is applied second, [out, r].
-        B: The starting value of the factor that is applied first, [r, in]. `A` and `B` cannot both be zero.
-        inputs: The vectors x, [N, in].
-        targets: The vectors y, [N, out].
+        base, A, B, inputs, targets, optimizer: As for `fit`. The data is copied to the device.
         batch_size: The most indices that one `train_batch` will take.
-        optimizer: A function of the learning rate, such as `optax.adam`, or a built optimiser such as
-            `optax.adam(1e-3)`. The default is plain SGD.
-
-    Returns:
-        A `LinearState` at step 0.
 
     Example:
         >>> state = jl.linear.init_state(W, A, B, x, y, batch_size=16)
@@ -169,8 +160,7 @@ def train_batch(
     Args:
         state: From `init_state` or an earlier `train_batch`. It stays usable.
         indices: From 1 to `batch_size` sample numbers, each between 0 and N - 1.
-        alpha: The scale of the low-rank term. It is not divided by the rank.
-        learning_rate: It is required, unless the optimiser is already built and so has its own. Then leave it out.
+        alpha, learning_rate: As for `fit`.
 
     Returns:
         The new state, and the mean squared error of those samples before the update.

@@ -29,10 +29,7 @@ class Inspection:
     _facts: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        """Give the report's figures.
-
-        Returns:
-            A dict of plain values, ready for JSON.
+        """Give the report's figures as a dict of plain values, ready for JSON.
 
         Example:
             >>> jl.inspect_data(data, tokenizer).to_dict()["lengths"]
@@ -40,13 +37,10 @@ class Inspection:
         return copy.deepcopy(self._facts)
 
     def text(self, *, color: bool = False) -> str:
-        """Write the report for a terminal.
+        """Give the report as one string for a terminal.
 
         Args:
             color: Show trained tokens in green, instead of between « and ».
-
-        Returns:
-            The report as one string.
 
         Example:
             >>> print(jl.inspect_data(data, tokenizer).text(color=True))

@@ -133,18 +133,9 @@ def stream(
     """Give the answer to one prompt in pieces, as it is made.
 
     Args:
-        model: From `load_model`.
-        tokenizer: From `load_tokenizer`. With None, the prompt and the pieces are token ids.
-        prompt: A string, which is continued as it stands; a list of messages, which goes through the chat template; or
-            a list of token ids.
+        prompt: One string, list of messages or list of token ids.
         adapter: The adapter to answer with, or None for the base alone.
-        max_new_tokens: The most tokens in an answer.
-        temperature: 0 is greedy. Above 0 tokens are drawn, from those that `top_k` and then `top_p` leave.
-        top_k: Draw only from this many of the likeliest tokens. It needs a temperature above 0.
-        top_p: Draw only from the fewest likeliest tokens whose probabilities add up to this. It needs a temperature
-            above 0 too.
-        stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
-        seed: The same seed draws the same answer.
+        model, tokenizer, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed: As for `generate`.
         min_p, repetition_penalty, stop_strings, tools, chat_template_kwargs: As for `generate`.
 
     Returns:

@@ -80,19 +80,12 @@ def embed(
     pooling: str = "mean",
     progress: bool = False,
 ) -> np.ndarray:
-    """Turn each input into one vector, made from the model's final hidden states.
+    """Turn the inputs into a float32 NumPy array [inputs, hidden], made from the model's final hidden states.
 
     Args:
-        model: From `load_model`.
-        tokenizer: From `load_tokenizer`. Inputs that are already tokenised need none.
-        inputs: A list of texts, conversations or records, any source that `load_data` reads, or the result of
-            `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
+        model, tokenizer, inputs, progress: As for `score`.
         adapter: The adapter to apply, or None for the base alone.
         pooling: Take the "mean" of each input's final hidden states, or the "last" one.
-        progress: Show a progress bar.
-
-    Returns:
-        A float32 NumPy array [inputs, hidden], in order.
 
     Example:
         >>> vectors = jl.embed(model, tokenizer, ["A calm sea.", "A storm at night."])

@@ -48,7 +48,7 @@ def load_tuned(
     shard: bool = False,
     devices: Devices = None,
 ) -> Tuned:
-    """Load an adapter with its base, and a tokenizer that prompts and stops as it was trained to.
+    """Load an adapter's base, a tokenizer that prompts and stops as it was trained to, and the adapter, in that order.
 
     An option that contradicts what the adapter records wins, with a warning.
 
@@ -61,9 +61,6 @@ def load_tuned(
         chat: Whether `load_data` puts `prompt` strings through the chat template.
         dtype, quantize: As for `load_model`, in place of the recorded ones. "none" loads the base unquantised.
         shard, devices: As for `load_model`.
-
-    Returns:
-        The model, the tokenizer and the adapter.
 
     Example:
         >>> model, tokenizer, adapter = jl.load_tuned("runs/a/adapter")

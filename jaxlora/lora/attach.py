@@ -11,16 +11,13 @@ from jaxlora.lora.sites import Base
 
 
 def with_adapter(model: Any, adapter: Adapter, *, key: jax.Array | None = None) -> Any:
-    """Apply an adapter to your own model. Call it inside your loss: it is pure, and works under jit and grad.
+    """Give a copy of your own model that computes with an adapter. It is pure, so call it inside your loss.
 
     Args:
         model: Your NNX module or pytree of parameters. For a model from `load_model`, use `forward` instead.
-        adapter: An adapter for `model`.
+        adapter: An adapter for `model`. It may be traced, as it is under jit and grad.
         key: A JAX random key. It turns on `lora_dropout`, and reseeds the module's own random streams, which would
             otherwise repeat at every step.
-
-    Returns:
-        A copy of `model` that computes with `adapter`.
 
     Example:
         >>> logits = jl.with_adapter(classifier, adapter, key=key)(batch["x"])

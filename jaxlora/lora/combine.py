@@ -20,7 +20,7 @@ logger = logging.getLogger("jaxlora")
 
 
 def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | None = None) -> Adapter:
-    """Add adapters together.
+    """Make one adapter whose change to the base is the weighted sum of the changes of several.
 
     The factors are set side by side, so the sum is exact and each module's rank is the sum of their ranks.
 
@@ -28,9 +28,6 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
         adapters: A list of adapters for one base. Their ranks, alphas and targets may differ. DoRA, `modules_to_save`
             and reward heads are refused. The rows of trained tokens are averaged, with a warning.
         weights: A number for each adapter, which may be negative. They default to 1.
-
-    Returns:
-        One adapter whose change to the base is the weighted sum of the changes of `adapters`.
 
     Example:
         >>> both = jl.combine_adapters([maths, style], weights=[1.0, 0.5])

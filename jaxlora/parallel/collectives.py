@@ -1,8 +1,6 @@
 """Collectives over any pytree, called from the host or from inside a mapped function.
 
-From the host, each leaf is [ranks, ...] with one slice on each device, as `shard` places it, and so is the result.
-With several processes, each passes and receives the slices of its own devices. Inside `jax.pmap` or `jax.shard_map`,
-give `axis_name`; the leaves are then one rank's own, with no extra axis.
+With several processes, each passes and receives the slices of its own devices.
 """
 
 import warnings
@@ -18,14 +16,11 @@ from jaxlora.parallel.group import Devices, Group
 
 
 def shard(tree: Any, *, devices: Devices = None) -> Any:
-    """Put slice `i` of each [ranks, ...] leaf on device `i`.
+    """Put slice `i` of each [ranks, ...] leaf on device `i`, ready for `all_reduce` and the other collectives.
 
     Args:
         tree: A pytree of arrays whose first axis has one slice for each device.
         devices: A number of devices or a list of them. The default is as many as the arrays have slices.
-
-    Returns:
-        The same values on the devices, ready for `all_reduce` and the other collectives.
 
     Example:
         >>> values = jl.parallel.shard({"w": np.arange(1.0, 9.0)})  # One number on each of 8 devices.
@@ -36,7 +31,7 @@ def shard(tree: Any, *, devices: Devices = None) -> Any:
 def all_reduce(
     tree: Any, op: str = "sum", *, method: str = "xla", devices: Devices = None, axis_name: str | None = None
 ) -> Any:
-    """Combine the values of all ranks, and give every rank the result. A rank is one device.
+    """Combine the values of all ranks, and give every rank the result in the shapes of `tree`. A rank is one device.
 
     Args:
         tree: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard` places
@@ -46,9 +41,6 @@ def all_reduce(
             (gather, then combine in rank order).
         devices: A number of devices or a list of them. The default is as many as the arrays have slices.
         axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
-
-    Returns:
-        A pytree with the shapes of `tree`, in which every rank holds the same result.
 
     Example:
         >>> jl.parallel.all_reduce(jl.parallel.shard(np.arange(1.0, 9.0)), "sum")  # 36 on each of 8 devices.
@@ -64,15 +56,8 @@ def sync_gradients(
     """Give every rank the mean gradient. For ranks with unequal weights, `all_reduce` the sums and divide once.
 
     Args:
-        gradients: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard`
-            places it. With `axis_name`, each is one rank's own, with no extra axis.
-        method: "xla" (the compiler's own), "ring" (reduce-scatter then all-gather between neighbours) or "ordered"
-            (gather, then combine in rank order).
-        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
-        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
-
-    Returns:
-        A pytree with the shapes of `gradients`, in which every rank holds the mean.
+        gradients: A pytree of arrays, like the `tree` of `all_reduce`.
+        method, devices, axis_name: As for `all_reduce`.
 
     Example:
         >>> mean = jl.parallel.sync_gradients(jl.parallel.shard(gradients))
@@ -82,17 +67,11 @@ def sync_gradients(
 
 
 def broadcast(tree: Any, root: int = 0, *, devices: Devices = None, axis_name: str | None = None) -> Any:
-    """Give every rank the values of rank `root`.
+    """Give every rank the values of rank `root`, in the shapes of `tree`.
 
     Args:
-        tree: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard` places
-            it. With `axis_name`, each is one rank's own, with no extra axis.
+        tree, devices, axis_name: As for `all_reduce`.
         root: The rank to copy from, counted from 0.
-        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
-        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
-
-    Returns:
-        A pytree with the shapes of `tree`, in which every rank holds what `root` held.
 
     Example:
         >>> jl.parallel.broadcast(jl.parallel.shard(np.arange(1.0, 9.0)), root=2)  # 3 on each of 8 devices.
@@ -104,16 +83,10 @@ def broadcast(tree: Any, root: int = 0, *, devices: Devices = None, axis_name: s
 
 
 def all_gather(tree: Any, *, devices: Devices = None, axis_name: str | None = None) -> Any:
-    """Give every rank the values of all ranks.
+    """Give every rank the values of all ranks. From the host, each [ranks, ...] becomes [ranks, ranks, ...].
 
     Args:
-        tree: A pytree of arrays. From the host, each is [ranks, ...] with a slice for each device, as `shard` places
-            it. With `axis_name`, each is one rank's own, with no extra axis.
-        devices: A number of devices or a list of them. The default is as many as the arrays have slices.
-        axis_name: Inside `jax.pmap` or `jax.shard_map`, the name of the mapped axis.
-
-    Returns:
-        A pytree whose arrays have one more axis: from the host, [ranks, ...] becomes [ranks, ranks, ...].
+        tree, devices, axis_name: As for `all_reduce`.
 
     Example:
         >>> jl.parallel.all_gather(jl.parallel.shard(np.arange(8.0)))  # Its shape is [8, 8].

@@ -79,11 +79,7 @@ def simulate_failure(*devices: Any) -> Iterator[None]:
     """Make devices seem broken within a `with` block, to rehearse recovery.
 
     Args:
-        *devices: Devices from `jax.devices()`.
-
-    Returns:
-        A context manager. Within it these devices fail their probe, and jaxlora's work on them raises JAX's runtime
-        error.
+        *devices: Devices from `jax.devices()`. They fail their probe, and work on them raises JAX's runtime error.
 
     Example:
         >>> with jl.parallel.simulate_failure(jax.devices()[0]):

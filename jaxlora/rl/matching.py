@@ -34,12 +34,7 @@ def last_number(completions: Sequence[Any], **fields: Any) -> list[float | None]
     A right answer that is not plainly a number, such as a formula or a list, is refused.
 
     Args:
-        completions: The answers, each a string or a list of messages. Reasoning in `<think>` tags is passed over.
-        fields: The records' fields, each with a value for each answer. The right answer is in `answer`, `solution` or
-            `ground_truth`.
-
-    Returns:
-        A reward for each answer, or None where the record has no right answer.
+        completions, fields: As for `exact_match`. A record with no right answer gets None.
 
     Example:
         >>> jl.rl.last_number(completions=["It costs $1,250.00.", "So 3/4"], answer=[1250, "0.75"])
@@ -51,15 +46,11 @@ def last_number(completions: Sequence[Any], **fields: Any) -> list[float | None]
 def math(completions: Sequence[Any], **fields: Any) -> list[float | None]:
     """1 where an answer is mathematically equal to the right one, and otherwise 0. It needs `jaxlora[math]`.
 
-    The math-verify library compares them. An answer that takes it too long scores 0.
+    The math-verify library compares them. An answer that takes it too long scores 0. The right answer may be a number,
+    LaTeX, or a worked solution with its result in a box.
 
     Args:
-        completions: The answers, each a string or a list of messages. Reasoning in `<think>` tags is passed over.
-        fields: The records' fields, each with a value for each answer. The right answer is in `answer`, `solution` or
-            `ground_truth`, as a number, as LaTeX, or as a worked solution with its result in a box.
-
-    Returns:
-        A reward for each answer, or None where the record has no right answer.
+        completions, fields: As for `exact_match`. A record with no right answer gets None.
 
     Example:
         >>> jl.rl.math(completions=["The answer is $x + 1$."], answer=["1 + x"])

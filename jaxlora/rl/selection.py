@@ -56,22 +56,14 @@ def best_of_n(
     """Draw `n` answers to each prompt, and keep the one that `reward` scores highest.
 
     Args:
-        model: From `load_model`.
-        tokenizer: From `load_tokenizer`.
         prompts: Strings or lists of messages, as for `generate`. Token ids are refused.
         reward: A function with TRL's signature, "exact_match", "last_number", "math", a reward adapter for the same
             base, a value function, or a list of these with optional weights, as for `GRPO`. A value function is given
             `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on those.
         n: How many answers to draw for each prompt, at most 10,000.
         adapter: The adapter that writes the answers, or None for the base alone.
-        max_new_tokens: The most tokens in an answer.
         temperature: Higher gives more varied answers. It must be above 0 when `n` is more than 1.
-        top_k: Draw only from this many of the likeliest tokens. It needs a temperature above 0.
-        top_p: Draw only from the fewest likeliest tokens whose probabilities add up to this. It needs a temperature
-            above 0 too.
-        stop_tokens: Ids or tokens' texts, in place of the model's own. The one that ends an answer is left out of it.
-        seed: The same seed draws the same answers.
-        batch_size: How many answers are drawn at once.
+        model, tokenizer, max_new_tokens, top_k, top_p, stop_tokens, seed, batch_size: As for `generate`.
         min_p, repetition_penalty, stop_strings, tools, chat_template_kwargs: As for `generate`.
         pooling: The pooling of `embed` that a value function was trained on. By default, its `embed_pooling`.
         fields: Other arguments for reward functions, each with a value for each prompt, such as `{"answer": ["4"]}`.

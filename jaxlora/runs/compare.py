@@ -14,15 +14,11 @@ from jaxlora.storage.files import PathLike
 def plot_runs(
     runs: Sequence[Run | PathLike] | Mapping[Any, Run | PathLike], metric: str = "loss", *, ax: Any = None
 ) -> Any:
-    """Draw a column of several runs' histories on one pair of axes, with a legend. It needs matplotlib.
+    """Draw a column of several runs' histories on one pair of axes, with a legend, and give those axes.
 
     Args:
         runs: Runs or their folders, in a dict by label, or in a list. Those in a list are labelled with their folders.
-        metric: The column's name, such as "loss" or "exact_match". Validation values are dashed beside training ones.
-        ax: The matplotlib axes to draw on. The default is a new figure.
-
-    Returns:
-        The matplotlib axes.
+        metric, ax: As for `Run.plot`. Validation values are dashed beside training ones. It needs matplotlib.
 
     Example:
         >>> jl.plot_runs({"lr 1e-4": "runs/a", "lr 1e-3": run}, "loss")

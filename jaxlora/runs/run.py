@@ -66,13 +66,10 @@ class Run(Summarised):
         return kept_steps(self.folder / "checkpoints") if self.folder else []
 
     def adapter_at(self, step: int) -> Any:
-        """Read the adapter of a kept checkpoint.
+        """Read the adapter as it was after a step whose checkpoint is kept.
 
         Args:
             step: One of `checkpoints`. A run with `patience` or `best_metric` and no folder has its best and its last.
-
-        Returns:
-            The adapter as it was after that step.
 
         Example:
             >>> best = run.adapter_at(run.best_step)
@@ -116,15 +113,12 @@ class Run(Summarised):
         self._stopping = True
 
     def plot(self, metric: str = "loss", *, ax: Any = None, label: str | None = None) -> Any:
-        """Draw a column of the history against the step, with its validation values. It needs matplotlib.
+        """Draw a column of the history against the step, with its validation values, and give the matplotlib axes.
 
         Args:
-            metric: The column's name, such as "loss" or "grad_norm".
-            ax: The matplotlib axes to draw on. The default is a new figure.
+            metric: The column's name, such as "loss", "grad_norm" or "exact_match".
+            ax: The axes to draw on. The default is a new figure. Either way it needs matplotlib.
             label: The run's name in the legend, for axes that show several. `plot_runs` draws several at once.
-
-        Returns:
-            The matplotlib axes.
 
         Example:
             >>> run.plot("loss")

@@ -68,10 +68,7 @@ class ValueState(Summarised):
     config: ValueConfig = struct.field(pytree_node=False)
 
     def parameter_count(self) -> int:
-        """Count the weights.
-
-        Returns:
-            The number of parameters in all the members of the ensemble together.
+        """Count the weights of all the members of the ensemble together.
 
         Example:
             >>> taste.state.parameter_count()
@@ -90,14 +87,11 @@ class ValueState(Summarised):
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_state(config: ValueConfig, key: jax.Array) -> ValueState:
-    """Make an untrained ensemble whose members start from different weights.
+    """Make the state of an untrained ensemble, for `update`, `score` and the other functions in `jaxlora.value`.
 
     Args:
         config: A `ValueConfig`.
-        key: A JAX random key, which sets the starting weights.
-
-    Returns:
-        The state that `update`, `score` and the other functions in `jaxlora.value` take.
+        key: A JAX random key, which sets the starting weights. Each member gets its own.
 
     Example:
         >>> state = jl.value.init_state(jl.value.ValueConfig(512), jax.random.key(0))

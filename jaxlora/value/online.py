@@ -85,10 +85,7 @@ class OnlineValueFunction(Summarised):
         return jax.device_get(self._state.params)
 
     def parameter_count(self) -> int:
-        """Count the weights.
-
-        Returns:
-            The number of parameters in all the members of the ensemble together.
+        """Count the weights of all the members of the ensemble together.
 
         Example:
             >>> taste.parameter_count()
@@ -96,10 +93,7 @@ class OnlineValueFunction(Summarised):
         return self._state.parameter_count()
 
     def is_ready(self) -> bool:
-        """Say whether there has been enough feedback to use the scores.
-
-        Returns:
-            True if the buffer holds `min_samples` samples, or is full. A preference counts as two.
+        """Say whether the scores can be used: the buffer holds `min_samples`, or is full. A preference counts as two.
 
         Example:
             >>> taste.is_ready()
@@ -176,8 +170,7 @@ class OnlineValueFunction(Summarised):
         """Predict how much one sample will be liked.
 
         Args:
-            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+            sample, mask: As for `train_on`.
 
         Returns:
             The mean of the members' scores, where higher is better. The samples last trained on average 0.
@@ -188,14 +181,10 @@ class OnlineValueFunction(Summarised):
         return float(self._member_scores([host_features(self.config, sample, mask)]).mean(0)[0])
 
     def score_many(self, samples: Iterable[Any], *, masks: Any = None) -> np.ndarray:
-        """Predict how much each of several samples will be liked.
+        """Give the `score` of each of several samples, in order, as a NumPy array [N].
 
         Args:
-            samples: A list of samples of any lengths, or an array whose first axis runs over the samples.
-            masks: A mask or None for each sample.
-
-        Returns:
-            A NumPy array [N] with the `score` of each sample, in order.
+            samples, masks: As for `train_on_many`.
 
         Example:
             >>> scores = taste.score_many(candidates)
@@ -203,14 +192,10 @@ class OnlineValueFunction(Summarised):
         return self._member_scores(self._pool_each(samples, masks)).mean(0)
 
     def rank(self, samples: Iterable[Any], *, masks: Any = None) -> list[int]:
-        """Order samples by their scores.
+        """Give the positions of `samples` in the order of their scores, the best first.
 
         Args:
-            samples: A list of samples of any lengths, or an array whose first axis runs over the samples.
-            masks: A mask or None for each sample.
-
-        Returns:
-            The positions of `samples`, the best first.
+            samples, masks: As for `train_on_many`.
 
         Example:
             >>> best = candidates[taste.rank(candidates)[0]]
@@ -218,14 +203,10 @@ class OnlineValueFunction(Summarised):
         return np.argsort(-self.score_many(samples, masks=masks), kind="stable").tolist()
 
     def uncertainty(self, sample: Any, *, mask: Any = None) -> float:
-        """Measure how much the members of the ensemble disagree about a sample.
+        """Measure how much the members of the ensemble disagree about a sample: their scores' standard deviation.
 
         Args:
-            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
-
-        Returns:
-            The standard deviation of the members' scores.
+            sample, mask: As for `train_on`.
 
         Example:
             >>> taste.uncertainty(embedding)
@@ -236,8 +217,7 @@ class OnlineValueFunction(Summarised):
         """Choose the comparison that is most worth asking a person for.
 
         Args:
-            samples: Two or more samples, in a list or along the first axis of an array.
-            masks: A mask or None for each sample.
+            samples, masks: As for `train_on_many`. There must be two or more.
 
         Returns:
             The positions of the two samples whose order would say most about which members are right.
@@ -251,14 +231,10 @@ class OnlineValueFunction(Summarised):
         return most_informative_pair(scores)
 
     def gradient(self, sample: Any, *, mask: Any = None) -> np.ndarray:
-        """Find the direction in which a sample's score rises fastest.
+        """Give the gradient of `score`, shaped like `sample`, damped by how well the members' gradients agree.
 
         Args:
-            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
-
-        Returns:
-            The score's gradient, shaped like `sample`, damped by how well the members' gradients agree.
+            sample, mask: As for `train_on`.
 
         Example:
             >>> direction = taste.gradient(embedding)
@@ -268,16 +244,12 @@ class OnlineValueFunction(Summarised):
     def ascend(
         self, sample: Any, *, mask: Any = None, steps: int = 10, max_displacement: float | None = None
     ) -> np.ndarray:
-        """Move a sample uphill, towards a higher score.
+        """Move a copy of a sample uphill. Its score does not fall, and skipped tokens are not moved.
 
         Args:
-            sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-            mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+            sample, mask: As for `train_on`.
             steps: How many steps to try.
             max_displacement: The furthest it may move, as a Euclidean distance. The default is a tenth of its norm.
-
-        Returns:
-            A new array shaped like `sample`, whose score is no lower. Skipped tokens are not moved.
 
         Example:
             >>> steered = taste.ascend(embedding, max_displacement=1.0)
@@ -295,7 +267,7 @@ class OnlineValueFunction(Summarised):
         max_displacement: float | None = None,
         seed: int = 0,
     ) -> Any:
-        """Score several candidates and keep the best.
+        """Score several candidates, and give the one with the highest score.
 
         Args:
             source: Where the candidates come from. If it is a function, they are `source(0)` to `source(n - 1)`. If it
@@ -304,9 +276,6 @@ class OnlineValueFunction(Summarised):
             mask: One mask for all the candidates, as in `score`.
             max_displacement: How far the random points are from the sample. The default is a tenth of its norm.
             seed: Sets the random points.
-
-        Returns:
-            The candidate with the highest score.
 
         Example:
             >>> best = taste.search(embedding, n=32, max_displacement=1.0)
@@ -356,13 +325,10 @@ class OnlineValueFunction(Summarised):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read a value function that was saved by the same class.
+        """Read a value function that was saved by the same class. It goes on exactly as the original would have.
 
         Args:
             path: The folder that `save` wrote. A damaged one raises `StorageError`.
-
-        Returns:
-            The value function, which goes on exactly as the original would have.
 
         Example:
             >>> taste = jl.OnlineValueFunction.load("taste")
@@ -467,8 +433,7 @@ class LatentValueFunction(OnlineValueFunction):
 
     Args:
         hidden_dim: How many numbers each latent is reduced to.
-        seed: Sets the starting weights and the pairs that are drawn for training.
-        **settings: Any fields of `jaxlora.value.ValueConfig` except `pooling`, such as `members` or `buffer_size`.
+        seed, **settings: As for `OnlineValueFunction`.
 
     Example:
         >>> taste = jl.LatentValueFunction()

@@ -11,15 +11,10 @@ DEFAULT_REACH = 0.1  # How far a sample may be moved, as a share of its own norm
 
 
 def member_scores(state: ValueState, sample: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-    """Score a sample with each member of the ensemble. It works under jit, grad and vmap.
+    """Give each member's score of a sample, as an array [members]. It works under jit, grad and vmap.
 
     Args:
-        state: A value function's `state`, or a state from `init_state` or `update`.
-        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
-
-    Returns:
-        Each member's score, as an array [members].
+        state, sample, mask: As for `score`.
 
     Example:
         >>> spread = jl.value.member_scores(taste.state, embedding).std()
@@ -32,8 +27,7 @@ def score(state: ValueState, sample: ArrayLike, *, mask: ArrayLike | None = None
 
     Args:
         state: A value function's `state`, or a state from `init_state` or `update`.
-        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+        sample, mask: As for `OnlineValueFunction.train_on`.
 
     Returns:
         The mean of the members' scores, as a scalar. A lead of d means odds of e^d of being preferred.
@@ -49,9 +43,7 @@ def gradient(state: ValueState, sample: ArrayLike, *, mask: ArrayLike | None = N
     """Find the direction in which a sample's score rises fastest. It works under jit, grad and vmap.
 
     Args:
-        state: A value function's `state`, or a state from `init_state` or `update`.
-        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
+        state, sample, mask: As for `score`.
 
     Returns:
         The gradient of `score`, shaped like `sample`, times the members' agreement, which is between 0 and 1.
@@ -72,20 +64,14 @@ def ascend(
     steps: int = 10,
     max_displacement: ArrayLike | None = None,
 ) -> jax.Array:
-    """Move a sample uphill, towards a higher score.
+    """Move a sample uphill, towards a higher score. It keeps its shape, and its score never falls.
 
     Each step covers its share of `max_displacement` times the members' agreement. One that overshoots is undone and
     halved.
 
     Args:
-        state: A value function's `state`, or a state from `init_state` or `update`.
-        sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
-        mask: A weight for each token, [T] or [1, T]: 1 keeps it and 0 skips it. A latent takes no mask.
-        steps: How many steps to try.
-        max_displacement: The furthest it may move, as a Euclidean distance. The default is a tenth of its norm.
-
-    Returns:
-        The moved sample, in the same shape. Its score never falls.
+        state, sample, mask: As for `score`.
+        steps, max_displacement: As for `OnlineValueFunction.ascend`.
 
     Example:
         >>> steered = jl.value.ascend(taste.state, embedding, max_displacement=1.0)
