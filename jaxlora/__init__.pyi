@@ -47,9 +47,9 @@ from .models import prefill as prefill
 from .models import save_model as save_model
 from .rl.selection import Best as Best
 from .rl.selection import best_of_n as best_of_n
-from .runs.compare import plot_runs as plot_runs
 from .runs.run import Run as Run
 from .runs.saved import load_run as load_run
+from .runs.saved import plot_runs as plot_runs
 from .storage.compile_cache import use_compile_cache as use_compile_cache
 from .sweeps.sweep import sweep as sweep
 from .sweeps.trials import Sweep as Sweep

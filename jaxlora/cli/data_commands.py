@@ -34,7 +34,7 @@ def evaluate(
     devices: f.Devices = None,
 ) -> None:
     """Measure the loss and the answers on a data set, with or without an adapter."""
-    from jaxlora.inference.formats import with_trained_columns
+    from jaxlora.inference.tuned import with_trained_columns
 
     given = f.given(context)
     loading.start_devices(given)
@@ -85,8 +85,8 @@ def score(
 ) -> None:
     """Score records with a reward adapter, or classify them. It writes a JSON line for each, in order."""
     from jaxlora.data import load_inputs
-    from jaxlora.inference.formats import as_trained, with_trained_columns
     from jaxlora.inference.scoring import reading_for
+    from jaxlora.inference.tuned import as_trained, with_trained_columns
 
     flags = f.given(context)
     loading.start_shards(flags)

@@ -15,8 +15,7 @@ from jaxlora.data.events import Log
 from jaxlora.data.extras import Numbers, by_sequence, read_extras, without_extras
 from jaxlora.data.limits import CLASSES
 from jaxlora.data.read import left_out
-from jaxlora.data.read.nested import with_nested
-from jaxlora.data.read.values import FieldFault
+from jaxlora.data.read.values import FieldFault, with_nested
 from jaxlora.data.text.encode import LONG, Encoder, start_together
 from jaxlora.data.text.parser import Parser
 from jaxlora.data.text.sides import Chat, Pair, Plain, Record, Rendered, Tokens

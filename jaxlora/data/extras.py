@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora.data.read.nested import decoded, look_up
 from jaxlora.data.read.shapes import KNOWN_FIELDS
-from jaxlora.data.read.values import as_number, field_name
+from jaxlora.data.read.values import as_number, decoded, field_name, look_up
 from jaxlora.data.text.sides import Tokens
 from jaxlora.errors import InputError, suggest
 

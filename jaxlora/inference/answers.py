@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxlora.data import Tokenizer
-from jaxlora.data.text.markup import THINK, Markup
+from jaxlora.data.text.reasoning import THINK, Markup
 from jaxlora.errors import InputError
 
 

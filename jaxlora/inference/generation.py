@@ -17,8 +17,8 @@ from jaxlora.errors import INT32_MAX, InputError, check_number
 from jaxlora.inference.answers import Answer, Stream, Transcript
 from jaxlora.inference.checks import check_characters, check_readable
 from jaxlora.inference.decoding import Request, continuations, most_tokens
-from jaxlora.inference.formats import as_trained, warn_of_another_template
 from jaxlora.inference.sampling import Sampling, sampling
+from jaxlora.inference.tuned import as_trained, warn_of_another_template
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter, as_base, vocabulary_of
 from jaxlora.lora.apply import check_fits

@@ -18,7 +18,7 @@ from jaxlora.data.pack.row_lengths import steady_packer
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
 from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores, not_finite
-from jaxlora.inference.formats import as_trained, warn_of_another_template, with_trained_columns
+from jaxlora.inference.tuned import as_trained, warn_of_another_template, with_trained_columns
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
 from jaxlora.lora.adapter import Adapter

@@ -19,7 +19,7 @@ from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_number, printable, suggest
 from jaxlora.inference import scoring
 from jaxlora.inference.checks import check_scores
-from jaxlora.inference.formats import as_trained
+from jaxlora.inference.tuned import as_trained
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.folders import load_adapter
@@ -27,7 +27,7 @@ from jaxlora.models.model import Model
 from jaxlora.rl import calls, formulas, matching
 from jaxlora.rl.calls import Answered, Logs, TrainerState
 from jaxlora.rl.functions import arguments_of, function_in_file, names_a_function
-from jaxlora.rl.references import reference_fields, references_in
+from jaxlora.rl.matching import reference_fields, references_in
 
 _OF_THE_QUESTION = ("question", "context", "passage", "input", "choices", "options")
 _NOISE = 1e-12  # What is left of terms that cancel in float64.

@@ -1,7 +1,9 @@
-"""Reading a run's folder back: its history, its adapters, and the checkpoint to branch from."""
+"""Reading runs' folders back: their histories, their adapters, and the checkpoint to branch from."""
 
 import dataclasses
 import functools
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from jaxlora.lora.folders import load_adapter
 from jaxlora.lora.sources import checkpoint_arrays, find_source
 from jaxlora.models.loading import outline_model
 from jaxlora.models.model import Model
+from jaxlora.runs import plots
 from jaxlora.runs.checkpoints import Progress, kept_steps, step_path
 from jaxlora.runs.folder import read_records, read_settings
 from jaxlora.runs.results import PLAIN_WEIGHTS, Results
@@ -107,3 +110,26 @@ def branch_point(source: files.PathLike) -> tuple[Path, Path]:
     if not (kept := kept_steps(path / "checkpoints") if path.is_dir() else []):
         raise InputError(f"branch_from is {source}, which holds no checkpoint. Give a run's folder or a checkpoint.")
     return path, step_path(path, kept[-1])
+
+
+def plot_runs(
+    runs: Sequence[Run | files.PathLike] | Mapping[Any, Run | files.PathLike], metric: str = "loss", *, ax: Any = None
+) -> Any:
+    """Draw a column of several runs' histories on one pair of axes, with a legend, and give those axes.
+
+    Args:
+        runs: Runs or their folders, in a dict by label, or in a list. Those in a list are labelled with their folders.
+        metric, ax: As for `Run.plot`. Validation values are dashed beside training ones. It needs matplotlib.
+
+    Example:
+        >>> jl.plot_runs({"lr 1e-4": "runs/a", "lr 1e-3": run}, "loss")
+    """
+    given = list(runs.values()) if isinstance(runs, Mapping) else runs
+    if not (isinstance(given, list | tuple) and given and all(isinstance(x, Run | str | os.PathLike) for x in given)):
+        raise InputError("runs must be a list of runs or of their folders, or a dict of those by label.")
+    loaded = [each if isinstance(each, Run) else load_run(each) for each in given]
+    labels = [run.folder.name if run.folder else f"run {number}" for number, run in enumerate(loaded, 1)]
+    if isinstance(runs, Mapping):
+        labels = list(map(str, runs))
+    labels = [f"{label} ({number})" if labels.count(label) > 1 else label for number, label in enumerate(labels, 1)]
+    return plots.draw({label: run.history for label, run in zip(labels, loaded, strict=True)}, metric, ax)

@@ -16,11 +16,9 @@ from jaxlora.storage import store
 from jaxlora.storage.files import PathLike
 from jaxlora.value import steering
 from jaxlora.value.config import ValueConfig
-from jaxlora.value.devices import choose_device
-from jaxlora.value.feedback import Feedback, draw_update
+from jaxlora.value.feedback import Feedback, draw_update, most_informative_pair
 from jaxlora.value.network import Params, ValueState, init_state, score_features
-from jaxlora.value.questions import most_informative_pair
-from jaxlora.value.samples import host_array, host_features, host_mask, host_reward, pool
+from jaxlora.value.samples import choose_device, host_array, host_features, host_mask, host_reward, pool
 from jaxlora.value.training import update
 
 logger = logging.getLogger("jaxlora")

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from jaxlora.data import Tokenizer, load_data, load_inputs, load_tokenizer
-from jaxlora.data.text import windows
+from jaxlora.data.text import encode
 from jaxlora.errors import InputError
 from tests.data.toy import read, shown, toy_tokenizer, turns, warnings, write_tokenizer
 
@@ -50,8 +50,8 @@ def test_a_pair_is_not_split():
 
 @pytest.mark.parametrize("splitter", ["bytes", "none"])
 def test_windows_give_the_ids_of_the_whole_text(splitter, tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW", 512)
-    monkeypatch.setattr(windows, "_OVERLAP", 128)
+    monkeypatch.setattr(encode, "WINDOW", 512)
+    monkeypatch.setattr(encode, "_OVERLAP", 128)
     rng = random.Random(0)
     words = ["the", " kiln", " ", "\n\n", "é😀", "123", "a" * 999, " " * 700, "</s>", "ab"]
     texts = ["".join(rng.choices(words, [300] * 6 + [1, 1, 30, 300], k=4000)) for _ in range(6)]
@@ -62,7 +62,7 @@ def test_windows_give_the_ids_of_the_whole_text(splitter, tmp_path, monkeypatch)
     backend.save(str(write_tokenizer(tmp_path) / "tokenizer.json"))
     tokenizer = load_tokenizer(tmp_path)
     for text in texts:
-        runs, (whole,) = list(windows.encode_windows(tokenizer, text)), tokenizer.encode_many([text])
+        runs, (whole,) = list(encode.encode_windows(tokenizer, text)), tokenizer.encode_many([text])
         assert len(runs) > 2
         assert [token for ids, _ in runs for token in ids] == whole.ids
         assert [place for _, offsets in runs for place in offsets] == whole.offsets
@@ -76,7 +76,7 @@ def test_a_huge_record_is_tokenised_only_as_far_as_it_is_kept(monkeypatch):
     huge = "a big pot. " * 1_300_000
     records = [[{"text": text}, turns("Q", text)] for text in (huge, huge[:9000])]
     assert len({load_data(each, toy_tokenizer()).fingerprint for each in records}) == 1
-    assert sum(sizes) < 5 * windows.WINDOW
+    assert sum(sizes) < 5 * encode.WINDOW
 
 
 def test_a_long_answer_is_split_with_its_labels_in_place():

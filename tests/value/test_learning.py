@@ -10,8 +10,8 @@ import pytest
 
 import jaxlora as jl
 from bench.value_accuracy import SCALES, pairwise_accuracy
-from jaxlora.value.devices import choose_device
 from jaxlora.value.feedback import draw_pairs
+from jaxlora.value.samples import choose_device
 from tests.compiles import counting_compiles
 from tests.value.taste import BUFFER, TASTE, WIDTH, everything, float64_scores, fresh, samples, trained
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
-from jaxlora.value.questions import most_informative_pair
+from jaxlora.value.feedback import most_informative_pair
 
 
 def by_every_pair(scores):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxlora.data.events import Log
+from jaxlora.data.limits import RECORD_CHARACTERS
 from jaxlora.data.read import verdicts
 from jaxlora.data.read.json_files import read_json
 from jaxlora.data.read.paths import ALIGNED, AS_DOCUMENTS, JSON, PARQUET, PROSE, SUFFIXES, TABLES, suffix
-from jaxlora.data.read.prose import is_table, read_document, read_lines
 from jaxlora.data.read.shapes import KNOWN_FIELDS
-from jaxlora.data.read.tables import find_header, read_table
+from jaxlora.data.read.tables import Header, find_header, read_table
 from jaxlora.data.read.text_files import Oversize, TextFile
 from jaxlora.data.read.values import TOO_LARGE, field_name, plain_value
 from jaxlora.errors import InputError
@@ -21,6 +21,8 @@ from jaxlora.errors import InputError
 Records = Iterator[tuple[str, Any]]  # (where, record), with an InputError in place of a record that cannot be read.
 
 _ROWS = 256  # Converted at a time from a table in columns.
+_NAME = re.compile(r"([\w#/()-]+( [\w#/()-]+){0,2})?")  # A column's name has a few words and no punctuation.
+_CHOOSE = "To choose, pass text_as='lines', 'table' or 'documents' (--text-as)."
 
 
 def read_files(
@@ -63,17 +65,17 @@ def _read_text(
     if ending in JSON:
         return read_json(file, fields)
     if text_as in ("lines", "documents"):
-        return read_lines(file) if text_as == "lines" else read_document(file)
+        return _read_lines(file) if text_as == "lines" else _read_document(file)
     if re.match(r'\s*(\[\s*)*\{\s*"', "".join(itertools.islice(filter(str.strip, file.pieces()), 3))):
         return read_json(file, fields)
     header = find_header(file, fields)
     if header is None:
         return iter(())
-    if text_as == "table" or is_table(file, header, columns.values()):
+    if text_as == "table" or _is_table(file, header, columns.values()):
         texts = {column for name, column in columns.items() if name != "margin"}
         return read_table(file, header, fields, {columns.get("margin", "margin"), *numbers} - texts)
     if ending in (".txt", ".text"):
-        return read_lines(file)
+        return _read_lines(file)
     advice = AS_DOCUMENTS if ending in PROSE else f"Give its name one of the endings {', '.join(SUFFIXES)}."
     raise InputError(f"The format of {file.path} is not clear. {advice}")
 
@@ -144,3 +146,40 @@ def _converted(rows: Iterable[tuple[int, Any]], place: str, *, columnar: bool) -
         except InputError as error:
             value = error
         yield f"{place} {number}", value
+
+
+def _read_lines(file: TextFile) -> Records:
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():
+            yield file.where(number), InputError(TOO_LARGE) if isinstance(line, Oversize) else line.removesuffix("\n")
+
+
+def _read_document(file: TextFile) -> Records:
+    if (text := file.read(RECORD_CHARACTERS)) is None:
+        yield str(file.path), InputError(TOO_LARGE)
+    elif text.strip():
+        yield str(file.path), text
+    else:
+        file.log.warn(f"{file.path} is empty, so it gives no document.")
+
+
+def _is_table(file: TextFile, header: Header, mapped: Collection[str]) -> bool:
+    """Whether `header` really is one. Where the file could be read either way, a warning says how it was read."""
+    top = [(number, line[:100_000]) for number, line in enumerate(itertools.islice(file.lines(), header.line + 20))]
+    top = [(number, line) for number, line in top if line.strip()]
+    tabs, first = header.delimiter == "\t", header.line == top[0][0]
+    names = all(_NAME.fullmatch(cell.strip()) for cell in header.cells)
+    spaced = not tabs and f"{header.delimiter} " in dict(top)[header.line]  # As commas are in a sentence.
+
+    if header.known > 1 and (tabs or header.line == 0):  # A spreadsheet saves tab-separated text as .txt.
+        table, sure = names or not spaced, first and (tabs or (names and not spaced))
+    elif header.known and names:
+        enough = any(field_name(cell) in ("text", *mapped) for cell in header.cells)
+        table, sure = enough and first and len(header.cells) > 1 and not spaced, len(header.cells) == 1 and not first
+    else:
+        widths = {line.strip().count("\t") for _, line in top}
+        table, sure = False, len(top) < 2 or len(widths) > 1 or widths == {0}
+    if not sure:
+        how = "as the header of a table" if table else "as text, like every other line, though it may head a table"
+        file.log.warn(f"{file.where(header.line + 1)} is read {how}. {_CHOOSE}")
+    return table

@@ -9,9 +9,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from jaxlora.data.limits import RECORD_CHARACTERS
-from jaxlora.data.read.nested import decoded
 from jaxlora.data.read.text_files import Oversize, TextFile
-from jaxlora.data.read.values import TOO_LARGE, WRITTEN_MESSAGES, SemicolonCell, field_name
+from jaxlora.data.read.values import TOO_LARGE, WRITTEN_MESSAGES, SemicolonCell, decoded, field_name
 from jaxlora.errors import InputError
 
 _DELIMITERS = ",\t;|"

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxlora.data.events import Log
 from jaxlora.data.read.unread import is_blank, report_keys
-from jaxlora.data.text.conservation import Loss, holds
-from jaxlora.data.text.drafts import Draft, Drafter
+from jaxlora.data.text.drafts import Draft, Drafter, Loss, holds
 from jaxlora.data.text.messages import MARKED, MASK_ADVICE
 from jaxlora.data.text.reasoning import REASONING, has_reasoning
 from jaxlora.data.text.sides import Chat, Rendered

@@ -1,6 +1,7 @@
 """From parsed records to tokens and labels."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from operator import itemgetter
 
 from jaxlora.data.events import Log
@@ -9,11 +10,13 @@ from jaxlora.data.text.chats import ChatRenderer
 from jaxlora.data.text.sides import Chat, Plain, Rendered, Side, Tokens
 from jaxlora.data.text.template import SetupFault
 from jaxlora.data.text.tokenizer import Tokenizer
-from jaxlora.data.text.windows import WINDOW, encode_windows
 from jaxlora.errors import InputError
 
 _START, _END = itemgetter(0), itemgetter(1)
-LONG = 2 * WINDOW  # Characters. A longer text is tokenised in windows, and only as far as it is needed.
+WINDOW, _OVERLAP = 1 << 16, 1 << 12  # Characters.
+LONG = 2 * WINDOW  # A longer text is tokenised in windows, and only as far as it is needed.
+
+Window = tuple[list[int], list[tuple[int, int]]]  # Ids, and the characters of the whole text that each stands for.
 
 
 class Encoder:
@@ -154,3 +157,34 @@ def start_together(sides: list[Rendered | Tokens], sequences: list[Tokens]) -> N
     start = max(len(heads[0] if heads.count(heads[0]) == len(heads) else common_start(heads)), 1)
     for (_, trained), first in zip(sequences, firsts, strict=True):
         trained[start:first] = b"\1" * (first - start)
+
+
+def encode_windows(tokenizer: Tokenizer, text: str) -> Iterator[Window]:
+    """The tokens of `text` in consecutive runs. Text beyond the last run that is taken costs nothing.
+
+    A tokenizer takes about 200 bytes for each character that it is given. Where it cuts a text depends only on what is
+    near, so two windows that overlap agree away from their edges, and they are joined at a place where they do.
+    """
+
+    def encode(start: int, size: int) -> Window:
+        (encoding,) = tokenizer.encode_many([text[start : start + size]])
+        return encoding.ids, [(start + low, start + high) for low, high in encoding.offsets]
+
+    start, size, given = 0, WINDOW, 0
+    ids, offsets = encode(start, size)
+    while (end := start + size) < len(text):
+        # Starting where a token does keeps the two windows in step through a long run of one character.
+        index = bisect_left(offsets, end - _OVERLAP, key=_START)
+        next_start = offsets[index][0] if index < len(offsets) else end - _OVERLAP
+        next_ids, next_offsets = encode(next_start, WINDOW)
+        middle = end - 3 * _OVERLAP // 4, end - _OVERLAP // 4
+        ours, theirs = (
+            slice(*(bisect_left(each, at, key=_START) for at in middle)) for each in (offsets, next_offsets)
+        )
+        if ids[ours] and ids[ours] == next_ids[theirs] and offsets[ours] == next_offsets[theirs]:
+            yield ids[given : ours.start], offsets[given : ours.start]
+            start, size, given, ids, offsets = next_start, WINDOW, theirs.start, next_ids, next_offsets
+        else:
+            size *= 2
+            ids, offsets = encode(start, size)
+    yield ids[given:], offsets[given:]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlora.data.text import reasoning
-from jaxlora.data.text.markup import Markup
+from jaxlora.data.text.reasoning import Markup
 from jaxlora.data.text.spans import Span
 from jaxlora.data.text.template import Message, SetupFault, Template
 from jaxlora.errors import InputError

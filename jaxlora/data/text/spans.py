@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from jaxlora.data.read.values import common_start
-from jaxlora.data.text.markup import shared_header
+from jaxlora.data.text.reasoning import shared_header
 from jaxlora.data.text.template import CLOSE, OPEN, Message, SetupFault, Template
 from jaxlora.errors import InputError
 

@@ -19,7 +19,7 @@ from jinja2.runtime import LoopContext
 from jaxlora.data.limits import TEMPLATE_CHARACTERS, TEMPLATE_SECONDS, TEMPLATE_STEPS
 from jaxlora.data.read.values import describe, from_json
 from jaxlora.data.text import reasoning
-from jaxlora.data.text.markup import PAIRS, THINK, Markup, shared_header
+from jaxlora.data.text.reasoning import PAIRS, THINK, Markup, shared_header
 from jaxlora.errors import InputError
 
 Message = dict[str, Any]
