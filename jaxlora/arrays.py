@@ -1,5 +1,6 @@
 """Reading the arrays that callers hand in: NumPy, JAX, torch, nested lists or random keys."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -41,6 +42,14 @@ def check_finite(array: np.ndarray, name: str) -> None:
     if not finite.all():
         place = str(np.argwhere(~finite)[0].tolist()) if array.ndim else ""
         raise InputError(f"{name}{place} is {array[~finite][0]}; it must be finite.")
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An unfilled array on a 64-byte boundary, which JAX on a CPU adopts without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def is_key(leaf: Any) -> bool:

@@ -2,13 +2,13 @@
 
 import contextlib
 import html
+import json
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxlora.errors import printable
-
-__all__ = ["ForgivingStream", "Summarised", "escaped", "html_table", "printable"]
 
 
 def _escape_record(record: logging.LogRecord) -> bool:
@@ -25,6 +25,18 @@ logging.getLogger("jaxlora").addFilter(_escape_record)
 def escaped(text: object) -> str:
     """`text` for use inside HTML."""
     return html.escape(printable(text))
+
+
+def shortened(text: str, kept: int) -> str:
+    """`text` without its middle, if that is long enough to be worth leaving out."""
+    half = kept // 2
+    return text if len(text) < kept + 100 else f"{text[:half]} [{len(text) - kept:,} characters] {text[-half:]}"
+
+
+def json_line(values: Mapping[str, Any]) -> str:
+    """Strict JSON, which has null in place of NaN."""
+    unwritable = [name for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps({**values, **dict.fromkeys(unwritable)})
 
 
 def html_table(rows: Iterable[tuple[object, object]], *, title: str = "") -> str:

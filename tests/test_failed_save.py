@@ -12,7 +12,7 @@ from jaxlora.storage import store
 arrays = {str(n): np.random.rand(50_000) for n in range(60)}
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, -1))
 try:
-    store.save_async(sys.argv[1], arrays, {}, kind="test", version=1).wait()
+    store.save_async(sys.argv[1], arrays, {}, kind="test", version=1).result()
 except StorageError as error:
     print(error)
 time.sleep(1)

@@ -57,7 +57,7 @@ def test_async_save_copies_its_input_and_replaces_the_earlier_save(saved):
     array = np.ones(3)
     pending = store.save_async(saved, {"x": array}, {}, **FORMAT)
     array[:] = 0
-    pending.wait()
+    pending.result()
     assert_holds(saved, {"x": np.ones(3)}, {})
     assert sum(entry.is_dir() for entry in saved.iterdir()) == 1
 
@@ -110,7 +110,7 @@ def test_a_failed_save_keeps_the_earlier_one_and_leaves_nothing(saved, monkeypat
     monkeypatch.setattr(store, "write_json", full)
     for folder in (saved, saved.with_name("new")):
         with pytest.raises(StorageError, match="No space"):
-            store.save_async(folder, {"x": np.ones(3)}, {}, **FORMAT).wait()
+            store.save_async(folder, {"x": np.ones(3)}, {}, **FORMAT).result()
     assert_holds(saved, ARRAYS, {"step": 1})
     assert list(saved.parent.iterdir()) == [saved]
 

@@ -1,11 +1,8 @@
 """`jaxlora eval`, `score` and `inspect`: the commands that read a data set and report on it."""
 
 import functools
-import json
-import math
 import os
 import sys
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +11,7 @@ import jaxlora as jl
 from jaxlora.cli import flags as f
 from jaxlora.cli import loading
 from jaxlora.cli.flags import option
+from jaxlora.display import json_line
 
 
 @f.taking(f.OBJECTIVE, f.DATA, f.TEMPLATE, f.MODEL, f.JOB)
@@ -55,7 +53,7 @@ def evaluate(
     objective = loading.with_rewards(objective, flags)
     result = jl.evaluate(base, examples, **adapters, **options, objective=objective, progress=sys.stderr.isatty())
     if as_json:
-        print(_json_line(result))
+        print(json_line(result))
         return
     for name, value in result.items():
         print(f"{name}: {value:.5f}" if isinstance(value, float) else f"{name}: {value:,}")
@@ -98,7 +96,7 @@ def score(
     inputs = with_trained_columns(_format(flags), read, **options)
     for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):
         found = {"label": each.label, "probabilities": each.probabilities} if judge.classes else {"score": float(each)}
-        print(_json_line({"index": index, **found}))
+        print(json_line({"index": index, **found}))
 
 
 @f.taking(f.DATA, f.TEMPLATE)
@@ -120,11 +118,4 @@ def inspect(
     validation = loading.source(eval_data) if eval_data else None
     report = jl.inspect_data(loading.source(data), loading.tokenizer(flags), validation=validation, **options)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(_json_line(report.to_dict()) if as_json else report.text(color=colour))
-
-
-def _json_line(values: Mapping[str, Any]) -> str:
-    """Strict JSON, which has null in place of NaN."""
-    return json.dumps(
-        {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
-    )
+    print(json_line(report.to_dict()) if as_json else report.text(color=colour))

@@ -12,12 +12,12 @@ def option(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
-def _flag(kind: Any, text: str, *names: str, metavar: str | None = None) -> Any:
+def flag(kind: Any, text: str, *names: str, metavar: str | None = None) -> Any:
     return Annotated[kind | None, option(text, *names, metavar=metavar)]
 
 
-def _switch(text: str, name: str) -> Any:
-    return _flag(bool, text, f"--{name}/--no-{name}")
+def switch(text: str, name: str) -> Any:
+    return flag(bool, text, f"--{name}/--no-{name}")
 
 
 def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -30,9 +30,9 @@ def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callab
             command(**{name: values[name] for name in own})
 
         added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
             for group in groups
-            for name, flag in group.items()
+            for name, kind in group.items()
         ]
         call.__doc__ = command.__doc__
         call.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
@@ -87,125 +87,123 @@ RANK = 16
 # Groups of flags, by the names of the settings that they give.
 MODEL = {
     "revision": Revision,
-    "dtype": _flag(
+    "dtype": flag(
         str, "float32, bfloat16 or float16. Default: float32 on a CPU, else bfloat16, or float16 on a GPU without it."
     ),
-    "quantize": _flag(str, "Hold the layers' weights as nf4 or int8, or none. Default: as --adapter records."),
-    "shard": _switch("Divide the model's weights among the devices.", "shard"),
-    "deterministic": _switch("The same bits each time on a GPU (default), or more speed.", "deterministic"),
+    "quantize": flag(str, "Hold the layers' weights as nf4 or int8, or none. Default: as --adapter records."),
+    "shard": switch("Divide the model's weights among the devices.", "shard"),
+    "deterministic": switch("The same bits each time on a GPU (default), or more speed.", "deterministic"),
 }
 TEMPLATE = {
-    "chat_template": _flag(str, "A .jinja file, a model's folder or 'plain', in place of the model's own."),
-    "chat_template_kwargs": _flag(
+    "chat_template": flag(str, "A .jinja file, a model's folder or 'plain', in place of the model's own."),
+    "chat_template_kwargs": flag(
         str, """Variables for the chat template, such as '{"enable_thinking": false}'.""", metavar="JSON"
     ),
 }
 READING = {
-    "columns": _flag(
+    "columns": flag(
         list[str], "Your name for a field, such as question=Q. Repeatable.", "--column", metavar="FIELD=NAME"
     ),
-    "system": _flag(str, "A system prompt for each conversation that has none."),
-    "chat": _switch("Put prompt strings through the chat template.", "chat"),
-    "keep_reasoning": _switch(
+    "system": flag(str, "A system prompt for each conversation that has none."),
+    "chat": switch("Put prompt strings through the chat template.", "chat"),
+    "keep_reasoning": switch(
         "Keep reasoning that the template leaves out. Default: yes, except for reward and classify.", "keep-reasoning"
     ),
-    "encoding": _flag(str, "For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252."),
-    "text_as": _flag(
+    "encoding": flag(str, "For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252."),
+    "text_as": flag(
         str, "Read .txt and .md files as lines, as documents (one a file) or as a table. Default: by content."
     ),
 }
 DATA = {
-    "max_length": _flag(int, "The most tokens in a sequence. Default: 2048."),
-    "overlong": _flag(str, "For a longer example: truncate (default), drop, error, or split into several."),
-    "labels": _flag(str, "Which tokens count: answers (default), last or all."),
-    "skip_bad": _switch("Count and leave out bad records.", "skip-bad"),
+    "max_length": flag(int, "The most tokens in a sequence. Default: 2048."),
+    "overlong": flag(str, "For a longer example: truncate (default), drop, error, or split into several."),
+    "labels": flag(str, "Which tokens count: answers (default), last or all."),
+    "skip_bad": switch("Count and leave out bad records.", "skip-bad"),
     **READING,
 }
 GENERATION = {
-    "chat": _switch(
+    "chat": switch(
         "Answer a prompt as a user's turn, or continue it. Default: as trained, or else chat, given a template.", "chat"
     ),
-    "system": _flag(str, "A system prompt. Default: as trained."),
-    "max_new_tokens": _flag(int, "Default: 128."),
-    "temperature": _flag(float, "Default: 0, which is greedy."),
-    "top_k": _flag(int, "Draw from this many of the likeliest tokens."),
-    "top_p": _flag(float, "Draw from the likeliest tokens with this much probability."),
-    "min_p": _flag(float, "Draw from tokens at least this share as likely as the likeliest."),
-    "repetition_penalty": _flag(float, "Above 1, tokens seen so far are less likely. Default: 1."),
-    "stop_tokens": _flag(
-        list[str], "A token that ends an answer, in place of the model's. Repeatable.", "--stop-token"
-    ),
-    "stop_strings": _flag(list[str], "Text that ends an answer. Repeatable.", "--stop"),
-    "tools": _flag(str, "A JSON list of tools' schemas, or a file of one.", metavar="FILE"),
-    "seed": _flag(int, "Default: 0."),
+    "system": flag(str, "A system prompt. Default: as trained."),
+    "max_new_tokens": flag(int, "Default: 128."),
+    "temperature": flag(float, "Default: 0, which is greedy."),
+    "top_k": flag(int, "Draw from this many of the likeliest tokens."),
+    "top_p": flag(float, "Draw from the likeliest tokens with this much probability."),
+    "min_p": flag(float, "Draw from tokens at least this share as likely as the likeliest."),
+    "repetition_penalty": flag(float, "Above 1, tokens seen so far are less likely. Default: 1."),
+    "stop_tokens": flag(list[str], "A token that ends an answer, in place of the model's. Repeatable.", "--stop-token"),
+    "stop_strings": flag(list[str], "Text that ends an answer. Repeatable.", "--stop"),
+    "tools": flag(str, "A JSON list of tools' schemas, or a file of one.", metavar="FILE"),
+    "seed": flag(int, "Default: 0."),
 }
 REWARDS = {
-    "reward": _flag(
+    "reward": flag(
         list[str],
         "FILE.py:FUNCTION, exact_match, last_number, math, a reward adapter or a value function. Repeatable.",
         "--reward",
     ),
-    "reward_weights": _flag(str, "A weight for each --reward, such as 1,0.5. Default: 1 each."),
+    "reward_weights": flag(str, "A weight for each --reward, such as 1,0.5. Default: 1 each."),
 }
 OBJECTIVE = {
     "objective": Objective,
-    "loss": _flag(
+    "loss": flag(
         str, "For DPO: sigmoid (default), ipo, hinge, simpo or orpo. For GRPO: dapo (default), grpo or dr_grpo."
     ),
-    "beta": _flag(float, "DPO's or KTO's beta (0.1, or 2 for simpo), or the weight of GRPO's KL term (0)."),
-    "gamma": _flag(float, "SimPO's target margin. Default: 0.5."),
-    "center": _flag(float, "How strongly a reward model's scores are pulled to 0. Default: 0."),
-    "desirable_weight": _flag(float, "KTO's weight for good answers. Default: 1."),
-    "undesirable_weight": _flag(float, "KTO's weight for bad answers. Default: 1."),
-    "classes": _flag(list[str], "Each class, in order. Default: those of the data.", "--class"),
+    "beta": flag(float, "DPO's or KTO's beta (0.1, or 2 for simpo), or the weight of GRPO's KL term (0)."),
+    "gamma": flag(float, "SimPO's target margin. Default: 0.5."),
+    "center": flag(float, "How strongly a reward model's scores are pulled to 0. Default: 0."),
+    "desirable_weight": flag(float, "KTO's weight for good answers. Default: 1."),
+    "undesirable_weight": flag(float, "KTO's weight for bad answers. Default: 1."),
+    "classes": flag(list[str], "Each class, in order. Default: those of the data.", "--class"),
     **REWARDS,
-    "generations": _flag(int, "GRPO: answers to each prompt. Default: 8."),
-    "top_k": _flag(int, "GRPO: sample from this many of the likeliest tokens."),
-    "top_p": _flag(float, "GRPO: sample from the likeliest tokens with this much probability."),
-    "epsilon_low": _flag(float, "GRPO: clip the ratio at 1 minus this. Default: 0.2."),
-    "epsilon_high": _flag(float, "GRPO: clip the ratio at 1 plus this. Default: the same."),
-    "ratio": _flag(str, "GRPO: a ratio for each token (default) or sequence."),
-    "scale_rewards": _flag(str, "GRPO: by the deviation of the group (default), batch or none."),
-    "leave_one_out": _switch("GRPO: compare each reward with the others' mean.", "leave-one-out"),
-    "sampled_at_once": _flag(int, "GRPO: answers that a device samples at a time. Default: automatic."),
-    "iterations": _flag(int, "GRPO: updates on each batch of answers. Default: 1."),
-    "mask_truncated": _switch("GRPO: learn nothing from answers that were cut off.", "mask-truncated"),
+    "generations": flag(int, "GRPO: answers to each prompt. Default: 8."),
+    "top_k": flag(int, "GRPO: sample from this many of the likeliest tokens."),
+    "top_p": flag(float, "GRPO: sample from the likeliest tokens with this much probability."),
+    "epsilon_low": flag(float, "GRPO: clip the ratio at 1 minus this. Default: 0.2."),
+    "epsilon_high": flag(float, "GRPO: clip the ratio at 1 plus this. Default: the same."),
+    "ratio": flag(str, "GRPO: a ratio for each token (default) or sequence."),
+    "scale_rewards": flag(str, "GRPO: by the deviation of the group (default), batch or none."),
+    "leave_one_out": switch("GRPO: compare each reward with the others' mean.", "leave-one-out"),
+    "sampled_at_once": flag(int, "GRPO: answers that a device samples at a time. Default: automatic."),
+    "iterations": flag(int, "GRPO: updates on each batch of answers. Default: 1."),
+    "mask_truncated": switch("GRPO: learn nothing from answers that were cut off.", "mask-truncated"),
 }
 ROLLOUTS = {  # `eval` has these two for its metrics as well.
-    "max_new_tokens": _flag(int, "GRPO: the most tokens in an answer. Default: 256."),
-    "temperature": _flag(float, "GRPO: the temperature of sampling. Default: 1."),
+    "max_new_tokens": flag(int, "GRPO: the most tokens in an answer. Default: 256."),
+    "temperature": flag(float, "GRPO: the temperature of sampling. Default: 1."),
 }
 LORA = {
-    "r": _flag(int, f"The adapter's rank. Default: {RANK}.", "--rank"),
-    "lora_alpha": _flag(float, "Default: twice the rank.", "--alpha"),
-    "target_modules": _flag(
+    "r": flag(int, f"The adapter's rank. Default: {RANK}.", "--rank"),
+    "lora_alpha": flag(float, "Default: twice the rank.", "--alpha"),
+    "target_modules": flag(
         str,
         "Names such as q_proj,v_proj, a regular expression, or all-linear. Default: all linear layers, with the "
         "rank divided among a token's experts.",
         "--targets",
     ),
-    "target_parameters": _flag(
+    "target_parameters": flag(
         list[str], "Experts or a router to adapt, such as experts.down_proj. Repeatable.", "--target-parameter"
     ),
-    "lora_dropout": _flag(float, "Dropout on the adapter's input. Default: 0.", "--dropout"),
-    "use_dora": _switch("Train a magnitude too (DoRA).", "dora"),
-    "use_rslora": _switch("Scale by alpha / sqrt(rank).", "rslora"),
+    "lora_dropout": flag(float, "Dropout on the adapter's input. Default: 0.", "--dropout"),
+    "use_dora": switch("Train a magnitude too (DoRA).", "dora"),
+    "use_rslora": switch("Scale by alpha / sqrt(rank).", "rslora"),
 }
 ROWS = {
-    "remat": _flag(
+    "remat": flag(
         str,
         "What the backward pass recomputes: none, matmuls, full, or offload, which is full with each layer's "
         "input kept in the host's memory.",
     ),
-    "row_length": _flag(int, "Tokens in a packed row. Default: automatic."),
-    "rows_per_device": _flag(int, "Rows in a micro-batch. Default: automatic."),
-    "reproducible": _switch("The same bits on any number of devices.", "reproducible"),
+    "row_length": flag(int, "Tokens in a packed row. Default: automatic."),
+    "rows_per_device": flag(int, "Rows in a micro-batch. Default: automatic."),
+    "reproducible": switch("The same bits on any number of devices.", "reproducible"),
 }
 JOB = {
-    "distributed": _flag(bool, "Join the job that the environment describes.", "--distributed"),
-    "coordinator": _flag(str, "Where process 0 listens.", metavar="HOST:PORT"),
-    "processes": _flag(int, "How many processes the job has."),
-    "process_id": _flag(int, "This process's number, from 0."),
-    "timeout": _flag(int, "Seconds until a silent peer ends the job. Default: 60."),
+    "distributed": flag(bool, "Join the job that the environment describes.", "--distributed"),
+    "coordinator": flag(str, "Where process 0 listens.", metavar="HOST:PORT"),
+    "processes": flag(int, "How many processes the job has."),
+    "process_id": flag(int, "This process's number, from 0."),
+    "timeout": flag(int, "Seconds until a silent peer ends the job. Default: 60."),
 }
-SHARDED_ONLY = {"devices": _flag(int, "How many devices --shard uses. Default: all."), **JOB}
+SHARDED_ONLY = {"devices": flag(int, "How many devices --shard uses. Default: all."), **JOB}

@@ -81,27 +81,17 @@ def export(
 
 def _check_no_other_adapter(folder: Path, adapter: Any) -> None:
     """An export can be made again in its folder. Any other adapter there may be the only copy."""
-    import numpy as np
-
     from jaxlora.lora.peft_files import WEIGHTS_FILE
     from jaxlora.lora.portable import with_one_scale
     from jaxlora.lora.table_files import file_tensors
-    from jaxlora.storage import files
+    from jaxlora.runs.results import PLAIN_WEIGHTS, holds
 
-    if not any((folder / name).exists() for name in (WEIGHTS_FILE, "adapter_model.bin", "weights.safetensors")):
+    if not any((folder / name).exists() for name in (WEIGHTS_FILE, "adapter_model.bin", PLAIN_WEIGHTS)):
         return
-    if (folder / WEIGHTS_FILE).exists() and not _is_of_a_run(folder):
-        with files.open_tensors(folder / WEIGHTS_FILE) as reader:
-            for tensors in map(file_tensors, (adapter, with_one_scale(adapter))):
-                if set(reader.keys()) == tensors.keys() and all(
-                    np.array_equal(reader.get_tensor(name), tensor) for name, tensor in tensors.items()
-                ):
-                    return
-    raise InputError(f"{folder} holds another adapter, which exporting would overwrite. Choose another --out.")
-
-
-def _is_of_a_run(folder: Path) -> bool:
-    return folder.resolve().name == "adapter" and (folder.resolve().parent / "metrics.jsonl").exists()
+    is_of_a_run = folder.resolve().name == "adapter" and (folder.resolve().parent / "metrics.jsonl").exists()
+    exports = map(file_tensors, (adapter, with_one_scale(adapter)))
+    if is_of_a_run or not any(holds(folder / WEIGHTS_FILE, tensors) for tensors in exports):
+        raise InputError(f"{folder} holds another adapter, which exporting would overwrite. Choose another --out.")
 
 
 def _check_out(out: str) -> None:

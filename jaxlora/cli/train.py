@@ -1,93 +1,82 @@
-"""`jaxlora train`. Parameters have the names of the config fields that they set."""
+"""`jaxlora train`. Flags are listed under the names of the config fields that they set."""
 
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 import jaxlora as jl
 from jaxlora.cli import flags as f
 from jaxlora.cli import loading, recorded
-from jaxlora.cli.flags import option
+from jaxlora.cli.flags import flag, switch
 from jaxlora.cli.loading import Flags
 from jaxlora.errors import InputError
 
 _INTERRUPTED = 130
+_RUN = {
+    "model": flag(str, f"{f.MODEL_HELP} Required, unless --adapter records it."),
+    "data": flag(list[str], f"{f.DATA_HELP} Required."),
+    "weights": flag(str, "Each --data's share of the examples, such as 3,1. Default: by size."),
+    "out": flag(str, "The folder for adapter/, checkpoints/ and metrics.jsonl. Required."),
+    "config": flag(str, "A run's settings.json, for every flag that is left out."),
+    "adapter": flag(str, "An adapter to start from, in place of a new one."),
+    "branch_from": flag(
+        str, "A run or a checkpoint to go on from in a new --out, with its settings and optimiser state."
+    ),
+    "add_tokens": f.AddTokens,
+    "train_tokens": switch("Default: train an end token that the base never learnt.", "train-tokens"),
+    # How long and how fast.
+    "steps": flag(int, "How many updates to make, in place of --epochs."),
+    "epochs": flag(float, "Passes over the data. Default: 1."),
+    "batch_size": f.BatchSize,
+    "learning_rate": flag(float, "The learning rate. Default: 2e-4.", "--lr"),
+    "schedule": flag(str, "constant (default), cosine or linear."),
+    "warmup": flag(float, "A number of steps or, below 1, a share of the run. Default: 0."),
+    "weight_decay": flag(float, "AdamW's weight decay. Default: 0."),
+    "max_grad_norm": flag(float, "Clip the gradient to this norm. Default: 1."),
+    "lr_ratio": flag(float, "LoRA+: how many times faster B learns. Default: 1."),
+    "seed": flag(int, "For the new adapter, the data's order and dropout. Default: 0."),
+    "shuffle": switch("Default: shuffle each epoch.", "shuffle"),
+    # Validation and what is kept.
+    "eval_data": f.EvalData,
+    "eval_sets": flag(
+        list[str], "A validation set with a loss of its own. Repeatable.", "--eval-set", metavar="NAME=PATH"
+    ),
+    "eval_fraction": flag(float, "Hold out this share of --data for validation."),
+    "eval_every": flag(int, "Steps between evaluations. Default: each epoch."),
+    "patience": flag(int, "Stop after this many evaluations with no improvement."),
+    "metrics": f.Metrics,
+    "best_metric": flag(str, "The metric that chooses the adapter to keep and drives --patience. Default: the loss."),
+    "greater_is_better": flag(
+        bool,
+        "Which way --best-metric is better. Needed for a metric of your own.",
+        "--greater-is-better/--less-is-better",
+    ),
+    "eval_max_new_tokens": f.AnswerLength,
+    "eval_temperature": f.AnswerTemperature,
+    "eval_samples": f.AnswerCount,
+    "save_every": flag(int, "Steps between checkpoints. Default: every five minutes."),
+    "keep": flag(int, "How many checkpoints to keep. Default: 3."),
+    "tensorboard": switch("Log to OUT/tensorboard.", "tensorboard"),
+    "progress": switch("Default: show a bar.", "progress"),
+    "devices": f.Devices,
+    "hang_timeout": flag(
+        float, "Seconds until a device, peer or reward that hangs ends the run. Default: 1800; none on a lone CPU."
+    ),
+    "all_reduce": flag(str, "How gradients are summed: xla (default) or ring."),
+}
 
 logger = logging.getLogger("jaxlora")
 
 
-@f.taking(f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)
-def train(
-    context: typer.Context,
-    model: Annotated[str | None, option(f"{f.MODEL_HELP} Required, unless --adapter records it.")] = None,
-    data: Annotated[list[str] | None, option(f"{f.DATA_HELP} Required.")] = None,
-    weights: Annotated[
-        str | None, option("Each --data's share of the examples, such as 3,1. Default: by size.")
-    ] = None,
-    out: Annotated[str | None, option("The folder for adapter/, checkpoints/ and metrics.jsonl. Required.")] = None,
-    config: Annotated[str | None, option("A run's settings.json, for every flag that is left out.")] = None,
-    adapter: Annotated[str | None, option("An adapter to start from, in place of a new one.")] = None,
-    branch_from: Annotated[
-        str | None, option("A run or a checkpoint to go on from in a new --out, with its settings and optimiser state.")
-    ] = None,
-    add_tokens: f.AddTokens = None,
-    train_tokens: Annotated[
-        bool | None,
-        option("Default: train an end token that the base never learnt.", "--train-tokens/--no-train-tokens"),
-    ] = None,
-    # How long and how fast.
-    steps: Annotated[int | None, option("How many updates to make, in place of --epochs.")] = None,
-    epochs: Annotated[float | None, option("Passes over the data. Default: 1.")] = None,
-    batch_size: f.BatchSize = None,
-    learning_rate: Annotated[float | None, option("The learning rate. Default: 2e-4.", "--lr")] = None,
-    schedule: Annotated[str | None, option("constant (default), cosine or linear.")] = None,
-    warmup: Annotated[float | None, option("A number of steps or, below 1, a share of the run. Default: 0.")] = None,
-    weight_decay: Annotated[float | None, option("AdamW's weight decay. Default: 0.")] = None,
-    max_grad_norm: Annotated[float | None, option("Clip the gradient to this norm. Default: 1.")] = None,
-    lr_ratio: Annotated[float | None, option("LoRA+: how many times faster B learns. Default: 1.")] = None,
-    seed: Annotated[int | None, option("For the new adapter, the data's order and dropout. Default: 0.")] = None,
-    shuffle: Annotated[bool | None, option("Default: shuffle each epoch.", "--shuffle/--no-shuffle")] = None,
-    # Validation and what is kept.
-    eval_data: f.EvalData = None,
-    eval_sets: Annotated[
-        list[str] | None,
-        option("A validation set with a loss of its own. Repeatable.", "--eval-set", metavar="NAME=PATH"),
-    ] = None,
-    eval_fraction: Annotated[float | None, option("Hold out this share of --data for validation.")] = None,
-    eval_every: Annotated[int | None, option("Steps between evaluations. Default: each epoch.")] = None,
-    patience: Annotated[int | None, option("Stop after this many evaluations with no improvement.")] = None,
-    metrics: f.Metrics = None,
-    best_metric: Annotated[
-        str | None, option("The metric that chooses the adapter to keep and drives --patience. Default: the loss.")
-    ] = None,
-    greater_is_better: Annotated[
-        bool | None,
-        option(
-            "Which way --best-metric is better. Needed for a metric of your own.",
-            "--greater-is-better/--less-is-better",
-        ),
-    ] = None,
-    eval_max_new_tokens: f.AnswerLength = None,
-    eval_temperature: f.AnswerTemperature = None,
-    eval_samples: f.AnswerCount = None,
-    save_every: Annotated[int | None, option("Steps between checkpoints. Default: every five minutes.")] = None,
-    keep: Annotated[int | None, option("How many checkpoints to keep. Default: 3.")] = None,
-    tensorboard: Annotated[bool | None, option("Log to OUT/tensorboard.", "--tensorboard/--no-tensorboard")] = None,
-    progress: Annotated[bool | None, option("Default: show a bar.", "--progress/--no-progress")] = None,
-    devices: f.Devices = None,
-    hang_timeout: Annotated[
-        float | None,
-        option("Seconds until a device, peer or reward that hangs ends the run. Default: 1800; none on a lone CPU."),
-    ] = None,
-    all_reduce: Annotated[str | None, option("How gradients are summed: xla (default) or ring.")] = None,
-) -> None:
+@f.taking(_RUN, f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)
+def train(context: typer.Context) -> None:
     """Train an adapter. The same command again resumes the run."""
     flags = f.given(context)
-    if branch_from is not None:
-        if out is None:
+    if "branch_from" in flags:
+        if "out" not in flags:
             raise InputError("--branch-from needs --out, a new folder for the branch.")
         flags = recorded.for_branch(flags)
     typed = flags
@@ -122,7 +111,7 @@ def _where(run: Any, out: Path) -> str:
 def _run(flags: Flags, typed: Flags) -> Any:
     # Whatever can be refused without the weights is refused before they are fetched.
     settings, objective, config = loading.train_config(flags), loading.objective(flags), loading.lora_config(flags)
-    if len(given := [flag for name, flag in recorded.VALIDATION.items() if name in flags]) > 1:
+    if len(given := [spelt for name, spelt in recorded.VALIDATION.items() if name in flags]) > 1:
         raise InputError(f"Both {given[0]} and {given[1]} are set; give one of them.")
     loading.start_devices(flags)
     flags = loading.with_base(flags)

@@ -15,7 +15,7 @@ from jaxlora.data.forest import Example
 from jaxlora.data.load import load_data
 from jaxlora.data.pack.loader import Loader
 from jaxlora.data.text.tokenizer import Tokenizer
-from jaxlora.display import escaped, html_table, printable
+from jaxlora.display import escaped, html_table, printable, shortened
 from jaxlora.errors import InputError, check_number
 
 _UPDATES = 200  # Packed to measure the padding, spread over an epoch.
@@ -74,7 +74,7 @@ class Inspection:
             yield "Unused fields", ", ".join(facts["unused_fields"])
         yield "Examples", f"{facts['examples']:,}" + (f", with {facts['pairs']:,} pairs" if facts["pairs"] else "")
         if marks := facts["label_counts"]:
-            yield "Labels", _shortened(", ".join(f"{name} ({count:,})" for name, count in marks.items()))
+            yield "Labels", shortened(", ".join(f"{name} ({count:,})" for name, count in marks.items()), _SHOWN)
         if facts["reward_fields"]:
             yield "For rewards", ", ".join(facts["reward_fields"])
         yield "Tokens", f"{facts['tokens']:,}" + f", of which {facts['labels']:,} are trained" * bool(facts["labels"])
@@ -98,12 +98,7 @@ class Inspection:
             title = ", ".join(
                 filter(None, [f"Example {sample['example']}", sample["side"], f"{sample['tokens']} tokens"])
             )
-            yield title, [(_shortened(part["text"]), part["trained"]) for part in sample["parts"]]
-
-
-def _shortened(text: str) -> str:
-    half = _SHOWN // 2
-    return text if len(text) < _SHOWN + 100 else f"{text[:half]} [{len(text) - _SHOWN:,} characters] {text[-half:]}"
+            yield title, [(shortened(part["text"], _SHOWN), part["trained"]) for part in sample["parts"]]
 
 
 def inspect_data(

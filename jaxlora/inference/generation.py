@@ -264,7 +264,7 @@ def _encode(
 def _stops(size: int, tokenizer: Tokenizer | None, given: StopTokens, adapters: list[Adapter | None]) -> np.ndarray:
     """Whether each token ends an answer. One that ends any adapter's turns stops every row."""
     if given is None:
-        trained = [number for adapter in adapters for number in _format(adapter).stop_token_ids]
+        trained = [number for adapter in adapters for number in (format_of(adapter) or ChatFormat()).stop_token_ids]
         return np.isin(np.arange(size), [*tokenizer.stop_ids, *trained] if tokenizer else ())
     stops = np.zeros(size, bool)
     for token in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
@@ -279,10 +279,6 @@ def _stops(size: int, tokenizer: Tokenizer | None, given: StopTokens, adapters: 
     return stops
 
 
-def _format(adapter: Adapter | None) -> ChatFormat:
-    return format_of(adapter) or ChatFormat()
-
-
 def _transcripts(request: Request, tokenizer: Tokenizer | None, stop_strings: StopStrings) -> list[Transcript]:
     given = [stop_strings] if isinstance(stop_strings, str) else stop_strings
     if given is not None and not (isinstance(given, list | tuple) and all(isinstance(x, str) and x for x in given)):
@@ -294,9 +290,8 @@ def _transcripts(request: Request, tokenizer: Tokenizer | None, stop_strings: St
         return [Transcript(None, prompt, limit) for prompt, limit in zip(request.prompts, limits, strict=True)]
     transcripts = []
     for prompt, limit, adapter in zip(request.prompts, limits, request.adapters, strict=True):
-        formats = tokenizer.format, _format(adapter)
+        formats = tokenizer.format, format_of(adapter) or ChatFormat()
         stops = tuple(text for each in formats for text in each.stop_strings) if given is None else tuple(given)
         shown = [number for each in formats for number in each.answer_token_ids]
-        hidden = tokenizer.special_ids.difference(shown) if shown else None
-        transcripts.append(Transcript(tokenizer, prompt, limit, stops, hidden))
+        transcripts.append(Transcript(tokenizer, prompt, limit, stops, tokenizer.special_ids.difference(shown)))
     return transcripts

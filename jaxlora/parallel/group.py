@@ -153,7 +153,8 @@ class Group:
         """
         health.raise_if_simulated(self.devices)
         program = Program(function, **settings)
-        if self._is_joint(program):
+        # pmap takes no compiler options, and a jit around it takes no arrays that only one process has.
+        if program.compiler_options and self.spans_processes and not (program.is_local or program.single_device):
             return self.viewed(shard_mapped(program, self.mesh)(*self.whole(program, args)), self.stacked)
         if not program.single_device:
             return self._mapped(program, len(args))(*_boxed(args))
@@ -178,21 +179,10 @@ class Group:
     def _mapped(self, program: Program, count: int) -> Any:
         return _mapped(program, self.local if program.is_local else self.devices, count)
 
-    def _is_joint(self, program: Program) -> bool:
-        """pmap takes no compiler options, and a jit around it takes no arrays that only one process has."""
-        return (
-            bool(program.compiler_options) and self.spans_processes and not (program.is_local or program.single_device)
-        )
-
     def as_shared(self, tree: Any) -> Any:
         """Stacked arrays whose slices are all the same, seen as one slice on every device. Nothing is copied."""
         sharding = NamedSharding(self.mesh, PartitionSpec())
-
-        def view(array: jax.Array) -> jax.Array:
-            parts = [shard.data for shard in array.addressable_shards]
-            return jax.make_array_from_single_device_arrays(parts[0].shape, sharding, parts)
-
-        return jax.tree.map(view, tree)
+        return jax.tree.map(lambda array: _view(array, (1, *array.shape[1:]), sharding), tree)
 
     def whole(self, program: Program, args: Sequence[Any], first: int = 0) -> list[Any]:
         """The program's arguments from number `first` on, as arrays of the whole job."""
@@ -207,9 +197,7 @@ class Group:
             return tree
 
         def view(array: jax.Array) -> jax.Array:
-            parts = [shard.data for shard in array.addressable_shards]
-            shape = (sharding.mesh.size, *array.shape[1:]) if sharding.spec else array.shape
-            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+            return _view(array, (sharding.mesh.size, *array.shape[1:]) if sharding.spec else array.shape, sharding)
 
         # One from the host is the same in every process.
         return jax.tree.map(lambda leaf: view(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
@@ -223,6 +211,10 @@ class OutlineGroup(Group):
 
     def _put(self, tree: Any, sharding: NamedSharding) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _view(array: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
+    return jax.make_array_from_single_device_arrays(shape, sharding, [shard.data for shard in array.addressable_shards])
 
 
 def _boxed(args: tuple[Any, ...]) -> list[tuple[Any]]:

@@ -72,7 +72,8 @@ def local_device_ids() -> list[int] | None:
         return None
     if os.environ.get("JAX_CUDA_VISIBLE_DEVICES"):
         return []
-    gpus = _visible_gpus() if _may_use_gpus() else None
+    may_use_gpus = re.search("^$|cuda|gpu|rocm", os.environ.get("JAX_PLATFORMS", ""))
+    gpus = _visible_gpus() if may_use_gpus else None
     if (place := _place(gpus)) is None:
         return None
     if place.has_own_gpus and place.size != 1 and place.rank == 0:
@@ -123,10 +124,6 @@ def _slurm_tasks_on_host() -> int | None:
         return counts[host]
     tasks, hosts = variable("SLURM_NTASKS"), variable("SLURM_STEP_NUM_NODES", "SLURM_NNODES")
     return tasks // hosts if tasks and hosts and tasks % hosts == 0 else None
-
-
-def _may_use_gpus() -> bool:
-    return bool(re.search("^$|cuda|gpu|rocm", os.environ.get("JAX_PLATFORMS", "")))
 
 
 def _visible_gpus() -> int | None:

@@ -4,7 +4,6 @@ Both placements `run` or `lower` a function `step(static, model, *args)`, with t
 gives `start(batch)` for each placed micro-batch in order, and may run up to `at_once` of them side by side.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -32,8 +31,15 @@ class Replicated:
 
     def run(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
         threaded = self._settings["single_device"] and self._kernels.launch_blocks and _has_global_settings()
-        with self._releasing_memory((step, *map(np.shape, jax.tree.leaves(args)))):
-            return self._group.run(step, static, self.model, *args, threaded=threaded, **self._settings, **settings)
+        # Around a call that may compile, give back the heap that XLA's compiler freed, before the step needs it.
+        program = step, *map(np.shape, jax.tree.leaves(args))
+        if is_new := program not in self._programs:
+            self._programs.add(program)
+            self._kernels.release_host_memory()
+        result = self._group.run(step, static, self.model, *args, threaded=threaded, **self._settings, **settings)
+        if is_new:
+            self._kernels.release_host_memory()
+        return result
 
     def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
         return self._group.lower(step, static, self.model, *args, **self._settings, **settings)
@@ -48,16 +54,6 @@ class Replicated:
             yield from threads.map(lambda batch: jax.block_until_ready(start(batch)), batches)
         finally:
             threads.shutdown(wait=False)  # Ctrl-C should not wait for the micro-batches under way.
-
-    @contextlib.contextmanager
-    def _releasing_memory(self, program: tuple[Any, ...]) -> Iterator[None]:
-        """Around a call that may compile, give back the heap that XLA's compiler freed, before the step needs it."""
-        if is_new := program not in self._programs:
-            self._programs.add(program)
-            self._kernels.release_host_memory()
-        yield
-        if is_new:
-            self._kernels.release_host_memory()
 
 
 def _has_global_settings() -> bool:

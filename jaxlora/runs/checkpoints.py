@@ -8,6 +8,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +79,10 @@ def _step_name(step: int) -> str:
 
 def kept_steps(folder: Path) -> list[int]:
     """The steps of which `folder` has a checkpoint's first part."""
-    return [int(match[1]) for match, _ in _entries(folder, _NAME) if not match[2]]
+    return [int(match[1]) for match, _ in _entries(folder) if not match[2]]
 
 
-def _entries(folder: Path, pattern: re.Pattern[str]) -> list[tuple[re.Match[str], Path]]:
+def _entries(folder: Path, pattern: re.Pattern[str] = _NAME) -> list[tuple[re.Match[str], Path]]:
     with files.reading(folder):
         found = sorted(folder.iterdir()) if files.is_present(folder) else []
     return [(match, entry) for entry in found if (match := pattern.fullmatch(entry.name))]
@@ -92,22 +93,19 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int, group: Group) -> None:
         self.folder, self._keep, self._group = folder, keep, group
-        self._pending: store.PendingSave | None = None
+        self._pending: Future[None] | None = None
         self._saving: Progress | None = None  # Of the save that the processes have begun and not yet settled.
         self._whole: int | None = None  # The newest step that is known to have a whole checkpoint.
 
     def path(self, step: int) -> Path:
         return self.folder / _step_name(step)
 
-    def _entries(self, pattern: re.Pattern[str] = _NAME) -> list[tuple[re.Match[str], Path]]:
-        return _entries(self.folder, pattern)
-
     def steps(self) -> list[int]:
-        return sorted({int(match[1]) for match, _ in self._entries()})
+        return sorted({int(match[1]) for match, _ in _entries(self.folder)})
 
     def ever_saved(self) -> bool:
         """Whether there is a checkpoint, whole or damaged."""
-        return bool(self._entries() or self._entries(_SET_ASIDE))
+        return bool(_entries(self.folder) or _entries(self.folder, _SET_ASIDE))
 
     def newest(self) -> tuple[tuple[store.Arrays, dict[str, Any]] | None, dict[int, DamageError]]:
         """The newest checkpoint that is whole, and what is wrong with each one after it. Nothing is changed.
@@ -138,10 +136,10 @@ class Checkpoints:
         for step, error in damaged.items():
             name = f"{'incomplete' if isinstance(error, IncompleteError) else 'damaged'}-{uuid.uuid4().hex[:8]}"
             # The first part goes last, so that a kill in between leaves the same fault to be found again.
-            parts = [entry for match, entry in reversed(self._entries()) if int(match[1]) == step]
+            parts = [entry for match, entry in reversed(_entries(self.folder)) if int(match[1]) == step]
             moved = [entry.rename(entry.with_name(f"{name}-{entry.name}")) for entry in parts]
             logger.warning("%s It has been set aside as %s.", without_advice(error), moved[-1].name)
-        for _, entry in self._entries(_LITTER):
+        for _, entry in _entries(self.folder, _LITTER):
             shutil.rmtree(entry, ignore_errors=True)
 
     @property
@@ -165,7 +163,7 @@ class Checkpoints:
             return
         with self._group.together():
             if self._pending is not None:
-                self._pending.wait()
+                self._pending.result()
         self._pending, self._saving, self._whole = None, None, saved.step
         if self._group.leads:
             self._prune(saved)
@@ -174,18 +172,18 @@ class Checkpoints:
         """Save the whole of a run that is failing, without the other processes, which may be gone."""
         self.abandon()
         if self._group.leads:
-            self._write(snapshot, references, metadata, 0, 1).wait()
+            self._write(snapshot, references, metadata, 0, 1).result()
 
     def abandon(self) -> None:
         """Let the save in progress end, so that nothing is being written once the folder is unlocked."""
         if self._pending is not None:
             with contextlib.suppress(StorageError):
-                self._pending.wait()
+                self._pending.result()
         self._pending, self._saving = None, None
 
     def _write(
         self, snapshot: Snapshot, references: Mapping[str, Any], metadata: Mapping[str, Any], part: int, parts: int
-    ) -> store.PendingSave:
+    ) -> Future[None]:
         sections = {"learner": snapshot.learner, "best": snapshot.best, "rollout": snapshot.rollout}
         arrays = store.flatten(sections | {"reference": dict(references)})
         step = snapshot.progress.step
@@ -198,7 +196,7 @@ class Checkpoints:
     def _prune(self, saved: Progress) -> None:
         # Another process may already have written its part of the next checkpoint, which must not count as one.
         older = [step for step in self.steps() if step <= saved.step][: -self._keep]
-        for match, entry in self._entries():
+        for match, entry in _entries(self.folder):
             if int(match[1]) in older and int(match[1]) != saved.best_step:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
                 doomed = entry.with_name(f".{entry.name}.{uuid.uuid4().hex[:8]}.removed")

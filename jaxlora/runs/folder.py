@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 
 from jaxlora.core import fingerprint
+from jaxlora.display import json_line
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
 from jaxlora.lora.chat_format import ChatFormat, write_format
 from jaxlora.lora.sources import RUN_TOKENIZER
@@ -148,7 +149,7 @@ class Folder:
         """Make metrics.jsonl hold `history`. The lines that this drops are kept first, or the whole file is."""
         if not self._group.leads:
             return
-        text = "".join(map(_line, history))
+        text = "".join(f"{json_line(record)}\n" for record in history)
         with self._writing():
             if files.is_present(self._metrics) and self._metrics.read_bytes() == text.encode():
                 return
@@ -165,18 +166,18 @@ class Folder:
     def log(self, record: Mapping[str, Any]) -> None:
         if self._group.leads:
             with self._writing(), self._metrics.open("a", encoding="utf-8") as file:
-                file.write(_line(record))
+                file.write(f"{json_line(record)}\n")
 
     def amend(self, logged: Mapping[str, Any], record: Mapping[str, Any]) -> None:
         """Put `record` in the place of the last line, `logged`, which no checkpoint relies on yet."""
         if not self._group.leads:
             return
         with self._writing(), self._metrics.open("rb+") as file:
-            old = _line(logged).encode()
+            old = f"{json_line(logged)}\n".encode()
             file.seek(max(file.seek(0, os.SEEK_END) - len(old), 0))
             if file.read() == old:
                 file.seek(-len(old), os.SEEK_END)
-            file.write(_line(record).encode())
+            file.write(f"{json_line(record)}\n".encode())
             file.truncate()
 
     def flush(self) -> None:
@@ -238,9 +239,3 @@ def read_records(metrics: Path) -> dict[int, dict[str, Any]]:
 def _lines(path: Path) -> list[bytes]:
     with files.reading(path):
         return path.read_bytes().splitlines() if files.is_present(path) else []
-
-
-def _line(record: Mapping[str, Any]) -> str:
-    """Strict JSON, which has null in place of NaN."""
-    unwritable = [name for name, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
-    return json.dumps({**record, **dict.fromkeys(unwritable)}) + "\n"

@@ -54,11 +54,9 @@ def _status(run: Run) -> str:
     return f"{name} {record[name]:.4f}, {rate:,.0f} {unit}/s"
 
 
-@contextlib.contextmanager
-def progress(run: Run) -> Iterator[Watcher]:
+def progress(run: Run) -> contextlib.AbstractContextManager[Watcher]:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    with (_picture if hasattr(shell, "kernel") else _bar)(run) as watcher:
-        yield watcher
+    return _picture(run) if hasattr(shell, "kernel") else _bar(run)
 
 
 @contextlib.contextmanager

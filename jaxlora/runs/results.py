@@ -102,7 +102,7 @@ class Results:
             return
         paths = [self._adapter / name for name in names]
         if files.is_present(paths[0]):
-            is_same, found = _holds(paths[0], tensors), _checksums(paths)
+            is_same, found = holds(paths[0], tensors), _checksums(paths)
             ours = last if last is not None and last.sha256 == found else None
             is_whole = last and all(files.is_present(self._adapter / name) for name in (*names, *last.files))
             if is_same and is_whole and last and (last.step, last.ended) == (export.step, export.ended):
@@ -134,7 +134,8 @@ def _may_be_better(old: Export, new: Export) -> bool:
     return is_worse or old.step > new.step or (old.ended and not new.ended)
 
 
-def _holds(path: Path, tensors: Mapping[str, Any]) -> bool:
+def holds(path: Path, tensors: Mapping[str, Any]) -> bool:
+    """Whether a safetensors file has exactly these tensors."""
     try:
         with files.open_tensors(path) as reader:
             found = {name: reader.get_tensor(name) for name in reader.keys()}  # noqa: SIM118

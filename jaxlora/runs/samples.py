@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlora.display import html_table, printable
+from jaxlora.display import html_table, printable, shortened
 from jaxlora.errors import StorageError
 from jaxlora.rl.matching import text_of
 from jaxlora.storage import files
@@ -54,17 +54,13 @@ class Samples(Sequence[dict[str, Any]]):
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         latest = self._samples[-1]
-        yield f"step {latest['step']}", _shortened(text_of(latest["prompt"]))
+        yield f"step {latest['step']}", shortened(text_of(latest["prompt"]), _SHOWN)
         for each in sorted(latest["answers"], key=lambda answer: -answer["advantage"]):
             cut = " [cut off]" * (each["finish_reason"] == "length")
-            yield "none" if each["reward"] is None else f"{each['reward']:.3g}", _shortened(each["text"]) + cut
+            yield "none" if each["reward"] is None else f"{each['reward']:.3g}", shortened(each["text"], _SHOWN) + cut
 
     def __repr__(self) -> str:
         return printable("\n".join(f"{left}: {right}" for left, right in self._rows())) if self else "No samples."
 
     def _repr_html_(self) -> str:
         return html_table(self._rows() if self else ())
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"

@@ -22,30 +22,14 @@ import numpy as np
 
 from jaxlora.arrays import key_bits
 from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError, first_line
+from jaxlora.storage import store_arrays
 from jaxlora.storage.files import PathLike, is_present, reading, unreadable, write_json
 from jaxlora.storage.store_arrays import Arrays, is_missing_file, is_read_error, read_through, root_cause
-from jaxlora.storage.store_arrays import load_arrays as _load_arrays
-from jaxlora.storage.store_arrays import orbax as _orbax
-from jaxlora.storage.store_arrays import save_arrays as _save_arrays
 from jaxlora.storage.stored_names import named_leaves
 
 MANIFEST = "jaxlora.json"
 _LOCK = ".jaxlora.lock"
 _LAYOUT = 1  # Of the folder itself. What the arrays mean is versioned by the caller.
-
-
-class PendingSave:
-    """A save that is being written in the background."""
-
-    def __init__(self, future: Future[None]) -> None:
-        self._future = future
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def wait(self) -> None:
-        """Return once the save is on disk; raise StorageError if it failed."""
-        self._future.result()
 
 
 def save(path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, Any], *, kind: str, version: int) -> None:
@@ -55,14 +39,14 @@ def save(path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, Any],
 
 def save_async(
     path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, Any], *, kind: str, version: int
-) -> PendingSave:
-    """Start a `save`. What is given is copied first, so the caller may change it at once. Wait before exiting."""
+) -> Future[None]:
+    """Start a `save` of copies, so the caller may change what it gave at once. Take the result before exiting."""
     prepared = _prepare(path, arrays, metadata, kind, version)
-    _orbax()  # Importing it in the background could deadlock with the caller's own imports.
+    store_arrays.orbax()  # Importing it in the background could deadlock with the caller's own imports.
     pool = ThreadPoolExecutor(1, thread_name_prefix="jaxlora-save")
     future = pool.submit(_write, *prepared)
     pool.shutdown(wait=False)
-    return PendingSave(future)
+    return future
 
 
 def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, Any]]:
@@ -78,7 +62,7 @@ def load(path: PathLike, *, kind: str, version: int) -> tuple[Arrays, dict[str, 
             raise InputError(f"{folder} holds no {MANIFEST}. Give the folder that the {kind} was saved to.")
     manifest = _read_manifest(folder)
     _check_format(folder, manifest, kind, version)
-    _orbax()  # A broken installation is not damage.
+    store_arrays.orbax()  # A broken installation is not damage.
     try:
         return _read_arrays(folder, manifest), manifest["metadata"]
     except DamageError:  # It is believed only if every file can be read, and a second try ends the same way.
@@ -99,7 +83,7 @@ def _read_arrays(folder: Path, manifest: Mapping[str, Any]) -> Arrays:
     entries, arrays = manifest["arrays"], {}
     try:
         any_stored = any(0 not in entry["shape"] for entry in entries.values())
-        stored = _load_arrays(folder / manifest["folder"]) if any_stored else {}
+        stored = store_arrays.load_arrays(folder / manifest["folder"]) if any_stored else {}
         for index, (name, entry) in enumerate(entries.items()):
             flat = np.empty(0, entry["dtype"]) if 0 in entry["shape"] else stored[f"a{index}"].view(entry["dtype"])
             arrays[name] = flat.reshape(entry["shape"])
@@ -223,7 +207,7 @@ def _commit(folder: Path, arrays: Arrays, manifest: dict[str, Any]) -> None:
     manifest = {**manifest, "arrays": {name: _describe(array) for name, array in arrays.items()}}
     try:
         if stored:
-            _save_arrays(target, stored)
+            store_arrays.save_arrays(target, stored)
             for entry in [*target.rglob("*"), target, folder]:
                 _sync(entry)
         write_json(folder / MANIFEST, {**manifest, "sha256": _checksum(manifest)})

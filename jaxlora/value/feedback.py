@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxlora.arrays import aligned
 from jaxlora.value.config import ValueConfig
 
 
@@ -55,17 +56,13 @@ def draw_update(
         kept = np.unique(draw_pairs(rewards, 0, (config.buffer_size // 2,), rng)) if len(set(rewards)) > 1 else [0]
         samples, rewards = [samples[row] for row in kept], [rewards[row] for row in kept]
     rows = samples + [sample for pair in preferences for sample in pair]
-    features = _aligned(config.buffer_size * (bool(samples) + bool(preferences)), config.hidden_dim)
+    features = aligned(
+        (config.buffer_size * (bool(samples) + bool(preferences)), config.hidden_dim), np.dtype(np.float32)
+    )
     np.concatenate(rows, out=features[: len(rows)].ravel())
     features[len(rows) :] = 0
     shape = (config.steps, config.members, config.pairs_per_step)
     return features, np.int32(len(rows)), draw_pairs(rewards, len(preferences), shape, rng)
-
-
-def _aligned(rows: int, columns: int) -> np.ndarray:
-    """An unfilled float32 matrix that starts on a 64-byte boundary, which JAX on a CPU reads without copying."""
-    spare = np.empty(rows * columns + 16, np.float32)
-    return spare[-spare.ctypes.data % 64 // 4 :][: rows * columns].reshape(rows, columns)
 
 
 def most_informative_pair(scores: np.ndarray) -> tuple[int, int]:

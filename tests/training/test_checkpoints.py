@@ -13,7 +13,7 @@ import pytest
 import jaxlora as jl
 from jaxlora.parallel.group import Group
 from jaxlora.runs.folder import Folder
-from jaxlora.storage import store
+from jaxlora.storage import store, store_arrays
 from tests import tiny
 from tests.training import toy
 
@@ -164,14 +164,14 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(out, caplog, damag
 
 @pytest.mark.parametrize(
     ("name", "error", "raised"),
-    [("_orbax", ImportError, ImportError), ("_load_arrays", MemoryError, MemoryError), ("_load_arrays", OSError, None)],
+    [("orbax", ImportError, ImportError), ("load_arrays", MemoryError, MemoryError), ("load_arrays", OSError, None)],
 )
 def test_a_fault_of_the_machine_costs_no_checkpoint(out, monkeypatch, name, error, raised):
     def fail(*_):
         raise error("the cause")
 
     before = toy.contents(out)
-    monkeypatch.setattr(store, name, fail)
+    monkeypatch.setattr(store_arrays, name, fail)
     with pytest.raises(raised or jl.StorageError, match="the cause"):
         toy.train(out=out)
     assert toy.contents(out) == before

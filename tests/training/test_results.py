@@ -12,7 +12,7 @@ import pytest
 import jaxlora as jl
 from jaxlora.parallel.group import Group
 from jaxlora.runs.checkpoints import Checkpoints, Progress, Snapshot
-from jaxlora.storage import store
+from jaxlora.storage import store, store_arrays
 from tests.training import toy
 
 WEIGHTS = "adapter/weights.safetensors"
@@ -59,7 +59,7 @@ def test_what_cannot_be_read_stops_the_run_and_nothing_changes(out, tmp_path, pa
 
 @pytest.mark.parametrize(("failures", "text"), [(1, "Something odd."), (2, "PERMISSION_DENIED: Error reading a0")])
 def test_a_failure_inside_orbax_is_not_taken_for_damage(out, monkeypatch, failures, text):
-    real, errors = store._load_arrays, [ValueError(text)] * failures
+    real, errors = store_arrays.load_arrays, [ValueError(text)] * failures
 
     def load(source):
         if errors:
@@ -67,7 +67,7 @@ def test_a_failure_inside_orbax_is_not_taken_for_damage(out, monkeypatch, failur
         return real(source)
 
     before = toy.contents(out)
-    monkeypatch.setattr(store, "_load_arrays", load)
+    monkeypatch.setattr(store_arrays, "load_arrays", load)
     if failures == 1:
         assert toy.train(out=out).status == "finished"
     else:

@@ -136,7 +136,11 @@ def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: boo
             if form == "text" and "context" not in mapped:  # It is joined to a text only when that is asked for.
                 names.pop("context", None)
             if "prompt" in names and rivals:
-                raise InputError(_two_prompts(names["prompt"], rivals[0], present))
+                first, second = present[names["prompt"]], present[rivals[0]]
+                raise InputError(
+                    f"Both {first!r} and {second!r} could be the prompt. Choose one, as in "
+                    f"columns={{{rivals[0]!r}: {second!r}}}, or join them with columns={{'context': {second!r}}}."
+                )
             used = {role: present[name] for role, name in names.items()}
             spare = present[roles["answer"]] if "answer" in roles.keys() - names.keys() else None
             return Shape(form, used, names, tuple(str(key) for key in keys if key not in used.values()), spare)
@@ -160,13 +164,6 @@ def _known_fields(keys: list[str], columns: Mapping[str, str]) -> dict[str, str]
                 f"The field {column!r}, which columns names, is missing or null.{suggest(column, by_name)}"
             )
     return present
-
-
-def _two_prompts(first: str, second: str, present: Mapping[str, str]) -> str:
-    return (
-        f"Both {present[first]!r} and {present[second]!r} could be the prompt. Choose one, as in "
-        f"columns={{{second!r}: {present[second]!r}}}, or join them with columns={{'context': {present[second]!r}}}."
-    )
 
 
 def _no_shape(keys: list[str], roles: dict[str, str]) -> str:

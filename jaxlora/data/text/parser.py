@@ -56,7 +56,8 @@ class Parser:
             unread.refuse_media(key, value[key])
         values = {role: value[key] for role, key in shape.keys.items()}
         chat = self.chat or (bool(self.trained.chat) and shape.form != "text")
-        if shape.form == "text" and not self.for_training and (chat or self.system or self._classifies_chats):
+        classifies_chats = self.trained.classes and self.trained.chat
+        if shape.form == "text" and not self.for_training and (chat or self.system or classifies_chats):
             record = self._as_question(Reading(shape, values, None, False, False, self.log).record())
         else:
             record = Reading(shape, values, self.system, chat, self.for_training, self.log).record()
@@ -77,10 +78,6 @@ class Parser:
             if role in values and isinstance(values[role], str) and WRITTEN_MESSAGES.match(values[role]):
                 self.log.flag("messages_as_text")
         return record
-
-    @property
-    def _classifies_chats(self) -> bool:
-        return bool(self.trained.classes and self.trained.chat)
 
     def _as_question(self, record: Record) -> Record:
         """A text that is to be scored or classified, as a user's turn."""

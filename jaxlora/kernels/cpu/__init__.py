@@ -1,7 +1,6 @@
 """The kernels for a CPU."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxlora.arrays import aligned
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.cpu import amx, decoding
@@ -74,7 +74,7 @@ class CpuKernels(Kernels):
         stack = None
         for index, layer in enumerate(layers):
             if stack is None:
-                stack = jax.tree.map(lambda x: _aligned((count, *x.shape), x.dtype), layer)
+                stack = jax.tree.map(lambda x: aligned((count, *x.shape), x.dtype), layer)
             for into, piece in zip(jax.tree.leaves(stack), jax.tree.leaves(layer), strict=True):
                 into[index] = piece
         return jax.block_until_ready(self.place(stack))
@@ -124,11 +124,3 @@ class CpuKernels(Kernels):
 
 def _stays_bfloat16(stored: DTypeLike, dtype: np.dtype) -> bool:
     return stored == jnp.bfloat16 and dtype == np.float32
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Memory on a 64-byte boundary, which JAX adopts without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
