@@ -155,15 +155,12 @@ def init_state(
 def train_batch(
     state: LinearState, indices: Any, *, alpha: float, learning_rate: float | None = None
 ) -> tuple[LinearState, jax.Array]:
-    """Make one update on the samples at `indices`.
+    """Make one update on the samples at `indices`. Give the new state, and their mean squared error before it.
 
     Args:
         state: From `init_state` or an earlier `train_batch`. It stays usable.
         indices: From 1 to `batch_size` sample numbers, each between 0 and N - 1.
         alpha, learning_rate: As for `fit`.
-
-    Returns:
-        The new state, and the mean squared error of those samples before the update.
 
     Example:
         >>> state, loss = jl.linear.train_batch(state, range(16), alpha=0.5, learning_rate=0.05)

@@ -112,7 +112,7 @@ def inspect_data(
     show: int = 3,
     **options: Any,
 ) -> Inspection:
-    """Report what data will be trained as: its lengths, what was cut or dropped, duplicates and padding.
+    """Give an `Inspection` of what data will be trained as: lengths, what was cut or dropped, duplicates and padding.
 
     Args:
         source: A data set from `load_data`, or anything that `load_data` reads.
@@ -123,9 +123,6 @@ def inspect_data(
         seed: Sets the split and the order in which examples are packed.
         show: How many examples to print, with their trained tokens marked.
         **options: Options of `load_data`, for a source that is not loaded yet.
-
-    Returns:
-        An `Inspection`, which prints as a report and gives its figures through `to_dict()`.
 
     Example:
         >>> print(jl.inspect_data("train.jsonl", tokenizer, validation=0.1, max_length=1024))

@@ -117,15 +117,12 @@ class OnlineValueFunction(Summarised):
         return self._learn((self._feedback() + new).latest(self.config.buffer_size), [sample])
 
     def train_on_pair(self, better: Any, worse: Any, *, masks: Sequence[Any] | None = None) -> float | None:
-        """Keep the preference "`better` beats `worse`", which says nothing about any other sample, and train.
+        """Keep the preference "`better` beats `worse`", which says nothing of other samples, train, and give the loss.
 
         Args:
             better: The sample that was preferred.
             worse: The other sample. The two must differ once they are pooled.
             masks: A mask or None for each of the two.
-
-        Returns:
-            The mean loss.
 
         Example:
             >>> loss = taste.train_on_pair(liked, disliked)
@@ -212,13 +209,10 @@ class OnlineValueFunction(Summarised):
         return float(self._member_scores([host_features(self.config, sample, mask)]).std())
 
     def most_informative_pair(self, samples: Iterable[Any], *, masks: Any = None) -> tuple[int, int]:
-        """Choose the comparison that is most worth asking a person for.
+        """Choose the two positions most worth asking a person about: their order says most of which members are right.
 
         Args:
             samples, masks: As for `train_on_many`. There must be two or more.
-
-        Returns:
-            The positions of the two samples whose order would say most about which members are right.
 
         Example:
             >>> first, second = taste.most_informative_pair(candidates)
