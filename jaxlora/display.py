@@ -3,23 +3,11 @@
 import contextlib
 import html
 import json
-import logging
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxlora.errors import printable
-
-
-def _escape_record(record: logging.LogRecord) -> bool:
-    """Warnings quote users' text too, and any handler may send them to a terminal."""
-    message = record.getMessage()
-    if (shown := printable(message)) != message:
-        record.msg, record.args = shown, ()
-    return True
-
-
-logging.getLogger("jaxlora").addFilter(_escape_record)
 
 
 def escaped(text: object) -> str:

@@ -1,6 +1,7 @@
-"""The errors that jaxlora raises on purpose, and the wording they share."""
+"""The errors that jaxlora raises on purpose, its logger, and the wording they share."""
 
 import difflib
+import logging
 import math
 import numbers
 import operator
@@ -18,6 +19,18 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 def printable(text: object) -> str:
     """`text` with the characters that a terminal would obey written as escapes. Newlines and tabs stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    """Warnings quote users' text too, and any handler may send them to a terminal."""
+    message = record.getMessage()
+    if (shown := printable(message)) != message:
+        record.msg, record.args = shown, ()
+    return True
+
+
+logger = logging.getLogger("jaxlora")
+logger.addFilter(_escape_record)
 
 
 class JaxloraError(Exception):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,11 +14,9 @@ from jaxlora.cli import loading
 from jaxlora.cli.flags import option
 from jaxlora.cli.loading import Flags
 from jaxlora.display import printable
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 
 _CHAT_COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D leaves."
-
-logger = logging.getLogger("jaxlora")
 
 
 @f.taking(f.GENERATION, f.REWARDS, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import random
 import tempfile
 import textwrap
@@ -12,7 +11,7 @@ from typing import Annotated, Any
 import jaxlora as jl
 from jaxlora.cli.flags import option
 from jaxlora.display import printable
-from jaxlora.errors import HubError, first_line
+from jaxlora.errors import HubError, first_line, logger
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HELD_OUT, _SHOWN = 16, 4
@@ -31,8 +30,6 @@ _WORDINGS = (
     "To {city} please, {count} seats, under {name}.",
 )
 _END, _UNKNOWN = "<end>", "<unknown>"
-
-logger = logging.getLogger("jaxlora")
 
 
 def demo(tiny: Annotated[bool, option("Use the tiny built-in model, and download nothing.", "--tiny")] = False) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import jaxlora as jl
 from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags, chosen, fields_of
-from jaxlora.errors import InputError, check_choice, suggest
+from jaxlora.errors import InputError, check_choice, logger, suggest
 
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
@@ -28,8 +27,6 @@ _FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.
 _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "reward": ["reward_weights"]} | {
     key: list(VALIDATION) for key in VALIDATION
 }
-
-logger = logging.getLogger("jaxlora")
 
 
 def notes(flags: Flags) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`jaxlora merge` and `export`: the commands that write a model or an adapter for other programs."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +9,9 @@ import jaxlora as jl
 from jaxlora.cli import flags as f
 from jaxlora.cli import loading
 from jaxlora.cli.flags import option
-from jaxlora.errors import InputError, check_choice
+from jaxlora.errors import InputError, check_choice, logger
 
 Out = Annotated[str, option("The folder to write.")]
-
-logger = logging.getLogger("jaxlora")
 
 
 @f.taking({"system": f.READING["system"], "shard": f.MODEL["shard"]}, f.TEMPLATE, f.SHARDED_ONLY)

@@ -1,7 +1,6 @@
 """`jaxlora train`. Flags are listed under the names of the config fields that they set."""
 
 import dataclasses
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxlora.cli import flags as f
 from jaxlora.cli import loading, recorded
 from jaxlora.cli.flags import flag, switch
 from jaxlora.cli.loading import Flags
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 
 _INTERRUPTED = 130
 _RUN = {
@@ -67,8 +66,6 @@ _RUN = {
     ),
     "all_reduce": flag(str, "How gradients are summed: xla (default) or ring."),
 }
-
-logger = logging.getLogger("jaxlora")
 
 
 @f.taking(_RUN, f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import optax
 
 from jaxlora import __version__
+from jaxlora.errors import logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.objectives.named import built_in_name
 
@@ -22,8 +22,6 @@ _COUNTS = np.array([0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000, 3000, 10**4,
 _GRADIENTS = np.resize(np.array([1e-7, 1e-7, 1e-3, 1, 100], np.float32), len(_COUNTS))
 _WEIGHTS = np.resize(np.array([1, 0.01, 100], np.float32), len(_COUNTS))
 _OPTIMIZER_TOLERANCE = 1e-3
-
-logger = logging.getLogger("jaxlora")
 
 
 def versions() -> dict[str, str]:

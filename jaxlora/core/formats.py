@@ -1,13 +1,13 @@
 """What a run's adapter records of it: the format that it teaches, its base and its objective."""
 
 import dataclasses
-import logging
 import re
 from typing import Any
 
 import numpy as np
 
 from jaxlora.data import Dataset
+from jaxlora.errors import logger
 from jaxlora.kernels import default_device, kernels_for
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of
@@ -15,8 +15,6 @@ from jaxlora.lora.folders import as_reference
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Objective
 from jaxlora.objectives.named import built_in_name
-
-logger = logging.getLogger("jaxlora")
 
 
 def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None = None) -> ChatFormat | None:

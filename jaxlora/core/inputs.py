@@ -1,6 +1,5 @@
 """Checking what is to be trained, and finding its examples and its devices."""
 
-import logging
 from typing import Any
 
 import jax
@@ -11,13 +10,11 @@ from jaxlora.config import TrainConfig
 from jaxlora.data import Dataset
 from jaxlora.data.arrays import ArraySource
 from jaxlora.data.source import Source, TextSource
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.inference.checks import can_share_prefixes
 from jaxlora.models.model import Model
 from jaxlora.objectives import Objective
 from jaxlora.parallel.group import Group
-
-logger = logging.getLogger("jaxlora")
 
 
 def check_base(model: Any, config: TrainConfig) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +24,7 @@ from jaxlora.data import Dataset, Update
 from jaxlora.data.pack.update import with_blanks
 from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.objectives import ClassObjective, Objective, ScoreObjective
 from jaxlora.objectives.base import as_given
@@ -33,8 +32,6 @@ from jaxlora.objectives.named import checked_objective
 from jaxlora.parallel.group import Group
 from jaxlora.planning import memory, occupancy
 from jaxlora.planning.choices import Plan, Work
-
-logger = logging.getLogger("jaxlora")
 
 
 class Learning(Policy):

@@ -1,7 +1,6 @@
 """Giving an adapter the rows that its data needs: those of new tokens, and of an end token that was never trained."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlora.data import Dataset
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.kernels import Kernels
 from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, from_tensors, table_rows
 from jaxlora.lora.apply import project
@@ -24,8 +23,6 @@ from jaxlora.storage import files
 # nothing. No hidden state can then tell its token from theirs.
 _NEAR, _FAINT = 0.05, 1e-3  # Distances, as shares of the row's own length and of the usual length.
 _BLOCK = 8192
-
-logger = logging.getLogger("jaxlora")
 
 
 def with_token_rows(model: Any, adapter: Any, data: Any, earlier_runs: Sequence[files.PathLike | None] = ()) -> Any:

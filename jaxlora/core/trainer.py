@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Generator
 from typing import Any
 
@@ -19,7 +18,7 @@ from jaxlora.core.loss_scale import check_forward
 from jaxlora.core.prompts import PromptSource
 from jaxlora.core.step import Stats, apply_rule, back_off, mean_metrics, without_metrics
 from jaxlora.data import Update
-from jaxlora.errors import InputError, check_number
+from jaxlora.errors import InputError, check_number, logger
 from jaxlora.inference import Rollout
 from jaxlora.inference.checks import check_inputs
 from jaxlora.inference.rollouts import Sampler
@@ -28,8 +27,6 @@ from jaxlora.lora.chat_format import with_format
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.parallel.startup import fix_cpu_threads
 from jaxlora.storage.files import PathLike
-
-logger = logging.getLogger("jaxlora")
 
 
 class Trainer(Learning):

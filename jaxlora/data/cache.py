@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -21,10 +20,8 @@ import tokenizers
 import jaxlora
 from jaxlora.data.dataset import Dataset, Store, column_codes
 from jaxlora.data.events import Provenance
-from jaxlora.errors import StorageError
+from jaxlora.errors import StorageError, logger
 from jaxlora.storage import files
-
-logger = logging.getLogger("jaxlora")
 
 VERSION = 4  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
 WORTH_KEEPING = 1 << 20  # Bytes of source. Less is tokenised in a second or two.

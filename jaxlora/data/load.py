@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,10 +17,7 @@ from jaxlora.data.read.shapes import check_columns
 from jaxlora.data.read.values import field_name
 from jaxlora.data.text.tasks import HEADER_FIELDS, KINDS
 from jaxlora.data.text.tokenizer import Tokenizer
-from jaxlora.display import printable
-from jaxlora.errors import InputError, check_choice, check_number
-
-logger = logging.getLogger("jaxlora")
+from jaxlora.errors import InputError, check_choice, check_number, logger
 
 
 def load_data(
@@ -206,7 +202,7 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
             return build(records, tokenizer, settings, log, progress=progress)
         except InputError:
             for note in log.about_files():  # How a file was read may be the cause.
-                logger.warning("%s", printable(note))
+                logger.warning("%s", note)
             raise
 
     def describe() -> object:
@@ -223,9 +219,9 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     origin, listed = data.origin, listing.origin({})
     data.origin = dataclasses.replace(origin, notes=listed.notes + origin.notes, asides=listed.asides + origin.asides)
     if unused := origin.unused_fields:
-        logger.info("%s", printable(f"Read as {'; '.join(origin.shapes)}. Fields not used: {', '.join(unused)}"))
+        logger.info("Read as %s. Fields not used: %s", "; ".join(origin.shapes), ", ".join(unused))
     for remark in data.origin.information():
-        logger.info("%s", printable(remark))
+        logger.info("%s", remark)
     for remark in data.origin.warnings() if len(data) else ():
-        logger.warning("%s", printable(remark))
+        logger.warning("%s", remark)
     return data

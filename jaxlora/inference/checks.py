@@ -1,16 +1,13 @@
 """Refusing a model, adapter and data set that do not go together, before anything is compiled."""
 
-import logging
 from typing import Any
 
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.sites import SCORE
 from jaxlora.models.decoder import check_length
 from jaxlora.models.model import Model
-
-logger = logging.getLogger("jaxlora")
 
 _STRETCH = 4  # Scaled RoPE can take a model this many times past the positions that its config states.
 _LONG_TOKEN = 32  # Characters. No text has tokens of this length on average.

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlora.device_memory import advising
+from jaxlora.errors import logger
 from jaxlora.inference import decode_loop
 from jaxlora.inference.checks import not_finite
 from jaxlora.inference.decode_loop import NOT_FINITE, STRIDE, Drawn, Prompts, Rules
@@ -26,8 +26,6 @@ from jaxlora.models.serving import Weights, bind_rows, lay_out, vocabulary_size
 # A row has room for at least this long a prompt and answer, so that most calls share their shapes.
 _PROMPT_ROOM, _ANSWER_ROOM = 256, 128
 _ROOMY_ROWS = 16  # More rows than this share their room for prompts, to save memory.
-
-logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True)

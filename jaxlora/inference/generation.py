@@ -1,6 +1,5 @@
 """`generate` and `stream`: from prompts as people write them to text."""
 
-import logging
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from jaxlora.data.text.template import read_variables
 from jaxlora.data.text.tokenizer import warn_of_unread
 from jaxlora.data.text.tool_calls import tool_name
 from jaxlora.device_memory import memory_limit, spelt_size
-from jaxlora.errors import INT32_MAX, InputError, check_number
+from jaxlora.errors import INT32_MAX, InputError, check_number, logger
 from jaxlora.inference.answers import Answer, Stream, Transcript
 from jaxlora.inference.checks import check_characters, check_readable
 from jaxlora.inference.decoding import Request, continuations, most_tokens
@@ -33,8 +32,6 @@ StopStrings = str | Sequence[str] | None
 # An answer may run past the model's positions. A limit that is this many times further, and that needs this much
 # memory for keys and values, is a mistake: the whole cache is allocated at once, and every token attends over it.
 _FAR_PAST, _LARGE_CACHE = 16, 2**28
-
-logger = logging.getLogger("jaxlora")
 
 
 def generate(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from jaxlora.data.text.endings import Ending, turn_ending
 from jaxlora.data.text.tokenizer import read_tokenizer
 from jaxlora.data.text.tokenizer_files import with_files
 from jaxlora.data.trained_format import padding_for
-from jaxlora.errors import InputError, check_choice
+from jaxlora.errors import InputError, check_choice, logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
 from jaxlora.lora.folders import read_adapter
@@ -25,8 +24,6 @@ from jaxlora.parallel.group import Devices
 from jaxlora.storage import files
 
 _OF_THE_RUN = ("revision", "classes", "quantize", "dtype", "objective", "reading", "reference")
-
-logger = logging.getLogger("jaxlora")
 
 
 class Tuned(NamedTuple):

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlora.errors import logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import HEAD_FILE
 from jaxlora.lora.portable import serving_advice
@@ -17,8 +17,6 @@ CARD_FILE = "README.md"
 # The checksum is that of the card with this line left blank.
 _MARK = "<!-- Written by jaxlora, and rewritten at each export until you edit it. Checksum: {} -->"
 _MARKED = re.compile(_MARK.format("([0-9a-f]+)"))
-
-logger = logging.getLogger("jaxlora")
 
 
 def write_card(adapter: Adapter, folder: Path, settings: Mapping[str, Any]) -> None:

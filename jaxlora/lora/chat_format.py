@@ -4,13 +4,12 @@ import base64
 import copy
 import dataclasses
 import hashlib
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.storage import files
 
 FORMAT_FILE = "chat_format.json"
@@ -45,8 +44,6 @@ _TYPES: dict[str, tuple[Any, Any]] = {
 READING = ("max_length", "overlong", "labels", "keep_reasoning", "columns")
 
 Holder = TypeVar("Holder")
-
-logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

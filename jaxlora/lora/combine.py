@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import re
 import statistics
 from collections import defaultdict
@@ -10,13 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxlora.errors import InputError, check_number
+from jaxlora.errors import InputError, check_number, logger
 from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, check_adapter, entries, from_tensors
 from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.sites import Site, head_follows, path_regex
-
-logger = logging.getLogger("jaxlora")
 
 
 def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | None = None) -> Adapter:

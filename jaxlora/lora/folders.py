@@ -1,6 +1,5 @@
 """`save_adapter` and `load_adapter`: PEFT's files, with the format that the adapter was trained in."""
 
-import logging
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxlora.errors import InputError, check_choice
+from jaxlora.errors import InputError, check_choice, logger
 from jaxlora.lora import peft_files
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.chat_format import (
@@ -24,8 +23,6 @@ from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.portable import obstacles, with_one_scale
 from jaxlora.lora.sources import AdapterSource, checkpoint_adapter, find_source
 from jaxlora.storage import files
-
-logger = logging.getLogger("jaxlora")
 
 
 def save_adapter(

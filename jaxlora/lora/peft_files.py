@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.lora.adapter import PREFIX, Adapter, as_base, check_adapter, entries, from_tensors
 from jaxlora.lora.card import write_card
 from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
@@ -44,8 +43,6 @@ _WEIGHTLESS = {
     "model": ("rotary_emb",),
     "gpt_neox": ("rotary_emb", "emb_dropout"),
 }
-
-logger = logging.getLogger("jaxlora")
 
 
 def save_adapter(adapter: Adapter, folder: files.PathLike, *, settings: Mapping[str, Any] | None = None) -> None:

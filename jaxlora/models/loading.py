@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jaxlora.device_memory import SHARDING_ADVICE, advising, bytes_of, memory_limit, spelt_size, to_fit
-from jaxlora.errors import InputError, check_choice
+from jaxlora.errors import InputError, check_choice, logger
 from jaxlora.kernels import Kernels, default_device, kernels_for
 from jaxlora.kernels import quantize as quantizing
 from jaxlora.lora.sites import Site
@@ -28,8 +27,6 @@ from jaxlora.storage import files
 # What a multimodal model prepares its other inputs with. `save_model` copies them.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 DTYPES = ("float32", "bfloat16", "float16")
-
-logger = logging.getLogger("jaxlora")
 
 
 def load_model(

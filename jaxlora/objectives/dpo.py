@@ -14,8 +14,6 @@ from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
 from jaxlora.objectives.pairs import bradley_terry, pair_loss, pair_sides
 
-logger = logging.getLogger("jaxlora")
-
 _DEFAULT_BETA = {"sigmoid": 0.1, "ipo": 0.1, "hinge": 0.1, "simpo": 2.0, "orpo": 0.1}
 
 
@@ -53,7 +51,9 @@ class DPO(Objective):
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
         super().check(model, adapter, data)
         if data.has_margins:
-            logger.warning("The field 'margin' is not read: DPO counts all pairs alike. Only a reward model uses it.")
+            logging.getLogger("jaxlora").warning(
+                "The field 'margin' is not read: DPO counts all pairs alike. Only a reward model uses it."
+            )
 
     def __call__(self, model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> Loss:
         beta = self.beta or _DEFAULT_BETA[self.loss]

@@ -1,7 +1,6 @@
 """Objectives that train a head on each sequence's last token: giving the adapter its head, and naming the classes."""
 
 import dataclasses
-import logging
 import shlex
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -11,7 +10,7 @@ import jax
 from jaxlora.batch import Batch
 from jaxlora.data import Dataset
 from jaxlora.data.read.classes import doubtful
-from jaxlora.errors import InputError, suggest
+from jaxlora.errors import InputError, logger, suggest
 from jaxlora.inference.checks import check_inputs, check_scores
 from jaxlora.inference.scoring import read_logits
 from jaxlora.lora.adapter import Adapter, add_head
@@ -19,8 +18,6 @@ from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Objective
 from jaxlora.objectives.logprobs import bound_states
-
-logger = logging.getLogger("jaxlora")
 
 
 def head_outputs(model: Model, adapter: Adapter, batch: Batch, key: jax.Array | None = None) -> jax.Array:

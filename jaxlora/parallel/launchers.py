@@ -1,21 +1,18 @@
 """What torchrun, Open MPI and Slurm tell a process about its job: where to meet the others, and which GPUs are its."""
 
 import importlib.util
-import logging
 import os
 import re
 import subprocess
 from typing import NamedTuple
 
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 
 # torchrun's own store listens on MASTER_PORT. The ports next to it are often given to other jobs on the same host.
 PORT_OFFSET = 222
 LAST_PORT = 65535
 
 _SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
-
-logger = logging.getLogger("jaxlora")
 
 
 class _Place(NamedTuple):

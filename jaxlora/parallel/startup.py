@@ -1,18 +1,15 @@
 """Settings that only take effect before JAX starts its backend: virtual devices, several hosts, determinism."""
 
 import errno
-import logging
 import os
 import re
 import socket
 
 import jax
 
-from jaxlora.errors import InputError, TrainingError, check_number
+from jaxlora.errors import InputError, TrainingError, check_number, logger
 from jaxlora.parallel import exits, launchers
 from jaxlora.parallel.launchers import variable
-
-logger = logging.getLogger("jaxlora")
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 _CPU_THREADS = 8

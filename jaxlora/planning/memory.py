@@ -6,7 +6,6 @@ that one does not fit, or when a longer row later in the run might not.
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from jaxlora.device_memory import (
     spelt_size,
     to_fit,
 )
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
@@ -37,8 +36,6 @@ _REMATS = ("none", "matmuls", "full", "offload")  # From the fastest to the lean
 _HOST_SHARE = 0.9  # Of the host's memory, for what the devices offload.
 
 Compiler = Callable[[Plan, Any], tuple[Any, int]]  # The step for a micro-batch, and how many such run at once.
-
-logger = logging.getLogger("jaxlora")
 
 
 class Fit(NamedTuple):

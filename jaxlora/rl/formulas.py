@@ -7,7 +7,6 @@ import atexit
 import functools
 import importlib.util
 import json
-import logging
 import re
 import subprocess
 import sys
@@ -17,14 +16,12 @@ from fractions import Fraction
 from pathlib import Path
 
 from jaxlora.data.read.values import is_missing
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.rl import numerals
 
 SECONDS = 10  # For one answer.
 _DELIMITED = re.compile(r"(?<!\\)\$\$?(.+?)(?<!\\)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _NOT_WORDS = re.compile(r"\\(?:text\w*|math\w\w|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sqrt|sin|cos|tan|log)\b")
-
-logger = logging.getLogger("jaxlora")
 
 
 class Unavailable(InputError):

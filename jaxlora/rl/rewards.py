@@ -1,7 +1,6 @@
 """Scoring answers with functions, reward adapters and value functions, alone or as a weighted sum."""
 
 import dataclasses
-import logging
 import numbers
 import os
 import re
@@ -16,7 +15,7 @@ from jaxlora.data.load import answers_as_inputs
 from jaxlora.data.read.unread import is_blank, repeats
 from jaxlora.data.read.values import field_name
 from jaxlora.data.text.sides import Fields
-from jaxlora.errors import InputError, check_number, printable, suggest
+from jaxlora.errors import InputError, check_number, logger, printable, suggest
 from jaxlora.inference import scoring
 from jaxlora.inference.checks import check_scores
 from jaxlora.inference.tuned import as_trained
@@ -31,8 +30,6 @@ from jaxlora.rl.matching import reference_fields, references_in
 
 _OF_THE_QUESTION = ("question", "context", "passage", "input", "choices", "options")
 _NOISE = 1e-12  # What is left of terms that cancel in float64.
-
-logger = logging.getLogger("jaxlora")
 
 
 class Term(NamedTuple):

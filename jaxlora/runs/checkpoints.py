@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import re
 import shutil
 import uuid
@@ -15,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlora.errors import DamageError, InputError, StorageError
+from jaxlora.errors import DamageError, InputError, StorageError, logger
 from jaxlora.parallel.group import Group
 from jaxlora.storage import files, store
 from jaxlora.storage.checkpoint_files import FORMAT, IncompleteError, check_part, part_path, read
@@ -23,8 +22,6 @@ from jaxlora.storage.checkpoint_files import FORMAT, IncompleteError, check_part
 _NAME = re.compile(r"step-(\d+)(\.part-\d+)?")
 _SET_ASIDE = re.compile(r"(?:damaged|incomplete)-[0-9a-f]{8}-" + _NAME.pattern)
 _LITTER = re.compile(r"\.step-\d+(\.part-\d+)?\.[0-9a-f]{8}\.(partial|removed)")
-
-logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True)

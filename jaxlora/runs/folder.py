@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import errno
 import json
-import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ import filelock
 
 from jaxlora.core import fingerprint
 from jaxlora.display import json_line
-from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError
+from jaxlora.errors import DamageError, InputError, MissingFileError, StorageError, logger
 from jaxlora.lora.chat_format import ChatFormat, write_format
 from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.parallel.group import Group
@@ -26,8 +25,6 @@ from jaxlora.storage import files
 
 _FORMAT, _VERSION = "jaxlora run", 1
 _USE_THE_SAME = "Use the same model, data and settings to resume it, or choose another out."
-
-logger = logging.getLogger("jaxlora")
 
 
 class Folder:

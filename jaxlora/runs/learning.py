@@ -1,6 +1,5 @@
 """Saying that a run learns little or nothing, which a progress bar that reaches its end would hide."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlora.errors import logger
 from jaxlora.runs.checkpoints import Progress
 
 History = Sequence[Mapping[str, Any]]
 
 _FEWEST, _RECENT = 5, 20  # While a run goes on, it is judged by this many of its latest steps.
-
-logger = logging.getLogger("jaxlora")
 
 
 def idle_steps(history: History) -> list[Mapping[str, Any]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import logging
 import math
 import sys
 import time
@@ -15,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxlora.display import ForgivingStream, escaped
-from jaxlora.errors import InputError, TrainingError
+from jaxlora.errors import InputError, TrainingError, logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
@@ -27,8 +26,6 @@ Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history,
 _RECENT = 20  # Speeds are medians over this many steps, since any one of them may have compiled.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 250, 72, 628, 62, 226
 _COLOURS = {"": "#1f77b4", "eval_": "#ff7f0e"}
-
-logger = logging.getLogger("jaxlora")
 
 
 def announce(model: Any, adapter: Any, group: Group) -> None:

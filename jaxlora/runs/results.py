@@ -4,14 +4,13 @@ import contextlib
 import hashlib
 import itertools
 import json
-import logging
 import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.lora import Adapter, save_adapter
 from jaxlora.lora.card import CARD_FILE
 from jaxlora.lora.chat_format import FORMAT_FILES, format_of
@@ -19,8 +18,6 @@ from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from jaxlora.storage import files, store
 
 PLAIN_WEIGHTS = "weights.safetensors"  # For an adapter that is the user's own pytree.
-
-logger = logging.getLogger("jaxlora")
 
 
 class Export(NamedTuple):

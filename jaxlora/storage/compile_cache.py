@@ -1,14 +1,13 @@
 """Turning on JAX's cache of compiled programs on disk."""
 
 import contextlib
-import logging
 import os
 from typing import Any
 
+from jaxlora.errors import logger
+
 _FOLDER = "JAX_COMPILATION_CACHE_DIR"
 _LIMITS = {"JAX_COMPILATION_CACHE_MAX_SIZE": 2 * 10**9, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
-
-logger = logging.getLogger("jaxlora")
 
 
 def use_compile_cache() -> None:

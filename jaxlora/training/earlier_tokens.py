@@ -1,7 +1,6 @@
 """A run goes on with the tokens that it began with, also where conversations are now written in another way."""
 
 import contextlib
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,10 @@ from typing import Any
 from jaxlora.data import Dataset
 from jaxlora.data.events import EVENTS, REWRITTEN
 from jaxlora.data.mixture import Mixture
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.lora.chat_format import FORMAT_FILE
 from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.storage import files
-
-logger = logging.getLogger("jaxlora")
 
 
 def as_begun(data: Any, eval_data: Any, runs: Sequence[files.PathLike | None]) -> tuple[Any, Any]:

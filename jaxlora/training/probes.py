@@ -4,7 +4,6 @@ Their code would say less: it leaves out helpers, methods and files that have ch
 """
 
 import dataclasses
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from jaxlora.core import fingerprint
 from jaxlora.core.step import Learner
 from jaxlora.device_memory import is_out_of_memory
+from jaxlora.errors import logger
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import as_given
 from jaxlora.objectives.named import built_in_name
@@ -30,8 +30,6 @@ Scores = Sequence[float | None]
 _NUDGE = 0.02  # How far the adapter is moved from its start, where B is 0 and hides much of an objective.
 _SCORE_TOLERANCE = 1e-4
 _MOST_DRAWS, _RANDOM_SPREAD = 5, 4  # A random reward may miss its saved scores by this many of its own deviations.
-
-logger = logging.getLogger("jaxlora")
 
 
 def with_objective(probes: Probes, job: Job) -> Probes:

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from jaxlora.errors import StorageError, TrainingError
+from jaxlora.errors import StorageError, TrainingError, logger
 from jaxlora.parallel import health
 from jaxlora.parallel.group import Group
 from jaxlora.runs import failures
@@ -18,8 +17,6 @@ from jaxlora.runs.watchdog import Watchdog
 from jaxlora.training.loop import Loop
 
 _LAST_FETCH_SECONDS = 5  # How long a device gets to hand over the state, once something has hung.
-
-logger = logging.getLogger("jaxlora")
 
 
 class Recovery:

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxlora.config import TrainConfig
 from jaxlora.core import fingerprint
-from jaxlora.errors import DamageError, InputError, JaxloraError, TrainingError
+from jaxlora.errors import DamageError, InputError, JaxloraError, TrainingError, logger
 from jaxlora.models.model import Model
 from jaxlora.planning.choices import Plan
 from jaxlora.runs import checkpoints, failures
@@ -28,8 +27,6 @@ from jaxlora.training.job import Job
 History = list[dict[str, Any]]
 
 _AFTER_A_CHANGE = "Undo the change to resume it, or go on with the change in a branch (branch_from, --branch-from)."
-
-logger = logging.getLogger("jaxlora")
 
 
 def with_run_kernels(model: Any, config: TrainConfig, branch_from: files.PathLike | None = None) -> Any:

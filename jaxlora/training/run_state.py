@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxlora.core.step import Stats
-from jaxlora.errors import StorageError
+from jaxlora.errors import StorageError, logger
 from jaxlora.lora.chat_format import with_format
 from jaxlora.rl.grpo import Answers
 from jaxlora.runs import failures
@@ -21,8 +20,6 @@ from jaxlora.training import probes
 from jaxlora.training.job import Job
 
 _SAVE_SECONDS = 300
-
-logger = logging.getLogger("jaxlora")
 
 
 class RunState:

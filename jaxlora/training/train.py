@@ -1,7 +1,6 @@
 """`train`: checking the inputs, starting or resuming a run, and ending it well whatever happens."""
 
 import contextlib
-import logging
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import optax
 
 from jaxlora.config import TrainConfig, checked_config
 from jaxlora.core import Trainer, programs
-from jaxlora.errors import InputError, JaxloraError
+from jaxlora.errors import InputError, JaxloraError, logger
 from jaxlora.lora import Adapter
 from jaxlora.lora.chat_format import with_format
 from jaxlora.objectives import Loss
@@ -34,8 +33,6 @@ from jaxlora.training.recovery import Recovery
 from jaxlora.training.resuming import opened, with_run_kernels
 from jaxlora.training.run_state import RunState
 from jaxlora.training.task_metrics import Metrics
-
-logger = logging.getLogger("jaxlora")
 
 
 def train(

@@ -1,7 +1,6 @@
 """The objects that users hold: a state, the feedback it learns from, and checks on what comes in."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -11,7 +10,7 @@ import numpy as np
 
 from jaxlora.arrays import Pooled
 from jaxlora.display import Summarised
-from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_choice, check_number, suggest
+from jaxlora.errors import INT32_MAX, InputError, TrainingError, check_choice, check_number, logger, suggest
 from jaxlora.storage import store
 from jaxlora.storage.files import PathLike
 from jaxlora.value import steering
@@ -20,8 +19,6 @@ from jaxlora.value.feedback import Feedback, draw_update, most_informative_pair
 from jaxlora.value.network import Params, ValueState, init_state, score_features
 from jaxlora.value.samples import choose_device, host_array, host_features, host_mask, host_reward, pool
 from jaxlora.value.training import update
-
-logger = logging.getLogger("jaxlora")
 
 _KIND, _VERSION = "value function", 1
 _SCORED_AT_ONCE = 16  # One shape serves any number of samples; reading the weights costs more than the padding.

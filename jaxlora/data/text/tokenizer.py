@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,11 +19,9 @@ from jaxlora.data.text.added_tokens import add_listed_tokens, add_new_tokens
 from jaxlora.data.text.messages import read_messages
 from jaxlora.data.text.template import PLAIN, SetupFault, Template, read_variables
 from jaxlora.display import Summarised, printable
-from jaxlora.errors import InputError, suggest
+from jaxlora.errors import InputError, logger, suggest
 from jaxlora.lora.chat_format import FORMAT_FILE, PATTERNS, ChatFormat, read_format
 from jaxlora.storage import files
-
-logger = logging.getLogger("jaxlora")
 
 _AROUND = 32  # Characters. How a text is divided at one place depends on no more than these on either side.
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

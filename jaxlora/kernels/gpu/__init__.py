@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -13,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxlora.device_memory import is_described
-from jaxlora.errors import first_line
+from jaxlora.errors import first_line, logger
 from jaxlora.kernels.experts import Span, Through
 from jaxlora.kernels.gpu import cudnn, delta_rule, experts
 from jaxlora.kernels.gpu.attention import attend_in_tiles, tiling
@@ -32,8 +31,6 @@ _OPTIONS += ((_DISABLED, "rematerialization"),)
 # Sums in a fixed order, also in cuDNN's backward pass, and no timing of cuBLAS's algorithms.
 _DETERMINISM: Options = (("xla_gpu_deterministic_ops", True),)
 _SUMMED_ROWS = 4  # For more rows than this, expanding a quantised weight once is faster than for each row.
-
-logger = logging.getLogger("jaxlora")
 
 
 @dataclasses.dataclass(frozen=True)

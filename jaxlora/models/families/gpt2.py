@@ -1,7 +1,6 @@
 """GPT-2: LayerNorm, learnt positions, one map for q, k and v, a plain MLP, and matrices stored as [in, out]."""
 
-import logging
-
+from jaxlora.errors import logger
 from jaxlora.models.block import Block
 from jaxlora.models.config import ModelConfig, Names, Storage
 from jaxlora.models.families.values import Family, Values
@@ -26,8 +25,6 @@ _USUAL_KEYS = {
 _NAMES = Names("transformer.", "wte", "h", "ln_f", positions="wpe")
 _STORAGE = Storage(transposed=("linear",), unused=r".*\.attn\.(masked_)?bias")
 _DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
-
-logger = logging.getLogger("jaxlora")
 
 
 def read(given: Values) -> ModelConfig:

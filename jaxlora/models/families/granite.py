@@ -1,15 +1,13 @@
 """Granite: a Llama with factors on the embedding, the scores, the residual branches and the logits."""
 
 import dataclasses
-import logging
 
+from jaxlora.errors import logger
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families import llama
 from jaxlora.models.families.values import Family, Values
 
 _FACTORS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
-
-logger = logging.getLogger("jaxlora")
 
 
 def read(values: Values) -> ModelConfig:
