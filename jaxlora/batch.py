@@ -1,10 +1,8 @@
 """The packed rows that the data loader makes and that objectives read."""
 
-import contextlib
-import contextvars
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,7 +14,6 @@ from jaxlora.errors import InputError
 Array = jax.Array | np.ndarray
 
 _BATCHES: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()  # All that exist, by their id.
-_GIVEN: contextvars.ContextVar[Any] = contextvars.ContextVar("batch", default=None)  # To the objective being traced.
 
 
 @struct.dataclass
@@ -78,30 +75,24 @@ class Batch:
         _BATCHES[id(self)] = self
 
 
-@contextlib.contextmanager
-def given_to_objective(batch: Any) -> Iterator[None]:
-    """Around a call of an objective, within which any traced token ids have come from `batch`."""
-    token = _GIVEN.set(batch)
-    try:
-        yield
-    except (KeyError, TypeError) as error:
-        if isinstance(batch, Batch):
-            error.add_note(
-                f"The batch's extras are {list(batch.extras)}; load_data(extras=...) and update.with_extras add others."
-                + " Its reference is None unless the objective sets needs_reference = True." * (batch.reference is None)
-            )
-        raise
-    finally:
-        _GIVEN.reset(token)
+def _may_be_tokens_of(batch: Batch, token_ids: Any) -> bool:
+    """Whether `token_ids` are a packed batch's rows, perhaps without their last slot. Traced ones go by their width."""
+    tokens, shape = batch.tokens, getattr(token_ids, "shape", ())
+    if getattr(tokens, "ndim", 0) != 2 or not shape or shape[-1] not in (tokens.shape[1], tokens.shape[1] - 1):
+        return False
+    if isinstance(tokens, jax.core.Tracer):  # A traceback can keep a batch alive after its trace has ended.
+        return isinstance(token_ids, jax.core.Tracer) and tokens._trace.is_valid() and batch.sequence_id.shape[1] > 1
+    if isinstance(token_ids, jax.core.Tracer):
+        return False
+    if not (isinstance(tokens, np.ndarray) or (isinstance(tokens, jax.Array) and len(tokens.devices()) == 1)):
+        return False
+    is_same = np.array_equal(np.asarray(tokens)[:, : shape[-1]], token_ids)
+    return is_same and bool((np.asarray(batch.sequence_id)[:, 1:] >= 0).any())
 
 
 def refuse_packed_tokens(token_ids: Any) -> None:
     """Without the rest of its batch, a row would be read as one sequence, and its examples would see each other."""
-    own = (token_ids, getattr(token_ids, "base", None))  # A slice of a NumPy array knows the whole.
-    batches = [each() for each in _BATCHES.valuerefs()]
-    owners = [each for each in batches if each and any(each.tokens is x for x in own if x is not None)]
-    owners += [_GIVEN.get()] * isinstance(token_ids, jax.core.Tracer)
-    if any(isinstance(each, Batch) and each.sequence_id.shape[-1] > 1 for each in owners):
+    if any(batch and _may_be_tokens_of(batch, token_ids) for batch in [each() for each in _BATCHES.valuerefs()]):
         raise InputError(
             "These token ids come from a packed Batch, whose rows hold several examples. Give forward the batch "
             "itself, and read each label's logits at batch.label_slot. For a loss, objectives.label_logprobs(model, "

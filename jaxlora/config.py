@@ -26,7 +26,7 @@ FREE_SETTINGS += ("all_reduce", "remat", "row_length", "rows_per_device", "hang_
 # How the best step is chosen, and with that all that `train` does and a `Trainer` leaves to the user's loop.
 JUDGING_SETTINGS: tuple[str, ...] = ("eval_every", "patience", "min_delta", "best_metric", "greater_is_better")
 JUDGING_SETTINGS += ("eval_max_new_tokens", "eval_temperature", "eval_samples")
-LOOP_SETTINGS = (*JUDGING_SETTINGS, "out", "save_every", "tensorboard", "hang_timeout")
+LOOP_SETTINGS = (*JUDGING_SETTINGS, "out", "save_every", "tensorboard", "hang_timeout", "max_skipped")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

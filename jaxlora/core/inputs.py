@@ -53,9 +53,21 @@ def check_trainable(adapter: Any) -> None:
             )
 
 
+def check_data(model: Any, adapter: Any, objective: Objective, data: Dataset) -> None:
+    """For data whose batches are packed as it stands."""
+    objective.check(model, adapter, data)
+    if objective.prepare_data(data).fingerprint != data.fingerprint:
+        raise InputError(
+            "The data numbers its classes in another way than the objective. Use data.with_classes(classes) in its "
+            "place, or give the objective to Trainer(objective=...)."
+        )
+
+
 def source_of(model: Any, objective: Objective | None, data: Any, name: str = "data") -> Source:
     if not isinstance(data, Dataset):
         return ArraySource.of(data, name)
+    if taken := sorted(data.extras.keys() & (objective.added_extras if objective else {}).keys()):
+        raise InputError(f"Training computes an extra named {taken[0]!r} itself. Give that field another name.")
     if not (shares := can_share_prefixes(model, data.longest)):
         logger.info("Examples share no prefixes, because some are long enough for long RoPE.")
     return TextSource(objective.prepare_data(data) if objective else data, shares)

@@ -14,13 +14,13 @@ from jaxlora.batch import Batch
 from jaxlora.config import TrainConfig, total_steps
 from jaxlora.core import fingerprint
 from jaxlora.core.formats import report_ending, run_format
-from jaxlora.core.inputs import check_base, source_of
+from jaxlora.core.inputs import check_base, check_data, source_of
 from jaxlora.core.loss_scale import first_scale
 from jaxlora.core.optimizer import make_optimizer
 from jaxlora.core.policy import Policy
 from jaxlora.core.step import Learner, UpdateRule
 from jaxlora.core.token_rows import with_token_rows
-from jaxlora.data import Dataset, Update
+from jaxlora.data import Update
 from jaxlora.data.pack.update import with_blanks
 from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
@@ -32,10 +32,17 @@ from jaxlora.objectives.named import checked_objective
 from jaxlora.parallel.group import Group
 from jaxlora.planning import memory, occupancy
 from jaxlora.planning.choices import Plan, Work
+from jaxlora.storage import store
+
+_MANY_OBJECTIVES = 8
 
 
 class Learning(Policy):
-    """Nothing is placed until it is needed, because the data may still add rows or a head to the adapter."""
+    """The state of a `Trainer`. Nothing is placed until it is needed, since the data may still change the adapter.
+
+    It keeps a source, a plan and a position for each data set, by its fingerprint. `source` and `plan` are those of the
+    data that was last trained on or, before the first step, last prepared.
+    """
 
     def __init__(
         self, model: Any, adapter: Any, config: TrainConfig, group: Group, objective: Any, optimizer: Any
@@ -43,90 +50,122 @@ class Learning(Policy):
         check_base(model, config)
         super().__init__(model, adapter, adapter, config, group)
         self.objective = None if objective is None else checked_objective(objective)
-        self.given_adapter = adapter
-        self.steps = config.steps  # The length of the schedule. Without that setting, the data gives it.
-        optimizer = make_optimizer(config, self.steps or 1, adapter, optimizer)
+        self.given_adapter, self._trained_with = adapter, self.objective
+        optimizer = make_optimizer(config, config.steps or 1, adapter, optimizer)
         self.rule = UpdateRule(optimizer, first_scale=first_scale(model))
-        self.source: Source | None = None  # The data that was last prepared.
-        self.positions: dict[str, int] = {}  # For each data set's fingerprint, its next update.
-        self.handed_out: dict[str, int] = {}  # And the update after the last one that was asked for.
+        self.steps_per_epoch: int | None = None  # Of the first data that is trained on. The schedule goes by it.
+        self.source: Source | None = None
+        self.sources: dict[str, Source] = {}
+        self.plans: dict[str, Plan] = {}
+        self.positions: dict[str, int] = {}  # The update after the last one that was trained on.
         self.tables: dict[str, np.ndarray] = {}  # The reference policy's values, for each data set and objective.
         self.loaded_format: ChatFormat | None = None
+        self.has_stepped = False  # Since it was made or restored.
         self._learner: Learner | None = None
-        self._trained_with = self.objective
-        self._checked: dict[tuple[Any, ...], Objective] = {}
-        self._fitted: dict[Objective, float] = {}  # For each objective, the largest micro-batch known to fit.
+        self._table_owners: dict[str, Objective] = {}
+        self._checked: dict[tuple[Objective, Any], Objective] = {}
+        self._fitted: dict[tuple[Objective, str], float] = {}  # The largest micro-batch that is known to fit.
 
     def prepare(self, data: Any, earlier_runs: Sequence[Any] = (), *, fit: bool = True) -> Source:
-        """Take up `data`: give the adapter what that needs, and settle the schedule and the plan."""
+        """Give the adapter what `data` needs, and choose its rows. Before the first step, that includes the memory."""
         if self.source is not None and data is self.source:
             return self.source
-        dataset, objective = data.dataset if isinstance(data, Source) else data, self.objective
-        own = checked_objective(None, dataset, self.start)
-        objective = objective or (own if isinstance(own, ScoreObjective | ClassObjective) else None)
-        objective = objective and objective.for_data(self.start, dataset)
-        start = self._starting_adapter(objective, dataset, earlier_runs)
-        if self.steps_done and getattr(start, "config", None) != getattr(self.start, "config", None):
-            raise InputError("This data needs a head or new tokens' rows. Make a new Trainer from trainer.adapter.")
-        if not self.steps_done and start is not self.start:
-            self.start = self.reference = start
-            self.release()
-        is_prompts = isinstance(dataset, Dataset) and dataset.kind == "prompts"  # The objective gets their answers.
-        if self.objective and objective and (not is_prompts or objective.kind == "prompts" or not fit):
-            objective.check(self.model, self.start, data if dataset is None else dataset)
+        dataset = data.dataset if isinstance(data, Source) else data
+        objective = self._adapt_to(dataset, earlier_runs)
+        has_answers = getattr(dataset, "kind", None) != "prompts"  # An objective may be meant for those still to come.
+        if self.objective and objective and (has_answers or objective.kind == "prompts" or not fit):
+            objective.check(self.model, self.start, dataset)
+            self.objective = self._trained_with = objective
         source = data if isinstance(data, Source) else source_of(self.model, objective, data)
-        if self.source is None and self.positions and source.fingerprint not in self.positions:
-            logger.warning("The loaded trainer has not seen this data, so it starts at the first example.")
-        if self.source is None:
+        if (name := source.fingerprint) in self.sources and source is not data:
+            return self.sources[name]
+        if not self.sources:
             report_ending(dataset, self.start)
-        self.objective, self.source, self._fitted = self.objective and objective, source, {}
-        self._trained_with = self.objective or self._trained_with
-        self.steps = max(self.steps or 0, total_steps(self.config, source.steps_per_epoch(self.config.batch_size)))
-        optimizer = make_optimizer(self.config, self.steps, self.start, self.rule.optimizer.custom)
-        self.rule = dataclasses.replace(self.rule, optimizer=optimizer)
-        earlier = self.plan if source.fingerprint in self.positions else None
-        if fit and self.objective and not is_prompts:
-            self.fit(earlier)
-        else:
-            plan = self.work.first_plan(earlier)
-            self.plan = plan if earlier else occupancy.filled(plan, self.work)
+            if self.positions and name not in self.plans:
+                logger.warning("The loaded trainer has not seen this data, so it starts at the first example.")
+        # Prompts get their rows anew once the length of their answers is known.
+        earlier = self.plans.get(name) if source is not data or name in self.positions else None
+        plan = (work := self.work_for(source)).first_plan(earlier)
+        self.sources[name], self.plans[name] = source, plan if earlier else occupancy.filled(plan, work)
+        if not self.steps_done:
+            self.take_up(name)
+            if fit and self.objective and has_answers:
+                self.fit(earlier)
         return source
 
-    def _starting_adapter(self, objective: Objective | None, data: Any, earlier_runs: Sequence[Any]) -> Any:
-        start = objective.prepare(self.model, self.start, self.config.seed) if objective else self.start
-        return with_token_rows(self.model, start, data, earlier_runs)
+    def _adapt_to(self, data: Any, earlier_runs: Sequence[Any]) -> Objective | None:
+        """Give the adapter its head and its tokens' rows. Returns the objective that decided, if one did."""
+        own = checked_objective(None, data, self.start)
+        objective = self.objective or (own if isinstance(own, ScoreObjective | ClassObjective) else None)
+        objective = objective and objective.for_data(self.start, data)
+        start = (
+            objective.prepare(self.model, self.start, self.config.seed) if objective and not self.plans else self.start
+        )
+        start = with_token_rows(self.model, start, data, earlier_runs)
+        if start is not self.start:
+            if self.steps_done:
+                raise InputError("This data needs rows for new tokens. Make a new Trainer from trainer.adapter.")
+            self.start = self.reference = start
+            self.release()
+        return objective
+
+    def take_up(self, name: str) -> None:
+        """Make a prepared data set the one that is trained on. Once training has begun, the recomputing stays."""
+        self.source, plan = self.sources[name], self.plans[name]
+        self.plan = dataclasses.replace(plan, remat=self.plan.remat) if self.steps_done else plan
+        if not self.steps_done:
+            self.set_schedule(self.source.steps_per_epoch(self.config.batch_size))
+
+    def set_schedule(self, steps_per_epoch: int | None) -> None:
+        self.steps_per_epoch, custom = steps_per_epoch, self.rule.optimizer.custom
+        self.rule = dataclasses.replace(
+            self.rule, optimizer=make_optimizer(self.config, self.steps or 1, self.start, custom)
+        )
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the schedule, if it is known."""
+        return total_steps(self.config, self.steps_per_epoch) if self.steps_per_epoch else self.config.steps
+
+    def use(self, plan: Plan) -> None:
+        self.plan = self.plans[self.work.source.fingerprint] = plan
+
+    def plan_for(self, data: Any) -> Plan:
+        return self.plans.get(data.fingerprint, self.plan)
+
+    def work_for(self, source: Source) -> Work:
+        return Work(self.model, self.start, source, self.config, self.group)
 
     @property
     def work(self) -> Work:
         assert self.source is not None
-        return Work(self.model, self.start, self.source, self.config, self.group)
+        return self.work_for(self.source)
 
     @property
     def format(self) -> ChatFormat | None:
-        if self.loaded_format:
-            return self.loaded_format
-        return run_format(self.model, self.reference, getattr(self.source, "dataset", None), self._trained_with)
+        dataset = getattr(self.source, "dataset", None)
+        return self.loaded_format or run_format(self.model, self.reference, dataset, self._trained_with)
 
     def objective_for(self, update: Update, given: Any) -> Objective:
-        """The objective of a step, checked against the update's data when the two first meet."""
-        data = update.data
-        if data is not None and self.source is None:
-            self.prepare(data)
-        if self.config.needs_length and (self.steps is None or self.steps_done >= self.steps):
-            raise InputError("The schedule must know how many steps the loop makes. Set steps in the TrainConfig.")
-        if given is None and self.objective is None and data is None:
+        """The objective of a step. It is checked against the adapter and the update's data when they first meet."""
+        if given is None and self.objective is None and update.data is None:
             raise InputError("This update does not say what to minimise. Give step an objective.")
-        objective = checked_objective(self.objective if given is None else given, data, self.start)
-        if data is not None and objective is not self.objective:
-            if (key := (objective, data.fingerprint)) not in self._checked:
-                objective = objective.for_data(self.start, data)
-                objective.check(self.model, self.start, data)
-                if objective.prepare_data(data).fingerprint != data.fingerprint:
-                    raise InputError("This objective numbers the data's classes anew. Give it to Trainer(objective=).")
-                self._checked[key] = objective
-            objective = self._checked[key]
-        self._trained_with, self.loaded_format = objective, None
-        return objective
+        objective = checked_objective(self.objective if given is None else given, update.data, self.start)
+        if (key := (objective, getattr(update.data, "fingerprint", None))) not in self._checked:
+            if objective is not self.objective:
+                objective = objective.for_data(self.start, update.data)
+                prepared = objective.prepare(self.model, self.start, self.config.seed)
+                if prepared is not self.start and store.hash_tree(prepared) != store.hash_tree(self.start):
+                    raise InputError("This objective changes the starting adapter. Give it to Trainer(objective=...).")
+            if update.data is not None:
+                check_data(self.model, self.start, objective, update.data)
+            self._checked[key] = objective
+            if len(self._checked) == _MANY_OBJECTIVES:
+                logger.warning(
+                    "Each new objective is compiled anew. Pass a value that changes with update.with_extras."
+                )
+        self._trained_with, self.loaded_format = self._checked[key], None
+        return self._checked[key]
 
     def differentiated(self, objective: Objective) -> Any:
         """What the devices differentiate. A sweep wraps it, to do so for each trial."""
@@ -142,25 +181,27 @@ class Learning(Policy):
         if data is None or not objective.needs_reference:
             return None
         identity = json.dumps([data.fingerprint, fingerprint.described(as_given(objective))])
-        if (key := hashlib.sha256(identity.encode()).hexdigest()[:16]) not in self.tables:
-            self.tables[key] = np.full(data.n_sequences, np.nan, np.float32)
+        key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        # A class that has been defined again has the same name, and may compute other values.
+        if key not in self.tables or self._table_owners.setdefault(key, objective) != objective:
+            self.tables[key], self._table_owners[key] = np.full(data.n_sequences, np.nan, np.float32), objective
         for batch in update.batches if update and getattr(self.model, "dtype", np.float32) != np.float32 else ():
             self.tables[key][batch.sequence_id[batch.sequence_id >= 0]] = np.nan
         return self.tables[key]
 
-    def fit(self, earlier: Plan | None = None, *, step: int | None = None, answering: int = 0) -> None:
+    def fit(self, earlier: Plan | None = None, **options: Any) -> None:
         """Find the fastest plan that fits in memory, for the trainer's own objective."""
         assert self.objective is not None
-        first = self.positions.get(self.work.source.fingerprint, 0) if step is None else step
-        self.plan = memory.fit_plan(self.work, self.compiler(self.objective), earlier, step=first, answering=answering)
-        self._fitted[self.objective] = math.inf
+        self.use(memory.fit_plan(self.work, self.compiler(self.objective), earlier, **options))
+        self._fitted[self.objective, self.work.source.fingerprint] = math.inf
 
     def check_memory(self, update: Update, objective: Objective) -> None:
         """For an objective that was not planned for. The rows are already cut, so only the recomputing can change."""
-        largest = max(update.batches, key=memory.slots_of, default=None)
-        if self.source and largest is not None and memory.slots_of(largest) > self._fitted.get(objective, 0):
-            self.plan = memory.fit_plan(self.work, self.compiler(objective), self.plan, only=largest)
-            self._fitted[objective] = memory.slots_of(largest)
+        if self.source is not None and update.batches:
+            key, largest = (objective, self.source.fingerprint), max(update.batches, key=memory.slots_of)
+            if memory.slots_of(largest) > self._fitted.get(key, 0):
+                self.use(memory.fit_plan(self.work, self.compiler(objective), self.plan, only=largest))
+                self._fitted[key] = memory.slots_of(largest)
         self.placed.set_remat(self.plan.remat)
 
     def compiler(self, objective: Objective) -> memory.Compiler:
@@ -223,7 +264,7 @@ class Learning(Policy):
 
     def restore(self, learner: Learner) -> None:
         """Go on from a state on the host."""
-        self._learner, self.steps_done, self.handed_out = self.group.replicate(learner), int(learner.step), {}
+        self._learner, self.steps_done, self.has_stepped = self.group.replicate(learner), int(learner.step), False
 
     def release(self, group: Group | None = None) -> None:
         """Give up all that is on the devices, and go on later with those of `group`."""

@@ -54,6 +54,8 @@ class Policy:
     def logprobs(self, update: Update, *, reference: bool = False, temperature: float = 1.0) -> dict[int, np.ndarray]:
         """Compute the log-probability of every label of an update, with no dropout and no gradient.
 
+        From then on, a model in 16 bits rounds its steps as it does this pass, so that the two can be compared.
+
         Args:
             update: From `updates` or `pack`.
             reference: Use the adapter that training started from, and not the one trained so far.
@@ -66,7 +68,7 @@ class Policy:
             >>> update = update.with_extras(old_logprob=trainer.logprobs(update))
         """
         check_number("temperature", temperature, above=0)
-        batches = [dataclasses.replace(batch, reference=None, extras={}) for batch in self._batches_of(update)]
+        batches = [dataclasses.replace(batch, reference=None, extras={}) for batch in self.checked(update).batches]
         values = self._values(programs.logprobs, temperature, batches, reference=reference)
         pairs = zip(batches, values, strict=True)
         found = {number: own[labels] for batch, own in pairs for number, _, labels in sequences_in(batch)}
@@ -88,24 +90,29 @@ class Policy:
         check_model(self.model)
         if not all(isinstance(each, Sequence) and all(isinstance(x, Trajectory) for x in each) for each in groups):
             raise InputError("pack takes a list with a list of trajectories for each prompt, as sample gives.")
-        flags = np.ones(sum(map(len, groups)), bool) if keep is None else np.hstack([*keep, []]) != 0
-        if len(flags) != (count := sum(map(len, groups))):
-            raise InputError(f"keep has {len(flags)} values for {count} trajectories. Give one for each.")
-        layout, extras = self.plan.layout(self.config, self.group.size), {}
+        flat = [each for group in groups for each in group]
+        flags = np.ones(len(flat)) if keep is None else np.hstack([*keep, []]) if np.iterable(keep) else ()
+        if len(flags) != len(flat):
+            raise InputError(f"keep must have a value for each of the {len(flat)} trajectories.")
         if isinstance(groups, Rollout):
+            layout = self.plan_for(groups.sampler.data).layout(self.config, self.group.size)
             loader = PromptSource(groups.sampler).loader(Order(self.config.batch_size), layout)
-            packer, layout, data = loader.packer, loader.layout, groups.sampler.data
-            prompts = [data[index].extras for index, group in zip(groups.indices, groups, strict=True) for _ in group]
-            extras = {name: [each[name][0] for each in prompts] for name in data.extras}
+            packer, layout = loader.packer, loader.layout
         else:
-            longest = max((len(each.tokens) for group in groups for each in group), default=0)
+            longest = max((len(each.tokens) for each in flat), default=0)
             check_length(self.model, longest, "A trajectory has")
-            check_tokens(vocabulary_of(self.model, self.start), np.hstack([0, *(x.tokens for g in groups for x in g)]))
+            check_tokens(vocabulary_of(self.model, self.start), np.hstack([0, *(each.tokens for each in flat)]))
+            layout = self.plan.layout(self.config, self.group.size)
             layout = dataclasses.replace(layout, share_prefixes=can_share_prefixes(self.model, longest))
             packer = steady_packer([layout.row_length], layout)
-        kept = iter(flags)
+        kept, names = iter(flags), {name for each in flat for name in each.extras}
         sequences = [[(each.tokens, each.sampled) if next(kept) else None for each in group] for group in groups]
-        return pack_groups(self.steps_done, sequences, packer, layout).with_extras(**extras)
+        extras = {name: {n: each.extras[name] for n, each in enumerate(flat) if name in each.extras} for name in names}
+        update = pack_groups(self.steps_done, sequences, packer, layout).with_extras(**extras)
+        return dataclasses.replace(update, origin=getattr(groups, "origin", None))
+
+    def plan_for(self, data: Any) -> Plan:
+        return self.plan
 
     def draw(self, sampler: Sampler, indices: Sequence[int], round_: int, *, compile_all: bool = False) -> Rollout:
         """Answers to prompts of the sampler's data. They depend on the adapter, the seed, `round_` and the index."""
@@ -156,11 +163,11 @@ class Policy:
             check_forward(self.model, each, "A reference log-probability" if reference else "A log-probability")
         return [each.reshape(len(batch.row), -1) for batch, each in zip(batches, found, strict=True)]
 
-    def _batches_of(self, update: Update) -> list[Any]:
+    def checked(self, update: Update) -> Update:
         if not isinstance(update, Update):
             raise InputError(f"Expected an update from the trainer's updates or pack, not a {type(update).__name__}.")
         if getattr(update.data, "kind", None) == "prompts":
             raise InputError("This update holds prompts with no answers. Use trainer.pack(trainer.sample(update)).")
         if any(len(batch.row) % self.group.size for batch in update.batches):
             raise InputError(f"This update was not cut for {self.group.size} devices. Take it from trainer.updates.")
-        return update.batches
+        return update

@@ -17,8 +17,8 @@ import numpy as np
 import optax
 
 from jaxlora.core import step
-from jaxlora.core.loss_scale import LossScale
-from jaxlora.core.step import Learner, Sums
+from jaxlora.core.loss_scale import LossScale, check_forward
+from jaxlora.core.step import Learner, Sums, UpdateRule
 from jaxlora.data.arrays import Blocks
 from jaxlora.kernels import kernels_for
 from jaxlora.kernels.cpu import workspace
@@ -205,6 +205,20 @@ class PlacedModel:
         # Waiting keeps another thread from taking buffers that are still in use.
         self._workspace.give_back(shapes, jax.block_until_ready(buffers))
         return sums
+
+    def back_off(self, rule: UpdateRule, scale: LossScale, sums: Sums, *, step: int) -> tuple[LossScale, bool]:
+        """The loss scale to go on with, and whether `sums` overflowed. No scale can mend a forward pass that did."""
+        check_forward(
+            self.model, np.fmin.reduce(self.group.fetch(sums.loss.total), axis=None), f"The loss of step {step}"
+        )
+        scale, overflowed = self.run_small(type(rule).backed_off, rule, scale, sums, shared=(0,))
+        return scale, bool(self.group.fetch(overflowed))
+
+    def apply(self, rule: UpdateRule, learner: Learner, sums: Sums, scale: LossScale | None) -> tuple[Learner, Any]:
+        """The new learner, which overwrites the old one, and its statistics."""
+        return self.run_small(
+            step.apply_rule, rule, learner, step.without_metrics(sums), scale, shared=(0,), donate=(1,)
+        )
 
     def _exchange(self, collective: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:
         # Waiting first keeps the computing out of the time, and XLA aborts when one CPU device waits long for another.

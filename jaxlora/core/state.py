@@ -15,7 +15,7 @@ from jaxlora.batch import Array, Batch, refuse_packed_tokens
 from jaxlora.config import TrainConfig, checked_config
 from jaxlora.core import fingerprint, step
 from jaxlora.core.formats import report_ending, run_format
-from jaxlora.core.inputs import check_trainable
+from jaxlora.core.inputs import check_data, check_trainable
 from jaxlora.core.loss_scale import LossScale, check_forward, first_scale, is_float16
 from jaxlora.core.optimizer import Optimizer, make_optimizer
 from jaxlora.core.programs import determinism
@@ -93,9 +93,6 @@ def init_state(
         accumulate: The optimiser steps once in this many calls of `train_step`.
         data: What the batches will come from. The adapter gets its format, and rows for its new tokens.
 
-    Returns:
-        The `TrainState` before the first `train_step`.
-
     Example:
         >>> state = jl.init_state(model, adapter, jl.TrainConfig(learning_rate=1e-3), accumulate=2)
     """
@@ -108,6 +105,8 @@ def init_state(
     if isinstance(objective, KTO | GRPO):
         raise InputError("For KTO and GRPO, an update's examples depend on the adapter. Use train, or a Trainer.")
     adapter = with_token_rows(model, objective.prepare(model, adapter, config.seed), data)
+    if data is not None:
+        check_data(model, adapter, objective, data)
     report_ending(data, adapter)
     rule = UpdateRule(make_optimizer(config, config.steps or 1, adapter, optimizer), first_scale=first_scale(model))
     learner, pending = _start(rule, adapter)
@@ -300,9 +299,6 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
         folder: What `save_state` wrote, or a checkpoint that `train` wrote. A checkpoint gives its adapter and
             optimiser state, with nothing accumulated.
         like: A state from `init_state` with the same arguments as the saved one. It says what to expect.
-
-    Returns:
-        The saved `TrainState`, ready for `train_step`.
 
     Example:
         >>> state = jl.load_state("state", jl.init_state(model, adapter, config))

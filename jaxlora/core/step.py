@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from flax import struct
 
-from jaxlora.batch import Array, given_to_objective
+from jaxlora.batch import Array, Batch
 from jaxlora.core.loss_scale import LossScale
 from jaxlora.core.optimizer import Optimizer
 from jaxlora.errors import InputError
@@ -66,8 +66,15 @@ def dropout_key(seed: Array, step: Array, part: Array) -> jax.Array:
 
 def loss_sums(objective: LossFunction, model: Any, adapter: Any, batch: Any, key: jax.Array | None = None) -> Loss:
     """The objective's sums, as float32 scalars."""
-    with given_to_objective(batch):
+    try:
         loss = objective(model, adapter, batch, key)
+    except (KeyError, TypeError) as error:
+        if isinstance(batch, Batch):
+            error.add_note(
+                f"The batch's extras are {list(batch.extras)}; load_data(extras=...) and update.with_extras add others."
+                + " Its reference is None unless the objective sets needs_reference = True." * (batch.reference is None)
+            )
+        raise
     if not isinstance(loss, Loss) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(loss)):
         raise InputError("The objective must return jaxlora.objectives.Loss(total, weight), with scalar sums in it.")
     metrics = {f"{name}_metric" if name in _REPORTED else name: value for name, value in loss.metrics.items()}
@@ -150,10 +157,6 @@ class UpdateRule:
         scale = learner.scale and learner.scale.grown(good & (norm > 0))
         after = Learner(adapter, moments, step=learner.step + 1, skipped=learner.skipped + ~good, scale=scale)
         return after, Stats(loss=loss, stepped=good, skipped=~good, grad_norm=norm, metrics={})
-
-
-def back_off(rule: UpdateRule, scale: LossScale, sums: Sums) -> tuple[LossScale, jax.Array]:
-    return rule.backed_off(scale, sums)
 
 
 def apply_rule(rule: UpdateRule, learner: Learner, sums: Sums, scale: LossScale | None) -> tuple[Learner, Stats]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
+import math
 from collections.abc import Generator
 from typing import Any
 
@@ -14,9 +14,8 @@ from jaxlora.config import LOOP_SETTINGS, TrainConfig, checked_config, total_ste
 from jaxlora.core import trainer_files
 from jaxlora.core.inputs import check_trainable, devices_for
 from jaxlora.core.learning import Learning
-from jaxlora.core.loss_scale import check_forward
 from jaxlora.core.prompts import PromptSource
-from jaxlora.core.step import Stats, apply_rule, back_off, mean_metrics, without_metrics
+from jaxlora.core.step import Learner, Stats, Sums, mean_metrics
 from jaxlora.data import Update
 from jaxlora.errors import InputError, check_number, logger
 from jaxlora.inference import Rollout
@@ -64,6 +63,7 @@ class Trainer(Learning):
         if unused := [name for name in LOOP_SETTINGS if getattr(self.config, name) != getattr(TrainConfig, name)]:
             logger.warning("A Trainer does not use %s. Call evaluate and trainer.save in your loop.", ", ".join(unused))
         self._samplers: dict[Any, Sampler] = {}
+        self._latest: tuple[str, int] | None = None  # The origin of the last update that was handed out or answered.
 
     @property
     def adapter(self) -> Any:
@@ -82,24 +82,28 @@ class Trainer(Learning):
         Example:
             >>> update = next(trainer.updates(data))
         """
-        source = self.prepare(data)
+        source, positions, most = self.prepare(data), self.positions, self.config.steps or math.inf
         name, end = source.fingerprint, total_steps(self.config, source.steps_per_epoch(self.config.batch_size))
-        if (first := self.positions.get(name, 0)) >= end and name in self.handed_out:
-            raise InputError(f"All {end} updates of this data have been made. For more, raise epochs or steps.")
-        loader = self.work.loader(self.plan)
+        if self.has_stepped and (positions.get(name, 0) >= end or self.steps_done >= most):
+            raise InputError(
+                f"All {end} updates that the config asks for have been made. For more, raise epochs or steps."
+            )
+        loader = self.work_for(source).loader(self.plans[name])
 
         def each() -> Generator[Update, None, None]:
-            with contextlib.closing(source.updates(loader, range(first, end))) as updates:
+            with contextlib.closing(source.updates(loader, range(positions.get(name, 0), end))) as updates:
                 for update in updates:
-                    if self.steps_done >= (self.config.steps or np.inf):
+                    if positions is not self.positions:
+                        raise InputError("The trainer has been loaded since updates was called. Call load first.")
+                    if self.steps_done >= most:
                         return
-                    self.handed_out[name] = update.step + 1
-                    yield update
+                    self._latest = name, update.step
+                    yield dataclasses.replace(update, origin=self._latest)
 
         return each()
 
     def step(self, update: Update, objective: Any = None) -> Stats:
-        """Change the adapter once. An update that is not finite is skipped, and changes nothing but the count.
+        """Change the adapter once. An update that is not finite is skipped, but still counts in the schedule.
 
         Args:
             update: From `updates` or `pack`.
@@ -112,41 +116,50 @@ class Trainer(Learning):
         Example:
             >>> stats = trainer.step(update, jl.objectives.SFT())
         """
-        self._batches_of(update)
+        origin = self._take_up_data_of(self.checked(update))
         objective = self.objective_for(update, objective)
-        # First the passes without gradients: the reference policy's values, and what else the objective asks for.
+        # First come the passes without gradients: the reference policy's values, and any extras of the objective's.
         update = self.with_references(update, objective, self.reference_table(objective, update))
         update = self.with_extras(update, objective)
         self.check_memory(update, objective)
 
-        # Each device differentiates its rows of each micro-batch. The sums are added up, and then over the devices.
-        placed, config, learner, rule = self.placed, self.config, self.learner, self.rule
-        differentiated = self.differentiated(objective)
-        sum_gradients = functools.partial(
-            placed.sum_gradients, differentiated, seed=config.seed, method=config.all_reduce
-        )
-        (sums, seconds), scale = sum_gradients(learner, update.batches), learner.scale
+        # Each device differentiates its rows of each micro-batch. The gradients, the loss's total and its weight (such
+        # as the number of labels) are summed over the micro-batches, and then over the devices.
+        def sum_gradients(learner: Learner) -> tuple[Sums, float]:
+            seed, method = self.config.seed, self.config.all_reduce
+            return self.placed.sum_gradients(
+                self.differentiated(objective), learner, update.batches, seed=seed, method=method
+            )
 
-        # In float16, that is done again at a lower loss scale for as long as the gradients overflow.
-        while scale:
-            total = np.fmin.reduce(self.group.fetch(sums.loss.total), axis=None)
-            check_forward(self.model, total, f"The loss of step {self.steps_done + 1}")
-            scale, again = placed.run_small(back_off, rule, scale, sums, shared=(0,))
-            if not self.group.fetch(again):
+        (sums, seconds), scale = sum_gradients(self.learner), self.learner.scale
+        while scale is not None:  # In float16, it is done again at a lower loss scale while the gradients overflow.
+            scale, overflowed = self.placed.back_off(self.rule, scale, sums, step=self.steps_done + 1)
+            if not overflowed:
                 break
             del sums  # The plan has no room for it beside the next.
-            sums, seconds = sum_gradients(dataclasses.replace(learner, scale=scale), update.batches)
+            sums, seconds = sum_gradients(dataclasses.replace(self.learner, scale=scale))
 
         # The rule divides by the weight, clips and takes AdamW's step. Only now is the old state overwritten.
-        metrics, sums = mean_metrics(self.group.fetch(sums.loss)), without_metrics(sums)
-        self.learner, stats = placed.run_small(apply_rule, rule, learner, sums, scale, shared=(0,), donate=(1,))
+        metrics = mean_metrics(self.group.fetch(sums.loss))
+        self.learner, stats = self.placed.apply(self.rule, self.learner, sums, scale)
+        self.steps_done, self.has_stepped = self.steps_done + 1, True
+        if origin is not None:
+            self.positions[origin[0]] = origin[1] + 1
         stats = self.group.fetch(stats)
-        stats = dataclasses.replace(stats, metrics=metrics | stats.metrics, sync_seconds=seconds)
-        self.steps_done += 1
-        self.positions |= self.handed_out
-        if not stats.stepped.any():
+        if np.all(stats.skipped):
             logger.warning("Step %d was skipped: it was not finite, or had nothing to learn from.", self.steps_done)
-        return stats
+        return dataclasses.replace(stats, metrics=metrics | stats.metrics, sync_seconds=seconds)
+
+    def _take_up_data_of(self, update: Update) -> tuple[str, int] | None:
+        """Returns the update's data and step. Trajectories of your own count as answers to the latest update."""
+        origin = update.origin or (self._latest if update.data is None else None)
+        if origin is not None and origin[0] in self.sources:
+            self.take_up(origin[0])
+        elif update.data is not None:
+            self.take_up((self.sources.get(update.data.fingerprint) or self.prepare(update.data)).fingerprint)
+        if self.config.needs_length and self.steps_done >= (self.steps or 0):
+            raise InputError("The schedule must know how many steps the loop makes. Set steps in the TrainConfig.")
+        return origin
 
     def sample(
         self,
@@ -186,10 +199,14 @@ class Trainer(Learning):
             sampler = Sampler(
                 self.model, self.start, data, generations, max_new_tokens, sampling(temperature, top_k, top_p)
             )
-            if not isinstance(self.source, PromptSource):  # Only now is it known how long the rows must be.
+            if not isinstance(
+                self.sources.get(data.fingerprint), PromptSource
+            ):  # Only now is it known how long the rows must be.
                 self.prepare(PromptSource(sampler))
             self._samplers[key] = sampler
-        return self.draw(self._samplers[key], update.indices, draw)
+        rollout = self.draw(self._samplers[key], update.indices, draw)
+        rollout.origin = self._latest = update.origin
+        return rollout
 
     def save(self, folder: PathLike) -> None:
         """Write the adapter, the optimiser's state and the place in the data, atomically and with checksums.
@@ -206,7 +223,7 @@ class Trainer(Learning):
         """Go on from a save, to the same bits as an unbroken loop. Call it before `updates`.
 
         Args:
-            folder: What `save` wrote, for the same model, starting adapter and settings.
+            folder: What `save` wrote, for the same model and settings. It also holds the starting adapter.
 
         Example:
             >>> trainer.load("state")

@@ -30,7 +30,8 @@ def save(trainer: Learning, folder: PathLike) -> None:
         "lora_config": start.config.to_dict() if isinstance(start, Adapter) else None,
         "outputs": start.sites[-1].shape[0] if isinstance(start, Adapter) and start.has_head else 1,
         "positions": trainer.positions,
-        "plan": dataclasses.asdict(trainer.plan),
+        "steps_per_epoch": trainer.steps_per_epoch,
+        "plans": {name: dataclasses.asdict(plan) for name, plan in {**trainer.plans, "": trainer.plan}.items()},
         "compares_passes": trainer.placed.compares_passes,
         "format": chat_format and chat_format.to_json(),
     }
@@ -50,6 +51,8 @@ def load(trainer: Learning, folder: PathLike) -> None:
         like = outline_adapter(as_base(trainer.model), LoraConfig(**metadata["lora_config"]), metadata["outputs"])
     start = section(arrays, "start", like)
     learner = section(arrays, "learner", jax.eval_shape(trainer.rule.start, start))
+    if not trainer.group.agree(int(learner.step)):
+        raise InputError(f"The processes find different saves in {folder}; it must be on a shared disk.")
     trainer.release()
     trainer.start = trainer.reference = with_format(start, chat_format)
     trainer.restore(learner)
@@ -58,8 +61,9 @@ def load(trainer: Learning, folder: PathLike) -> None:
         name.removeprefix("tables/"): x.copy() for name, x in arrays.items() if name.startswith("tables/")
     }
     trainer.placed.compares_passes = metadata["compares_passes"]
-    if trainer.positions:
-        trainer.plan = Plan(**metadata["plan"])
+    trainer.plans = {name: Plan(**values) for name, values in metadata["plans"].items()}
+    trainer.plan, trainer.source, trainer.sources = trainer.plans.pop(""), None, {}
+    trainer.set_schedule(metadata["steps_per_epoch"])
 
 
 def _fingerprints(trainer: Learning) -> dict[str, Any]:

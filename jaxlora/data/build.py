@@ -192,7 +192,10 @@ class _Pass:
             try:
                 extras = [by_sequence(name, each, whole) for name, each in numbers.items()]
             except InputError as error:
-                raise InputError(f"{where}: {error}") from error
+                if not self.settings.skip_bad:
+                    raise InputError(f"{where}: {error}") from error
+                self.count("bad_records", f"{where}: {error}")
+                continue
             # In runs of version 2, each copy of a conversation is an example.
             if record.pairs is not None or (self.kind == "sft" and not self.settings.for_head):
                 self.keep_one(where, record, sides, whole, extras)

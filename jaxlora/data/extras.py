@@ -22,11 +22,12 @@ def check_names(names: Any) -> tuple[str, ...]:
 def read_extras(record: Any, names: Sequence[str]) -> dict[str, Numbers]:
     found: dict[str, Numbers] = {}
     for name in names:
-        value = look_up(record, [field_name(name)])
+        value: Any = look_up(record, [field_name(name)])
         value = decoded(look_up(record, list(map(field_name, name.split(".")))) if value is None else value)
         if value is None:
             hint = suggest(name, record.keys() - {name}) if isinstance(record, dict) else ""
             raise InputError(f"The field {name!r}, which extras names, is missing or null.{hint} Fill it in.")
+        value = {"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value
         is_list = isinstance(value, list)
         found[name] = np.array([as_number(x, name) for x in value], np.float32) if is_list else as_number(value, name)
     return found

@@ -192,7 +192,7 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
         log = Log()
         options = settings.columns, settings.encoding, settings.text_as
         also = HEADER_FIELDS.get(settings.kind or "", ())
-        numbers = [field_name(name.partition(".")[0]) for name in settings.extras]
+        numbers = [field_name(part) for name in settings.extras for part in (name, name.partition(".")[0])]
         records = (
             read_objects(source)
             if paths is None

@@ -77,9 +77,13 @@ def check_characters(model: Model, prompt: Any) -> None:
         raise InputError(f"It has {size:,} characters, and the model was made for {positions:,} tokens. Shorten it.")
 
 
+class NotFinite(InputError):
+    """A model's outputs were not finite."""
+
+
 def not_finite(model: Model, what: str) -> InputError:
     overflow = ' Or float16 has overflowed: load the model with dtype="float32" or "bfloat16".'
-    return InputError(
+    return NotFinite(
         f"The model's {what} are not finite. Check the adapter: its training may have diverged."
         + overflow * (model.dtype == "float16")
     )

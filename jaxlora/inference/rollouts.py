@@ -52,15 +52,18 @@ class Rollout(list[list[Trajectory]]):
     `lengths` is an array [prompts, generations] with the number of sampled tokens in each.
     """
 
+    origin: tuple[str, int] | None = None  # That of the update of its prompts.
+
     def __init__(self, sampler: "Sampler", indices: Sequence[int], draws: Draws) -> None:
         self.sampler, self.indices, self.draws, self.lengths = sampler, indices, draws, draws.lengths
         super().__init__(map(self._group, indices, draws.tokens, draws.logprobs, draws.lengths))
 
     def _group(self, index: int, tokens: np.ndarray, logprobs: np.ndarray, lengths: np.ndarray) -> list[Trajectory]:
-        prompt, fields, group = self.sampler.data[index].tokens[0], self.sampler.data.fields(index).others, []
+        example, fields, group = self.sampler.data[index], self.sampler.data.fields(index).others, []
+        prompt, extras = example.tokens[0], {name: values[0] for name, values in example.extras.items()}
         for ids, own, length in zip(tokens, logprobs, lengths, strict=True):
             whole, answer = np.concatenate([prompt, ids[:length]]), self.sampler.answer(index, ids[:length].tolist())
-            group.append(Trajectory(whole, np.arange(len(whole)) >= len(prompt), own[:length], answer, fields))
+            group.append(Trajectory(whole, np.arange(len(whole)) >= len(prompt), own[:length], answer, fields, extras))
         return group
 
 

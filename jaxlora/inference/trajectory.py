@@ -20,6 +20,7 @@ class Trajectory:
         logprobs: The log-probability of each of those when it was drawn.
         answer: The answer's `text`, `reasoning` and `finish_reason`.
         fields: The other fields of the prompt's record, such as its right answer.
+        extras: Numbers by name, which `pack` puts in `batch.extras`. Those of `sample` are the prompt's.
 
     Example:
         >>> own = jl.Trajectory(prompt_ids + answer_ids, [False] * len(prompt_ids) + [True] * len(answer_ids))
@@ -30,6 +31,7 @@ class Trajectory:
     logprobs: np.ndarray | None = None
     answer: Answer | None = None
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    extras: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         tokens, sampled = np.asarray(self.tokens), np.asarray(self.sampled, bool)

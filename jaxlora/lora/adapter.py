@@ -79,6 +79,10 @@ class Adapter(Summarised):
             >>> shapes = {name: array.shape for name, array in adapter.tensors().items()}
         """
         host = jax.device_get(self.weights)
+        if any(host[each.site.name][each.part].ndim != len(each.index) for each in entries(self.config, self.sites)):
+            raise InputError(
+                "The adapter has an axis too many. After pmap, use jax.tree.map(lambda x: x[0], state).adapter."
+            )
         return {
             entry.key: entry.to_file(np.array(host[entry.site.name][entry.part][entry.index]))
             for entry in entries(self.config, self.sites)

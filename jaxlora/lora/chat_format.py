@@ -103,10 +103,10 @@ def with_format(adapter: Holder, chat_format: ChatFormat | None, *, lacks_data: 
     What JAX rebuilds from an adapter's leaves has no format. One that `lacks_data` was trained on batches whose data
     set is unknown, and cannot be saved until that is named.
     """
-    if chat_format is None and not lacks_data:
+    if chat_format is None and not hasattr(adapter, "sites"):
         return adapter
     other = copy.copy(adapter)
-    object.__setattr__(other, "_chat_format", chat_format)
+    object.__setattr__(other, "_chat_format", chat_format or format_of(adapter))
     object.__setattr__(other, "_lacks_data", lacks_data)
     return other
 

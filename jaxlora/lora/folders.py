@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxlora.errors import InputError, check_choice, logger
 from jaxlora.lora import peft_files
@@ -57,6 +58,14 @@ def save_adapter(
         raise InputError(
             "The chat template and tokenizer that this adapter was trained with are unknown. Give its data from "
             "load_data, as in save_adapter(adapter, folder, data=data), or data=False to save it without them."
+        )
+    elif (
+        data is None
+        and not hasattr(adapter, "_chat_format")
+        and any(np.any(x.get("B", 0)) for x in adapter.weights.values())
+    ):
+        logger.warning(
+            "This adapter has lost any chat template that it was trained with. To save that, pass data=data."
         )
     if portable:
         for sentence in obstacles(adapter):

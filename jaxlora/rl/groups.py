@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlora.errors import check_choice
+from jaxlora.errors import InputError, check_choice
 
 _EPSILON = 1e-4  # TRL's, beside the deviation.
 
@@ -37,6 +37,8 @@ def advantages(rewards: Any, scale: str = "group", *, leave_one_out: bool = Fals
     """
     check_choice("scale", scale, ("group", "batch", "none"))
     rewards = np.asarray(rewards, np.float64)
+    if np.isinf(rewards).any():
+        raise InputError("A reward is infinite. Give a finite number, or NaN to leave that answer out.")
     found, count = _centred(rewards), (~np.isnan(rewards)).sum(-1, keepdims=True)
     if leave_one_out:
         found *= count / np.maximum(count - 1, 1)

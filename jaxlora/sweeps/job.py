@@ -1,8 +1,9 @@
 """A sweep in the loop of `train`: each trial has its own sampled answers, figures, best step and end."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxlora.core.loss_scale import ForwardOverflow
 from jaxlora.core.policy import Policy
 from jaxlora.core.step import Stats
 from jaxlora.data import Update
+from jaxlora.inference.checks import NotFinite
 from jaxlora.rl.grpo import Answers, RolloutSource
 from jaxlora.runs.checkpoints import Progress
 from jaxlora.runs.run import Run
@@ -67,8 +69,8 @@ class SweepJob(Job):
         stale = np.array([stale for _, _, stale in state.progress.trials or [[0, 0, 0]]])
         return ~self.diverged(state.run.history) & (stale < (self.config.patience or math.inf))
 
-    def policies(self) -> Sequence[Policy]:
-        return [self.trainer.trial(0)]
+    def policy(self) -> Policy:
+        return self.trainer.trial(0)
 
     def answered(self, update: Update, state: Any) -> Answers:
         trainer, objective, active = self.trainer, self.objective, self._active(state)
@@ -77,7 +79,10 @@ class SweepJob(Job):
             trainer.rule = dataclasses.replace(trainer.rule, active=active)  # type: ignore[call-arg]
             return Answers(dataclasses.replace(update, batches=[for_trials(each, active) for each in update.batches]))
         # With KTO and GRPO, what an update holds depends on the adapter, so each trial has rows of its own.
-        own = {int(k): self._answered_by(int(k), update, state.pending_rollout or {}) for k in np.flatnonzero(active)}
+        own = {}
+        for number in np.flatnonzero(active).tolist():
+            with contextlib.suppress(NotFinite, ForwardOverflow):  # Its update is skipped, and the others go on.
+                own[number] = self._answered_by(number, update, state.pending_rollout or {})
         idle = np.array([k in own and not own[k].update.batches for k in range(len(active))])
         trainer.rule = dataclasses.replace(trainer.rule, active=active, idle=idle)  # type: ignore[call-arg]
         batches = [for_trials(batch, np.eye(len(active))[k]) for k in own for batch in own[k].update.batches]
@@ -98,10 +103,13 @@ class SweepJob(Job):
         if not isinstance(self.source, RolloutSource):
             return Answers(policy.with_extras(update, self.objective))
         own = {name.removeprefix(prefix): x for name, x in pending.items() if name.startswith(prefix)}
+        if update.step % self.source.iterations and not own:
+            raise NotFinite("The trial has no answers, since sampling them failed.")
         return self.source.answered(policy, update, own)
 
     def summary(self, stats: Stats) -> Stats:
         numbers = np.flatnonzero(self.trainer.rule.active)  # type: ignore[attr-defined]
+        stats = dataclasses.replace(stats, loss=np.where(stats.skipped & (stats.loss == 0), np.nan, stats.loss))  # type: ignore[arg-type]
         columns = {"loss": stats.loss, "skipped": stats.skipped, **stats.metrics}
         metrics = {f"{k}/{name}": values[k] for k in numbers for name, values in columns.items()}
         best = min(numbers, key=lambda k: np.nan_to_num(stats.loss[k], nan=math.inf), default=0)
@@ -116,7 +124,7 @@ class SweepJob(Job):
     def validated_trial(self, number: int, stack: Any = None) -> dict[str, float]:
         try:
             return self.validated(self.trainer.trial(number, stack))
-        except ForwardOverflow:  # It has diverged, which is no reason to end the others.
+        except (NotFinite, ForwardOverflow):  # It has diverged, which is no reason to end the others.
             return {"loss": math.nan}
 
     def exported(self, adapter: Any, run: Run, progress: Progress) -> Any:

@@ -1,7 +1,7 @@
 """Several adapters in one compiled program, with one copy of the base.
 
 The trials are padded to one shape and stacked. To a `Trainer` they are one adapter, whose sums and statistics have a
-first axis of trials. Each micro-batch says in its extra "trials" which of them learn from it.
+first axis of trials. Each micro-batch says in an extra which of them learn from it.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from jaxlora.core.step import Learner, Stats, Sums, UpdateRule
 from jaxlora.lora.adapter import Adapter
 from jaxlora.objectives import Loss, Objective
 
+_MARKS = "sweep/trials"
 _BY_TRIAL = Learner(adapter=0, moments=0, step=None, skipped=0, scale=0)  # type: ignore[arg-type]
 # For each site, [trial][layer]: what B is multiplied by, so that the stack's scale becomes the trial's own.
 Factors = tuple[tuple[str, tuple[tuple[float, ...], ...]], ...]
@@ -66,7 +67,7 @@ class Trials(Trainer):
 def for_trials(batch: Any, chosen: np.ndarray) -> Any:
     """`batch`, marked for the trials that are `chosen`."""
     marks = np.tile(chosen.astype(np.float32), (len(batch.row), 1))
-    return dataclasses.replace(batch, extras={**batch.extras, "trials": marks})
+    return dataclasses.replace(batch, extras={**batch.extras, _MARKS: marks})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,7 @@ class EachTrial:
 
     def __call__(self, model: Any, stack: Adapter, batch: Any, key: jax.Array, scales: LossScale | None) -> Sums:
         extras = dict(batch.extras)
-        chosen, batch = extras.pop("trials")[0] > 0, programs.contents(dataclasses.replace(batch, extras=extras))
+        chosen, batch = extras.pop(_MARKS)[0] > 0, programs.contents(dataclasses.replace(batch, extras=extras))
 
         @jax.jit
         def sums(own: Adapter, factors: dict[str, jax.Array], scale: LossScale | None) -> Sums:

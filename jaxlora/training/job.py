@@ -1,7 +1,7 @@
 """What a run has beside its `Trainer`: validation data, metrics, rewards, a folder and a state to start from."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _HANG_SECONDS = 1800
 
 
 class Job:
-    """A sweep overrides the methods from `answered` on, to act for each trial."""
+    """A sweep overrides the methods from `policy` on, to act for each trial."""
 
     judge_type = Judge
 
@@ -42,6 +42,11 @@ class Job:
         self.source, self.steps, sets = trainer.source, int(trainer.steps or 0), _named(eval_data)
         self.steps_per_epoch = self.source.steps_per_epoch(config.batch_size)
         self.eval_sets = {name: checked_source(trainer, self.objective, each) for name, each in sets.items()}
+        for each in sets.values():
+            if missing := sorted(
+                getattr(self.source.dataset, "extras", {}).keys() - getattr(each, "extras", {}).keys()
+            ):
+                raise InputError(f"eval_data lacks the extra {missing[0]!r}. Read it with the same extras as data.")
         self.metrics = _task_metrics(metrics, sets, trainer, config)
         for each in (self.source, *self.eval_sets.values()):
             if isinstance(each, RolloutSource):
@@ -90,15 +95,15 @@ class Job:
             batches = [loader.empty_batch(length) for length in loader.row_lengths]
             blanks = [trainer.blank(batch, self.objective) for batch in batches]
             trainer.placed.compile_ahead(trainer.differentiated(self.objective), trainer.learner, blanks)
-            for policy in self.policies()[:1] if self.objective.compares_passes else ():
-                self.source.compile_logprobs(policy, batches)
+            if self.objective.compares_passes:
+                self.source.compile_logprobs(self.policy(), batches)
 
     def validated(self, policy: Policy) -> dict[str, float]:
         tables = {name: self.references.get(_table_name(name)) for name in self.eval_sets}
         return validate(policy, self.objective, self.eval_sets, self.metrics, tables)
 
-    def policies(self) -> Sequence[Policy]:
-        return [self.trainer]
+    def policy(self) -> Policy:
+        return self.trainer
 
     def answered(self, update: Update, state: Any) -> Answers:
         """For GRPO, the rows of scored answers to an update's prompts. Other updates are trained on as they are."""

@@ -108,8 +108,8 @@ def plan(
 class _OutlineTrainer(Learning):
     """One whose adapter has shapes in place of arrays, and already has any head and rows."""
 
-    def _starting_adapter(self, objective: Objective | None, data: Any, earlier_runs: Any) -> Any:
-        return self.start
+    def _adapt_to(self, data: Any, earlier_runs: Any) -> Objective | None:
+        return self.objective
 
 
 def _trainer(base: Model, lora: LoraConfig, objective: Objective, data: Any, config: TrainConfig, group: Group) -> Any:

@@ -155,7 +155,8 @@ def _resume(job: Job, folder: Folder, arrays: Mapping[str, Any], metadata: Mappi
     for name, table in checkpoint_files.section(arrays, "reference", job.references).items():
         job.references[name][:] = table
     rollout = {name.removeprefix("rollout/"): x for name, x in arrays.items() if name.startswith("rollout/")} or None
-    job.trainer.plan, job.start = plan, Snapshot(progress, learner, best, rollout, checkpoints.probes_in(arrays))
+    job.trainer.use(plan)
+    job.start = Snapshot(progress, learner, best, rollout, checkpoints.probes_in(arrays))
 
 
 def _keep_branch(job: Job, folder: Folder, branch_from: files.PathLike | None) -> None:

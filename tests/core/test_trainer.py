@@ -118,6 +118,83 @@ def test_a_loop_that_samples_resumes_to_the_same_bits_and_its_adapter_stays_on_t
     assert toy.bits(loop(resumed).adapter) == toy.bits(unbroken.adapter) != toy.bits(start())
 
 
+def test_only_training_on_data_moves_its_place_the_schedule_and_the_format(tmp_path):
+    t, config = talker(), changed(steps=None, batch_size=2, schedule="linear")
+    data, other = jl.load_data(CHATS, t.tokenizer, system="Be brief."), jl.load_data(CHATS * 3, t.tokenizer)
+    trainer = jl.Trainer(t.model, start(), config)
+    assert len(list(trainer.updates(other))) == 8
+    for update in list(trainer.updates(data))[:2]:
+        rate = trainer.step(update).learning_rate
+        assert len(list(trainer.updates(other))) == 8
+    assert rate == pytest.approx(0.02 * 2 / 3) and trainer.format.system == "Be brief."
+    trainer.save(tmp_path)
+    early = (resumed := jl.Trainer(t.model, start(), config)).updates(data)
+    resumed.load(tmp_path)
+    with pytest.raises(jl.InputError, match="Call load first"):
+        next(early)
+    assert toy.bits(finish(resumed, data).adapter) == toy.bits(jl.train(t.model, start(), data, config).adapter)
+
+
+def test_a_loop_over_two_kinds_of_data_resumes_to_the_same_bits(tmp_path):
+    def loop(trainer, stop=None):
+        chats = jl.load_data(CHATS, talker().tokenizer)
+        for update, questions in zip(trainer.updates(chats), trainer.updates(prompts(extras=["parity"])), strict=False):
+            rollout = trainer.sample(questions, **SAMPLING)
+            del rollout[0]
+            answers = trainer.pack(rollout)
+            assert sum(batch.extras["parity"].sum() for batch in answers.batches) == 4 * sum(
+                group[0].fields["parity"] for group in rollout
+            )
+            trainer.step(answers, "sft")
+            trainer.step(update)
+            if trainer.steps_done == stop:
+                break
+        return trainer
+
+    config = changed(steps=4, row_length=None)
+    loop(jl.Trainer(talker().model, start(), config), stop=2).save(tmp_path)
+    (resumed := jl.Trainer(talker().model, start(), config)).load(tmp_path)
+    assert toy.bits(loop(resumed).adapter) == toy.bits(loop(jl.Trainer(talker().model, start(), config)).adapter)
+
+
+def test_an_objective_that_is_defined_again_gets_its_own_reference_values():
+    def defined(value):
+        class Own(jl.objectives.Objective):
+            needs_reference = True
+
+            def reference(self, model, adapter, batch):
+                return jax.numpy.full(batch.sequence_id.shape, value)
+
+            def __call__(self, model, adapter, batch, key):
+                return Loss(batch.reference.sum(), (batch.sequence_id >= 0).sum())
+
+        return Own()
+
+    update = next((trainer := jl.Trainer(talker().model, start(), CONFIG)).updates(toy.text([3, 4, 5])))
+    assert [trainer.step(update, defined(value)).loss for value in (1.0, 2.0)] == [1, 2]
+
+
+def test_data_that_would_train_something_else_is_refused():
+    t = talker()
+    texts = jl.load_data([{"text": "a", "label": name} for name in "bc"], t.tokenizer, objective="classify")
+    with pytest.raises(jl.InputError, match="with_classes"):
+        jl.init_state(t.model, start(), objective=jl.objectives.Classify(classes=["a", "b", "c"]), data=texts)
+    records = [{"prompt": "a", "completion": "b", "label": n, "kl": 5} for n in range(2)]
+    with pytest.raises(jl.InputError, match="an extra named 'kl'"):
+        jl.train(t.model, start(), rated := jl.load_data(records, t.tokenizer, objective="kto", extras=["kl"]))
+    with pytest.raises(jl.InputError, match="eval_data lacks the extra 'kl'"):
+        jl.train(
+            t.model, start(), rated, objective=reads_kl, eval_data=jl.load_data(records, t.tokenizer, objective="kto")
+        )
+    trainer = jl.Trainer(t.model, start(), CONFIG)
+    with pytest.raises(jl.InputError, match="Give it to Trainer"):
+        trainer.step(next(trainer.updates(jl.load_data(pairs()))), "reward")
+
+
+def reads_kl(model, adapter, batch, key):
+    return Loss(batch.extras["kl"].sum(), 1)
+
+
 def test_a_sharded_base_samples_and_steps_as_a_whole_one_does():
     t, config = talker(), changed(steps=2, devices=None)
     sharded = jl.load_model(t.folder, shard=True, devices=2)
@@ -227,6 +304,13 @@ def test_the_adapter_of_a_train_step_loop_saves_with_its_format_or_says_how(tmp_
         assert not (tmp_path / "out").exists()
     jl.save_adapter(adapter, tmp_path / "out", data=data if way == "jit" else None)
     assert jl.load_tuned(tmp_path / "out")[1].format.system == "Be brief."
+
+
+def test_an_adapter_that_jax_has_rebuilt_is_not_saved_in_silence(tmp_path, caplog):
+    with pytest.raises(jl.InputError, match="After pmap"):
+        jl.save_adapter(jax.tree.map(lambda x: np.stack([x, x]), talker().adapter), tmp_path, data=False)
+    jl.save_adapter(jax.device_get(talker().adapter), tmp_path)
+    assert "pass data=data" in caplog.text
 
 
 def test_a_train_step_loop_gets_rows_for_new_tokens():

@@ -63,6 +63,9 @@ def test_tables_the_cache_and_the_fingerprint_keep_them(tmp_path, monkeypatch, c
     assert carried(again, "score") == [(0, 0.5), (1, -2)] and first.fingerprint == again.fingerprint
     table.write_text("prompt;completion;Score\na;b;0,6\nc;d;-2\n")
     assert jl.load_data(table, talker().tokenizer, extras=["score"]).fingerprint != first.fingerprint
+    table.write_text("prompt;completion;Score\na;b;TRUE\nc;d;1.200\n")
+    with pytest.raises(jl.InputError, match=r"line 3: .* thousands or decimals"):
+        jl.load_data(table, talker().tokenizer, extras=["score"])
 
 
 @pytest.mark.parametrize(

@@ -82,10 +82,13 @@ def test_a_packed_rows_tokens_alone_are_refused(tokens):
         lambda: jl.train_step(model, jl.init_state(model, adapter, objective=natural), BATCH),
         lambda: jl.train_step(model, jl.init_state(model, adapter), tokens(BATCH)),
         lambda: natural(model, adapter, BATCH, None),
-        lambda: jax.jit(lambda batch: jl.forward(model, batch.tokens))(BATCH),
+        lambda: jax.jit(lambda batch: jl.forward(model, tokens(batch)))(BATCH),
+        lambda: jl.forward(model, jnp.asarray(tokens(BATCH))),
     ):
         with pytest.raises(jl.InputError, match="Give forward the batch itself"):
             call()
+    assert np.isfinite(jax.jit(jl.forward)(model, np.ones_like(BATCH.tokens))).all()  # Those traces have ended.
+    assert np.isfinite(jax.jit(lambda batch: jl.forward(model, jnp.arange(3)))(BATCH)).all()
     # Each row of plain token ids is one sequence.
     assert np.isfinite(jl.train_step(model, jl.init_state(model, adapter, objective=natural), [[1, 2, 3]])[1].loss)
 

@@ -4,6 +4,7 @@ import pytest
 from trl import rewards
 
 import jaxlora as jl
+from jaxlora.rl.grpo import RolloutSource
 from tests.inference.talker import chat, talker
 
 TEXTS = [r"<think>No no no</think>\boxed{0.5}", r"\boxed{\frac{1}{2}}", r"<think>\boxed{0.5}", r"\boxed{2}"]
@@ -18,7 +19,7 @@ def test_trls_rewards_run_unchanged():
         "length": rewards.get_soft_overlong_punishment(40, 30),
     }
     data = jl.load_data([{"prompt": chat("Half?"), "solution": solution}], t.tokenizer, objective="grpo")
-    source = jl.objectives.GRPO(reward=functions | {"math": "math"}).source(t.model, t.adapter, data)
+    source = RolloutSource(jl.objectives.GRPO(reward=functions | {"math": "math"}), t.model, t.adapter, data)
     ids = [t.tokenizer.encode_prompt(text)[1:] for text in TEXTS]
     found = source.score_again({"indices": [0], "tokens": [ids], "step": 0, "max_steps": 1, "batch_size": 1})
     completions = [[{"role": "assistant", "content": text}] for text in TEXTS]

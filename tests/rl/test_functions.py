@@ -16,6 +16,7 @@ from jaxlora.objectives import GRPO
 from jaxlora.rl import advantages
 from jaxlora.rl.calls import Answered
 from jaxlora.rl.functions import running
+from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.rewards import Rewards, read_rewards
 from tests.inference.talker import chat, talker
 from tests.objectives import rollout_job as job
@@ -171,7 +172,9 @@ def test_a_run_gives_trls_arguments_and_keeps_what_is_logged(tmp_path):
 
 def source_for(path, reward, **options):
     t = talker()
-    return GRPO(reward=reward).source(t.model, t.adapter, jl.load_data(path, t.tokenizer, objective="grpo", **options))
+    return RolloutSource(
+        GRPO(reward=reward), t.model, t.adapter, jl.load_data(path, t.tokenizer, objective="grpo", **options)
+    )
 
 
 @pytest.mark.parametrize("reward", ["last_number", jl.rl.last_number, "exact_match", "math"])
@@ -214,7 +217,7 @@ def test_rewards_get_the_answer_apart_from_its_reasoning_and_tags_as_trl_leaves_
 
     data = jl.load_data([{"prompt": chat("?"), "answer": 3}], t.tokenizer, objective="grpo")
     source, texts = (
-        GRPO(reward=["last_number", noting]).source(t.model, t.adapter, data),
+        RolloutSource(GRPO(reward=["last_number", noting]), t.model, t.adapter, data),
         ["<think>9</think>3", "<think>3"],
     )
     tokens = [[t.tokenizer.encode_prompt(text)[1:] for text in texts]]

@@ -88,6 +88,17 @@ def test_trials_with_rows_of_their_own_equal_their_solo_runs_and_resume(tmp_path
     assert toy.bits(jl.sweep(t.model, lora, data, config, **options).run.adapter) == toy.bits(result.run.adapter)
 
 
+@pytest.mark.parametrize("name", ["kto", "grpo"])
+def test_a_trial_whose_own_rows_overflow_leaves_the_others_alone(name):
+    t, config = talker(), dataclasses.replace(CONFIG, batch_size=2, row_length=64, warmup=0, max_skipped=3)
+    records = [{"prompt": f"q{n}", "completion": "ab", "label": n % 2} for n in range(4)]
+    data, model = jl.load_data(records, t.tokenizer, objective=name), jl.load_model(t.folder, dtype="float16")
+    grpo = jl.objectives.GRPO(reward=rollout_job.low_tokens, generations=4, max_new_tokens=6, iterations=2)
+    options = {"eval_data": data, "objective": grpo if name == "grpo" else None}
+    result = jl.sweep(model, rollout_job.LORA, data, config, trials=[{"learning_rate": 1e6}, {}], **options)
+    assert [trial.diverged for trial in result.trials] == [False, True] and len(result.best.losses) == config.steps
+
+
 RANDOM = np.random.default_rng(0)
 NET = {"first": RANDOM.normal(size=(6, 8)).astype("f"), "second": RANDOM.normal(size=(8, 3)).astype("f")}
 POINTS = {"x": RANDOM.normal(size=(10, 6)).astype("f"), "y": RANDOM.normal(size=(10, 3)).astype("f")}

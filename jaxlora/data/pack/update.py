@@ -23,6 +23,9 @@ class Update:
     padding: int = 0  # The slots that hold no token.
     data: Any = dataclasses.field(default=None, repr=False, compare=False)  # The `Dataset` that it is drawn from.
     indices: Sequence[int] = dataclasses.field(default=(), repr=False)  # Its examples' places in that.
+    origin: tuple[str, int] | None = dataclasses.field(
+        default=None, repr=False
+    )  # A trainer's note of the data and step.
 
     def with_extras(self, **values: Any) -> "Update":
         """Add numbers to `batch.extras` in every micro-batch.
@@ -64,7 +67,7 @@ def with_blanks(batch: Batch, extras: Mapping[str, str]) -> Batch:
 
 
 def _spread(batch: Batch, name: str, values: Any) -> np.ndarray:
-    if not isinstance(values, Mapping | Sequence) and not np.ndim(values):
+    if not isinstance(values, Mapping | Sequence) and values is not None and not np.ndim(values):
         return np.where(batch.sequence_id >= 0, values, 0).astype(np.float32)
     found = None
     for number, sequence, labels in sequences_in(batch):

@@ -166,6 +166,11 @@ def _records(
         else:
             record = dict(zip(header.cells[: len(names)], cells, strict=False))
             for name in numeric:
+                if header.delimiter == ";" and re.fullmatch(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*", record.get(name, "")):
+                    raise InputError(
+                        f"{file.where(number)}: In {name!r}, the point of {record[name]} may mark thousands or "
+                        "decimals. Write it without a mark for thousands, or with a decimal comma."
+                    )
                 if name in record:
                     record[name] = _with_point(record[name], header.delimiter)
             if header.delimiter == ";":
