@@ -34,9 +34,19 @@ Product = Callable[[jax.Array, Cached], jax.Array]
 
 
 def scores(q: jax.Array, cached: Cached) -> jax.Array:
-    """Float32 [N, group, slots] for queries [N, group, d]."""
-    keys = cached.read(cached.keys)
-    return product("ngd,snd->ngs", q, keys[:, :, 0]) if cached.blocks > 1 else product("ngd,nsd->ngs", q, keys[0])
+    """Float32 [N, group, slots] for queries [N, group, d].
+
+    In latent attention, the values are also the rest of the keys, and the queries are that much wider.
+    """
+    keys, width = cached.read(cached.keys), cached.keys.shape[-1]
+    q, rest = (q, None) if q.shape[-1] == width else jnp.split(q, [width], -1)
+    found = product("ngd,snd->ngs", q, keys[:, :, 0]) if cached.blocks > 1 else product("ngd,nsd->ngs", q, keys[0])
+    if rest is None:
+        return found
+    values = cached.read(cached.values)
+    if cached.blocks > 1:
+        return found + product("ngd,snd->ngs", rest, values[..., 0])
+    return found + product("ngd,nds->ngs", rest, values[0])
 
 
 def weighted_values(weights: jax.Array, cached: Cached) -> jax.Array:

@@ -1,12 +1,30 @@
 """Which slots of a packed row see which."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 # The score of a key that cannot be seen. It is finite, so that a wholly hidden block gives no NaN.
 MASK_VALUE = -1e30
+
+
+@struct.dataclass
+class Chosen:
+    """For sparse attention: which groups of `size` consecutive positions each query sees, with a bit for each."""
+
+    bits: jax.Array  # [R, queries, bytes], the lowest bit first
+    size: int = struct.field(pytree_node=False)
+
+    def map(self, change: Callable[[jax.Array], jax.Array]) -> "Chosen":
+        return Chosen(change(self.bits), self.size)
+
+    def includes(self, positions: jax.Array) -> jax.Array:
+        """Whether each query has chosen the keys at `positions` [..., keys], as [..., queries, keys]."""
+        byte, bit = jnp.divmod(positions[..., None, :] // self.size, 8)
+        return jnp.take_along_axis(self.bits, byte, -1, mode="clip") >> bit & 1 == 1
 
 
 class Mask(NamedTuple):
@@ -15,15 +33,19 @@ class Mask(NamedTuple):
     end: jax.Array  # [R, T]
     positions: jax.Array  # [R, T]
     window: jax.Array | None = None
+    chosen: Chosen | None = None  # Slot `i` must also have chosen the position of slot `j`.
 
     def row(self, index: jax.Array) -> "Mask":
-        return Mask(self.end[index], self.positions[index], self.window)
+        chosen = self.chosen and self.chosen.map(lambda bits: bits[index])
+        return Mask(self.end[index], self.positions[index], self.window, chosen)
 
     def padded(self, extra: int) -> "Mask":
         """With `extra` more slots, each seeing only itself."""
         rows, length = self.end.shape
         alone = jnp.broadcast_to(jnp.arange(length, length + extra, dtype=self.end.dtype) + 1, (rows, extra))
-        return Mask(jnp.concatenate([self.end, alone], 1), jnp.pad(self.positions, ((0, 0), (0, extra))), self.window)
+        room = (0, 0), (0, extra)
+        chosen = self.chosen and self.chosen.map(lambda bits: jnp.pad(bits, (*room, (0, 0)), constant_values=1))
+        return Mask(jnp.concatenate([self.end, alone], 1), jnp.pad(self.positions, room), self.window, chosen)
 
     def between(self, query: jax.Array | int, queries: int, key: jax.Array | int, keys: int) -> jax.Array:
         """Visibility [..., queries, keys] between the runs of slots that start at `query` and at `key`."""
@@ -33,6 +55,9 @@ class Mask(NamedTuple):
 
         i, j = query + jnp.arange(queries)[:, None], key + jnp.arange(keys)
         visible = (j <= i) & (i < run(self.end, key, keys)[..., None, :])
+        if self.chosen is not None:
+            own = self.chosen.map(lambda bits: jax.lax.dynamic_slice_in_dim(bits, query, queries, axis=-2))
+            visible &= own.includes(run(self.positions, key, keys))
         if self.window is None:
             return visible
         distance = run(self.positions, query, queries)[..., None] - run(self.positions, key, keys)[..., None, :]
@@ -41,7 +66,8 @@ class Mask(NamedTuple):
     def within_blocks(self, size: int) -> jax.Array:
         """Visibility [R x blocks, size, size] of each block of `size` slots to itself."""
         starts = jnp.arange(self.end.shape[1]) // size * size
-        blocks = Mask((self.end - starts).reshape(-1, size), self.positions.reshape(-1, size), self.window)
+        chosen = self.chosen and self.chosen.map(lambda bits: bits.reshape(-1, size, bits.shape[-1]))
+        blocks = Mask((self.end - starts).reshape(-1, size), self.positions.reshape(-1, size), self.window, chosen)
         return blocks.between(0, size, 0, size)
 
     def visible_blocks(self, size: int) -> tuple[jax.Array, jax.Array]:
@@ -54,4 +80,4 @@ class Mask(NamedTuple):
         if self.window is not None:
             some &= positions.min(-1)[:, :, None] - positions.max(-1)[:, None] < self.window
             whole &= positions.max(-1)[:, :, None] - positions.min(-1)[:, None] < self.window
-        return some, whole
+        return some, whole if self.chosen is None else jnp.zeros_like(whole)

@@ -13,11 +13,11 @@ def with_experts_named(config: LoraConfig, sites: tuple[Site, ...]) -> LoraConfi
 
     As in PEFT, a gate and an up that are fused into one matrix get twice the rank and twice the alpha.
     """
-    if not any(site.pieces for site in sites):
+    if not any(site.old_names for site in sites):
         return config
     parameters, moved = list(config.target_parameters or ()), set()
     patterns: dict[str, Any] = {"rank_pattern": dict(config.rank_pattern), "alpha_pattern": dict(config.alpha_pattern)}
-    leaves = {site.name.rpartition(".")[2]: site for site in sites if site.pieces or site.kind == "router"}
+    leaves = {site.name.rpartition(".")[2]: site for site in sites if site.old_names or site.kind == "router"}
     for leaf, example in leaves.items():
         paths = [
             path for site in sites if site.kind == example.kind and site.name.endswith(leaf) for path in site.paths
@@ -25,10 +25,10 @@ def with_experts_named(config: LoraConfig, sites: tuple[Site, ...]) -> LoraConfi
         if not (chosen := [path for path in paths if _is_meant(path, example, config, sites)]):
             continue
         parameters += [example.tensor_name(name, "weight") for name in ([leaf] if chosen == paths else chosen)]
-        moved |= set(example.pieces or [leaf])
-        if len(example.pieces) > 1:
-            patterns["rank_pattern"][rf".*\.{leaf}"] = config.r * len(example.pieces)
-            patterns["alpha_pattern"][rf".*\.{leaf}"] = config.lora_alpha * len(example.pieces)
+        moved |= set(example.old_names or [leaf])
+        if len(example.old_names) > 1:
+            patterns["rank_pattern"][rf".*\.{leaf}"] = config.r * len(example.old_names)
+            patterns["alpha_pattern"][rf".*\.{leaf}"] = config.lora_alpha * len(example.old_names)
     if not moved:
         return config
     if config.lora_dropout or config.use_dora:
@@ -49,14 +49,14 @@ def with_experts_named(config: LoraConfig, sites: tuple[Site, ...]) -> LoraConfi
 
 def _is_meant(path: str, site: Site, config: LoraConfig, sites: tuple[Site, ...]) -> bool:
     targets, (holder, _, leaf) = target_modules_of(config, sites), path.rpartition(".")
-    if not site.pieces:
+    if not site.old_names:
         return selects(targets, path, config)
     # A name may be written with an expert's number or without one.
-    found = [old for old in site.pieces if any(selects(targets, f"{holder}{n}.{old}", config) for n in ("", ".0"))]
+    found = [old for old in site.old_names if any(selects(targets, f"{holder}{n}.{old}", config) for n in ("", ".0"))]
     if config.exclude_modules and not selects(".*", holder, config):
         return False
-    if 0 < len(found) < len(site.pieces):
+    if 0 < len(found) < len(site.old_names):
         raise InputError(
-            f"target_modules has {found[0]}, which is fused into {leaf}. Name {' and '.join(site.pieces)}."
+            f"target_modules has {found[0]}, which is fused into {leaf}. Name {' and '.join(site.old_names)}."
         )
     return bool(found)

@@ -40,8 +40,10 @@ class Site:
     padding: int | None = None  # The row of an embedding that gets no gradient, as with torch's padding_idx.
     experts: int | None = None
     transposed: bool = False  # Whether transformers holds its matrices as [in, out].
-    pieces: tuple[str, ...] = ()  # The linear modules of one expert that transformers fuses into this site.
+    pieces: tuple[str, ...] = ()  # The linear modules of one expert, or a table's shards, that transformers fuses.
     tied: bool = False  # Whether this head is the embedding.
+    named_in_peft: bool = True  # Whether PEFT takes the `pieces` of experts as target modules.
+    stays_float32: bool = False  # Whether files hold it so, whatever the type of the rest.
 
     @property
     def layers(self) -> int | None:
@@ -54,6 +56,11 @@ class Site:
         if self.indices is None:
             return [self.name]
         return [re.sub(r"\*\d*", str(layer), self.name, count=1) for layer in self.indices]
+
+    @property
+    def old_names(self) -> tuple[str, ...]:
+        """The names in `target_modules` that PEFT takes to mean these experts."""
+        return self.pieces if self.experts and self.named_in_peft else ()
 
     @property
     def is_matrix(self) -> bool:

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 import jax
 
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers import LayerInputs, Norm
+from jaxlora.models.layers import LayerInputs, Ngrams, Norm, Streams
 from jaxlora.models.layers.layer import Layer, Room, State
 
 Around = tuple[str | None, str | None]  # The names of the norms before and after a part, where it has them.
+_MIXER_STREAMS, _MLP_STREAMS = "attn_hyper_connection", "mlp_hyper_connection"
 
 
 class Mixer(Protocol):
@@ -54,6 +55,10 @@ class Block:
     residual_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
     output_scale: str | None = None  # A parameter that multiplies the block's whole result.
+    streams: Streams | None = None  # In place of one residual stream, and of the norms around the parts.
+    ngrams: Ngrams | None = (
+        None  # Added to the `streams` first. Its state comes after the mixer's, and is not arranged.
+    )
 
     def sites(self, width: int) -> list[Site]:
         mixer, mlp = self.mixer.sites(width), self.mlp.sites(width)
@@ -62,9 +67,19 @@ class Block:
         sites = [site for site in mixer + mlp if site.kind == "linear"] + norms[:2]
         sites += [site for site in mixer + mlp if site.kind != "linear"] + norms[2:]
         sites += self.layer_inputs.sites(width) if self.layer_inputs else []
+        if self.streams:
+            sites += self.streams.sites(_MIXER_STREAMS, width) + self.streams.sites(_MLP_STREAMS, width)
+        sites += self.ngrams.sites(width) if self.ngrams else []
         return [*sites, Site(self.output_scale, "parameter", (1,))] if self.output_scale else sites
 
+    def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
+        """As the mixer's, for the whole block."""
+        state = self.mixer.prompt_state(rows, length, width, dtype)
+        return state + self.ngrams.prompt_state(rows, width, dtype) if self.ngrams else state
+
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
+        if self.streams:
+            return self._on_streams(self.streams, layer, x)
         keep = layer.kernels.keep
 
         def before(names: Around, x: jax.Array) -> jax.Array:
@@ -85,3 +100,10 @@ class Block:
         if self.layer_inputs:
             y = y + self.layer_inputs(layer, y)
         return (y * layer.vector(self.output_scale, y)).astype(y.dtype) if self.output_scale else y
+
+    def _on_streams(self, streams: Streams, layer: Layer, x: jax.Array) -> jax.Array:
+        def with_mlp(layer: Layer, y: jax.Array) -> jax.Array:
+            return streams.around(layer, _MLP_STREAMS, y, lambda h: self.mlp(layer, h, h))
+
+        x = x + self.ngrams(layer, x) if self.ngrams else x
+        return layer.by_chunks(with_mlp, streams.around(layer, _MIXER_STREAMS, x, lambda h: self.mixer(layer, h)))

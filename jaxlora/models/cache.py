@@ -17,9 +17,9 @@ from jaxlora.kernels.compiling import KernelJit, is_outermost
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.decoder import check_length, check_model, check_tokens, logits_of, run_decoder
-from jaxlora.models.layers import Attention
-from jaxlora.models.layers.attention import ring_size
+from jaxlora.models.layers import Attention, LatentAttention
 from jaxlora.models.layers.layer import Room, Rows, Sharing, State
+from jaxlora.models.layers.rings import ring_size
 from jaxlora.models.model import Model
 from jaxlora.models.prompts import PromptRows, padded
 from jaxlora.models.serving import Weights, bind_rows, is_traced, lay_out, vocabulary_size
@@ -162,7 +162,7 @@ def _prompt_states(model: Model, rows: int, length: int) -> tuple[State, ...]:
     return tuple(
         tuple(
             jnp.zeros((len(stack.layers), *each.shape), each.dtype)
-            for each in stack.block.mixer.prompt_state(rows, length, model.config.hidden_size, model.dtype)
+            for each in stack.block.prompt_state(rows, length, model.config.hidden_size, model.dtype)
         )
         for stack in model.config.stacks
     )
@@ -173,7 +173,7 @@ def cache_bytes(model: Model, rows: int, capacity: int, *, windowed: bool = True
 
     def of_layer(block: Any, window: int | None) -> int:
         slots = ring_size(capacity, window if windowed else None)
-        return bytes_of(block.mixer.prompt_state(rows, slots, model.config.hidden_size, model.dtype))
+        return bytes_of(block.prompt_state(rows, slots, model.config.hidden_size, model.dtype))
 
     return sum(map(of_layer, model.config.blocks, model.config.windows))
 
@@ -184,7 +184,7 @@ def reach_for(model: Model, kv_cache: KVCache, needed: int) -> int | None:
     Each reach is a program to compile, so they are as far apart as they can be while the empty slots that are read
     stay small beside the weights and the filled ones.
     """
-    mixers = [each.mixer for each in model.config.blocks if isinstance(each.mixer, Attention)]
+    mixers = [each.mixer for each in model.config.blocks if isinstance(each.mixer, Attention | LatentAttention)]
     if not (model.kernels.cache_by_slot and mixers):
         return None
     per_slot = sum(bytes_of(each.prompt_state(len(kv_cache.lengths), 1, 0, model.dtype)) for each in mixers)
@@ -202,7 +202,7 @@ def read_prompts(model: Model, bound: Any, prompts: PromptRows) -> tuple[jax.Arr
     filled = jnp.where(row == jnp.arange(len(tokens))[:, None], last_slots, 0).max(-1, keepdims=True)
     # Only rows with one prompt each have their parents followed.
     rows = Rows(positions, end, lengths, slots - 1, is_padding=(jnp.arange(end.shape[1]) > filled).ravel())
-    states, seen = run_decoder(model, bound, tokens, rows, _prompt_states(model, *tokens.shape))
+    states, seen, _ = run_decoder(model, bound, tokens, rows, _prompt_states(model, *tokens.shape))
     return logits_of(model, bound, states[row, last_slots][:, None])[:, 0], seen
 
 
@@ -275,7 +275,7 @@ def advance(
     """The logits [R, vocabulary] after one more token [R] in each row, which must then hold no more than `reach`."""
     model, bound, positions = weights.model, weights.bound, kv_cache.lengths[:, None]
     rows = Rows(positions, starts=kv_cache.starts, reach=reach)
-    states, cache = run_decoder(model, bound, tokens[:, None], rows, kv_cache.states, unrolled=weights.layers)
+    states, cache, _ = run_decoder(model, bound, tokens[:, None], rows, kv_cache.states, unrolled=weights.layers)
     slots = positions if kv_cache.starts is None else positions - kv_cache.starts[:, None]
     logits = jnp.where(slots < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
     return logits, dataclasses.replace(kv_cache, states=cache, lengths=kv_cache.lengths + 1)

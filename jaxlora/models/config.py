@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxlora.kernels import Heads
 from jaxlora.lora.sites import Site
 from jaxlora.models.block import Block
-from jaxlora.models.layers import Attention, Norm
+from jaxlora.models.layers import Attention, Experts, LatentAttention, Norm, Streams
 from jaxlora.models.rope import Rope
 
 
@@ -17,7 +17,7 @@ class Names(NamedTuple):
     root: str = "model."
     embedding: str = "embed_tokens"
     layers: str = "layers"
-    final_norm: str = "norm"
+    final_norm: str = "norm"  # With several residual streams, the modules that join them.
     positions: str | None = None  # A learnt embedding of positions.
 
 
@@ -31,6 +31,7 @@ class Storage(NamedTuple):
     # Whether the files also hold a vision or an audio tower. Every tensor outside `Names.root` is then one of theirs.
     has_towers: bool = False
     quantized: str | None = None  # "bitsandbytes" or "mxfp4"
+    ngram_shards: int = 1  # The tensors that a table of n-grams is cut into.
 
 
 class Stack(NamedTuple):
@@ -65,6 +66,8 @@ class ModelConfig:
     logit_softcap: float | None = None
     names: Names = dataclasses.field(default=Names(), repr=False)
     storage: Storage = dataclasses.field(default=Storage(), repr=False)
+    router_aux_loss_coef: float | None = None  # None in a family that transformers gives no load-balancing loss.
+    output_router_logits: bool = False  # Whether the config asks for that loss.
 
     @property
     def num_hidden_layers(self) -> int:
@@ -98,8 +101,33 @@ class ModelConfig:
         return tuple(dict.fromkeys(mixer.heads for mixer in self._attentions))
 
     @property
-    def _attentions(self) -> list[Attention]:
-        return [stack.block.mixer for stack in self.stacks if isinstance(stack.block.mixer, Attention)]
+    def _attentions(self) -> list[Attention | LatentAttention]:
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, Attention | LatentAttention)]
+
+    @property
+    def experts(self) -> Experts | None:
+        """Those of any layer whose whole MLP they are."""
+        return next((block.mlp for block in self.blocks if isinstance(block.mlp, Experts)), None)
+
+    @property
+    def streams(self) -> Streams | None:
+        return self.blocks[0].streams
+
+    def layer_prefix(self, layer: int) -> str:
+        """How the paths of one layer's modules start, under `Names.root`."""
+        return f"{self.names.layers}.{layer}."
+
+    @property
+    def constants(self) -> dict[str, tuple[int, ...]]:
+        """Tensors of integers that the files hold, although the config decides them."""
+        found = {}
+        for layer, block in enumerate(self.blocks):
+            if own := block.ngrams:
+                holder = f"{self.names.root}{self.layer_prefix(layer)}ple.ple_embedding"
+                found[f"{holder}.layer_multipliers"] = own.multipliers
+                found[f"{holder}.ngram_heads_vocab_sizes"] = own.primes
+                found[f"{holder}.ngram_heads_offsets"] = own.offsets
+        return found
 
     @property
     def embedding(self) -> str:
@@ -157,6 +185,10 @@ class ModelConfig:
             before.append(Site(names.positions, "embedding", (self.max_position_embeddings, width)))
         if inputs := self.blocks[0].layer_inputs:
             before += inputs.model_sites(width, self.num_hidden_layers, self.pad_token_id)
+        for layer, block in enumerate(self.blocks):
+            before += [block.ngrams.table(self.layer_prefix(layer), self.storage.ngram_shards)] if block.ngrams else []
+        after = [self.norm.site(names.final_norm, width)]
+        after = self.streams.sites(names.final_norm, width, writes=False) if self.streams else after
 
         def placed(site: Site, prefix: str = names.root, layers: tuple[int, ...] | None = None) -> Site:
             transposed = site.kind in self.storage.transposed
@@ -165,7 +197,7 @@ class ModelConfig:
         return (
             *map(placed, before),
             *(placed(site, stack.prefix, stack.layers) for stack in self.stacks for site in stack.block.sites(width)),
-            placed(self.norm.site(names.final_norm, width)),
+            *map(placed, after),
             Site(self.head, "head", (self.vocab_size, width), tied=self.tie_word_embeddings),
         )
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import Module, bind, look_up, project
 from jaxlora.models.config import ModelConfig, Stack
 from jaxlora.models.layers import Attention
-from jaxlora.models.layers.layer import Layer, Rows, State, residual_dtype
+from jaxlora.models.layers.layer import Layer, Routing, Rows, State, residual_dtype
+from jaxlora.models.layers.ngrams import TABLE
 from jaxlora.models.model import Model
 from jaxlora.models.rope import Rope
 from jaxlora.models.schedule import Place, Step, scan_layers
@@ -41,6 +42,12 @@ _POLICIES = {
 }
 REMATS = ("none", *_POLICIES)
 _NO_WINDOW = np.iinfo(np.int32).max
+
+
+class Decoded(NamedTuple):
+    states: jax.Array  # [R, T, hidden]: the final hidden states.
+    cache: tuple[State, ...]  # After the last layer.
+    routing: Routing | None
 
 
 def module_of(model: Model, bound: Bound, name: str) -> Module:
@@ -72,8 +79,9 @@ def run_decoder(
     dropout: float = 0.0,
     key: jax.Array | None = None,
     unrolled: Sequence[Mapping[str, Module]] = (),
-) -> tuple[jax.Array, tuple[State, ...]]:
-    """Final hidden states [R, T, hidden] for tokens [R, T], and the cache after the last layer.
+    with_routing: bool = False,
+) -> Decoded:
+    """Run tokens [R, T] through the layers. Only `with_routing` is it recorded what the routers do.
 
     The layers run under `scan`. `cache` has a state for each stack while prompts are read, and then one for each group
     of `cache_places`. Given the modules of each layer as `unrolled`, those run one after another, each with its own.
@@ -81,10 +89,13 @@ def run_decoder(
     config, key = model.config, key if dropout else None
     outer = modules_under(model, bound, config.names.root)
     x = _embed(model, outer, tokens, rows.positions)
-    own_inputs = None
-    if layer_inputs := config.blocks[0].layer_inputs:
-        own_key = None if key is None else jax.random.fold_in(key, config.num_hidden_layers)
-        own_inputs = layer_inputs.of_tokens(Layer(model.kernels, model.dtype, rows, outer, dropout, own_key), tokens, x)
+    outer_key = None if key is None else jax.random.fold_in(key, config.num_hidden_layers)
+    outside, layer_inputs = (
+        Layer(model.kernels, model.dtype, rows, outer, dropout, outer_key),
+        config.blocks[0].layer_inputs,
+    )
+    own_inputs = layer_inputs.of_tokens(outside, tokens, x) if layer_inputs else None
+    x = jnp.tile(x, config.streams.count) if config.streams else x
     if rows.parents is None and not rows.is_decoding and any(block.mixer.follows_parents for block in config.blocks):
         rows = rows._replace(parents=parents_of(rows.positions))
     tables = _rope_tables(config, rows)
@@ -94,16 +105,18 @@ def run_decoder(
 
     def run(like: int, carry: Any, modules: Any, place: Any, own: Mapping[str, Any]) -> Any:
         """One layer, which has the block and the group in the cache of the layer `like`."""
-        (x, cache, shared_kv), stack = carry, config.stacks[config.places[like][0]]
+        (x, cache, shared_kv, routing), stack = carry, config.stacks[config.places[like][0]]
+        if stack.block.ngrams:
+            modules = {**modules, TABLE: outer[config.layer_prefix(like) + TABLE]}
         own_key = None if key is None else jax.random.fold_in(key, own["number"])
         window = config.windows[like] if rows.is_decoding else own.get("window")
         layer = Layer(model.kernels, model.dtype, rows, modules, dropout, own_key, window, chunk=chunk)
         layer.cache, layer.places, layer.place, layer.shared_kv = list(cache), places, place, dict(shared_kv)
-        layer.own_input = own.get("input")
+        layer.own_input, layer.tokens, layer.routing = own.get("input"), tokens, routing
         for number, rope in enumerate(_ropes(config, stack)):
             table = tables[rope]
             layer.rope = table if layer.rope is None else jnp.where(own["rope"] == number, table, layer.rope)
-        return stack.block(layer, checkpoint_name(x, _LAYER_INPUT)), tuple(layer.cache), layer.shared_kv
+        return stack.block(layer, checkpoint_name(x, _LAYER_INPUT)), tuple(layer.cache), layer.shared_kv, layer.routing
 
     def scanned(like: int) -> tuple[Step, Any]:
         number = config.places[like][0]
@@ -119,7 +132,8 @@ def run_decoder(
 
         return (step, None) if rows.is_decoding else (_with_remat(model, step, bool(indexed)), inputs)
 
-    carry = (x, tuple(cache), {} if rows.is_decoding else _empty_shared_kv(model, len(x)))
+    routing = Routing(*jnp.zeros((2, len(x), config.experts.count))) if with_routing and config.experts else None
+    carry = (x, tuple(cache), {} if rows.is_decoding else _empty_shared_kv(model, len(x)), routing)
     facts = [_layer_facts(config, stack, own_inputs) for stack in config.stacks]
     if unrolled:
         for like, (modules, (number, index)) in enumerate(zip(unrolled, config.places, strict=True)):
@@ -129,7 +143,9 @@ def run_decoder(
         steps, inputs = zip(*(scanned(kinds.index(kind)) for kind in range(max(kinds) + 1)), strict=True)
         indices = np.array([config.places, places], np.int32)[..., 1].T
         carry = scan_layers(steps, carry, inputs, kinds, indices, flat=not model.kernels.nests_layer_loops)
-    return rows.split(config.norm(outer[config.names.final_norm], carry[0]).astype(model.dtype)), carry[1]
+    x, name = carry[0], config.names.final_norm
+    x = config.streams.read(outside, name, x) if config.streams else config.norm(outer[name], x)
+    return Decoded(rows.split(x.astype(model.dtype)), carry[1], carry[3])
 
 
 @stage("embedding")
@@ -207,11 +223,16 @@ def states_of(
     model: Model, bound: Bound, batch: Batch, *, dropout: float = 0.0, key: jax.Array | None = None
 ) -> jax.Array:
     """Final hidden states [R, T, hidden] of packed rows. Those of padding mean nothing."""
+    return run_batch(model, bound, batch, dropout=dropout, key=key).states
+
+
+def run_batch(model: Model, bound: Bound, batch: Batch, **options: Any) -> Decoded:
+    """`run_decoder` on packed rows."""
     tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
     last = jnp.maximum(jnp.max(batch.last_slot, 1, initial=0), jnp.max(batch.label_slot, 1, initial=0))
     is_padding = (jnp.arange(end.shape[1]) > last[:, None]).ravel()
     rows = Rows(positions, end, sequences=batch.sequence_id.shape[1], is_padding=is_padding)
-    return run_decoder(model, bound, tokens, rows, dropout=dropout, key=key)[0]
+    return run_decoder(model, bound, tokens, rows, **options)
 
 
 def head_inputs(config: ModelConfig, states: jax.Array) -> jax.Array:

@@ -4,7 +4,6 @@ import dataclasses
 
 from jaxlora.lora.config import LoraConfig
 from jaxlora.models.config import ModelConfig
-from jaxlora.models.layers import Experts
 
 # The first pattern that matches counts, and these sort before the one that PEFT adds for the fused gate and up.
 EXPERT_PATTERNS = r".*\.experts\.gate_up_proj", r".*\.experts\.down_proj"
@@ -16,8 +15,7 @@ def default_lora(config: ModelConfig, lora: LoraConfig = _USUAL) -> LoraConfig:
 
     Their scale stays the same. With the whole rank for each of 128 experts, an adapter has a billion parameters.
     """
-    mlps = (block.mlp for block in config.blocks)
-    if not (experts := next((mlp for mlp in mlps if isinstance(mlp, Experts) and mlp.pieces), None)):
+    if not ((experts := config.experts) and experts.pieces and experts.named_in_peft):
         return lora
     share = max(1, lora.r // experts.chosen)
     ranks = dict(zip(EXPERT_PATTERNS, (2 * share, share), strict=True))

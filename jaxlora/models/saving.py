@@ -26,7 +26,7 @@ from jaxlora.models.config import ModelConfig
 from jaxlora.models.families import read_config
 from jaxlora.models.loading import PROCESSOR_FILES, checked_dtype
 from jaxlora.models.model import Model, Origin
-from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_names
+from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_shapes
 from jaxlora.parallel.group import Group
 from jaxlora.storage import files
 
@@ -84,7 +84,9 @@ def _save(
     folder, chat_format = Path(folder).expanduser(), chat_format if chat_format and chat_format.files else None
     towers = Checkpoint(model.origin.folder, _as_stored(model.origin)).towers if model.config.storage.has_towers else {}
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(model.config).items()}
-    sizes |= {name: tensor.nbytes for name, tensor in _tower_tensors(towers, dtype)}
+    sizes |= {path: 4 * site.shape[0] for site in model.sites if site.stays_float32 for path in site.paths}
+    constants = {name: np.array(each, np.int64) for name, each in model.config.constants.items()}
+    sizes |= {name: each.nbytes for name, each in itertools.chain(_tower_tensors(towers, dtype), constants.items())}
     shards = _plan_shards(sizes)
     group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
     with group.together():
@@ -92,7 +94,7 @@ def _save(
         if adapter_hash and group.leads:
             _check_no_other_model(folder, model, mergers, adapter_hash)
 
-    tensors = itertools.chain(_host_tensors(model, dtype, mergers), _tower_tensors(towers, dtype))
+    tensors = itertools.chain(_host_tensors(model, dtype, mergers), _tower_tensors(towers, dtype), constants.items())
     # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
     with contextlib.ExitStack() as staged:
         if not folder.exists():
@@ -132,7 +134,7 @@ def _write_descriptions(
             with files.replacing(folder / name) as scratch:
                 shutil.copyfile(origin.folder / name, scratch)
     values = json.loads(origin.config_json)
-    text_values = values["text_config"] if model.config.storage.has_towers else values
+    text_values = values.get("text_config") or values if model.config.storage.has_towers else values
     if model.config.vocab_size != _as_stored(origin).vocab_size:
         text_values["vocab_size"] = model.config.vocab_size
     if chat_format is not None:
@@ -152,8 +154,8 @@ def _as_stored(origin: Origin) -> ModelConfig:
 
 def _file_tensors(config: ModelConfig, site: Site, path: str, part: str) -> dict[str, tuple[int, ...]]:
     """The names and shapes under which the family's published files hold one layer's array."""
-    if part == "weight" and (names := piece_names(site, path)):
-        return {file_name(config, name): (site.shape[0] // len(names), site.shape[1]) for name in names}
+    if part == "weight" and (pieces := piece_shapes(site, path)):
+        return {file_name(config, name): shape for name, shape in pieces.items()}
     return {file_name(config, site.tensor_name(path, part)): site.file_shape(part)}
 
 
@@ -235,9 +237,10 @@ def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[t
             for part in site.parts:
                 wide = np.asarray(dense(merged[part], np.float32)) if merged else base_array(model, site, part, index)
                 with np.errstate(over="ignore"):
-                    tensor = wide.astype(dtype)
+                    tensor = wide if site.stays_float32 else wide.astype(dtype)
                 if not np.isfinite(tensor).all():
                     raise InputError(f"{path}.{part} is not finite in {dtype.name}. Try bfloat16 or float32.")
                 names = _file_tensors(model.config, site, path, part)
-                pieces = np.split(tensor, len(names)) if site.pieces else [site.to_file(part, tensor)]
+                ends = np.cumsum([shape[0] for shape in names.values()])
+                pieces = np.split(tensor, ends[:-1]) if site.pieces else [site.to_file(part, tensor)]
                 yield from zip(names, pieces, strict=True)

@@ -87,6 +87,7 @@ class Checkpoint:
         if config.tie_word_embeddings and (found := self.pieces.get(embedding) or self.pieces.get(head) or []):
             self.pieces = {embedding: found, head: found} | self.pieces
         self._problems += [f"{name}: missing" for path, part, name in missing if (path, part) not in self.pieces]
+        self._check_constants()
         self.towers = {key: home for key, home in self._unread.items() if self._is_towers(key)}
         others = (
             key for key in self._unread if key not in self.towers and not re.fullmatch(config.storage.unused, key)
@@ -102,24 +103,33 @@ class Checkpoint:
         (embedding,), (head,) = (self.pieces[name, "weight"] for name in (self._config.embedding, self._config.head))
         return head != embedding and not np.array_equal(embedding.homes[""].read(), head.homes[""].read())
 
+    def _check_constants(self) -> None:
+        for name, expected in self._config.constants.items():
+            for key in self._spellings(name):
+                if key in self._unread and (found := self._unread.pop(key).read().tolist()) != list(expected):
+                    self._problems.append(f"{key}: {found}, but the config gives {list(expected)}")
+
     def _is_towers(self, key: str) -> bool:
-        return self._config.storage.has_towers and "language_model." not in key and not key.startswith("lm_head.")
+        return self._config.storage.has_towers and not re.search(r"language_model\.|^lm_head\.|^model\.layers\.", key)
+
+    def _spellings(self, name: str) -> list[str]:
+        """The last is for a model saved without its head."""
+        aliases = (name.replace(*alias, 1) for alias in self._config.storage.aliases)
+        return [name, file_name(self._config, name), *aliases, name.removeprefix(self._config.names.root)]
 
     def _find(self, site: Site, path: str, part: str) -> list[Piece]:
         whole = self._take(site.tensor_name(path, part), site.parts[part], site.file_shape(part), site, part)
         if whole or part != "weight" or not site.pieces:
             return [whole] if whole else []
-        names = piece_names(site, path)
-        shape = (site.shape[0] // len(names), site.shape[1])
-        found = [self._take(name, shape, shape, site, part) for name in names]
+        names = piece_shapes(site, path)
+        found = [self._take(name, shape, shape, site, part) for name, shape in names.items()]
         if any(found):
             self._problems += [f"{name}: missing" for name, piece in zip(names, found, strict=True) if not piece]
         return [piece for piece in found if piece]
 
     def _take(self, name: str, shape: tuple[int, ...], stored: tuple[int, ...], site: Site, part: str) -> Piece | None:
-        storage, root = self._config.storage, self._config.names.root
-        spellings = [name, file_name(self._config, name), *(name.replace(*alias, 1) for alias in storage.aliases)]
-        for key in (*spellings, name.removeprefix(root)):  # The last is for a model saved without its head.
+        storage = self._config.storage
+        for key in self._spellings(name):
             if storage.quantized == "bitsandbytes" and key + bitsandbytes.STATE in self._unread:
                 return Piece("nf4", self._homes(key, bitsandbytes.suffixes(key, self._unread)), shape)
             if storage.quantized == "mxfp4" and key + "_blocks" in self._unread and site.experts:
@@ -149,15 +159,22 @@ def read_rows(pieces: list[Piece], rows: slice) -> Iterator[np.ndarray | Quantiz
     """The `rows` of the array that `pieces` make up, a piece at a time. Rows past the last are left out."""
     each = pieces[0].shape[0]
     for number, piece in enumerate(pieces):
-        start, stop = max(rows.start - number * each, 0), min(rows.stop - number * each, each)
+        start, stop = max(rows.start - number * each, 0), min(rows.stop - number * each, piece.shape[0])
         if start < stop:
             yield piece.read(start, stop)
 
 
-def piece_names(site: Site, path: str) -> list[str]:
-    """The tensors of single experts that make up one layer's matrix, in the order of its rows."""
-    holder = path.rpartition(".")[0]
-    return [f"{holder}.{expert}.{piece}.weight" for expert in range(site.experts or 0) for piece in site.pieces]
+def piece_shapes(site: Site, path: str) -> dict[str, tuple[int, ...]]:
+    """The tensors of single experts, or the shards of a table, that make up one layer's matrix, in order.
+
+    All but the last have the same number of rows.
+    """
+    holders = [f"{path.rpartition('.')[0]}.{expert}" for expert in range(site.experts)] if site.experts else [path]
+    names = [f"{holder}.{piece}.weight" for holder in holders for piece in site.pieces]
+    if not names:
+        return {}
+    rows, each = site.shape[0], -(-site.shape[0] // len(names))
+    return {name: (min(each, rows - at), site.shape[1]) for name, at in zip(names, range(0, rows, each), strict=False)}
 
 
 def file_name(config: ModelConfig, name: str) -> str:

@@ -46,6 +46,17 @@ _QWEN3_5 = {
 }
 _GEMMA4 = _WINDOWS | {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 96}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2}
+_TWO_LAYERS = _QWEN3_5 | {"layer_types": ["linear_attention", FULL], "num_hidden_layers": 2}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 20}
+# With few heads in the indexer, many scores are exactly zero, and torch breaks such ties in no stated order.
+_QWEN4 = _TWO_LAYERS | {"hc_count": 3, "hc_lowrank": 6, "indexer_n_heads": 24, "indexer_head_dim": 10}
+_QWEN4 |= {"indexer_budget": 9, "indexer_compress_ratio": 3}
+_NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 24, "heads_per_ngram": 2, "ngram_vocab_size_base": 20}
+_NGRAMS |= {"make_ngram_vocab_size_divisible_by": 8, "split_ngram_parts": 3, "eos_token_id": [48, 2]}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
+_LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
 
 
 def _multimodal(text_type, text, vision, **config):
@@ -98,11 +109,7 @@ FAMILIES = {
     "mistral3": _multimodal(
         "ministral3", _MINISTRAL3, {"head_dim": 8}, tie_word_embeddings=False, image_token_index=96
     ),
-    "qwen3_5": _multimodal(
-        "qwen3_5_text",
-        _QWEN3_5 | {"layer_types": ["linear_attention", FULL], "num_hidden_layers": 2},
-        {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4},
-    ),
+    "qwen3_5": _multimodal("qwen3_5_text", _TWO_LAYERS, _QWEN_VISION),
     "gemma4": _multimodal(
         "gemma4_text",
         _GEMMA4
@@ -110,6 +117,32 @@ FAMILIES = {
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12},
         {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4, "use_clipped_linears": True},
     ),
+    "gemma4_unified": _multimodal(
+        "gemma4_unified_text",
+        _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 2.0},
+        {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4},
+    ),
+    "qwen2_5_vl": _multimodal(
+        "qwen2_5_vl_text",
+        {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}},
+        _QWEN_VISION | {"fullatt_block_indexes": [0]},
+    ),
+    "qwen3_vl": _multimodal(
+        "qwen3_vl_text",
+        {"head_dim": 8, "rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
+    "qwen3_5_moe": _multimodal("qwen3_5_moe_text", _TWO_LAYERS | _SHARED_EXPERT, _QWEN_VISION),
+    "qwen4": _multimodal("qwen4_text", _QWEN4, _QWEN_VISION),
+    "qwen4_moe": _multimodal(
+        "qwen4_moe_text", _QWEN4 | _SHARED_EXPERT | _NGRAMS | {"norm_topk_prob": False}, _QWEN_VISION
+    ),
+    "lfm2_moe": _EXPERTS | {"layer_types": [FULL, "conv"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "deepseek_v3": _LATENT
+    | {"q_lora_rank": 10, "v_head_dim": 8, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
+    | {"n_shared_experts": 2, "attention_bias": True, "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "glm4_moe_lite": _LATENT
+    | {"q_lora_rank": None, "v_head_dim": 14, "rope_interleave": False, "mlp_layer_types": ["sparse"] * 2},
 }
 
 
@@ -119,6 +152,12 @@ def _auto_class(config):
     return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
 
 
+def weights(model):
+    """The names and tensors of its parameters, and of the buffers that pretraining sets."""
+    buffers = ("layer_scalar", "expert_bias", "e_score_correction_bias")
+    return [*model.named_parameters(), *(each for each in model.named_buffers() if each[0].endswith(buffers))]
+
+
 def write_reference(folder, model_type="llama", *, seed=0, **config):
     """Have transformers write a random model with non-trivial norms and biases, and return that model."""
     sizes = {} if "text_config" in config else {name: value for name, value in CONFIG.items() if name != "model_type"}
@@ -126,9 +165,8 @@ def write_reference(folder, model_type="llama", *, seed=0, **config):
     torch.manual_seed(seed)
     model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
-    scalars = [(name, tensor) for name, tensor in model.named_buffers() if name.endswith("layer_scalar")]
     with torch.no_grad():
-        for name, tensor in [*model.named_parameters(), *scalars]:
+        for name, tensor in weights(model):
             noise = torch.randn(tensor.shape, generator=generator)
             if name.endswith("A_log"):  # At its usual size, a state would fade within a few tokens.
                 tensor.copy_(noise - 3)
@@ -191,7 +229,7 @@ def trainable(model):
 def gradients(model, loss):
     """NumPy gradients of the torch scalar `loss`, by the names in an adapter file."""
     tensors = trainable(model)
-    found = torch.autograd.grad(loss, list(tensors.values()))
+    found = torch.autograd.grad(loss, list(tensors.values()), materialize_grads=True)
     return {name: gradient.numpy() for name, gradient in zip(tensors, found, strict=True)}
 
 
@@ -200,7 +238,7 @@ def assert_same_tensors(ours, theirs, tolerance=1e-4):
     assert sorted(ours) == sorted(theirs)
     for name, expected in theirs.items():
         peak = np.abs(expected).max()
-        assert peak > 0, name
+        assert (peak > 0) != (".indexer." in name), name  # An indexer only chooses, and gets no gradient.
         np.testing.assert_allclose(ours[name], expected, rtol=0, atol=tolerance * peak, err_msg=name)
 
 

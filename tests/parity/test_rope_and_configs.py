@@ -34,12 +34,21 @@ SPELLINGS = {
     "old": lambda rope: {"rope_theta": 5e4, "rope_scaling": rope},
     "oldest": lambda rope: {"rope_theta": 5e4, "rope_scaling": {k.removeprefix("rope_"): v for k, v in rope.items()}},
 }
+# transformers cannot do without these.
+NEEDED = {"ministral": {"head_dim": 64}, "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16}}
 
 
 def skeleton(values):
     """transformers' model for config.json's values, with no memory behind its weights."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(values)))
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM.from_config(config)
+        # This text model has no head of its own, so it takes the place of a Llama's.
+        sizes = {"vocab_size": config.vocab_size, "hidden_size": config.hidden_size, "num_hidden_layers": 0}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        model.config, model.model = config, transformers.AutoModel.from_config(config)
+        return model
 
 
 def assert_same_rope(ours, theirs, layer_type=None):
@@ -79,8 +88,8 @@ def test_gemma_has_a_rope_for_each_kind_of_layer(spelt):
 @pytest.mark.parametrize(
     "values",
     [
-        *({"model_type": family} for family in FAMILIES if family != "ministral"),
-        {"model_type": "ministral", "head_dim": 64},  # transformers cannot do without it.
+        *({"model_type": family} | NEEDED.get(family, {}) for family in FAMILIES),
+        {"model_type": "qwen4_moe_text", "ple_layer_ids": [2, 1], "eos_token_id": 5, "num_hidden_layers": 4},
         {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8},
         {"model_type": "gemma4_text", "attention_k_eq_v": True, "num_global_key_value_heads": 2},
         {"model_type": "mistral", "sliding_window": None},
@@ -97,8 +106,7 @@ def test_absent_and_null_keys_mean_what_they_do_in_transformers(values):
     shapes = {
         s.tensor_name(p, part): s.file_shape(part) for s in ours.stored_sites for p in s.paths for part in s.parts
     }
-    tensors = [*theirs.named_parameters(), *((n, t) for n, t in theirs.named_buffers() if n.endswith("layer_scalar"))]
-    assert shapes == {name: tuple(tensor.shape) for name, tensor in tensors}
+    assert shapes == {name: tuple(tensor.shape) for name, tensor in reference.weights(theirs)}
     attentions = {each.layer_idx: each for each in theirs.modules() if type(each).__name__.endswith("Attention")}
     everywhere = getattr(theirs.config, "sliding_window", None)
     for layer, attention in attentions.items():
@@ -107,6 +115,7 @@ def test_absent_and_null_keys_mean_what_they_do_in_transformers(values):
         assert (layer not in ours.unrotated) == bool(getattr(attention, "use_rope", True))
     assert [ours.rms_norm_eps] == [value for key, value in theirs.config.to_dict().items() if "norm_eps" in key]
     assert ours.max_position_embeddings == theirs.config.max_position_embeddings
+    assert ours.router_aux_loss_coef == getattr(theirs.config, "router_aux_loss_coef", None)
     embedding = theirs.get_input_embeddings()
     assert ours.pad_token_id == embedding.padding_idx
     by_type = "full_attention" in (getattr(theirs.config, "rope_parameters", None) or {})

@@ -1,6 +1,5 @@
 """GPT-2: LayerNorm, learnt positions, one map for q, k and v, a plain MLP, and matrices stored as [in, out]."""
 
-from jaxlora.errors import logger
 from jaxlora.models.block import Block
 from jaxlora.models.config import ModelConfig, Names, Storage
 from jaxlora.models.families.values import Family, Values
@@ -15,6 +14,7 @@ DEFAULTS = {
     "layer_norm_epsilon": 1e-5,
     "scale_attn_weights": True,
     "tie_word_embeddings": True,
+    **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1),
 }
 _USUAL_KEYS = {
     "hidden_size": "n_embd",
@@ -24,14 +24,10 @@ _USUAL_KEYS = {
 }
 _NAMES = Names("transformer.", "wte", "h", "ln_f", positions="wpe")
 _STORAGE = Storage(transposed=("linear",), unused=r".*\.attn\.(masked_)?bias")
-_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
 
 def read(given: Values) -> ModelConfig:
     values = Values({key: given.size(own) for key, own in _USUAL_KEYS.items()} | given)
-    # Every published GPT-2 has the dropout of its pretraining in its config, so that cannot be refused.
-    if any(values.get(key, 0.1) for key in _DROPOUTS):
-        logger.info("GPT-2 runs without its own dropout (%s), as after model.eval().", ", ".join(_DROPOUTS))
     inner = values.size("n_inner") if values.get("n_inner") else 4 * values.size("hidden_size")
     values.update(intermediate_size=inner, num_key_value_heads=None, head_dim=None, pad_token_id=None)
     scale = values.heads.width**-0.5 if values.switch("scale_attn_weights") else 1.0
@@ -41,4 +37,4 @@ def read(given: Values) -> ModelConfig:
     return values.decoder(block, rope=None, names=_NAMES, storage=_STORAGE)
 
 
-FAMILY = Family(DEFAULTS, read, reads=_DROPOUTS)
+FAMILY = Family(DEFAULTS, read)

@@ -25,6 +25,7 @@ DEFAULTS = llama.DEFAULTS | {
         "original_max_position_embeddings": 4096,
     },
     "num_experts": 128,
+    "router_aux_loss_coef": 0.001,
     "num_experts_per_tok": 4,
     "swiglu_alpha": 1.702,
     "swiglu_limit": 7.0,

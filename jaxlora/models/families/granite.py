@@ -11,12 +11,10 @@ _FACTORS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier
 
 
 def read(values: Values) -> ModelConfig:
-    if values.get("attention_dropout"):  # Published models have that of their pretraining, so it cannot be refused.
-        logger.info("Granite runs without its own attention_dropout, as after model.eval().")
     embedding, scores, residual, logits = map(values.positive, _FACTORS)
     attention = values.attention(bias=values.switch("attention_bias"), scale=scores)
     block = dataclasses.replace(llama.block(values), mixer=attention, residual_scale=residual)
     return values.decoder(block, embedding_scale=embedding, logit_scale=1 / logits)
 
 
-FAMILY = Family(llama.DEFAULTS | dict.fromkeys(_FACTORS, 1.0), read, reads=("attention_dropout",))
+FAMILY = Family(llama.DEFAULTS | dict.fromkeys(_FACTORS, 1.0), read)

@@ -1,6 +1,8 @@
 """LFM2: gated short convolutions in most layers, and attention in the rest."""
 
-from jaxlora.models.block import Block
+from collections.abc import Sequence
+
+from jaxlora.models.block import Block, FeedForward
 from jaxlora.models.config import ModelConfig, Names
 from jaxlora.models.families.values import FULL, Family, Values
 from jaxlora.models.layers import Mlp, ShortConvolution
@@ -35,18 +37,25 @@ def _mlp_size(values: Values) -> int:
     return -(-int(values.positive("block_ffn_dim_multiplier") * (2 * size // 3)) // multiple) * multiple
 
 
-def read(values: Values) -> ModelConfig:
-    values.update({key: values[old] for key, old in _OLD_KEYS.items() if old in values})
+def mlp(size: int) -> Mlp:
+    return Mlp(size, "silu", ("feed_forward.w1", "feed_forward.w3"), "feed_forward.w2")
+
+
+def decoder(values: Values, mlps: Sequence[FeedForward]) -> ModelConfig:
     norm, norm_names = values.norm("norm_eps"), ("self_attn.q_layernorm", "self_attn.k_layernorm")
     attention = values.attention(output="self_attn.out_proj", norm=norm, norm_names=norm_names)
     convolution = ShortConvolution(values.size("conv_L_cache"), values.switch("conv_bias"))
-    mlp = Mlp(_mlp_size(values), "silu", ("feed_forward.w1", "feed_forward.w3"), "feed_forward.w2")
     full = range(values.depth) if values.get("full_attn_idxs") is None else values.layer_numbers("full_attn_idxs")
     blocks = [
-        Block(attention if kind == FULL else convolution, mlp, norm, ("operator_norm", None), ("ffn_norm", None))
-        for kind in values.layer_types(full.__contains__, other="conv")
+        Block(attention if kind == FULL else convolution, own, norm, ("operator_norm", None), ("ffn_norm", None))
+        for kind, own in zip(values.layer_types(full.__contains__, other="conv"), mlps, strict=True)
     ]
     return values.decoder(blocks, names=Names(final_norm="embedding_norm"))
+
+
+def read(values: Values) -> ModelConfig:
+    values.update({key: values[old] for key, old in _OLD_KEYS.items() if old in values})
+    return decoder(values, [mlp(_mlp_size(values))] * values.depth)
 
 
 FAMILY = Family(DEFAULTS, read)

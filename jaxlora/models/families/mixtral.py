@@ -11,6 +11,7 @@ DEFAULTS = mistral.DEFAULTS | {
     "sliding_window": None,
     "num_experts_per_tok": 2,
     "num_experts": 8,
+    "router_aux_loss_coef": 0.001,
 }
 
 

@@ -15,6 +15,7 @@ class _Whole(NamedTuple):
     text_type: str
     tied: bool = True
     renames: tuple[tuple[str, str], ...] = ()
+    may_be_flat: bool = False  # Older configs have the text model's keys at the top, and no text_config.
 
 
 MULTIMODAL = {
@@ -22,14 +23,24 @@ MULTIMODAL = {
     "mistral3": _Whole("mistral", renames=_LLAVA_NAMES),
     "qwen3_5": _Whole("qwen3_5_text", tied=False),
     "gemma4": _Whole("gemma4_text"),
+    "gemma4_unified": _Whole("gemma4_unified_text"),
+    "qwen3_5_moe": _Whole("qwen3_5_moe_text", tied=False),
+    "qwen4": _Whole("qwen4_text", tied=False),
+    "qwen4_moe": _Whole("qwen4_moe_text", tied=False),
+    "qwen3_vl": _Whole("qwen3_vl_text", tied=False),
+    "qwen2_5_vl": _Whole("qwen2_5_vl_text", tied=False, renames=((TEXT_MODEL, "model."),), may_be_flat=True),
 }
 
 
 def text_values(given: Mapping[str, Any]) -> dict[str, Any]:
     whole, text = MULTIMODAL[given["model_type"]], given.get("text_config")
+    if text is None and whole.may_be_flat:
+        return {**given, "model_type": whole.text_type}
     if not isinstance(text, dict):
         raise InputError(f"text_config is {text!r}; it must be a JSON object that describes the text model.")
     tied = given.get("tie_word_embeddings", text.get("tie_word_embeddings", whole.tied))
+    if whole.may_be_flat:  # Either place can tie it, and the text part may repeat the type of the whole.
+        text, tied = text | {"model_type": whole.text_type}, tied or text.get("tie_word_embeddings", False)
     return {"model_type": whole.text_type} | text | {"tie_word_embeddings": bool(tied) if tied is None else tied}
 
 

@@ -14,6 +14,7 @@ DEFAULTS = qwen2.DEFAULTS | {
     "moe_intermediate_size": 768,
     "num_experts_per_tok": 8,
     "num_experts": 128,
+    "router_aux_loss_coef": 0.001,
 }
 
 

@@ -23,6 +23,10 @@ class Family:
     reads: tuple[str, ...] = ()  # The options that it implements, of those that are otherwise refused.
 
 
+def gated_mlp(holder: str, size: int, activation: str) -> Mlp:
+    return Mlp(size, activation, (f"{holder}.gate_proj", f"{holder}.up_proj"), f"{holder}.down_proj")
+
+
 class Values(dict[str, Any]):
     """A config's values over its family's defaults. Each method checks what it reads, and an error names the key."""
 
@@ -40,6 +44,11 @@ class Values(dict[str, Any]):
     def switch(self, key: str) -> bool:
         check_choice(key, self.get(key, False), (False, True))
         return bool(self.get(key))
+
+    def only(self, key: str, implemented: Any) -> None:
+        """Refuse any other value for a key, if it is there."""
+        if self.get(key) not in (None, implemented):
+            raise InputError(f"{key} is {self[key]!r}, and jaxlora implements this family only with {implemented!r}.")
 
     def activation(self, key: str = "hidden_act") -> str:
         check_choice(key, self.get(key), ACTIVATIONS)

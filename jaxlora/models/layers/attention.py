@@ -7,22 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.kernels import Heads
-from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.mask import Chosen, Mask
 from jaxlora.lora.sites import Site
+from jaxlora.models.layers.indexer import Indexer
 from jaxlora.models.layers.layer import Layer, Norm, Room, State
+from jaxlora.models.layers.rings import read_rings, remember_prompts, to_rings
 from jaxlora.models.rope import rotate
-
-
-def ring_size(capacity: int, window: int | None) -> int:
-    """The slots in a layer's cache."""
-    return min(capacity, window or capacity)
-
-
-def _positions_in_ring(count: int, size: int, held: jax.Array) -> jax.Array:
-    """The position in each of a ring's first `count` slots after it has taken `held`. An empty one's is negative."""
-    places = jnp.arange(count) + (held - 1) // size * size
-    return jnp.where(places < held, places, places - size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +37,11 @@ class Attention:
     position_scale: tuple[float, int] | None = None
     kv_layer: int | None = None  # The last layer of this type with keys and values of its own, if later ones use them.
     shares_kv: bool = False  # It uses those of `kv_layer`, and `inputs` names only the queries' map.
+    indexer: Indexer | None = None
 
-    follows_parents = False
+    @property
+    def follows_parents(self) -> bool:
+        return self.indexer is not None
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -66,34 +59,16 @@ class Attention:
         if self.norm:
             sizes = self._widths if self.norm_spans_heads else (self.heads.width,) * 2
             sites += map(self.norm.site, self.norm_names[: 1 if self.shares_kv else 2], sizes)
+        sites += self.indexer.sites(width) if self.indexer else []
         return [*sites, Site(self.sinks, "parameter", (self.heads.queries,))] if self.sinks else sites
 
     def prompt_state(self, rows: int, length: int, width: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
         shape = (rows, self.heads.keys, length, self.heads.width)
-        return [] if self.shares_kv else [jax.ShapeDtypeStruct(shape, dtype)] * 2
+        own = [] if self.shares_kv else [jax.ShapeDtypeStruct(shape, dtype)] * 2
+        return own + self.indexer.prompt_state(rows, length, dtype) if self.indexer else own
 
     def to_cache(self, state: State, room: Room) -> State:
-        """Keys and values as in `Cached`. With `sharing`, these two start after the prompt, and two more hold prompts.
-
-        Each is a ring no longer than the window: position `p` lies in slot `p` modulo its length.
-        """
-
-        def both(step: int, capacity: int, *, is_empty: bool = False) -> State:
-            size = ring_size(capacity, room.window)
-            count = 0 if is_empty else min(size, room.slots.shape[1])
-            held = jnp.maximum(_positions_in_ring(count, size, room.lengths[::step, None]), 0)
-            where = jnp.take_along_axis(room.slots[::step], held, 1, mode="clip")[None, :, None, :, None]
-
-            def arranged(x: jax.Array) -> jax.Array:
-                x = jax.lax.collapse(jnp.take_along_axis(x[:, ::step], where, 3, mode="clip"), 1, 3)
-                x = jnp.pad(x, [(0, 0), (0, 0), (0, size - count), (0, 0)])
-                return jax.lax.collapse(x.swapaxes(1, 2), 0, 2)[:, :, None] if room.by_slot else x
-
-            return arranged(state[0]), arranged(state[1]).mT
-
-        if not state or room.sharing is None:
-            return state and both(1, room.capacity)
-        return *both(1, room.capacity, is_empty=True), *both(room.sharing.rows, room.sharing.width)
+        return to_rings(state, room) + (self.indexer.to_cache(state, room) if self.indexer else ())
 
     def __call__(self, layer: Layer, x: jax.Array) -> jax.Array:
         keep, gate = layer.kernels.keep, None
@@ -107,13 +82,14 @@ class Attention:
         with jax.named_scope("rope"):
             scales = (self._query_scale(layer), 1.0)
             turned = [rotate(each, layer.rope, scale) for each, scale in zip(turned, scales, strict=False)]
+        chosen = self.indexer(layer, x) if self.indexer else None
         with jax.named_scope("attention"):
             turned = turned if self.norm else keep(turned)
             q, own = turned[0], turned[1:] + keep(own[1:])
             if own and self.norm and self.normed_values:
                 own[1] = self.norm({}, own[1])
             attend = self._attend_to_cache if layer.rows.is_decoding else self._attend
-            out = attend(layer, q, tuple(own)).reshape(q.shape)
+            out = attend(layer, q, tuple(own), chosen).reshape(q.shape)
         if gate is not None:
             out = out * jax.nn.sigmoid(keep(gate))
         return layer.output(self.output, out.reshape(len(x), -1))
@@ -144,47 +120,23 @@ class Attention:
         shape = (len(layer.rows.positions), self.heads.queries)
         return jnp.broadcast_to(layer.modules[self.sinks]["weight"], shape) if self.sinks else None
 
-    def _attend(self, layer: Layer, q: jax.Array, own: State) -> jax.Array:
+    def _attend(self, layer: Layer, q: jax.Array, own: State, chosen: Chosen | None) -> jax.Array:
         rows = layer.rows
         assert rows.end is not None
         if self.kv_layer is not None:
             layer.shared_kv[self.kv_layer] = own or layer.shared_kv[self.kv_layer]
         k, v = map(rows.split, own if self.kv_layer is None else layer.shared_kv[self.kv_layer])
-        if own and rows.lengths is not None:
-            layer.remember(0, k.swapaxes(1, 2))
-            layer.remember(1, v.swapaxes(1, 2))
-        mask = Mask(rows.end, rows.positions, layer.window)
+        if own:
+            remember_prompts(layer, k, v)
+        mask = Mask(rows.end, rows.positions, layer.window, chosen)
         return layer.kernels.attend(rows.split(q), k, v, mask, self._sinks(layer), self.heads.softcap)
 
-    def _attend_to_cache(self, layer: Layer, q: jax.Array, own: State) -> jax.Array:
-        rows, count = layer.rows, self.heads.keys
-        positions = jnp.repeat(rows.positions[:, 0], count)
-        slots, heads = (
-            positions if rows.starts is None else positions - jnp.repeat(rows.starts, count),
-            jnp.arange(len(positions)),
-        )
-        group, index = layer.place if own or self.kv_layer is None else layer.places[self.kv_layer]
-        layers = sum(place[0] == group for place in layer.places)
-        if own:
-            blocks, size = len(layer.cache[group][0]) // layers, layer.cache[group][0].shape[2]
-            block, slot = jnp.divmod(slots % (blocks * size), size)
-            layer.remember(0, own[0].reshape(len(heads), -1), index * blocks + block, heads, slot)
-            layer.remember(1, own[1].reshape(len(heads), -1), index * blocks + block, heads, slice(None), slot)
-        stacks, sinks = layer.cache[group], self._sinks(layer)
-
-        def cached(keys: jax.Array, values: jax.Array, latest: jax.Array, held: jax.Array, reach: Any = None) -> Cached:
-            blocks, size = len(keys) // layers, keys.shape[2]
-            read = min(blocks, -(-reach // size)) * size if reach else blocks * size
-            places = _positions_in_ring(read, blocks * size, held[:, None, None])
-            visible = places >= 0
-            if layer.window is not None:
-                visible &= latest[:, None, None] - places < layer.window
-            return Cached(keys, values, index, visible, held.max(), blocks)
-
+    def _attend_to_cache(self, layer: Layer, q: jax.Array, own: State, chosen: Chosen | None) -> jax.Array:
+        place = layer.place if own or self.kv_layer is None else layer.places[self.kv_layer]
+        count, sinks = self.heads.keys, self._sinks(layer)
         return layer.kernels.attend_to_cache(
             q.reshape(len(q), count, -1, self.heads.width),
-            cached(stacks[0], stacks[1], slots, slots + 1, rows.reach),
-            cached(stacks[2], stacks[3], positions, positions - slots) if stacks[2:] else None,
-            None if sinks is None else sinks.reshape(len(heads), -1),
+            *read_rings(layer, place, count, own, chosen),
+            None if sinks is None else sinks.reshape(len(q) * count, -1),
             self.heads.softcap,
         )

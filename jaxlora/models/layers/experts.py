@@ -12,9 +12,34 @@ from jaxlora.kernels import Kernels
 from jaxlora.kernels.experts import Tiles, collect, dispatch, dispatch_pairs
 from jaxlora.lora.apply import Module, by_tile, project, project_experts
 from jaxlora.lora.sites import Site
-from jaxlora.models.layers.layer import Layer, Norm, residual_dtype
+from jaxlora.models.layers.layer import Layer, Norm, Routing, residual_dtype
 from jaxlora.models.layers.mlp import ACTIVATIONS, Mlp
 from jaxlora.parallel.sharded import Sharded, is_mapped
+
+
+@dataclasses.dataclass(frozen=True)
+class SigmoidRouting:
+    """Each expert is scored by itself. A bias, which pretraining set to even out the load, acts on the choice alone."""
+
+    bias: str | None
+    scale: float  # Of the shares.
+    eps: float  # Added to their sum, where they are renormalised.
+    # The experts are cut into `groups`, and chosen only from the `best_groups` whose best two score the most.
+    groups: int = 1
+    best_groups: int = 1
+
+    def __call__(self, layer: Layer, logits: jax.Array, chosen: int, renormalised: bool) -> tuple[jax.Array, jax.Array]:
+        scores = jax.nn.sigmoid(logits)
+        ranked = scores + layer.vector(self.bias, scores) if self.bias else scores
+        if self.best_groups < self.groups:
+            grouped = ranked.reshape(len(ranked), self.groups, -1)
+            best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), self.best_groups)[1]
+            is_best = jax.nn.one_hot(best, self.groups, dtype=bool).any(1)
+            ranked = jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(ranked.shape)
+        numbers = jax.lax.top_k(ranked, chosen)[1]
+        # A masked sum, since the gradient of a gather is a scatter, which is slow on a GPU if it must repeat its bits.
+        shares = (jax.nn.one_hot(numbers, scores.shape[-1]) * scores[:, None]).sum(-1)
+        return numbers, self.scale * (shares / (shares.sum(-1, keepdims=True) + self.eps) if renormalised else shares)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +58,10 @@ class Experts:
     clamp: tuple[float, float] | None = None
     # What one expert's gate, up and down are called, in a family whose files hold a tensor for each.
     pieces: tuple[str, ...] = ()
+    named_in_peft: bool = True  # Whether PEFT takes `pieces` as target modules, and so includes them in all-linear.
+    sigmoid: SigmoidRouting | None = None  # In place of a softmax over the experts.
+    shared: Mlp | None = None  # One more expert, which every token goes through.
+    shared_gate: str | None = None  # A map whose sigmoid is that expert's share.
 
     @property
     def _names(self) -> tuple[str, str]:
@@ -40,26 +69,43 @@ class Experts:
 
     def sites(self, width: int) -> list[Site]:
         shapes = (self.count * 2 * self.size, width), (self.count * width, self.size)
-        return [
+        common: dict[str, Any] = {"bias": self.bias, "experts": self.count, "named_in_peft": self.named_in_peft}
+        sites = [
             Site(self.router, "router", (self.count, width), bias=self.bias),
             *(
-                Site(name, "experts", shape, bias=self.bias, experts=self.count, pieces=pieces)
+                Site(name, "experts", shape, pieces=pieces, **common)
                 for name, shape, pieces in zip(self._names, shapes, (self.pieces[:2], self.pieces[2:]), strict=True)
             ),
         ]
+        if self.sigmoid and self.sigmoid.bias:
+            sites.append(Site(self.sigmoid.bias, "parameter", (self.count,), stays_float32=True))
+        sites += self.shared.sites(width) if self.shared else []
+        return [*sites, Site(self.shared_gate, "linear", (1, width))] if self.shared_gate else sites
 
     def __call__(self, layer: Layer, x: jax.Array, residual: jax.Array) -> jax.Array:
         with jax.named_scope("router"):
             numbers, shares = self.choose(
                 layer, project(layer.kernels, layer.modules[self.router], x, out_dtype="float32")
             )
-        return self.mix(layer, x, numbers, shares)
+        y = self.mix(layer, x, numbers, shares)
+        if self.shared is None:
+            return y
+        shared = self.shared(layer, x, residual)
+        if self.shared_gate:
+            shared, gate = layer.kernels.keep((shared, layer.linear(self.shared_gate, x)))
+            shared = shared * jax.nn.sigmoid(gate)
+        return y + shared
 
     def choose(self, layer: Layer, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each token's experts [N, chosen] and their shares."""
         # The logits are kept, or a backward pass that rounds them differently could pick other experts.
         logits = layer.kernels.keep(logits.astype(jnp.float32))
+        if self.sigmoid:
+            return self.sigmoid(layer, logits, self.chosen, self.renormalised)
         top, numbers = jax.lax.top_k(logits, self.chosen)
+        if layer.routing is not None:
+            own = Routing(jax.nn.softmax(logits), jax.nn.one_hot(numbers, self.count).sum(1))
+            layer.routing = jax.tree.map(jnp.add, layer.routing, own)
         return numbers, jnp.exp(top - jax.nn.logsumexp(top if self.renormalised else logits, -1, keepdims=True))
 
     def mix(self, layer: Layer, x: jax.Array, numbers: jax.Array, shares: jax.Array) -> jax.Array:

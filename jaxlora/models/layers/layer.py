@@ -42,6 +42,13 @@ class Room(NamedTuple):
     by_slot: bool  # As in `Kernels.cache_by_slot`.
 
 
+class Routing(NamedTuple):
+    """What the routers made of each slot, summed over the layers. Both are float32 [R x T, experts]."""
+
+    probabilities: jax.Array
+    choices: jax.Array  # How many layers sent the slot to each expert.
+
+
 class Rows(NamedTuple):
     """The R rows of T slots that the decoder reads. They are packed examples, prompts, or one new token each."""
 
@@ -70,6 +77,7 @@ class Norm:
     eps: float
     offset: float = 0.0  # It multiplies by offset + weight.
     centred: bool = False
+    groups: int = 1  # The features are cut into so many equal runs, which are normalised apart.
 
     def site(self, name: str, width: int) -> Site:
         return Site(name, "norm", (width,), bias=self.centred)
@@ -77,10 +85,10 @@ class Norm:
     @stage("norm")
     def __call__(self, module: Module, x: jax.Array) -> jax.Array:
         """Normalise the last axis of x. An empty `module` is a norm without a weight."""
-        wide = x.astype(jnp.float32)
+        wide = x.astype(jnp.float32).reshape(x.shape if self.groups == 1 else (*x.shape[:-1], self.groups, -1))
         if self.centred:
             wide = wide - wide.mean(-1, keepdims=True)
-        wide = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
+        wide = (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)).reshape(x.shape)
         if "weight" in module:
             wide = wide * spread(module["weight"].astype(jnp.float32) + self.offset, x)
         if "bias" in module:
@@ -107,6 +115,8 @@ class Layer:
     places: Sequence[tuple[int, int]] = ()
     place: tuple[int, Any] = (0, 0)
     shared_kv: dict[int, State] = dataclasses.field(default_factory=dict)  # Keys and values that later layers share.
+    tokens: jax.Array | None = None  # [R, T]
+    routing: Routing | None = None  # If it is asked for, that of the layers so far.
 
     def linear(self, name: str, x: jax.Array, **options: Any) -> jax.Array:
         own_key = None if self.key is None else jax.random.fold_in(self.key, zlib.crc32(name.encode()))
@@ -136,16 +146,18 @@ class Layer:
             return function(self, *arrays)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def one(inputs: Any) -> jax.Array:
-            number, is_padding, own = inputs
+        def one(inputs: Any) -> tuple[jax.Array, Routing | None]:
+            number, is_padding, routing, own = inputs
             key = None if self.key is None else jax.random.fold_in(self.key, number)
-            return function(dataclasses.replace(self, key=key, rows=self.rows._replace(is_padding=is_padding)), *own)
+            layer = dataclasses.replace(self, key=key, rows=self.rows._replace(is_padding=is_padding), routing=routing)
+            return function(layer, *own), layer.routing
 
         def cut(x: jax.Array) -> jax.Array:
             return jnp.pad(x, [(0, -slots % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
 
-        chunks = jax.tree.map(cut, (self.rows.is_padding, arrays))
-        return jax.lax.collapse(jax.lax.map(one, (jnp.arange(count), *chunks)), 0, 2)[:slots]
+        found = jax.lax.map(one, (jnp.arange(count), *jax.tree.map(cut, (self.rows.is_padding, self.routing, arrays))))
+        y, self.routing = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:slots], found)
+        return y
 
     def remembered(self, number: int) -> jax.Array:
         """One of the arrays of this layer's state."""
