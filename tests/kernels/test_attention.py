@@ -10,7 +10,7 @@ from jaxlora.kernels.attention import attend_in_blocks
 from jaxlora.kernels.cpu import CpuKernels
 from jaxlora.kernels.gpu import probe
 from jaxlora.kernels.gpu.attention import attend_in_tiles, tiling
-from jaxlora.kernels.mask import Mask
+from jaxlora.kernels.mask import Chosen, Mask
 from tests.kernels import flash
 
 LENGTH = 300  # Several blocks, and not a whole number of them.
@@ -36,13 +36,13 @@ def forest(random, branching):
     return parents, positions, end
 
 
-def by_ancestors(q, k, v, d_out, parents, window):
+def by_ancestors(q, k, v, d_out, parents, window, chosen=True):
     """Float64 attention, and its gradients, for one row."""
     visible = np.zeros((LENGTH, LENGTH), bool)
     for slot, before in enumerate(parents):
         visible[slot, [*before, slot][-(window or LENGTH) :]] = True
     k, v = np.repeat(k, 2, axis=1), np.repeat(v, 2, axis=1)
-    weights = np.exp(np.einsum("qhd,khd->hqk", q, k)) * visible
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k)) * visible * chosen
     weights /= weights.sum(-1, keepdims=True)
     d_weights = np.einsum("qhd,khd->hqk", d_out, v)
     d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdims=True))
@@ -68,6 +68,21 @@ def test_a_slot_attends_to_its_ancestors_alone(kernel, window, seed):
     found = both_passes(kernel, *arrays, Mask(np.array(end), np.array(positions), window))
     for row in range(2):
         expected = by_ancestors(*(array[row] for array in arrays), parents[row], window)
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "one tile", "tiles"])
+def test_a_slot_attends_only_to_the_groups_that_it_has_chosen(kernel):
+    random = np.random.default_rng(0)
+    parents, positions, end = zip(forest(random, 0.03), forest(random, 0), strict=True)
+    arrays, positions = [random.normal(size=(2, LENGTH, heads, 8)) for heads in (4, 2, 2, 4)], np.array(positions)
+    groups = random.random((2, LENGTH, LENGTH // 3)) < 0.03  # Many see nothing in their own block.
+    groups[..., 0] = True
+    chosen = Chosen(np.packbits(groups, -1, bitorder="little"), 3)
+    found = both_passes(kernel, *arrays, Mask(np.array(end), positions, None, chosen))
+    for row in range(2):
+        expected = by_ancestors(*(x[row] for x in arrays), parents[row], None, groups[row][:, positions[row] // 3])
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
 

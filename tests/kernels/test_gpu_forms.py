@@ -11,7 +11,7 @@ from jaxlora.inference import decode_loop
 from jaxlora.kernels.gpu import GpuKernels
 from jaxlora.models import cache
 from jaxlora.objectives import DPO, SFT
-from tests.models.test_blocks import DELTA, EXPERTS
+from tests.models.test_blocks import DELTA, EXPERTS, INDEXED, LATENT
 from tests.objectives.packed import assert_close, measure, pairs
 from tests.tiny import tiny_model, trained_adapter, write_model
 
@@ -65,8 +65,8 @@ def test_in_bfloat16_the_gradients_of_many_chunks_are_added_in_float32(tmp_path)
 
 @pytest.mark.parametrize(
     ("config", "quantize"),
-    [(WINDOWS, None), (HYBRID, None), (OSS, "nf4")],
-    ids=["windows", "hybrid", "nf4 experts with biases"],
+    [(WINDOWS, None), (HYBRID, None), (OSS, "nf4"), (LATENT, "nf4"), (INDEXED, None)],
+    ids=["windows", "hybrid", "nf4 experts with biases", "nf4 latent attention", "indexer"],
 )
 def test_generation_follows_the_whole_sequence_as_the_reach_grows(tmp_path, monkeypatch, config, quantize):
     model = jl.load_model(write_model(tmp_path, **config), quantize=quantize)

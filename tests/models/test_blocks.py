@@ -6,6 +6,7 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.lora.adapter import outline_adapter
+from jaxlora.models.layers.ngrams import hashed
 from jaxlora.models.loading import outline_model
 from jaxlora.models.schedule import cycles_of
 from tests.objectives import packed
@@ -14,6 +15,10 @@ from tests.tiny import tiny_model, trained_adapter, write_model
 DELTA = {"model_type": "qwen3_5_text", "head_dim": 8, "full_attention_interval": 2, "linear_num_key_heads": 1}
 DELTA |= {"linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 16}
+LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8}
+INDEXED = DELTA | {"model_type": "qwen4_text", "hc_count": 2, "hc_lowrank": 4, "indexer_head_dim": 8}
+INDEXED |= {"indexer_budget": 8}
 
 
 def gradient_program(folder, length=16, **config):
@@ -68,6 +73,15 @@ def test_each_row_of_a_batch_generates_with_its_own_adapter_as_it_would_alone(co
     for prompt, adapter, answer in zip(prompts, adapters, together, strict=True):
         logits = jl.forward(model, np.pad(prompt + answer, (0, 42 - len(prompt))), adapter=adapter)
         assert logits.argmax(-1)[len(prompt) - 1 : len(prompt) + 5].tolist() == answer
+
+
+def test_hashes_of_ngrams_are_those_of_64_bit_integers():
+    random, primes = np.random.default_rng(0), (2, 20_000_003, 67_108_879, 134_217_689)
+    multipliers = random.integers(2**63 // 248320, size=3)
+    tokens = random.integers(2 * 248320, size=(200, 3))  # Those that were added to the vocabulary overflow.
+    expected = np.bitwise_xor.accumulate(tokens * multipliers, 1)[:, [1, 1, 2, 2]] % primes
+    found = jax.jit(hashed, static_argnums=(1, 2))(tokens, tuple(multipliers.tolist()), primes)
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_adapters_on_experts_combine_exactly():

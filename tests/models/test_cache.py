@@ -6,6 +6,7 @@ import pytest
 
 import jaxlora as jl
 from jaxlora.models import cache as caching
+from tests.models.test_blocks import LATENT
 from tests.tiny import tiny_model, trained_adapter, write_model
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 10))
@@ -37,6 +38,15 @@ def test_prefilling_and_decoding_match_the_full_pass(model, lengths):
 def test_a_quantised_model_decodes_beyond_its_window_under_scan(tmp_path, scheme):
     model = jl.load_model(write_model(tmp_path, model_type="mistral", sliding_window=3), quantize=scheme)
     np.testing.assert_allclose(*decoded(model, lengths=(2, 6)), atol=1e-4)
+
+
+def test_latent_attention_caches_only_the_latent_and_decodes_with_an_adapter_for_each_row():
+    model = tiny_model(**LATENT)
+    adapters = [trained_adapter(model, use_dora=True), trained_adapter(model, 1, r=2, modules_to_save=["1.self_attn"])]
+    _, cache = jl.prefill(model, TOKENS[:, :6], adapter=adapters, capacity=10)
+    assert sum(each.size for each in jax.tree.leaves(cache._kv_cache.states)) == 2 * 2 * 10 * (16 + 4)
+    expected = [jl.forward(model, row[:7], adapter=own)[-1] for row, own in zip(TOKENS, adapters, strict=True)]
+    np.testing.assert_allclose(jl.decode_step(cache, TOKENS[:, 6])[0], expected, atol=1e-4)
 
 
 def test_a_bfloat16_model_decodes_to_its_own_precision(tmp_path):

@@ -8,6 +8,7 @@ from jaxlora.models.rope import rotate
 from tests.tiny import CONFIG
 
 GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
+DEEPSEEK, QWEN4 = {"model_type": "deepseek_v3", "num_key_value_heads": 4}, {"model_type": "qwen4_moe_text"}
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,6 @@ GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "already quantised .*gptq.*quantize='nf4'"),
         ({"quantization": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "mish"}, "hidden_act"),
-        ({"attention_dropout": 0.1}, "attention_dropout .* set it to 0"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"hidden_size": "32"}, "hidden_size"),
@@ -36,10 +36,26 @@ GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
         ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "bitsandbytes int8"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
-        ({"model_type": "gpt_neox", "hidden_dropout": 0.1}, "hidden_dropout .* set it to 0"),
         ({"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor must list 4"),
-        ({"model_type": "mixtral", "router_jitter_noise": 0.01}, "router_jitter_noise"),
-        ({"model_type": "mixtral", "output_router_logits": True}, "output_router_logits .* set it to false"),
+        ({"model_type": "mixtral", "router_aux_loss_coef": -1}, "router_aux_loss_coef"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func is 'softmax', .* only with 'sigmoid'"),
+        (DEEPSEEK | {"topk_method": "greedy"}, "topk_method"),
+        (DEEPSEEK | {"moe_layer_freq": 2}, "moe_layer_freq"),
+        (DEEPSEEK | {"n_group": 3}, "n_group must divide"),
+        (DEEPSEEK | {"n_routed_experts": 16, "topk_group": 1}, "num_experts_per_tok"),
+        (DEEPSEEK | {"num_key_value_heads": 2}, "num_key_value_heads"),
+        (DEEPSEEK | {"model_type": "glm4_moe_lite", "mlp_layer_types": ["dense", "moe"]}, "mlp_layer_types"),
+        (DEEPSEEK | {"model_type": "glm4_moe_lite", "first_k_dense_replace": 2}, "first_k_dense_replace"),
+        ({"model_type": "lfm2_moe"}, "layer_types is missing"),
+        ({"model_type": "qwen3_5_moe_text", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "gemma4_unified_text", "enable_moe_block": True}, "enable_moe_block"),
+        (QWEN4 | {"indexer_kv_heads": 2}, "indexer_kv_heads"),
+        (QWEN4 | {"indexer_budget": 7}, "indexer_budget"),
+        (QWEN4 | {"indexer_head_dim": 8}, "indexer_head_dim"),
+        (QWEN4 | {"output_gate_type": "tanh"}, "output_gate_type"),
+        (QWEN4 | {"ple_layer_ids": [0]}, "ple_layer_ids holds 0"),
+        (QWEN4 | {"ple_layer_ids": [1]}, "eos_token_id"),
+        (QWEN4 | {"ple_layer_ids": [1], "ple_embed_dim": 17}, "ple_embed_dim"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ({"model_type": "gemma4_text", "per_layer_config": {"1": {"hidden_size": 8}}}, "per_layer_config"),
@@ -60,6 +76,14 @@ GEMMA, QWEN = {"model_type": "gemma3_text"}, {"model_type": "qwen2"}
 def test_what_is_not_implemented_or_makes_no_sense_is_refused_by_name(changes, message):
     with pytest.raises(jl.InputError, match=f"^the/config.json: .*{message}"):
         read_config(CONFIG | changes, "the/config.json")
+
+
+@pytest.mark.parametrize(("family", "key"), [("llama", "attention_dropout"), ("mixtral", "router_jitter_noise")])
+def test_the_base_runs_without_its_own_noise_and_says_so(caplog, family, key):
+    plain = CONFIG | {"model_type": family}
+    with caplog.at_level("INFO", "jaxlora"):
+        assert read_config(plain | {key: 0.1}, "config") == read_config(plain, "config")
+    assert caplog.messages == [f"The base runs without its own {key}, as after model.eval()."]
 
 
 def test_late_positions_stay_distinct_in_bfloat16():

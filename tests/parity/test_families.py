@@ -88,19 +88,22 @@ def test_all_linear_means_what_it_does_in_peft_which_loads_the_adapter(written, 
     case = written(family)
     new = jl.init_adapter(case.model, jl.LoraConfig(**case.config))
     assert new.targets == case.adapter.targets
+    assert bool(default_lora(case.model.config).rank_pattern) == bool(new.config.rank_pattern)
     jl.save_adapter(new.replace(weights=case.adapter.weights), tmp_path)
     loaded = reference.load_reference(case.folder / "base", tmp_path)
     np.testing.assert_allclose(reference.logits(loaded, TOKENS), reference.logits(case.tuned, TOKENS), atol=1e-6)
 
 
-def test_peft_loads_the_default_adapter_whose_experts_share_its_rank(written, tmp_path):
-    case = written("qwen3_moe")
+@pytest.mark.parametrize(("family", "name"), [("qwen3_moe", "q_proj"), ("deepseek_v3", "shared_experts.down_proj")])
+def test_peft_loads_the_default_adapter_whose_experts_share_its_rank(written, family, name, tmp_path):
+    case = written(family)
     config = default_lora(case.model.config)
     adapter = trained_adapter(
         case.model, r=16, lora_alpha=32, rank_pattern=config.rank_pattern, alpha_pattern=config.alpha_pattern
     )
-    found = {target.site.name.rpartition(".")[2]: (target.ranks[0], target.scales[0]) for target in adapter.targets}
-    assert (found["q_proj"], found["gate_up_proj"]) == ((16, 2), (32 // case.theirs.config.num_experts_per_tok, 2))
+    for end, rank in {name: 16, "gate_up_proj": 32 // case.theirs.config.num_experts_per_tok}.items():
+        found = {(each.ranks[0], each.scales[0]) for each in adapter.targets if each.site.name.endswith(end)}
+        assert found == {(rank, 2)}
     jl.save_adapter(adapter, tmp_path)
     expected = reference.logits(reference.load_reference(case.folder / "base", tmp_path), TOKENS)
     np.testing.assert_allclose(
@@ -205,7 +208,7 @@ def test_qlora_trains_as_peft_does_on_the_expanded_weights(tmp_path, scheme):
     np.testing.assert_allclose(merged, reference.logits(tuned, TOKENS), atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ONE_OF_EACH)
+@pytest.mark.parametrize("family", dict.fromkeys([*ONE_OF_EACH, "deepseek_v3", "qwen4_moe"]))
 def test_answers_that_share_their_prompts_keys_have_pefts_log_probabilities(written, family):
     case, prompts = written(family), [TOKENS[0, :19].tolist(), TOKENS[1, :4].tolist()]
     if case.model.config.long_after:

@@ -37,6 +37,7 @@ def edit(folder, change, **config):
         ),
         ("qwen3_moe", {"target_modules": ["down_proj", "gate"], "use_rslora": True, "rank_pattern": {"weight": 2}}),
         ("mixtral", {"target_modules": ["w1", "w3", "q_proj"]}),
+        ("qwen3_5_moe", {"target_modules": ["down_proj"], "target_parameters": ["experts.down_proj", "gate.weight"]}),
         ("gpt2", {"modules_to_save": ["mlp.c_fc", "ln_f"], "use_dora": True}),
         ("gpt_neox", {"target_modules": ["embed_in", "lm_head"]}),
     ],
@@ -85,6 +86,44 @@ def test_a_multimodal_config_that_is_silent_about_tying_follows_its_files(tmp_pa
     del values["tie_word_embeddings"], values["text_config"]["tie_word_embeddings"]
     (tmp_path / "config.json").write_text(json.dumps(values))
     np.testing.assert_allclose(forward(jl.load_model(tmp_path)), reference.logits(theirs, TOKENS), atol=1e-4)
+
+
+def test_qwen2_5_vl_is_read_and_written_with_its_published_flat_config(tmp_path):
+    theirs = write(tmp_path / "base", "qwen2_5_vl")
+    values = json.loads((tmp_path / "base/config.json").read_text())
+    values = values.pop("text_config") | values | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+    values["rope_theta"] = values.pop("rope_parameters")["rope_theta"]
+    (tmp_path / "base/config.json").write_text(json.dumps(values))
+    model = jl.load_model(tmp_path / "base")
+    jl.save_model(model, tmp_path / "saved")
+    for found in (forward(model), reference.logits(reference.load_reference(tmp_path / "saved"), TOKENS)):
+        np.testing.assert_allclose(found, reference.logits(theirs, TOKENS), atol=1e-4)
+    edit(tmp_path / "base", lambda tensors: tensors | {"model.layers.2.mlp.up_proj.weight": torch.zeros(1)})
+    with pytest.raises(jl.InputError, match=r"layers\.2\.mlp\.up_proj\.weight: not part of this architecture"):
+        jl.load_model(tmp_path / "base")
+
+
+def test_experts_are_read_from_one_tensor_as_from_one_for_each(tmp_path):
+    write(tmp_path / "apart", "qwen3_5_moe").save_pretrained(tmp_path / "fused", save_original_format=False)
+    apart, fused = (load_file(tmp_path / name / "model.safetensors") for name in ("apart", "fused"))
+    assert len(apart) > len(fused)
+    assert jl.load_model(tmp_path / "apart").fingerprint == jl.load_model(tmp_path / "fused").fingerprint
+
+
+def test_a_routers_bias_is_saved_unrounded_and_the_layer_for_further_tokens_is_left_out(tmp_path):
+    write(tmp_path, "glm4_moe_lite")
+    edit(tmp_path, lambda tensors: tensors | {"model.layers.2.eh_proj.weight": torch.zeros(32, 64)})
+    jl.save_model(jl.load_model(tmp_path, dtype="bfloat16"), tmp_path / "saved")
+    before, after = (load_file(folder / "model.safetensors") for folder in (tmp_path, tmp_path / "saved"))
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
+
+
+def test_ngrams_that_the_files_hash_in_another_way_than_the_config_are_refused(tmp_path):
+    write(tmp_path, "qwen4_moe")
+    edit(tmp_path, lambda tensors: {name: x + name.endswith("multipliers") for name, x in tensors.items()})
+    with pytest.raises(jl.InputError, match=r"layer_multipliers: \[.*but the config gives"):
+        jl.load_model(tmp_path)
 
 
 def test_short_sequences_use_the_short_rope_beside_a_long_one(tmp_path):

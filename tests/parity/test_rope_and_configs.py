@@ -125,6 +125,14 @@ def test_absent_and_null_keys_mean_what_they_do_in_transformers(values):
         assert_same_rope(ours.windowed_rope, theirs, "sliding_attention")
 
 
+def test_each_layer_hashes_its_ngrams_as_in_transformers():
+    values = CONFIG | {"model_type": "qwen4_moe_text", "ple_layer_ids": [2, 1], "eos_token_id": 5, "seed": 7}
+    values |= {"ngram_vocab_size_base": 50, "num_experts": 10, "moe_intermediate_size": 4, "linear_num_key_heads": 1}
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**values))
+    expected = {name: tuple(tensor.tolist()) for name, tensor in theirs.named_buffers() if ".ple." in name}
+    assert len(expected) == 6 and read_config(values, "config").constants == expected
+
+
 @pytest.mark.parametrize(("kind", "activation"), [("llama3", "gelu"), ("yarn", "gelu_new"), ("linear", "relu")])
 def test_logits_past_the_trained_length_with_an_old_config(tmp_path, kind, activation):
     write_model(tmp_path, hidden_act=activation, torch_dtype="float32", **SPELLINGS["oldest"](KINDS[kind]))

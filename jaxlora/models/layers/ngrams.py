@@ -19,22 +19,24 @@ LARGEST = 2**27  # Token ids and primes must be less than this, for `hashed`.
 _TOKENS, _VALUES = -2, -1  # Its arrays in the layer's state.
 
 
-def hashed(tokens: list[jax.Array], multipliers: tuple[int, ...], primes: tuple[int, ...]) -> jax.Array:
-    """[N, primes]: the exclusive or of each of `tokens` [N, 1] times its multiplier, modulo each prime.
+def hashed(tokens: jax.Array, multipliers: tuple[int, ...], primes: tuple[int, ...]) -> jax.Array:
+    """[N, primes] for tokens [N, longest]. Equal runs of the primes are for the first two tokens, three, and so on.
 
-    The products are signed 64-bit integers, which JAX lacks by default. So they are worked out in hexadecimal digits.
+    A hash is the exclusive or of each token times its multiplier, modulo a prime. The products are signed 64-bit
+    integers, which JAX lacks by default, so they are worked out in hexadecimal digits.
     """
-    digits: list[Any] = [0] * 16
-    for token, multiplier in zip(tokens, multipliers, strict=False):
-        carry: Any = 0
-        for place in range(16):
-            carry, digit = jnp.divmod(carry + token * (multiplier >> 4 * place & 15), 16)
-            digits[place] ^= digit
-    moduli = np.array(primes, np.int32)
-    remainder = ((digits[-1] ^ 8) - 8) % moduli
-    for digit in digits[-2::-1]:
-        remainder = (remainder * 16 + digit) % moduli
-    return remainder
+    carry, digits = jnp.zeros_like(tokens), []
+    for place in range(16):
+        carry += tokens * np.array([each >> 4 * place & 15 for each in multipliers], np.int32)
+        digits.append(carry & 15)
+        carry >>= 4
+    mixed = jnp.stack([*itertools.accumulate(jnp.unstack(jnp.stack(digits), axis=-1), jnp.bitwise_xor)][1:], -1)
+    moduli = np.array(primes, np.int32).reshape(1, mixed.shape[-1], -1)
+    highest, *lower = jnp.unstack(mixed[::-1, ..., None])
+    remainder = ((highest ^ 8) - 8) % moduli
+    for digit in lower:
+        remainder = jax.lax.rem(remainder * 16 + digit, moduli)
+    return remainder.reshape(len(tokens), -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +106,11 @@ class Ngrams:
     def _ids(self, layer: Layer) -> jax.Array:
         """[R x T, heads]: rows of the table."""
         assert layer.tokens is not None
-        longest, heads = len(self.multipliers), len(self.primes) // (len(self.multipliers) - 1)
+        longest = len(self.multipliers)
         # One is added to each id, so that zero means that there is no such ancestor.
         own, *earlier = history_of(layer, layer.tokens.reshape(-1, 1).astype(jnp.int32) + 1, longest - 1, _TOKENS)
         tokens, is_cut = [own - 1], jnp.zeros(own.shape, bool)
         for each in earlier:
             is_cut |= (each == 0) | (each == self.boundary + 1)
             tokens.append(jnp.where(is_cut, self.boundary, each - 1))
-        ids = [hashed(tokens[: n + 2], self.multipliers, self.primes[n * heads :][:heads]) for n in range(longest - 1)]
-        return jnp.concatenate(ids, -1) + np.array(self.offsets, np.int32)
+        return hashed(jnp.concatenate(tokens, -1), self.multipliers, self.primes) + np.array(self.offsets, np.int32)
