@@ -134,7 +134,7 @@ def _write_descriptions(
             with files.replacing(folder / name) as scratch:
                 shutil.copyfile(origin.folder / name, scratch)
     values = json.loads(origin.config_json)
-    text_values = values.get("text_config") or values if model.config.storage.has_towers else values
+    text_values = values["text_config"] if model.config.storage.has_towers and values.get("text_config") else values
     if model.config.vocab_size != _as_stored(origin).vocab_size:
         text_values["vocab_size"] = model.config.vocab_size
     if chat_format is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxlora.errors import InputError, check_number
+from jaxlora.errors import InputError
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families import qwen3_5_moe_text, qwen4_text
 from jaxlora.models.families.values import Family, Values
@@ -55,9 +55,9 @@ def _ngrams(values: Values, number: int) -> Ngrams:
     least = values.size("ngram_vocab_size_base", most=min(LARGEST // 2, 2**30 // heads))
     primes = tuple(itertools.islice(_primes(least), number * heads, (number + 1) * heads))
     grain = values.size("make_ngram_vocab_size_divisible_by")
-    end = values.get("eos_token_id")
-    end = end[0] if end and isinstance(end, list) else end
-    check_number("eos_token_id", end, whole=True, least=0, most=LARGEST // 2)
+    if (ends := values.get("eos_token_id")) and isinstance(ends, list):
+        values["eos_token_id"] = ends[0]
+    end = values.size("eos_token_id", least=0, most=LARGEST // 2)
     norm = values.norm(offset=1.0, groups=values.size("hc_count"))
     rows, taps = -(-sum(primes) // grain) * grain, values.size("ple_conv_kernel_size")
     return Ngrams(multipliers, primes, rows, size, taps, end, norm)

@@ -64,6 +64,7 @@ class Indexer:
             layer.remember(_GROUPS, k[:, self.size - 1 :: self.size])
         if positions.shape[1] // self.size <= self.budget:
             return None
+        assert rows.end is not None
         bits = jax.vmap(functools.partial(self._in_row, rows.sequences))(q, k, positions, rows.end)
         # It is kept, or a backward pass that rounds the scores differently could choose other groups.
         return Chosen(layer.kernels.keep(bits), self.size)
