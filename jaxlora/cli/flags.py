@@ -152,6 +152,7 @@ OBJECTIVE = {
     ),
     "beta": flag(float, "DPO's or KTO's beta (0.1, or 2 for simpo), or the weight of GRPO's KL term (0)."),
     "gamma": flag(float, "SimPO's target margin. Default: 0.5."),
+    "router_aux_loss_coef": flag(float, "The weight of the experts' load-balancing loss. Default: usually 0."),
     "center": flag(float, "How strongly a reward model's scores are pulled to 0. Default: 0."),
     "desirable_weight": flag(float, "KTO's weight for good answers. Default: 1."),
     "undesirable_weight": flag(float, "KTO's weight for bad answers. Default: 1."),

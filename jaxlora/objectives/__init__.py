@@ -1,5 +1,6 @@
 """What to minimise: the built-in objectives, and the parts from which they and your own are written."""
 
+from jaxlora.objectives.balance import LoadBalance, logprobs_and_balance
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.classify import Classify
 from jaxlora.objectives.dpo import DPO
@@ -18,6 +19,7 @@ __all__ = [
     "SFT",
     "ClassObjective",
     "Classify",
+    "LoadBalance",
     "Loss",
     "Objective",
     "Reward",
@@ -27,6 +29,7 @@ __all__ = [
     "head_outputs",
     "hidden_states",
     "label_logprobs",
+    "logprobs_and_balance",
     "map_logits",
     "pair_loss",
     "pair_sides",

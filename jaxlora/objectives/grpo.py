@@ -11,8 +11,9 @@ from jaxlora.batch import Batch
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models import Model
+from jaxlora.objectives.balance import logprobs_and_balance
 from jaxlora.objectives.base import Loss, Objective
-from jaxlora.objectives.logprobs import for_each_label, label_logprobs, sum_by_sequence
+from jaxlora.objectives.logprobs import for_each_label, sum_by_sequence
 
 _MOST_GENERATIONS, _MOST_TOKENS = 1024, 2**17
 
@@ -41,6 +42,7 @@ class GRPO(Objective):
         iterations: How many updates to make on each batch of answers.
         mask_truncated: Learn nothing from answers that `max_new_tokens` cut off.
         sampled_at_once: The most answers that a device samples at a time. It changes speed, memory and rounding.
+        router_aux_loss_coef: The weight of the experts' load-balancing loss. By default, as the model's config says.
 
     Example:
         >>> prompts = jl.load_data("sums.jsonl", tokenizer, objective="grpo")
@@ -76,6 +78,7 @@ class GRPO(Objective):
     iterations: int = 1
     mask_truncated: bool = False
     sampled_at_once: int | None = None
+    router_aux_loss_coef: float | None = None
 
     def __post_init__(self) -> None:
         self.check_number("generations", whole=True, least=2, most=_MOST_GENERATIONS)
@@ -91,6 +94,8 @@ class GRPO(Objective):
         if self.top_p is not None:
             self.check_number("top_p", above=0, most=1)
         self.check_number("beta", least=0)
+        if self.router_aux_loss_coef is not None:
+            self.check_number("router_aux_loss_coef", least=0)
         self.check_number("epsilon_low", above=0)
         if self.epsilon_high is not None:
             self.check_number("epsilon_high", above=0)
@@ -111,7 +116,9 @@ class GRPO(Objective):
             name: for_each_label(batch, jnp.asarray(batch.extras[name])) if unit == "sequence" else batch.extras[name]
             for name, unit in GRPO.added_extras.items()
         }
-        logprobs = label_logprobs(model, adapter, batch, temperature=self.temperature)
+        logprobs, balance = logprobs_and_balance(
+            model, adapter, batch, temperature=self.temperature, coefficient=self.router_aux_loss_coef
+        )
         old = jnp.where(extras["is_on_policy"] > 0, jax.lax.stop_gradient(logprobs), extras["old_logprob"])
         log_ratios = own_log_ratios = logprobs - old
         if self.ratio == "sequence":
@@ -128,4 +135,5 @@ class GRPO(Objective):
         sums = {name: jnp.sum(values * extras["token_share"]) for name, values in metrics.items()}
         sums["logprob_gap"] = jnp.sum(abs(old - extras["sampled_logprob"]) * extras["trained_share"])
         # The shares already make it a mean, so the update's first row alone has a weight.
-        return Loss(jnp.sum(losses * extras["loss_share"]), jnp.sum(batch.row == 0), sums)
+        loss = Loss(jnp.sum(losses * extras["loss_share"]), jnp.sum(batch.row == 0), sums)
+        return balance.add_to(loss, sum_by_sequence(batch, jnp.asarray(extras["trained_share"])))

@@ -16,8 +16,9 @@ from jaxlora.errors import InputError
 from jaxlora.inference import Trajectory
 from jaxlora.lora import Adapter
 from jaxlora.models import Model
+from jaxlora.objectives.balance import logprobs_and_balance
 from jaxlora.objectives.base import Loss, Objective
-from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
+from jaxlora.objectives.logprobs import sum_by_sequence
 
 _SEARCHED = 1024  # Examples, for one with another prompt.
 
@@ -32,6 +33,7 @@ class KTO(Objective):
         beta: Scales the log-probabilities into rewards.
         desirable_weight: The weight of each good answer's loss.
         undesirable_weight: That of each bad answer's. Raise the weight of the rarer kind until both count alike.
+        router_aux_loss_coef: The weight of the experts' load-balancing loss. By default, as the model's config says.
 
     Example:
         >>> rated = jl.load_data("thumbs.jsonl", tokenizer, objective="kto")
@@ -45,10 +47,13 @@ class KTO(Objective):
     beta: float = 0.1
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
+    router_aux_loss_coef: float | None = None
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            self.check_number(field.name, above=0)
+        for name in ("beta", "desirable_weight", "undesirable_weight"):
+            self.check_number(name, above=0)
+        if self.router_aux_loss_coef is not None:
+            self.check_number("router_aux_loss_coef", least=0)
 
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
         super().check(model, adapter, data)
@@ -63,13 +68,14 @@ class KTO(Objective):
         return update.with_extras(kl=max(math.fsum(ratios) / len(now), 0) if np.isfinite(ratios).all() else math.nan)
 
     def __call__(self, model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> Loss:
-        ratios = sum_by_sequence(batch, label_logprobs(model, adapter, batch, key)) - batch.reference  # type: ignore[operator]
+        logprobs, balance = logprobs_and_balance(model, adapter, batch, key, coefficient=self.router_aux_loss_coef)
+        ratios = sum_by_sequence(batch, logprobs) - batch.reference  # type: ignore[operator]
         is_good, kl, is_real = batch.extras["desirable"] > 0, batch.extras["kl"], batch.sequence_id >= 0
         sign, weights = jnp.where(is_good, 1, -1), jnp.where(is_good, self.desirable_weight, self.undesirable_weight)
         losses = weights * jax.nn.sigmoid(-self.beta * sign * (ratios - kl))
         metrics = {"accuracy": sign * ratios > 0, "margin": self.beta * sign * ratios, "kl": kl}
         sums = {name: jnp.sum(values * is_real) for name, values in metrics.items()}
-        return Loss(jnp.sum(losses * is_real), jnp.sum(is_real), sums)
+        return balance.add_to(Loss(jnp.sum(losses * is_real), jnp.sum(is_real), sums), jnp.asarray(is_real))
 
 
 def _prompt_and_answer(data: Dataset, index: int) -> tuple[list[int], list[int]]:

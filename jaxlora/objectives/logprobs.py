@@ -15,7 +15,7 @@ from jaxlora.kernels.scopes import stage
 from jaxlora.kernels.weights import take_rows
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import FROZEN, Module, bind, project
-from jaxlora.models.decoder import Bound, check_model, check_predicts_tokens, head_inputs, module_of, states_of
+from jaxlora.models.decoder import Bound, Decoded, check_model, check_predicts_tokens, head_inputs, module_of, run_batch
 from jaxlora.models.model import Model
 from jaxlora.parallel.sharded import gathered
 
@@ -36,7 +36,18 @@ def label_logprobs(
         >>> total = -(jl.objectives.label_logprobs(model, adapter, batch, key) * batch.label_weight).sum()
     """
     check_predicts_tokens(adapter)
-    bound, states = bound_states(model, adapter, batch, key)
+    return logprobs_of(model, adapter, *bound_states(model, adapter, batch, key), batch, key, temperature)
+
+
+def logprobs_of(
+    model: Model,
+    adapter: Adapter | None,
+    bound: Bound,
+    states: jax.Array,
+    batch: Batch,
+    key: jax.Array | None,
+    temperature: float,
+) -> jax.Array:
     if temperature != 1:  # Dividing capped logits is capping the divided ones at a divided cap.
         config, cap = model.config, model.config.logit_softcap
         config = dataclasses.replace(
@@ -130,11 +141,18 @@ def _dropout(adapter: Adapter | None) -> float:
 
 
 def bound_states(model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None) -> tuple[Bound, jax.Array]:
+    bound, decoded = decode(model, adapter, batch, key)
+    return bound, decoded.states
+
+
+def decode(
+    model: Model, adapter: Adapter | None, batch: Batch, key: jax.Array | None, *, with_routing: bool = False
+) -> tuple[Bound, Decoded]:
     check_model(model)
     if not isinstance(batch, Batch):
         raise InputError(f"Expected a Batch, not a {type(batch).__name__}. Read the data with load_data.")
     bound = bind(model, adapter)
-    return bound, states_of(model, bound, batch, dropout=_dropout(adapter), key=key)
+    return bound, run_batch(model, bound, batch, dropout=_dropout(adapter), key=key, with_routing=with_routing)
 
 
 @stage("head")

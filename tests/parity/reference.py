@@ -270,6 +270,7 @@ def forest(sequences, first_labels, length=112):
             "label_slot": row([slot for slot, _ in labels]),
             "label_token": row([token for _, token in labels]),
             "label_weight": row([1] * len(labels), np.float32),
+            "label_sequence": row([n for n, first in enumerate(first_labels) for _ in sequences[n][first:]]),
             "sequence_id": np.arange(len(sequences))[None],
             "last_slot": np.array([[prefixes.index(tuple(tokens)) for tokens in sequences]]),
         }
