@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxlora.kernels.forest import of_ancestors
 from jaxlora.models.layers.layer import Layer
 
 
@@ -15,16 +16,9 @@ def history_of(layer: Layer, x: jax.Array, count: int, state: int) -> list[jax.A
     first = jnp.arange(0, len(x), rows.positions.shape[1])
     if rows.is_decoding:
         history += jnp.unstack(layer.remembered(state), axis=1)
-    elif rows.sequences == 1:
-        positions = rows.positions.reshape(-1, 1)
-        shifted = ((age, jnp.pad(x, ((age, 0), (0, 0)))[:-age]) for age in range(1, count + 1))
-        history += [jnp.where(positions >= age, earlier, 0) for age, earlier in shifted]
     else:
         assert rows.parents is not None
-        slots = parents = jnp.where(rows.parents < 0, len(x), rows.parents + first[:, None]).ravel()
-        for _ in range(count):
-            history.append(x.at[slots].get(mode="fill", fill_value=0))
-            slots = parents.at[slots].get(mode="fill", fill_value=len(x))
+        history += [each.reshape(x.shape) for each in of_ancestors(rows.split(x), rows.parents, count, rows.sequences)]
     if layer.cache:
         latest = history if rows.lengths is None else [each[first + rows.lengths - 1] for each in history]
         layer.remember(state, jnp.stack(latest, 1)[:, :-1])
