@@ -59,12 +59,14 @@ def step(job: Job, *, model: str = "random-8b", length: int = 2048, gigabytes: i
         "waits": counts.waits,
         "product TFLOP": hlo.product_flops(counts.kernels) / 1e12,
         "memory GB": plan.device_bytes / 1e9,
+        "fits": int(plan.fits),
         "plan": plan.to_dict(),
         "largest": [[round((each.bytes - each.scratch) / 1e9, 1), each.times, each.scope] for each in largest],
     }
     for name, rounds in programs.uneven_routings(job.scratch, length).items():
         own = programs.step_counts(plan, expert_rounds=rounds)
         figures |= {f"{name} rounds": rounds, f"{name} GB": own.bytes / 1e9, f"{name} waits": own.waits}
+        figures[f"{name} launches"] = own.launches
     return figures
 
 
@@ -176,6 +178,7 @@ CASES = {
     "experts-default-flags": (default_flags, {"model": "qwen3-30b-a3b"}),
     "hybrid-2048": (step, {"model": "qwen3.5-9b"}),
     **{f"hybrid-{n}-examples": (packed_step, {"model": "qwen3.5-9b", "count": n}) for n in (8, 64)},
+    "hybrid-experts-nf4-2048": (step, {"model": "qwen3.5-35b-a3b", "quantize": "nf4"}),
     **{name: (token, settings) for name, settings in TOKENS.items()},
     **{f"longest-in-{size}-GB": (longest, {"gigabytes": size}) for size in UNSLOTH},
     "batch-64-on-8": (slots, {"batch_size": 64, "devices": 8}),
@@ -198,6 +201,7 @@ BENCHMARK = Benchmark(
         Target("experts-2048", metric="all GB", at_most=400),
         Target("experts-2048", metric="waits", at_most=300),
         Target("experts-default-flags", metric="fits", at_least=1),
+        Target("hybrid-experts-nf4-2048", metric="fits", at_least=1),
         *(
             Target(name, metric=metric, at_most=most)
             for name in ("hybrid-2048", "hybrid-8-examples")

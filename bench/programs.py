@@ -23,7 +23,6 @@ from jaxlora.models.cache import cache_bytes, reach_for
 from jaxlora.models.decoder import with_rounded_factors
 from jaxlora.models.default_lora import default_lora
 from jaxlora.models.families import read_config
-from jaxlora.models.layers import Experts
 from jaxlora.models.loading import outline_model
 from jaxlora.models.serving import Weights
 from jaxlora.parallel.group import OutlineGroup
@@ -58,17 +57,13 @@ def uneven_routings(folder: Path, tokens: int) -> dict[str, int]:
     be get one pair more than their first tile holds.
     """
     config = read_config(json.loads((folder / "config.json").read_text()), folder)
-    if not (experts := _experts_of(config)):
+    if not (experts := config.experts):
         return {}
     random, (size, at_once) = np.random.default_rng(0), round_shapes(tokens, experts.chosen, experts.count)
     logits = random.standard_normal(experts.count) + random.gumbel(size=(tokens, experts.count))
     pairs = np.bincount(np.argsort(-logits)[:, : experts.chosen].ravel())
     tiles = {"skewed": np.maximum(np.ceil(pairs / size) - 1, 0).sum(), "worst": tokens * experts.chosen // (size + 1)}
     return {name: math.ceil(count / at_once) for name, count in tiles.items()}
-
-
-def _experts_of(config: Any) -> Experts | None:
-    return next((block.mlp for block in config.blocks if isinstance(block.mlp, Experts)), None)
 
 
 class Token(NamedTuple):
@@ -103,7 +98,7 @@ def decoded_token(
 def _needed_bytes(weights: Weights, rows: int) -> float:
     """All but an embedding that is not also the head, and the experts that an even routing leaves unused."""
     config, total = weights.model.config, 0.0
-    experts = _experts_of(config)
+    experts = config.experts
     for site in config.sites[1:]:
         size = bytes_of(jax.tree.leaves((weights.model.module(site.name), weights.bound.get(site.name))))
         total += size * (1 - (1 - experts.chosen / experts.count) ** rows if experts and site.experts else 1)

@@ -15,6 +15,7 @@ PUBLISHED = {
     "qwen3.5-9b": _shape("qwen3_5_text", 4096, 12288, 32, 16, 4),
     "lfm2-1.2b": _shape("lfm2", 2048, 12288, 16, 32, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14]),
     "qwen3-30b-a3b": _shape("qwen3_moe", 2048, 6144, 48, 32, 4, head_dim=128, norm_topk_prob=True),
+    "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 2048, 512, 40, 16, 2),
     "gpt-oss-20b": _shape("gpt_oss", 2880, 2880, 24, 64, 8, num_local_experts=32)
     | {"quantization_config": {"quant_method": "mxfp4"}},
     "gemma-3-12b": {

@@ -135,7 +135,9 @@ FAMILIES = {
     "qwen3_5_moe": _multimodal("qwen3_5_moe_text", _TWO_LAYERS | _SHARED_EXPERT, _QWEN_VISION),
     "qwen4": _multimodal("qwen4_text", _QWEN4, _QWEN_VISION),
     "qwen4_moe": _multimodal(
-        "qwen4_moe_text", _QWEN4 | _SHARED_EXPERT | _NGRAMS | {"norm_topk_prob": False}, _QWEN_VISION
+        "qwen4_moe_text",
+        _QWEN4 | _SHARED_EXPERT | _NGRAMS | {"norm_topk_prob": False, "output_gate_type": "sigmoid"},
+        _QWEN_VISION,
     ),
     "lfm2_moe": _EXPERTS | {"layer_types": [FULL, "conv"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "deepseek_v3": _LATENT

@@ -2,11 +2,10 @@
 
 import dataclasses
 import importlib
-import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlora.errors import InputError, check_choice, check_number
+from jaxlora.errors import InputError, check_choice, check_number, logger
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families.multimodal import MULTIMODAL, as_text_model, text_values
 from jaxlora.models.families.values import Family, Values
@@ -25,8 +24,6 @@ _UNSUPPORTED = (
 )
 # The base's own noise. Published configs keep that of their pretraining, and the frozen base runs without it.
 _NOISE = ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop", "router_jitter_noise")
-
-logger = logging.getLogger("jaxlora")
 
 
 def read_config(given: Mapping[str, Any], where: object) -> ModelConfig:

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from jaxlora.errors import logger
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families import llama
 from jaxlora.models.families.values import Family, Values

@@ -38,11 +38,12 @@ def decoder(values: Values, mlp: FeedForward) -> ModelConfig:
     if isinstance(kinds := values.get("layer_types"), list):  # It has both names.
         values["layer_types"] = [FULL if kind == "indexed_attention" else kind for kind in kinds]
     gate = values.get("output_gate_type") or values.activation()
-    check_choice("output_gate_type", gate, ("silu",))
+    check_choice("output_gate_type", gate, ("silu", "sigmoid"))
+    delta = dataclasses.replace(qwen3_5_text.delta_rule(values), sigmoid_gate=gate == "sigmoid")
     attention = dataclasses.replace(qwen3_5_text.attention(values), indexer=_indexer(values))
     norm, count = values.norm(offset=1.0), values.size("hc_count", least=2)
     streams = Streams(count, values.size("hc_lowrank"), dataclasses.replace(norm, groups=count))
-    mixers = qwen3_5_text.mixers(values, attention, qwen3_5_text.delta_rule(values))
+    mixers = qwen3_5_text.mixers(values, attention, delta)
     return values.decoder(
         [Block(mixer, mlp, norm, (None, None), (None, None), streams=streams) for mixer in mixers],
         rope=values.rope(partial=True),

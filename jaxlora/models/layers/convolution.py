@@ -6,30 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlora.kernels.forest import of_ancestors
 from jaxlora.kernels.scopes import stage
 from jaxlora.lora.apply import spread
 from jaxlora.lora.sites import Site
+from jaxlora.models.layers.history import history_of
 from jaxlora.models.layers.layer import Layer, Room, State
 
 
 @stage("convolution")
 def convolve(layer: Layer, name: str, x: jax.Array) -> jax.Array:
     """Convolve each feature of x [R x T, width] by itself. The layer's first state holds the latest inputs."""
-    module, rows = layer.modules[name], layer.rows
+    module = layer.modules[name]
     weights = module["weight"][..., 0, :].astype(jnp.float32)
-    taps = weights.shape[-1]
-    first = jnp.arange(0, len(x), rows.positions.shape[1])
-    history = [x]  # Each token's input, then its parent's, and so on.
-    if rows.is_decoding:
-        history += jnp.unstack(layer.remembered(0), axis=1)
-    else:
-        assert rows.parents is not None
-        earlier = of_ancestors(rows.split(x), rows.parents, taps - 1, rows.sequences)
-        history += [each.reshape(x.shape) for each in earlier]
-    if layer.cache:
-        latest = history if rows.lengths is None else [each[first + rows.lengths - 1] for each in history]
-        layer.remember(0, jnp.stack(latest, 1)[:, :-1])
+    history = history_of(layer, x, weights.shape[-1] - 1, 0)
     y = sum(each * spread(weights[..., -1 - age], x) for age, each in enumerate(history))
     return jnp.asarray(y + spread(module["bias"], x) if "bias" in module else y, x.dtype)
 

@@ -27,6 +27,7 @@ class GatedDeltaRule:
     taps: int
     activation: str
     norm: Norm
+    sigmoid_gate: bool = False  # In place of SiLU, on the output.
 
     follows_parents = True
 
@@ -69,7 +70,8 @@ class GatedDeltaRule:
         with jax.named_scope("delta_rule"):
             out = self._recur(layer, (q, k, v, g, jax.nn.sigmoid(b.astype(jnp.float32)))).reshape(v.shape)
         out = self.norm(layer.modules["linear_attn.norm"], out.astype(x.dtype))
-        return layer.output("linear_attn.out_proj", out.reshape(len(x), -1) * jax.nn.silu(gate))
+        gate = jax.nn.sigmoid(gate) if self.sigmoid_gate else jax.nn.silu(gate)
+        return layer.output("linear_attn.out_proj", out.reshape(len(x), -1) * gate)
 
     def _recur(self, layer: Layer, inputs: tuple[jax.Array, ...]) -> jax.Array:
         rows = layer.rows
