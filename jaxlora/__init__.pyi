@@ -25,6 +25,7 @@ from .errors import TrainingError as TrainingError
 from .inference import Answer as Answer
 from .inference import Rollout as Rollout
 from .inference import Trajectory as Trajectory
+from .inference import diagnose as diagnose
 from .inference import embed as embed
 from .inference import generate as generate
 from .inference import load_tuned as load_tuned

@@ -74,16 +74,16 @@ def _trained(flags: loading.Flags) -> Any:
 @f.taking(f.READING, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def score(
     context: typer.Context,
-    adapter: Annotated[str, option("A reward adapter or a classifier: a folder, a Hub id or a checkpoint.")],
     data: f.Data,
+    adapter: Annotated[str | None, option("A reward adapter or a classifier, unless --model is a whole one.")] = None,
     model: f.ModelOfAdapter = None,
     max_length: Annotated[
         int | None, option("Read only this many tokens of each record. Default: all, or a classifier's limit.")
     ] = None,
 ) -> None:
-    """Score records with a reward adapter, or classify them. It writes a JSON line for each, in order."""
+    """Score records with a reward model or adapter, or classify them. It writes a JSON line for each, in order."""
     from jaxlora.data import load_inputs
-    from jaxlora.inference.scoring import reading_for
+    from jaxlora.inference.scoring import Prediction, reading_for
     from jaxlora.inference.tuned import as_trained, with_trained_columns
 
     flags = f.given(context)
@@ -95,7 +95,8 @@ def score(
     read = functools.partial(load_inputs, loading.source(data), tokenizer and as_trained(tokenizer, judge))
     inputs = with_trained_columns(_format(flags), read, **options)
     for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):
-        found = {"label": each.label, "probabilities": each.probabilities} if judge.classes else {"score": float(each)}
+        is_class = isinstance(each, Prediction)
+        found = {"label": each.label, "probabilities": each.probabilities} if is_class else {"score": float(each)}
         print(json_line({"index": index, **found}))
 
 

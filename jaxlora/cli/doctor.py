@@ -5,11 +5,16 @@ import platform
 import shutil
 import subprocess
 from importlib import metadata
+from typing import Annotated
 
 import typer
 
+import jaxlora as jl
 from jaxlora import __version__
+from jaxlora.cli import flags as f
+from jaxlora.cli import loading
 from jaxlora.display import printable
+from jaxlora.errors import InputError
 
 _PACKAGES = ("jax", "jaxlib", "optax", "flax", "orbax-checkpoint", "numpy", "tokenizers", "huggingface_hub")
 _PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
@@ -23,8 +28,16 @@ _VARIABLES: tuple[str, ...] = (
 _VARIABLES += ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
-def doctor() -> None:
-    """Show versions and devices. It says so when JAX cannot use a GPU that is present."""
+@f.taking(f.MODEL, {"devices": f.SHARDED_ONLY["devices"]})
+def doctor(
+    context: typer.Context, model: Annotated[str | None, f.option("Check this model on a few built-in texts.")] = None
+) -> None:
+    """Show versions and devices, and check a model. It says so when JAX cannot use a GPU that is present."""
+    flags = f.given(context)
+    if flags and model is None:
+        raise InputError(f"--{next(iter(flags))} has no effect on this command without --model.")
+    if model is not None:
+        loading.start_shards(flags)
     print(f"jaxlora {__version__} on Python {platform.python_version()}, {platform.platform()}")
     for name in (*_PACKAGES, *filter(_version, _PLUGINS)):
         print(f"  {name} {_version(name) or 'is not installed'}")
@@ -37,8 +50,18 @@ def doctor() -> None:
         print(printable(f"A GPU is present ({'; '.join(gpus)}), but JAX cannot use it. {_gpu_advice()}"))
     elif backend == "cpu":
         print("No NVIDIA GPU was found, so jaxlora runs on the CPU.")
-    if not healthy:
+    if not healthy or (model is not None and not _show_model(flags)):
         raise typer.Exit(1)
+
+
+def _show_model(flags: loading.Flags) -> bool:
+    tokenizer, model = loading.tokenizer(flags, required=True), loading.model(flags)
+    print(printable(f"{model.name} ({model.config.model_type}, {model.dtype.name})"))
+    findings = jl.diagnose(model, tokenizer)
+    print(*(f"  {each}" for each in findings), sep="\n")
+    works = all(each.ok for each in findings)
+    print("The model works." if works else "The model does not work as it should.")
+    return works
 
 
 def _version(package: str) -> str | None:

@@ -54,7 +54,7 @@ def given(context: typer.Context) -> dict[str, Any]:
     return flags
 
 
-MODEL_HELP = "A Hub id or a folder."
+MODEL_HELP = "A folder, or a Hub id, which may go on with a subfolder."
 ADAPTER_HELP = "An adapter's folder or Hub id, or one of a run's checkpoints."
 DATA_HELP = "A file, a folder or a pattern. Repeat it for several."
 
@@ -140,7 +140,7 @@ GENERATION = {
 REWARDS = {
     "reward": flag(
         list[str],
-        "FILE.py:FUNCTION, exact_match, last_number, math, a reward adapter or a value function. Repeatable.",
+        "FILE.py:FUNCTION, exact_match, last_number, math, a reward model or adapter, or a value function. Repeatable.",
         "--reward",
     ),
     "reward_weights": flag(str, "A weight for each --reward, such as 1,0.5. Default: 1 each."),

@@ -64,12 +64,13 @@ def with_base(flags: Flags) -> dict[str, Any]:
     if "adapter" not in flags and "model" in flags:
         return dict(flags)
     from jaxlora.inference.tuned import base_of, precision_of
-    from jaxlora.lora.sources import find_source, is_value_function
+    from jaxlora.lora.sources import find_source, is_value_function, is_whole_model
     from jaxlora.rl.functions import names_a_function
     from jaxlora.rl.matching import BUILT_IN
 
     folders = [each for each in flags.get("reward", ()) if not names_a_function(each) and each not in BUILT_IN]
-    given = flags.get("adapter") or next((each for each in folders if not is_value_function(Path(each))), None)
+    adapters = (each for each in folders if not (is_value_function(Path(each)) or is_whole_model(each)))
+    given = flags.get("adapter") or next(adapters, None)
     if given is None and "adapter" not in flags:
         raise InputError("Give --model, or an --adapter that records its base.")
     found = find_source(given or "")
@@ -121,8 +122,10 @@ def as_trained(flags: Flags) -> dict[str, Any]:
 
 def tokenizer(flags: Flags, *, required: bool = False) -> Any:
     """None for a model saved without one, which can still read records of token ids."""
+    from jaxlora.data.text.vocabularies import has_tokenizer
+
     folder, found = Path(flags["model"]).expanduser(), flags.get("source")
-    is_bare = (folder / "config.json").exists() and not (folder / "tokenizer.json").exists()
+    is_bare = (folder / "config.json").exists() and not has_tokenizer(folder)
     if is_bare and not required and not (found and found.tokenizer):
         return None
     options = chosen(flags, (*f.TEMPLATE, "add_tokens"))

@@ -65,9 +65,9 @@ def plan(
 def _as_train_divides_it(lora: Any, model: str, revision: str | None) -> Any:
     from jaxlora.models.default_lora import default_lora
     from jaxlora.models.families import read_config
-    from jaxlora.storage import files
+    from jaxlora.storage import files, hub
 
     with contextlib.suppress(InputError):  # Planning says what is wrong with the model.
-        path = files.locate(model, ["config.json"], revision=revision) / "config.json"
+        path = hub.locate(model, ["config.json"], revision=revision) / "config.json"
         return default_lora(read_config(files.read_json(path), path), lora)
     return lora

@@ -1,7 +1,6 @@
 """What a run's adapter records of it: the format that it teaches, its base and its objective."""
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,8 @@ def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None 
     device, found = default_device(), format_of(adapter)
     has_reference = objective is not None and objective.needs_reference and not _is_base_alone(adapter)
     own: dict[str, Any] = {
-        "revision": _commit(model),
-        "quantize": _scheme(model),
+        "revision": model.origin and model.origin.commit,
+        "quantize": model.quantized_with,
         "dtype": None if model.dtype == np.dtype(kernels_for(device).default_dtype(device)) else model.dtype.name,
         "objective": _settings_of(objective),
         "reference": as_reference(adapter) if has_reference else None,
@@ -49,21 +48,6 @@ def _is_base_alone(adapter: Adapter) -> bool:
         own.keys() <= {"A", "B", "magnitude"} and not (np.any(own["A"]) and np.any(own["B"]))
         for own in adapter.weights.values()
     )
-
-
-def _scheme(model: Model) -> str | None:
-    """The `quantize` with which `load_model` gives these weights. Files that are quantised in part need none."""
-    matrices = (site.name for site in model.sites if site.kind in ("linear", "experts"))
-    schemes = {dataclasses.replace(model, weights={name: model.weights[name]}).quantization for name in matrices}
-    schemes.discard("mxfp4")
-    return schemes.pop() if len(schemes) == 1 else None
-
-
-def _commit(model: Model) -> str | None:
-    """The Hub's cache keeps each commit of a model in a folder of that name."""
-    origin = model.origin
-    is_from_hub = origin is not None and origin.name != str(origin.folder)
-    return origin.folder.name if origin and is_from_hub and re.fullmatch("[0-9a-f]{40}", origin.folder.name) else None
 
 
 def report_ending(data: Any, adapter: Any) -> None:

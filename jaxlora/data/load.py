@@ -163,9 +163,10 @@ def load_inputs(
     return _load(source, tokenizer, settings, False, progress)
 
 
-def answers_as_inputs(records: list[dict[str, Any]], tokenizer: Tokenizer) -> Dataset:
+def answers_as_inputs(records: list[dict[str, Any]], tokenizer: Tokenizer, *, add_eos: bool = True) -> Dataset:
     """`load_inputs` for a model's own answers, of whose oddities the user need not be warned."""
     unset: dict[str, Any] = dict.fromkeys(("max_length", "labels", "system", "encoding", "text_as"))
+    unset["ending"] = "eos" if add_eos else "none"
     settings = Settings(overlong="truncate", columns={}, chat=False, skip_bad=False, keep_reasoning=False, **unset)
     return build(read_objects(records), tokenizer, settings, Log(), progress=False)
 

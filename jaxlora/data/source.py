@@ -45,6 +45,7 @@ class Source(abc.ABC):
     # When memory is short, rows are halved down to the first before more is recomputed, and to the second after that.
     shortest_rows = (1, 1)
     advice: tuple[str, ...] = ()  # How else to shorten the longest sequence.
+    resident_bytes = 0  # What it keeps on a device throughout a run, such as a reward model's weights.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

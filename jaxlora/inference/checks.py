@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxlora.errors import InputError, logger
-from jaxlora.lora.adapter import Adapter, vocabulary_of
+from jaxlora.lora.adapter import Adapter, labels_of, vocabulary_of
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.sites import SCORE
 from jaxlora.models.decoder import check_length
@@ -95,12 +95,16 @@ def can_share_prefixes(model: Any, longest: int) -> bool:
     return long_after is None or longest <= long_after
 
 
-def check_scores(adapter: Adapter | None) -> None:
-    """Refuse an adapter that does not give one score a sequence."""
+def check_scores(adapter: Adapter | None, model: Any = None) -> None:
+    """Refuse an adapter, or without one a whole `model`, that does not give one score a sequence."""
+    if adapter is None and (own := labels_of(model)):
+        if own[1:]:
+            raise InputError(f"{model.name} classifies into {len(own)} labels; a reward model has num_labels=1.")
+        return
     if not isinstance(adapter, Adapter) or not adapter.has_head:
         raise InputError(
             "Scoring needs a reward adapter, which has a head. Train one with the reward objective, "
-            "or load a PEFT adapter whose task_type is SEQ_CLS."
+            "or load a PEFT adapter whose task_type is SEQ_CLS, or a whole reward model."
         )
     if (labels := adapter.weights[SCORE]["weight"].shape[-2]) != 1:
         raise InputError(f"This adapter classifies into {labels} labels; a reward adapter has num_labels=1.")

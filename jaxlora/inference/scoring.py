@@ -21,10 +21,11 @@ from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_sco
 from jaxlora.inference.tuned import as_trained, warn_of_another_template, with_trained_columns
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
-from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.adapter import Adapter, labels_of
 from jaxlora.lora.apply import bind, project
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.sites import SCORE
+from jaxlora.models.classifiers import before_padding
 from jaxlora.models.decoder import Bound, states_of
 from jaxlora.models.model import Model
 
@@ -42,15 +43,18 @@ class Prediction(NamedTuple):
     logits: np.ndarray
 
 
-def score(model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Adapter, progress: bool = False) -> Any:
-    """Rate each input with a reward adapter, or classify it with a classifier.
+def score(
+    model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Adapter | None = None, progress: bool = False
+) -> Any:
+    """Rate each input with a reward adapter or a reward model, or classify it with a classifier.
 
     Args:
         model: From `load_model`.
         tokenizer: From `load_tokenizer`. Inputs that are already tokenised need none.
         inputs: A list of texts, conversations or records, any source that `load_data` reads, or the result of
             `jaxlora.data.load_inputs`. Each is tokenised as an answer with the same content is in preference data.
-        adapter: What `train` gives with the objective "reward" or "classify", or a PEFT adapter for SEQ_CLS.
+        adapter: What `train` gives with the objective "reward" or "classify", or a PEFT adapter for SEQ_CLS. A
+            whole reward model or classifier needs none.
         progress: Show a progress bar.
 
     Returns:
@@ -60,15 +64,20 @@ def score(model: Model, tokenizer: Tokenizer | None, inputs: Any, *, adapter: Ad
     Example:
         >>> jl.score(model, tokenizer, [{"prompt": "2 + 2 =", "completion": " 4"}], adapter=reward)
     """
-    if not isinstance(adapter, Adapter) or not adapter.classes:
-        check_scores(adapter)
+    if not (classes := _classes(model, adapter)):
+        check_scores(adapter, model)
         return _read_each(model, tokenizer, inputs, adapter, read_scores, progress)
     logits = _read_each(model, tokenizer, inputs, adapter, read_logits, progress)
     odds = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
     return [
-        Prediction(adapter.classes[own.argmax()], dict(zip(adapter.classes, shares.tolist(), strict=True)), own)
+        Prediction(classes[own.argmax()], dict(zip(classes, shares.tolist(), strict=True)), own)
         for own, shares in zip(logits, odds / odds.sum(-1, keepdims=True), strict=True)
     ]
+
+
+def _classes(model: Model, adapter: Adapter | None) -> tuple[str, ...]:
+    own = labels_of(model) if adapter is None else getattr(adapter, "classes", ())
+    return own if own[1:] else ()
 
 
 def embed(
@@ -108,9 +117,9 @@ def pooling_of(value_function: Any, given: str | None = None) -> str:
 
 
 def reading_for(adapter: Adapter | None) -> dict[str, Any]:
-    """The options of `load_inputs` with which an adapter's head reads as it did in training."""
+    """The options of `load_inputs` with which an adapter's head, or else the model's, reads as it did in training."""
     if not isinstance(adapter, Adapter):
-        return {}
+        return {"add_eos": False}
     recorded = (format_of(adapter) or ChatFormat()).reading
     # A reward is about the answer, which comes last, so its input is not cut.
     names = ("keep_reasoning", "max_length") if adapter.classes else ("keep_reasoning",)
@@ -142,7 +151,10 @@ POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
 
 @functools.partial(KernelJit, static_argnums=3)
 def _read(model: Model, bound: Bound, batch: Batch, reader: Reader) -> jax.Array:
-    return reader(bound, states_of(model, bound, batch), batch)
+    states = states_of(model, bound, batch)
+    if SCORE not in bound and reader in (read_logits, read_scores):
+        bound, batch = {SCORE: model.module(SCORE)}, before_padding(batch, model.config.pad_token_id)
+    return reader(bound, states, batch)
 
 
 def _read_each(
@@ -156,7 +168,7 @@ def _read_each(
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs  # They may be read more than once.
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
-    add_eos, is_scored = reader is not read_logits, reader in (read_logits, read_scores)
+    add_eos, is_scored = reader is read_scores and adapter is not None, reader in (read_logits, read_scores)
     if isinstance(data := inputs, Dataset):
         tokenizer = data.tokenizer
     else:
@@ -166,8 +178,10 @@ def _read_each(
         raise InputError("This data was prepared for training. Pass its source, or read that with load_inputs.")
     check_inputs(data.kind, model, adapter, data)
     prompts = data.sources[0].origin.prompts
-    if adapter and adapter.has_head and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
-        raise InputError(f"For this adapter, give load_inputs add_eos={add_eos}, which is how it was trained.")
+    if is_scored and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
+        raise InputError(
+            f"For this {'adapter' if adapter else 'model'}, give load_inputs add_eos={add_eos}, as it was trained."
+        )
     if is_scored and tokenizer:
         _check_prompted_as_trained(adapter, tokenizer, prompts.get("forms", ()))
     return read_packed(model, adapter, data, reader, progress)
@@ -219,7 +233,7 @@ def read_steadily(model: Model, adapter: Adapter | None, data: Dataset, reader: 
 
 
 def _room_for(model: Model, adapter: Adapter | None, data: Dataset, reader: Reader) -> np.ndarray:
-    width = len(adapter.classes) if adapter and reader is read_logits else model.config.hidden_size
+    width = len(_classes(model, adapter)) if reader is read_logits else model.config.hidden_size
     return np.zeros(len(data) if reader is read_scores else (len(data), width), np.float32)
 
 

@@ -21,7 +21,7 @@ from jaxlora.lora.sources import AdapterSource, find_source
 from jaxlora.models.loading import load_model
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Devices
-from jaxlora.storage import files
+from jaxlora.storage import files, hub
 
 _OF_THE_RUN = ("revision", "classes", "quantize", "dtype", "objective", "reading", "reference")
 
@@ -121,7 +121,7 @@ def tokenizer_of(
     own = source.tokenizer
     options: dict[str, Any] = {"revision": None if own else revision, "add_tokens": add_tokens, **templates}
     if own and source.format is None:  # Another trainer's, which says nothing of how the base splits and stops.
-        options["base"] = files.locate(model, ["config.json", "generation_config.json"], revision=revision)
+        options["base"] = hub.locate(model, ["config.json", "generation_config.json"], revision=revision)
     tokenizer = read_tokenizer(own or model, **options)
     if recorded := source.format:
         saved = recorded.template

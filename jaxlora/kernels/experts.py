@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.kernels.matmul import matmul
-from jaxlora.kernels.weights import Weight, dense
+from jaxlora.kernels.weights import Weight, dense, take_layers
 
 Span = tuple[Any, Any]  # The first tile, and one past the last.
 
@@ -117,7 +117,7 @@ def _over_tiles(
     at_once = -(-len(x) // -(-len(x) // at_once))  # Equal trips, so that the last overlaps little.
 
     def product(tile: jax.Array, number: jax.Array) -> jax.Array:
-        own = jax.tree.map(lambda stack: jax.lax.dynamic_index_in_dim(stack, number, keepdims=False), matrices)
+        own = take_layers(matrices, number)
         return matmul(tile, dense(own, x.dtype) if backward else dense(own, x.dtype).T, dtype)
 
     def fill(n: jax.Array, y: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ class Quantized(Compact):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-1], self.codes.shape[-1] * (1 if self.scheme == "int8" else 2))
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * (1 if self.scheme in ("int8", "fp8") else 2))
 
     def expand(self) -> jax.Array:
         codes = jnp.reshape(self.codes, (*self.scales.shape, -1))
@@ -85,13 +85,28 @@ class Mxfp4(Quantized):
         return (values * scales[..., None, None]).reshape(self.shape)
 
 
+@stored_as(codes="codes", scales="scales")
+@struct.dataclass
+class Float8(Quantized):
+    """Floats with four bits of exponent and three of mantissa. `codes` are their bits, as uint8."""
+
+    @property
+    def scheme(self) -> str:
+        return "fp8"
+
+    def expand(self) -> jax.Array:
+        codes = jnp.reshape(self.codes, (*self.scales.shape, -1))
+        values = jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+        return (values * self.scales[..., None]).reshape(self.shape)
+
+
 def pack_nf4(indices: np.ndarray) -> np.ndarray:
     """The codes of blocks [..., block] of indices into `NF4_LEVELS`."""
     low, high = np.split(indices, 2, axis=-1)
     return low | high << 4
 
 
-def quantized_outline(shape: tuple[int, ...], scheme: str, dtype: np.dtype) -> Quantized:
+def quantized_outline(shape: tuple[int, ...], scheme: str, dtype: np.dtype, block: int = _BLOCK) -> Quantized:
     """The shapes and types that an array [..., out, in] has once it is quantised."""
     *rows, width = shape
     if scheme == "mxfp4":
@@ -99,9 +114,10 @@ def quantized_outline(shape: tuple[int, ...], scheme: str, dtype: np.dtype) -> Q
         return Mxfp4(*arrays, dtype=dtype)  # type: ignore[arg-type, misc]
     if scheme == "nf4" and width % 2:
         raise InputError(f"nf4 needs matrices of even width, and this model has one of width {width}. Use int8.")
-    codes = ((*rows, width // 2), np.uint8) if scheme == "nf4" else (shape, np.int8)
-    scales = ((*rows, width // math.gcd(width, _BLOCK)), np.float32)
-    return Quantized(jax.ShapeDtypeStruct(*codes), jax.ShapeDtypeStruct(*scales), dtype)  # type: ignore[arg-type]
+    codes = ((*rows, width // 2), np.uint8) if scheme == "nf4" else (shape, np.uint8 if scheme == "fp8" else np.int8)
+    scales = ((*rows, width // math.gcd(width, block)), np.float32)
+    kind = Float8 if scheme == "fp8" else Quantized
+    return kind(jax.ShapeDtypeStruct(*codes), jax.ShapeDtypeStruct(*scales), dtype)  # type: ignore[arg-type]
 
 
 def quantize(weight: np.ndarray, scheme: str, dtype: np.dtype) -> Quantized:

@@ -6,7 +6,10 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.typing import DTypeLike
+
+from jaxlora.storage.stored_names import stored_as
 
 Reader = Callable[[Any], Iterator[np.ndarray]]  # Gives an array's values on the host, in order and in pieces.
 
@@ -33,10 +36,56 @@ class Compact:
 
     def at_layer(self, index: jax.Array | int) -> Self:
         """One layer of a stack."""
-        return jax.tree.map(lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), self)
+        return take_layers(self, index)
 
 
 Weight = jax.Array | np.ndarray | Compact
+
+
+@stored_as(parts="parts")
+@struct.dataclass
+class Mixed(Compact):
+    """A stack whose layers are held in several forms, as when some are left unquantised. Each form has a stack."""
+
+    parts: tuple[Weight, ...]
+    forms: tuple[int, ...] = struct.field(pytree_node=False)  # For each layer, the part that holds it.
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self.parts[0].dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+
+    def at_layer(self, index: jax.Array | int) -> jax.Array:  # type: ignore[override]
+        """An ordinary array. It is selected from a layer of each part, since a branch would make a GPU's host wait."""
+        layer, within = divmod(index, each := self.shape[0] // len(self.forms))  # `as_matrices` cuts layers up.
+        found = None
+        for number, part in enumerate(self.parts):
+            holds = np.equal(self.forms, number)
+            place = jnp.asarray(np.maximum(holds.cumsum() - 1, 0), jnp.int32)[layer] * each + within
+            own = dense(take_layers(part, place), self.dtype)
+            found = own if found is None else jnp.where(jnp.asarray(holds)[layer][..., None, None], own, found)
+        return jnp.asarray(found)
+
+    def expand(self) -> jax.Array:
+        return jax.lax.map(self.at_layer, jnp.arange(self.shape[0])).astype(jnp.float32)
+
+    def stored_pieces(self, read: Reader) -> Iterator[np.ndarray]:
+        for layer in range(self.shape[0]):
+            yield from read(self.at_layer(layer))
+
+
+def take_layers(stacks: Any, index: jax.Array | int) -> Any:
+    """One layer, or an array of them, copied out of every stack in a pytree."""
+
+    def take(stack: Any) -> Any:
+        if isinstance(stack, Mixed):
+            return stack.at_layer(index)
+        return stack[index] if np.ndim(index) else jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+    return jax.tree.map(take, stacks, is_leaf=lambda node: isinstance(node, Mixed))
 
 
 def dense(weight: Weight, dtype: DTypeLike) -> jax.Array:

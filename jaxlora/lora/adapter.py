@@ -15,8 +15,8 @@ from jaxlora.device_memory import ADAPTER_COPIES, bytes_of, memory_limit, spelt_
 from jaxlora.display import Summarised
 from jaxlora.errors import InputError, check_number
 from jaxlora.kernels import default_device
-from jaxlora.kernels.weights import dense, take_rows
-from jaxlora.lora.chat_format import ChatFormat, format_of
+from jaxlora.kernels.weights import dense, take_layers, take_rows
+from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
 from jaxlora.lora.config import LoraConfig, checked_config
 from jaxlora.lora.expert_targets import with_experts_named
 from jaxlora.lora.sites import (
@@ -193,6 +193,8 @@ def from_tensors(
 
 def outline_adapter(base: Base, config: LoraConfig, labels: int = 1) -> Adapter:
     """What `init_adapter` would give, with shapes in place of arrays."""
+    if own := labels_of(base):
+        config, labels = dataclasses.replace(config, task_type="SEQ_CLS"), labels if labels > 1 else len(own)
     sites = adaptable_sites(base, config, labels)
     config = with_experts_named(config, sites)
     check_every_name_matches(config, sites)
@@ -222,6 +224,11 @@ def as_base(model: Any) -> Base:
     return TreeBase(model)
 
 
+def labels_of(base: Base) -> tuple[str, ...]:
+    """The names of the outputs of a whole reward model or classifier. Other models have none."""
+    return getattr(getattr(base, "config", None), "labels", ())
+
+
 def check_adapter(adapter: object) -> None:
     if not isinstance(adapter, Adapter):
         raise InputError(f"Expected an adapter from init_adapter or load_adapter, not a {type(adapter).__name__}.")
@@ -236,7 +243,8 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
         seed: Sets the random starting values.
 
     Returns:
-        The adapter. By default it changes nothing until it is trained.
+        The adapter. By default it changes nothing until it is trained. For a whole reward model or classifier, it has
+        a copy of the head to train.
 
     Example:
         >>> adapter = jl.init_adapter(model, jl.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
@@ -251,7 +259,7 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
     factors: dict[str, np.ndarray] = {}  # The latest A and B, which a magnitude follows.
     targets = {target.site: target for target in find_targets(config, sites)}
     for entry in entries(config, sites):
-        if entry.part in ("A", "B") or entry.site.kind == "score":
+        if entry.part in ("A", "B") or (entry.site.kind == "score" and not labels_of(base)):
             tensors[entry.key] = factors[entry.part] = _draw(entry, config, seed)
         elif entry.part == "rows":
             tensors[entry.key] = table_rows(base, entry.site, targets[entry.site].tokens)
@@ -263,7 +271,14 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
             )
         else:
             tensors[entry.key] = entry.to_file(base_array(base, entry.site, entry.part, entry.layer))
-    return from_tensors(tensors, config, sites, base.name)
+    return with_classes_of(base, from_tensors(tensors, config, sites, base.name))
+
+
+def with_classes_of(base: Base, adapter: Adapter) -> Adapter:
+    """`adapter` with the names of a whole classifier's classes, unless they are transformers' stand-ins for numbers."""
+    names = labels_of(base)
+    is_named = len(names) == len(adapter.classes) and names != tuple(f"LABEL_{n}" for n in range(len(names)))
+    return with_format(adapter, ChatFormat(classes=names)) if is_named else adapter
 
 
 def _check_trainable(outline: Adapter) -> None:
@@ -293,7 +308,7 @@ def base_array(base: Base, site: Site, part: str, layer: int | None) -> np.ndarr
     """One layer's weight or bias, on the host in float32."""
     array = base.module(site.name)[part]
     if layer is not None:
-        array = jax.tree.map(lambda stack: stack[layer], array)
+        array = take_layers(array, layer)
     return np.asarray(dense(array, jnp.float32))
 
 

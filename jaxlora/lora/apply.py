@@ -17,7 +17,7 @@ from jaxlora.kernels.compiling import KernelJit
 from jaxlora.kernels.experts import Tiles
 from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
-from jaxlora.kernels.weights import Compact, Weight, as_matrices, dense, layer_of, take_rows
+from jaxlora.kernels.weights import Compact, Weight, as_matrices, dense, layer_of, take_layers, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.sites import Base, Target, has_tables, head_follows
@@ -117,7 +117,8 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
 @functools.partial(KernelJit, static_argnums=(0, 4))
 def _row_norms(kernels: Kernels, weight: Weight, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
     if a.ndim == 3:
-        return jax.lax.map(lambda layer: _row_norms(kernels, *layer, transposed), (weight, a, b))
+        layers = jnp.arange(len(a))
+        return jax.lax.map(lambda n: _row_norms(kernels, *take_layers((weight, a, b), n), transposed), layers)
     matrix = dense(weight, jnp.float32)
     return jnp.linalg.norm((matrix.T if transposed else matrix) + _delta(a, b), axis=-1)
 
@@ -285,14 +286,14 @@ def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[..., dict[s
     """For each site that `adapter` changes, a function that gives its merged arrays, or those of one layer."""
     check_fits(base, adapter)
     if adapter.has_head:
-        raise InputError("This adapter has a reward or classifier head, which a merged model cannot hold. Use score.")
+        raise InputError("This adapter has a reward or classifier head, which jaxlora does not merge. Use score.")
     kinds = {site.name: site.kind for site in base.sites}
 
     def merged(name: str, bound: Module, layer: int | None = None) -> dict[str, Weight]:
         frozen = jax.lax.stop_gradient(base.module(name))
         with advising("merging", default_device(), 'load and merge under jax.default_device("cpu")'):
             if layer is not None:
-                frozen, bound = jax.tree.map(lambda stack: stack[layer], (frozen, bound))
+                frozen, bound = take_layers((frozen, bound), layer)
             return _merge_site(frozen, bound, kinds[name] == "embedding")
 
     mergers: dict[str, Any] = {name: functools.partial(merged, name, own) for name, own in bind(base, adapter).items()}

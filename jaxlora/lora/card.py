@@ -41,9 +41,9 @@ def _checksum(text: str) -> str:
 
 def _card(adapter: Adapter, settings: Mapping[str, Any]) -> str:
     lines = ["---", "library_name: peft", "tags: [lora, jaxlora]"]
-    # The Hub refuses a card whose base_model is a local path.
+    # The Hub refuses a card whose base_model is a local path, or has a subfolder.
     if adapter.base_name and not Path(adapter.base_name).is_absolute():
-        lines.append(f"base_model: {json.dumps(adapter.base_name)}")
+        lines.append(f"base_model: {json.dumps('/'.join(adapter.base_name.split('/')[:2]))}")
     header = "\n".join([*lines, "---", ""])
     lines = ["", "", f"# {'Classifier' if adapter.classes else 'Reward' if adapter.has_head else 'LoRA'} adapter", ""]
     lines += [f"{adapter.parameter_count():,} trained parameters, in PEFT's format. To load them with jaxlora:", ""]

@@ -25,6 +25,8 @@ _IGNORED = {
 _REQUIRED = {"peft_type": "LORA", "bias": "none"}
 # Fields that stored runs do not have. They are left out of the JSON unless they are set, so that those runs resume.
 _LATER_FIELDS = {"target_parameters": None, "trainable_token_indices": None, "ensure_weight_tying": False}
+# PEFT adds no head for these, so on a decoder they differ from CAUSAL_LM only in name.
+_HEADLESS_TASKS = ("SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
 _INITS = (True, False, "gaussian")
 _HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the base weights alone.
 
@@ -208,6 +210,8 @@ def read_config(values: Mapping[str, Any], where: object) -> LoraConfig:
     # A null stands for the default, but a guessed rank or alpha would change the scale in silence.
     given = {name for name, value in values.items() if value is not None or name in ("r", "lora_alpha")}
     known = {name: values[name] for name in fields & given}
+    if known.get("task_type") in _HEADLESS_TASKS:
+        known["task_type"] = None
     init = known.get("init_lora_weights", True)
     if init in _HARMLESS_INITS:
         known["init_lora_weights"] = True

@@ -11,10 +11,21 @@ from typing import Any
 import numpy as np
 
 from jaxlora.errors import InputError, logger
-from jaxlora.lora.adapter import PREFIX, Adapter, as_base, check_adapter, entries, from_tensors
+from jaxlora.lora.adapter import (
+    PREFIX,
+    Adapter,
+    as_base,
+    base_array,
+    check_adapter,
+    entries,
+    from_tensors,
+    labels_of,
+    with_classes_of,
+)
 from jaxlora.lora.card import write_card
 from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
 from jaxlora.lora.expert_targets import with_experts_named
+from jaxlora.lora.other_paths import for_whole_model, of_text_model, without_shared_kv
 from jaxlora.lora.portable import plainly_scaled
 from jaxlora.lora.sites import (
     ALL_LINEAR,
@@ -28,7 +39,7 @@ from jaxlora.lora.sites import (
     path_regex,
 )
 from jaxlora.lora.table_files import file_tensors, read_tables
-from jaxlora.storage import files
+from jaxlora.storage import files, hub
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -147,15 +158,18 @@ def load_adapter(
         types = {key: reader.get_slice(key).get_dtype() for key in reader.keys()}  # noqa: SIM118
         tensors = {key: reader.get_tensor(key) for key, kind in types.items() if kind in _READABLE}
         metadata = reader.metadata() or {}
-    if _has_towers(base.sites):
-        types, tensors = _of_text_model(types), _of_text_model(tensors, path)
     made_for = None
     if config is None:
         values, where = _saved_config(path, metadata)
         config, made_for = read_config(values, where), values.get("base_model_name_or_path")
     config = checked_config(config)
-    if _has_towers(base.sites) and isinstance(config.target_modules, tuple):
-        config = dataclasses.replace(config, target_modules=list(map(_in_whole_model, config.target_modules)))
+    if _has_towers(base.sites):
+        config = for_whole_model(config, types, base.sites)
+        types, tensors = of_text_model(types), of_text_model(tensors, path)
+    types, tensors = without_shared_kv(types, base.sites), without_shared_kv(tensors, base.sites)
+    if labels_of(base):  # The base's own head stays, unless the adapter has one.
+        config = dataclasses.replace(config, task_type="SEQ_CLS")
+        tensors.setdefault(f"{PREFIX}{SCORE}.weight", base_array(base, base.sites[-1], "weight", None))
 
     config, vocabulary, problems = read_tables(tensors, base, config) if has_tables(base.sites) else (config, None, [])
     head = tensors.get(f"{PREFIX}{SCORE}.weight")
@@ -181,35 +195,7 @@ def load_adapter(
         )
     if made_for and base.name and Path(str(made_for)).name != Path(base.name).name:
         logger.warning("%s was made for %r, but is being used with %r.", path, made_for, base.name)
-    return from_tensors(tensors, config, sites, base.name)
-
-
-def _in_whole_model(path: str) -> str:
-    """An adapter that was made for the text model alone, or by transformers 4, has other paths for the same modules."""
-    path = re.sub(
-        r"^(language_model\.model|model(?!\.language_model))\.(?=layers|embed_tokens|norm|per_layer)", TEXT_MODEL, path
-    )
-    return path.replace("language_model.lm_head", "lm_head")
-
-
-def _of_text_model(tensors: Mapping[str, Any], warn_of: Path | None = None) -> dict[str, Any]:
-    """An adapter's tensors for a multimodal base, under today's names and without those of the other towers."""
-    own, towers = {}, []
-    for key, tensor in tensors.items():
-        name = key.removeprefix(PREFIX)
-        if re.match(
-            r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.", name
-        ):
-            towers += [name] if warn_of and "lora_A" not in name and tensor.any() else []
-        else:
-            own[key.removesuffix(name) + _in_whole_model(name)] = tensor
-    if towers:
-        logger.warning(
-            "%s also changes the vision or audio tower (%s and %d more). jaxlora runs text only, and leaves that part "
-            "out of what it saves or merges.",
-            *(warn_of, towers[0], len(towers) - 1),
-        )
-    return own
+    return with_classes_of(base, from_tensors(tensors, config, sites, base.name))
 
 
 def _weights_path(source: files.PathLike, revision: str | None) -> Path:
@@ -217,7 +203,7 @@ def _weights_path(source: files.PathLike, revision: str | None) -> Path:
     if path.name == CONFIG_FILE:
         path = path.with_name(WEIGHTS_FILE)
     elif not path.is_file() and path.suffix != ".safetensors":
-        path = files.locate(source, [CONFIG_FILE, WEIGHTS_FILE], revision=revision) / WEIGHTS_FILE
+        path = hub.locate(source, [CONFIG_FILE, WEIGHTS_FILE], revision=revision) / WEIGHTS_FILE
     if path.is_file() and path.suffix not in _PICKLES:
         return path
     pickle = path if path.suffix in _PICKLES else path.with_suffix(".bin")

@@ -12,7 +12,7 @@ from jaxlora.lora.chat_format import PATTERNS, REFERENCE_FILE, ChatFormat, read_
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from jaxlora.lora.sites import SCORE, Base, adaptable_sites
-from jaxlora.storage import checkpoint_files, files, store
+from jaxlora.storage import checkpoint_files, files, hub, store
 
 RUN_TOKENIZER = "tokenizer"  # The folder of a run that holds the format of all its checkpoints.
 
@@ -35,7 +35,9 @@ def find_source(source: files.PathLike, revision: str | None = None) -> AdapterS
     if path.name == CONFIG_FILE:
         path = path.with_name(WEIGHTS_FILE)
     elif not path.is_file() and path.suffix != ".safetensors":
-        path = files.locate(source, [CONFIG_FILE, WEIGHTS_FILE, REFERENCE_FILE, *PATTERNS], revision=revision)
+        wanted = CONFIG_FILE, WEIGHTS_FILE, REFERENCE_FILE, *PATTERNS
+        spare = ["config.json", *(name for name in PATTERNS if name in files.VOCABULARY_FILES)]
+        path = hub.locate(source, [name for name in wanted if name not in spare], spare=spare, revision=revision)
     folder = path if path.is_dir() else path.parent
     if (folder / store.MANIFEST).is_file() and not (folder / WEIGHTS_FILE).exists() and path.suffix != ".safetensors":
         return _saved_by_jaxlora(folder)
@@ -54,6 +56,7 @@ def find_source(source: files.PathLike, revision: str | None = None) -> AdapterS
     if path != folder and path.name != WEIGHTS_FILE:  # The files beside it describe some other adapter.
         return AdapterSource(path)
     base, commit = (config.get(name) for name in ("base_model_name_or_path", "revision"))
+    commit = None if commit == "unsloth" else commit  # Unsloth signed its adapters there. It is no revision.
     own = folder if (folder / "tokenizer.json").is_file() else None
     return AdapterSource(path, False, _text(base), _text(commit), own, read_format(folder))
 
@@ -64,6 +67,15 @@ def _text(value: object) -> str | None:
 
 def _only(folder: Path, name: str) -> bool:
     return (folder / name).exists() and not (folder / WEIGHTS_FILE).exists()
+
+
+def is_whole_model(source: files.PathLike) -> bool:
+    """Whether a folder or a Hub id holds a model, as opposed to an adapter. No weights are downloaded."""
+    path = Path(source).expanduser()
+    if path.is_file() or path.suffix == ".safetensors":
+        return False
+    folder = hub.locate(source, ["config.json", CONFIG_FILE])
+    return (folder / "config.json").exists() and not (folder / CONFIG_FILE).exists()
 
 
 def is_value_function(folder: Path) -> bool:

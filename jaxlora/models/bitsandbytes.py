@@ -1,7 +1,8 @@
-"""Matrices that bitsandbytes quantised to NF4.
+"""Matrices that bitsandbytes quantised to NF4 or int8.
 
-It cuts the flattened matrix into blocks, and puts neighbours in one byte, the first in the high bits. With double
-quantisation, the blocks' scales are themselves bytes into a table, with a scale for each run of them and one offset.
+In int8, each row has its largest magnitude beside it. For NF4, the flattened matrix is cut into blocks, and neighbours
+share a byte, the first in the high bits. With double quantisation, the blocks' scales are themselves bytes into a
+table, with a scale for each run of them and one offset.
 """
 
 import json
@@ -14,6 +15,7 @@ from jaxlora.errors import InputError
 from jaxlora.kernels.quantize import NF4_LEVELS, Quantized, pack_nf4, quantized_outline
 
 STATE = ".quant_state.bitsandbytes__nf4"
+PEAKS, LAYOUT = "SCB", "weight_format"  # Those of int8, which lie beside the weight.
 _NESTED = (".nested_absmax", ".nested_quant_map")
 
 
@@ -43,3 +45,13 @@ def read_nf4(tensors: Mapping[str, np.ndarray], name: str) -> Quantized:
             f"{name} is not a whole NF4 matrix of bitsandbytes ({error}). Copy or download it again."
         ) from error
     return Quantized(pack_nf4(indices).reshape(shape[0], -1), scales, np.dtype(np.float32))
+
+
+def read_int8(tensors: Mapping[str, np.ndarray], name: str) -> Quantized:
+    codes, peaks = tensors[""], tensors[PEAKS]
+    if peaks.shape != codes.shape[:1] or np.any(tensors.get(LAYOUT, 0)):
+        raise InputError(
+            f"{name} is not an int8 matrix of bitsandbytes that lies row by row, with a scale for each. "
+            "Load the unquantised model with quantize='int8'."
+        )
+    return Quantized(codes, peaks.astype(np.float32)[:, None] / np.float32(127), np.dtype(np.float32))

@@ -5,9 +5,10 @@ import functools
 from typing import NamedTuple
 
 from jaxlora.kernels import Heads
-from jaxlora.lora.sites import Site
+from jaxlora.lora.sites import SCORE, Site
 from jaxlora.models.block import Block
 from jaxlora.models.layers import Attention, Experts, LatentAttention, Norm, Streams
+from jaxlora.models.quantization import Quantization
 from jaxlora.models.rope import Rope
 
 
@@ -30,7 +31,7 @@ class Storage(NamedTuple):
     unused: str = r".*rotary_emb\.inv_freq"  # A regex for tensors that old files carry, and that nothing reads.
     # Whether the files also hold a vision or an audio tower. Every tensor outside `Names.root` is then one of theirs.
     has_towers: bool = False
-    quantized: str | None = None  # "bitsandbytes" or "mxfp4"
+    quantized: Quantization | None = None
     ngram_shards: int = 1  # The tensors that a table of n-grams is cut into.
 
 
@@ -64,6 +65,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    labels: tuple[str, ...] = ()  # A reward model's one output, or a classifier's classes.
     names: Names = dataclasses.field(default=Names(), repr=False)
     storage: Storage = dataclasses.field(default=Storage(), repr=False)
     router_aux_loss_coef: float | None = None  # None in a family that transformers gives no load-balancing loss.
@@ -198,7 +200,9 @@ class ModelConfig:
             *map(placed, before),
             *(placed(site, stack.prefix, stack.layers) for stack in self.stacks for site in stack.block.sites(width)),
             *map(placed, after),
-            Site(self.head, "head", (self.vocab_size, width), tied=self.tie_word_embeddings),
+            Site(SCORE, "score", (len(self.labels), width))
+            if self.labels
+            else Site(self.head, "head", (self.vocab_size, width), tied=self.tie_word_embeddings),
         )
 
     @property

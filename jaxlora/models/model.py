@@ -15,13 +15,15 @@ from flax import struct
 
 from jaxlora.device_memory import advising
 from jaxlora.display import Summarised
+from jaxlora.errors import InputError
 from jaxlora.kernels import Kernels, default_device, kernels_for
 from jaxlora.kernels.quantize import Quantized
-from jaxlora.kernels.weights import Compact, host_pieces, stored_pieces
+from jaxlora.kernels.weights import Compact, Mixed, host_pieces, stored_pieces
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.fingerprint import architecture
 from jaxlora.parallel.sharded import Sharded
+from jaxlora.storage.hub import commit_of
 from jaxlora.storage.stored_names import stored_as
 
 
@@ -32,6 +34,11 @@ class Origin:
     name: str  # A Hub id or an absolute path.
     folder: Path
     config_json: str
+
+    @property
+    def commit(self) -> str | None:
+        """On the Hub, if it came from there."""
+        return commit_of(self.folder) if self.name != str(self.folder) else None
 
 
 @stored_as(weights="weights")
@@ -61,9 +68,23 @@ class Model(Summarised):
 
     @property
     def quantization(self) -> str | None:
-        weights = (module["weight"] for module in self.weights.values())
-        held = (weight.shards if isinstance(weight, Sharded) else weight for weight in weights)
-        return next((weight.scheme for weight in held if isinstance(weight, Quantized)), None)
+        """The scheme in which some or all of the layers' matrices are held."""
+        return next(filter(None, (scheme for name in self.weights for scheme in self._schemes(name))), None)
+
+    @property
+    def quantized_with(self) -> str | None:
+        """The `quantize` with which `load_model` gives these weights. Files that are kept as they are need none."""
+        matrices = (site.name for site in self.sites if site.kind in ("linear", "experts"))
+        schemes = {scheme for name in matrices for scheme in self._schemes(name)} - {"mxfp4"}
+        stored = self.config.storage.quantized
+        is_kept = stored is not None and stored.scheme != "nf4" and stored.scheme in schemes
+        return schemes.pop() if len(schemes) == 1 and not is_kept else None
+
+    def _schemes(self, name: str) -> list[str | None]:
+        weight = self.weights[name]["weight"]
+        held = weight.shards if isinstance(weight, Sharded) else weight
+        parts = held.parts if isinstance(held, Mixed) else [held]
+        return [part.scheme if isinstance(part, Quantized) else None for part in parts]
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
@@ -83,11 +104,16 @@ class Model(Summarised):
 
     def module(self, name: str) -> dict[str, Any]:
         config = self.config
+        if name == config.head and config.labels:
+            raise InputError(
+                f"{self.name} is a {'classifier' if config.labels[1:] else 'reward model'}: it scores text and cannot "
+                "predict tokens. Use it with score or as a reward, or train it with the objective reward or classify."
+            )
         return self.weights[config.embedding if name == config.head and config.tie_word_embeddings else name]
 
     def with_modules(self, modules: Mapping[str, Mapping[str, Any]]) -> "Model":
         config, weights = self.config, self.weights | {name: dict(module) for name, module in modules.items()}
-        if config.head in modules or config.embedding in modules:
+        if not config.labels and (config.head in modules or config.embedding in modules):
             table, head = weights[config.embedding]["weight"], weights.pop(config.head, self.module(config.head))
             is_tied = config.tie_word_embeddings and head["weight"] is table
             weights |= {} if is_tied else {config.head: head}

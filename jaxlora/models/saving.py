@@ -21,11 +21,12 @@ from jaxlora.lora.adapter import Adapter, base_array
 from jaxlora.lora.apply import site_mergers
 from jaxlora.lora.chat_format import FORMAT_FILE, FORMAT_FILES, ChatFormat, format_of, write_format
 from jaxlora.lora.sites import Site
-from jaxlora.models import bitsandbytes
+from jaxlora.models import quantized_tensors
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families import read_config
 from jaxlora.models.loading import PROCESSOR_FILES, checked_dtype
 from jaxlora.models.model import Model, Origin
+from jaxlora.models.quantization import Quantization
 from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_shapes
 from jaxlora.parallel.group import Group
 from jaxlora.storage import files
@@ -83,10 +84,13 @@ def _save(
     dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
     folder, chat_format = Path(folder).expanduser(), chat_format if chat_format and chat_format.files else None
     towers = Checkpoint(model.origin.folder, _as_stored(model.origin)).towers if model.config.storage.has_towers else {}
+    stored = model.config.storage.quantized
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(model.config).items()}
     sizes |= {path: 4 * site.shape[0] for site in model.sites if site.stays_float32 for path in site.paths}
     constants = {name: np.array(each, np.int64) for name, each in model.config.constants.items()}
-    sizes |= {name: each.nbytes for name, each in itertools.chain(_tower_tensors(towers, dtype), constants.items())}
+    sizes |= {
+        name: each.nbytes for name, each in itertools.chain(_tower_tensors(towers, stored, dtype), constants.items())
+    }
     shards = _plan_shards(sizes)
     group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
     with group.together():
@@ -94,7 +98,9 @@ def _save(
         if adapter_hash and group.leads:
             _check_no_other_model(folder, model, mergers, adapter_hash)
 
-    tensors = itertools.chain(_host_tensors(model, dtype, mergers), _tower_tensors(towers, dtype), constants.items())
+    tensors = itertools.chain(
+        _host_tensors(model, dtype, mergers), _tower_tensors(towers, stored, dtype), constants.items()
+    )
     # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
     with contextlib.ExitStack() as staged:
         if not folder.exists():
@@ -129,7 +135,9 @@ def _remove_if_empty(folder: Path) -> None:
 def _write_descriptions(
     model: Model, origin: Origin, folder: Path, dtype: np.dtype, chat_format: ChatFormat | None
 ) -> None:
-    for name in (*FORMAT_FILES, *PROCESSOR_FILES):
+    # transformers would prefer tekken.json to a tokenizer.json, which may have tokens that it lacks.
+    is_converted = (origin.folder / "tokenizer.json").exists() or chat_format is not None
+    for name in (*FORMAT_FILES, *PROCESSOR_FILES, *[files.TEKKEN] * (not is_converted)):
         if (origin.folder / name).exists():
             with files.replacing(folder / name) as scratch:
                 shutil.copyfile(origin.folder / name, scratch)
@@ -144,7 +152,8 @@ def _write_descriptions(
     for own in (values, text_values):
         own |= {"tie_word_embeddings": model.config.tie_word_embeddings, "dtype": dtype.name}
         own |= {old: own[key] for old, key in _OLD_KEYS.items() if old in own}
-        own.pop("quantization_config", None)
+        for key in ("quantization_config", "compression_config"):
+            own.pop(key, None)
     files.write_json(folder / "config.json", values)
 
 
@@ -164,14 +173,19 @@ def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: shape for each in parts for name, shape in _file_tensors(config, *each).items()}
 
 
-def _tower_tensors(towers: Mapping[str, Home], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
-    """The other towers as they are, or expanded if bitsandbytes quantised them, since the rest is."""
-    quantized = [key.removesuffix(bitsandbytes.STATE) for key in towers if key.endswith(bitsandbytes.STATE)]
+def _tower_tensors(
+    towers: Mapping[str, Home], stored: Quantization | None, dtype: np.dtype
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The other towers as they are, or expanded if they are quantised, since the rest is."""
     plain = dict(towers)
-    for key in quantized:
-        parts = {end: plain.pop(key + end).read() for end in bitsandbytes.suffixes(key, towers) if key + end in towers}
-        yield key, np.asarray(bitsandbytes.read_nf4(parts, key).expand()).astype(dtype)
-    yield from ((key, home.read()) for key, home in plain.items())
+    for key in towers:
+        if stored and (names := quantized_tensors.names_of(key, towers, stored)):
+            parts = {role: plain.pop(name).read() for role, name in names.items() if name in plain}
+            yield key, np.asarray(quantized_tensors.read_matrix(parts, stored, key).expand()).astype(dtype)
+    for key, home in plain.items():
+        if home.dtype.startswith("F8_"):
+            raise InputError(f"{home.path} has {key} in FP8 and no scales for it. Copy or download it again.")
+        yield key, home.read()
 
 
 def _plan_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlora.errors import InputError
 from jaxlora.kernels.quantize import MXFP4_BLOCK, Mxfp4, Quantized
 from jaxlora.lora.sites import Site
-from jaxlora.models import bitsandbytes
+from jaxlora.models import fp8, quantized_tensors
 from jaxlora.models.config import ModelConfig
+from jaxlora.models.quantization import Quantization
 from jaxlora.storage import files
 
 SINGLE = "model.safetensors"
@@ -25,10 +27,12 @@ class Home(NamedTuple):
 
     path: Path
     key: str
-    dtype: str
-    shape: tuple[int, ...]
+    dtype: str = ""  # It is empty while only the index is known.
+    shape: tuple[int, ...] = ()
 
     def read(self, rows: slice | None = None) -> np.ndarray:
+        if self.dtype.startswith("F8_"):
+            return files.map_bytes(self.path, self.key)[rows or ...]
         with files.open_tensors(self.path) as reader:
             return reader.get_tensor(self.key) if rows is None else reader.get_slice(self.key)[rows]
 
@@ -36,21 +40,21 @@ class Home(NamedTuple):
 class Piece(NamedTuple):
     """Some rows of one layer's array: all of them, or one expert's."""
 
-    form: str  # "nf4", "mxfp4", or the type of a plain tensor.
-    homes: dict[str, Home]  # By what follows the tensor's name.
+    form: str  # A scheme of quantisation, or the type of a plain tensor.
+    homes: dict[str, Home]  # By their roles.
     shape: tuple[int, ...]  # As it is read.
     transposed: bool = False
+    stored: Quantization | None = None  # For a matrix of `quantized_tensors`.
 
     def read(self, start: int, stop: int) -> np.ndarray | Quantized:
-        if self.form == "nf4":
-            whole = bitsandbytes.read_nf4(
-                {suffix: home.read() for suffix, home in self.homes.items()}, self.homes[""].key
-            )
+        if self.stored:
+            tensors = {role: home.read() for role, home in self.homes.items()}
+            whole = quantized_tensors.read_matrix(tensors, self.stored, self.homes[""].key, transposed=self.transposed)
             if whole.shape != self.shape:
                 raise InputError(
                     f"{self.homes[''].key} has shape {list(whole.shape)}, but the config needs {list(self.shape)}."
                 )
-            return Quantized(whole.codes[start:stop], whole.scales[start:stop], whole.dtype)
+            return jax.tree.map(lambda array: array[start:stop].copy(), whole)
         if self.form == "mxfp4":
             codes, scales = (self._rows(self.homes[suffix], start, stop) for suffix in ("_blocks", "_scales"))
             return Mxfp4(codes, scales, np.dtype(np.float32))
@@ -68,11 +72,19 @@ class Piece(NamedTuple):
 
 
 class Checkpoint:
-    """The tensors of a model's files. All that do not fit the config are named in one error."""
+    """The tensors of a model's files. All that do not fit the config are named in one error.
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    With `from_index`, only their names are checked, and the shards need not be there yet.
+    """
+
+    def __init__(self, folder: Path, config: ModelConfig, *, from_index: bool = False) -> None:
         self._config = config
-        self._unread = {home.key: home for path in _weight_files(folder) for home in _homes(path)}
+        if from_index:
+            self._unread = {key: Home(folder / name, key) for key, name in read_index(folder).items()}
+        else:
+            self._unread = {home.key: home for path in _weight_files(folder) for home in _homes(path)}
+        if config.storage.quantized and config.storage.quantized.scheme == "fp8":
+            self._unread = {key: x for key, x in self._unread.items() if not re.fullmatch(fp8.OF_ACTIVATIONS, key)}
         self._problems: list[str] = []
         self.pieces: dict[tuple[str, str], list[Piece]] = {}  # By module path and part.
         missing = []
@@ -106,7 +118,8 @@ class Checkpoint:
     def _check_constants(self) -> None:
         for name, expected in self._config.constants.items():
             for key in self._spellings(name):
-                if key in self._unread and (found := self._unread.pop(key).read().tolist()) != list(expected):
+                home = self._unread.pop(key, None)
+                if home and home.dtype and (found := home.read().tolist()) != list(expected):
                     self._problems.append(f"{key}: {found}, but the config gives {list(expected)}")
 
     def _is_towers(self, key: str) -> bool:
@@ -130,9 +143,14 @@ class Checkpoint:
     def _take(self, name: str, shape: tuple[int, ...], stored: tuple[int, ...], site: Site, part: str) -> Piece | None:
         storage = self._config.storage
         for key in self._spellings(name):
-            if storage.quantized == "bitsandbytes" and key + bitsandbytes.STATE in self._unread:
-                return Piece("nf4", self._homes(key, bitsandbytes.suffixes(key, self._unread)), shape)
-            if storage.quantized == "mxfp4" and key + "_blocks" in self._unread and site.experts:
+            if part == "weight" and (piece := self._take_quantized(key, shape, site.transposed)):
+                return piece
+            if (
+                storage.quantized
+                and storage.quantized.scheme == "mxfp4"
+                and key + "_blocks" in self._unread
+                and site.experts
+            ):
                 scales = (site.experts, shape[0] // site.experts, shape[1] // MXFP4_BLOCK)
                 shapes = {"_blocks": (*scales, MXFP4_BLOCK // 2), "_scales": scales}
                 return Piece("mxfp4", self._homes(key, shapes, ("U8",)), shape)
@@ -141,11 +159,22 @@ class Checkpoint:
                 return Piece(homes[""].dtype, homes, shape, site.transposed and part == "weight")
         return None
 
-    def _homes(self, key: str, shapes: dict[str, Any], types: tuple[str, ...] = ()) -> dict[str, Home]:
-        """Take the tensors whose names are `key` and a suffix. With `types`, their types and shapes are checked."""
+    def _take_quantized(self, key: str, shape: tuple[int, ...], transposed: bool) -> Piece | None:
+        stored = self._config.storage.quantized
+        if not (stored and (names := quantized_tensors.names_of(key, self._unread, stored))):
+            return None
+        homes = {role: self._unread.pop(name) for role, name in names.items() if name in self._unread}
+        self._problems += [f"{name}: missing" for role, name in names.items() if role not in homes]
+        for role, types in quantized_tensors.TYPES[stored.scheme].items():
+            if role in homes and homes[role].dtype not in ("", *types):
+                self._problems.append(f"{names[role]}: type {homes[role].dtype}; only {', '.join(types)} can be read")
+        return Piece(stored.scheme, homes, shape, transposed, stored)
+
+    def _homes(self, key: str, shapes: dict[str, Any], types: tuple[str, ...]) -> dict[str, Home]:
+        """Take the tensors whose names are `key` and a suffix, and check their types and shapes."""
         homes = {suffix: self._unread.pop(key + suffix) for suffix in shapes if key + suffix in self._unread}
         self._problems += [f"{key}{suffix}: missing" for suffix in shapes if suffix not in homes]
-        for suffix, home in homes.items() if types else ():
+        for suffix, home in ((suffix, home) for suffix, home in homes.items() if home.dtype):
             if home.dtype not in types:
                 self._problems.append(f"{home.key}: type {home.dtype}; only {', '.join(types)} can be read")
             elif home.shape != shapes[suffix]:
@@ -192,10 +221,15 @@ def _weight_files(folder: Path) -> list[Path]:
             f"{folder} has neither {SINGLE} nor {INDEX}. Weights saved as pytorch_model.bin are a pickle, which "
             "jaxlora does not open: if you trust them, load them with transformers and call save_pretrained."
         )
+    return [folder / name for name in sorted(set(read_index(folder).values()))]
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
     shards = files.read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
         raise InputError(f"{folder / INDEX} needs a weight_map from tensor names to files in the same folder.")
-    return [folder / name for name in sorted(set(shards.values()))]
+    return shards
 
 
 def _homes(path: Path) -> list[Home]:

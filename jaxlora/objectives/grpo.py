@@ -25,8 +25,9 @@ class GRPO(Objective):
     `batch_size` counts prompts. The defaults are TRL's. Adapter dropout is off, since sampling has none.
 
     Args:
-        reward: A function with TRL's signature, "exact_match", "last_number", "FILE.py:FUNCTION", a reward adapter or
-            its folder, or a value function. Give several in a list or a dict, each alone or as (reward, weight).
+        reward: A function with TRL's signature, "exact_match", "last_number", "FILE.py:FUNCTION", a whole reward model
+            or a reward adapter, or the folder or Hub id of one, or a value function. Give several in a list or a dict,
+            each alone or as (reward, weight).
         generations: How many answers to sample for each prompt.
         max_new_tokens: The most tokens in an answer.
         temperature: The temperature of sampling, and of the log-probabilities in the loss.

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxlora.kernels import Kernels
-from jaxlora.kernels.weights import Compact, Reader, Weight, as_matrices, dense, stored_pieces, take_rows
+from jaxlora.kernels.weights import Compact, Reader, Weight, as_matrices, dense, stored_pieces, take_layers, take_rows
 from jaxlora.parallel.axis import AXIS
 from jaxlora.storage.stored_names import stored_as
 
@@ -125,7 +125,9 @@ class Sharded(Compact):
             return jax.lax.dynamic_slice_in_dim(padded, jax.lax.axis_index(AXIS) * count, count)
 
         def each(own: Sharded, extras: Any) -> jax.Array:
-            return jax.lax.map(one, (own, extras)) if len(self.shape) == 3 else one((own, extras))
+            if len(self.shape) == 2:
+                return one((own, extras))
+            return jax.lax.map(lambda n: one(take_layers((own, extras), n)), jnp.arange(self.shape[0]))
 
         return Sharded(on_shards(each, self, extras, out_specs=_by_rows(len(self.shape))), rows, self.mesh)
 

@@ -87,7 +87,7 @@ def search(
     config, group, plan = work.config, work.group, work.first_plan(earlier)
     plan = plan if earlier else filled(plan, work)
     limit = kernels_for(group.local[0]).usable_memory * _capacity(group)
-    resident = _bytes(work.model) + ADAPTER_COPIES * _bytes(work.adapter)
+    resident = _bytes(work.model) + ADAPTER_COPIES * _bytes(work.adapter) + work.source.resident_bytes
 
     def too_large(subject: str, need: float, advice: list[str]) -> str:
         amount = spelt_size(need) if math.isfinite(need) else "more memory than it could be compiled with"
@@ -265,6 +265,8 @@ def _smaller_weights(work: Work, group: Group) -> list[str]:
         advice.append(SHARDING_ADVICE if work.model.mesh is None else "shard it over more devices")
     if isinstance(work.model, Model) and work.model.quantization != "nf4":
         advice.append('load the model with quantize="nf4"')
+    if work.source.resident_bytes:
+        advice.append("use a smaller reward model, or one that you have loaded with quantize or shard")
     if group.devices[0].platform == "cpu" and len(group.local) > 1:
         advice.append("use fewer devices, which share this machine's memory")
     return [*advice, "use a smaller adapter or model"]

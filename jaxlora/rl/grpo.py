@@ -20,12 +20,13 @@ from jaxlora.data.source import Order
 from jaxlora.errors import InputError, TrainingError
 from jaxlora.inference.rollouts import Draws, Rollout, Sampler
 from jaxlora.inference.sampling import sampling
+from jaxlora.kernels import default_device
 from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO
 from jaxlora.parallel.group import Group
 from jaxlora.rl.calls import Answered, Logs, TrainerState
 from jaxlora.rl.groups import advantages, deviation, loss_shares
-from jaxlora.rl.rewards import Rewards, check_references, read_rewards, report_unseen
+from jaxlora.rl.rewards import Rewards, check_references, read_rewards, report_unseen, reward_bytes
 
 # A batch of scored answers: the fields of `Draws`, "stopped" [B, G], "rewards" [B, G, terms], and once they are
 # known "old_logprob" and "starting_logprob" [B, G, N]. Between two updates on one batch, it is part of a checkpoint.
@@ -55,6 +56,7 @@ class RolloutSource(PromptSource):
         check_references(terms, records)
         report_unseen(terms, records)
         self.settings, self.rewards = settings, Rewards(terms, model, data.tokenizer, fields, in_a_run=True)
+        self.resident_bytes = reward_bytes([term.judge for term in terms], default_device())
         self.latest: dict[str, Any] | None = None  # The last batch that was trained on, for `score_again`.
         self._compiled_for: Group | None = None
         rules = sampling(settings.temperature, settings.top_k, settings.top_p)
@@ -105,7 +107,7 @@ class RolloutSource(PromptSource):
         state = self._state(policy.steps_done, self.max_steps, batch_size)
         with group.together(), jax.default_device(device):
             try:
-                if group.leads or model.mesh is not None:
+                if group.leads or self.rewards.is_sharded:
                     found = dataclasses.replace(self.rewards, model=model).of(
                         groups, state, logs, only_models=not group.leads
                     )

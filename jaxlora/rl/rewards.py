@@ -1,4 +1,4 @@
-"""Scoring answers with functions, reward adapters and value functions, alone or as a weighted sum."""
+"""Scoring answers with functions, reward models, reward adapters and value functions, alone or as a weighted sum."""
 
 import dataclasses
 import numbers
@@ -8,20 +8,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxlora.data import Tokenizer
+from jaxlora.data import Tokenizer, load_tokenizer
 from jaxlora.data.load import answers_as_inputs
 from jaxlora.data.read.unread import is_blank, repeats
 from jaxlora.data.read.values import field_name
 from jaxlora.data.text.sides import Fields
+from jaxlora.device_memory import bytes_of
 from jaxlora.errors import InputError, check_number, logger, printable, suggest
 from jaxlora.inference import scoring
-from jaxlora.inference.checks import check_scores
+from jaxlora.inference.checks import check_inputs, check_scores
 from jaxlora.inference.tuned import as_trained
+from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.folders import load_adapter
+from jaxlora.lora.sources import is_whole_model
+from jaxlora.models.loading import load_model, outline_model
 from jaxlora.models.model import Model
 from jaxlora.rl import calls, formulas, matching
 from jaxlora.rl.calls import Answered, Logs, TrainerState
@@ -32,16 +37,24 @@ _OF_THE_QUESTION = ("question", "context", "passage", "input", "choices", "optio
 _NOISE = 1e-12  # What is left of terms that cancel in float64.
 
 
+@dataclasses.dataclass(frozen=True)
+class RewardModel:
+    """A whole model with a head, which reads answers with a tokenizer and a chat template of its own."""
+
+    model: Model
+    tokenizer: Tokenizer
+
+
 class Term(NamedTuple):
     """One reward of the sum."""
 
     name: str
-    judge: Any  # A function, an adapter or a value function.
+    judge: Any  # A function, an adapter, a `RewardModel` or a value function.
     weight: float
 
     @property
     def uses_model(self) -> bool:
-        return isinstance(self.judge, Adapter) or hasattr(self.judge, "score_many")
+        return isinstance(self.judge, Adapter | RewardModel) or hasattr(self.judge, "score_many")
 
 
 def read_rewards(model: Model, given: Any, fields: Iterable[str] = ()) -> tuple[Term, ...]:
@@ -49,14 +62,8 @@ def read_rewards(model: Model, given: Any, fields: Iterable[str] = ()) -> tuple[
 
     Those are names, or a value for each prompt by name, in which case the right answers are checked as well.
     """
-    if isinstance(given, Mapping):
-        named: Any = given.items()
-    else:
-        is_list = isinstance(given, list | tuple) and not _is_weighted(given)
-        named = [(None, each) for each in (given if is_list else [given])]
     terms: dict[str, Term] = {}
-    for name, each in named:
-        each, weight = each if _is_weighted(each) else (each, 1)
+    for name, each, weight in _entries(given):
         judge = _judge(model, each)
         name = name or _name_of(each if names_a_function(each) else judge)
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
@@ -75,6 +82,23 @@ def read_rewards(model: Model, given: Any, fields: Iterable[str] = ()) -> tuple[
         records = [Fields("", {}, dict(zip(fields, row, strict=True)), f"Prompt {number}") for number, row in rows]
         check_references(terms.values(), records)
     return tuple(terms.values())
+
+
+def reward_bytes(given: Any, device: Any) -> int:
+    """The memory that the whole models among rewards take on `device`. Of one that is named, the config is enough."""
+
+    def model_of(each: Any) -> Any:
+        if not _names_a_folder(each):
+            return each.model if isinstance(each, RewardModel) else each
+        try:
+            is_whole = is_whole_model(each)
+        except InputError as error:  # A run may be planned before its reward adapter is trained.
+            logger.warning("The memory of the reward %s is not counted. %s", each, error)
+            return None
+        return outline_model(each, device, dtype=None, quantize=None, revision=None) if is_whole else None
+
+    models = (model_of(each) for _, each, _ in _entries(given))
+    return sum(bytes_of(jax.tree.leaves(each)) for each in models if isinstance(each, Model))
 
 
 def check_references(terms: Iterable[Term], records: Sequence[Fields]) -> None:
@@ -116,23 +140,48 @@ def report_unseen(terms: Iterable[Term], records: Iterable[Fields]) -> None:
                     return logger.warning("%s", printable(f"{record.where}: The field {key!r} is not read. {advice}"))
 
 
+def _entries(given: Any) -> list[tuple[Any, Any, Any]]:
+    """Each reward with its name, if it has one, and its weight."""
+    if isinstance(given, Mapping):
+        named: Any = given.items()
+    else:
+        is_list = isinstance(given, list | tuple) and not _is_weighted(given)
+        named = [(None, each) for each in (given if is_list else [given])]
+    return [(name, *each) if _is_weighted(each) else (name, each, 1) for name, each in named]
+
+
+def _names_a_folder(given: Any) -> bool:
+    """On disk or on the Hub."""
+    if not isinstance(given, str | os.PathLike) or given in matching.BUILT_IN or names_a_function(given):
+        return False
+    return not str(given).endswith(".py") and ("/" in str(given) or Path(given).expanduser().exists())
+
+
 def _is_weighted(given: Any) -> bool:
     return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], numbers.Real)
 
 
 def _judge(model: Model, given: Any) -> Any:
+    if isinstance(given, Model) and given.origin:
+        check_scores(None, given)
+        return RewardModel(given, load_tokenizer(given.origin.name, revision=given.origin.commit))
     if not isinstance(given, str | os.PathLike):
         return given
     if given in matching.BUILT_IN:
         return matching.BUILT_IN[str(given)]
     if names_a_function(given):
         return function_in_file(str(given), "reward")
-    if str(given).endswith(".py") or not ("/" in str(given) or Path(given).expanduser().exists()):
+    if not _names_a_folder(given):
         raise InputError(
             f"The reward {str(given)!r} is unknown.{suggest(str(given), matching.BUILT_IN)} "
-            f"Give {', '.join(matching.BUILT_IN)}, FILE.py:FUNCTION, or the folder of a reward adapter."
+            f"Give {', '.join(matching.BUILT_IN)}, FILE.py:FUNCTION, or the folder or Hub id of a reward model or "
+            "a reward adapter."
         )
-    return load_adapter(given, model)
+    if not is_whole_model(given):
+        return load_adapter(given, model)
+    check_scores(None, outline_model(given, default_device(), dtype=None, quantize=None, revision=None))
+    tokenizer = load_tokenizer(given)
+    return RewardModel(load_model(given), tokenizer)
 
 
 def _name_of(judge: Any) -> str:
@@ -140,6 +189,8 @@ def _name_of(judge: Any) -> str:
         return judge.rpartition(":")[2]
     if hasattr(judge, "score_many"):
         return "value"
+    if isinstance(judge, RewardModel):
+        return "model"
     function = getattr(judge, "func", judge)  # As of a partial.
     return re.sub(r"[^\w.-]", "", getattr(function, "__name__", type(judge).__name__.lower()))
 
@@ -153,6 +204,8 @@ def _check(model: Model, term: Term, fields: list[str]) -> None:
                 "The value function has too little feedback to rank answers. Train it on a few more first."
             )
         judge.score_many(np.zeros((1, model.config.hidden_size), np.float32))
+    elif isinstance(judge, RewardModel):
+        check_scores(None, judge.model)
     elif not callable(judge):
         check_scores(judge)
         check_fits(model, judge)
@@ -175,6 +228,12 @@ class Rewards:
         for term in self.terms:
             if hasattr(term.judge, "score_many"):
                 scoring.pooling_of(term.judge, self.pooling)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether every process must take part in scoring."""
+        judges = (term.judge.model for term in self.terms if isinstance(term.judge, RewardModel))
+        return any(each.mesh is not None for each in (self.model, *judges))
 
     def of(
         self,
@@ -219,6 +278,10 @@ class Rewards:
             raise InputError(f"The reward {term.name!r} reads text, so it needs prompts that are not token ids.")
         records = [group.fields.context | {"completion": each.text} for group in groups for each in group.answers]
         read = scoring.read_steadily if self.in_a_run else scoring.read_packed
+        if isinstance(term.judge, RewardModel):
+            own, data = term.judge.model, answers_as_inputs(records, term.judge.tokenizer, add_eos=False)
+            check_inputs(data.kind, own, None, data)
+            return read(own, None, data, scoring.read_scores)
         if isinstance(term.judge, Adapter):
             data = answers_as_inputs(records, as_trained(self.tokenizer, term.judge))
             return read(self.model, term.judge, data, scoring.read_scores)

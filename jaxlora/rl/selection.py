@@ -57,8 +57,9 @@ def best_of_n(
 
     Args:
         prompts: Strings or lists of messages, as for `generate`. Token ids are refused.
-        reward: A function with TRL's signature, "exact_match", "last_number", "math", a reward adapter for the same
-            base, a value function, or a list of these with optional weights, as for `GRPO`. A value function is given
+        reward: A function with TRL's signature, "exact_match", "last_number", "math", a whole reward model, a reward
+            adapter for the same base, a value function, or a list of these with optional weights, as for `GRPO`. A
+            value function is given
             `embed(model, tokenizer, [{"prompt": prompt, "completion": answer}, ...])`, so train it on those.
         n: How many answers to draw for each prompt, at most 10,000.
         adapter: The adapter that writes the answers, or None for the base alone.

@@ -1,12 +1,10 @@
-"""Finding files on disk or on the Hub, reading JSON and safetensors, and writing without losing anything."""
+"""Reading JSON and safetensors, and writing without losing anything."""
 
 import contextlib
 import json
 import os
-import re
 import uuid
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxlora.errors import HubError, InputError, StorageError, first_line
+from jaxlora.errors import InputError, StorageError, first_line
 
 PathLike = str | os.PathLike[str]
 
@@ -30,35 +28,9 @@ TOKENIZER_FILES = (
     "merges.txt",
     "generation_config.json",
 )
-
-
-def locate(source: PathLike, patterns: Sequence[str], *, revision: str | None = None) -> Path:
-    """The folder `source` names: a local one, or a Hub repository's files that match `patterns`, downloaded."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise InputError(f"{path} is a file; give the folder that holds it.")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        raise InputError(f"The folder {path} does not exist. Give a folder or a Hub id such as 'owner/name'.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "IProgress not found")  # A notebook without widgets gets a text bar.
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import tqdm
-
-    class Delayed(tqdm):
-        """Shows no bar for files that are already there."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 1})
-
-    try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns), revision=revision, tqdm_class=Delayed))
-    except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
-        raise HubError(
-            f"{source!r} is not a local folder, and the Hugging Face Hub did not supply it ({first_line(error)}). "
-            "Check the name and the connection; for a gated model, run `hf auth login`."
-        ) from error
+TEKKEN = "tekken.json"
+# Other forms of what tokenizer.json holds. Where there is one of those, transformers need not have cached these.
+VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", TEKKEN)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -86,6 +58,14 @@ def open_tensors(path: Path) -> Iterator[Any]:
         raise InputError(
             f"{path} is truncated or is not a safetensors file ({error}). Copy or download it again."
         ) from error
+
+
+def map_bytes(path: Path, key: str) -> np.ndarray:
+    """A tensor of 8-bit floats as uint8, read as it is used. safetensors does not give NumPy such types."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        entry = json.loads(file.read(size))[key]
+    return np.asarray(np.memmap(path, np.uint8, "r", 8 + size + entry["data_offsets"][0], tuple(entry["shape"])))
 
 
 @contextlib.contextmanager

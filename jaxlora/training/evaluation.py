@@ -16,9 +16,10 @@ from jaxlora.core.policy import Policy
 from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
+from jaxlora.lora.adapter import init_adapter, labels_of
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.folders import reference_of
-from jaxlora.objectives import GRPO, Loss, Objective
+from jaxlora.objectives import GRPO, ClassObjective, Loss, Objective, ScoreObjective
 from jaxlora.objectives.named import checked_objective
 from jaxlora.parallel.group import Devices
 from jaxlora.planning.choices import Work
@@ -68,7 +69,10 @@ def evaluate(
     Example:
         >>> jl.evaluate(model, held_out, adapter=run.adapter, metrics=["exact_match", "stop_rate"])
     """
-    objective = _as_trained(objective, adapter, data).for_data(adapter, data)
+    objective = _as_trained(objective, adapter, data)
+    if adapter is None and labels_of(model) and isinstance(objective, ScoreObjective | ClassObjective):
+        adapter = init_adapter(model)  # It has the model's own head, and changes nothing.
+    objective = objective.for_data(adapter, data)
     config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length, devices=devices, seed=seed)
     check_base(model, config)
     policy = Policy(model, adapter, None, config, devices_for(model, config))

@@ -13,7 +13,7 @@ from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import as_given
 from jaxlora.rl.grpo import RolloutSource
-from jaxlora.rl.rewards import Term
+from jaxlora.rl.rewards import RewardModel, Term
 from jaxlora.storage import store
 from jaxlora.training.best import Criterion, is_greater_better
 from jaxlora.training.job import Job
@@ -86,6 +86,9 @@ def _of_rewards(terms: Sequence[Term]) -> dict[str, Any]:
     for name, judge, _ in terms:
         if isinstance(judge, Adapter):
             found[f"reward {name}"] = [store.hash_tree(judge), judge.config.to_dict()]
+        elif isinstance(judge, RewardModel):
+            own = judge.model
+            found[f"reward {name}"] = [own.fingerprint, own.config.pad_token_id, judge.tokenizer.fingerprint]
         elif hasattr(judge, "score_many"):
             found[f"reward {name}"] = store.hash_tree(getattr(judge, "params", None))
         else:

@@ -80,7 +80,7 @@ def _of_model(model: Model, chat_format: ChatFormat | None) -> dict[str, Any]:
     device = jax.local_devices()[0]
     return {
         "dtype": None if model.dtype.name == kernels_for(device).default_dtype(device) else model.dtype.name,
-        "quantize": model.quantization,
+        "quantize": model.quantized_with,
         "shard": model.mesh is not None or None,
         "revision": chat_format.revision if chat_format else None,
     }

@@ -31,6 +31,7 @@ from jaxlora.parallel.group import Group, OutlineGroup
 from jaxlora.planning import memory
 from jaxlora.planning.occupancy import larger_batch_advice, occupancy, useful_slots
 from jaxlora.planning.report import RunPlan
+from jaxlora.rl.rewards import reward_bytes
 from jaxlora.storage.files import PathLike
 from jaxlora.training.job import Job
 from jaxlora.training.task_metrics import Metrics
@@ -102,7 +103,10 @@ def plan(
         eval_data = data if eval_data is None and metrics else eval_data
         trainer = _trainer(base, lora or default_lora(base.config), objective, data, config, group)
         # The settings for answers are left alone without metrics, so that a run's config can be planned as it is.
-        return _compile(Job(trainer, config if metrics else config.for_trainer(), eval_data, metrics))
+        job = Job(trainer, config if metrics else config.for_trainer(), eval_data, metrics)
+        if isinstance(objective, GRPO):
+            job.source.resident_bytes = reward_bytes(objective.reward, group.devices[0])
+        return _compile(job)
 
 
 class _OutlineTrainer(Learning):
@@ -134,7 +138,7 @@ def _compile(job: Job) -> RunPlan:
         fits=fit.problem is None,
         device_bytes=int(fit.need),
         available_bytes=int(fit.limit) if math.isfinite(fit.limit) else None,
-        weight_bytes=bytes_of(jax.tree.leaves(base)),
+        weight_bytes=bytes_of(jax.tree.leaves(base)) + work.source.resident_bytes,
         device=group.devices[0].device_kind,
         devices=group.size,
         sharded=base.mesh is not None,

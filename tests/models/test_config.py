@@ -33,7 +33,6 @@ DEEPSEEK, QWEN4 = {"model_type": "deepseek_v3", "num_key_value_heads": 4}, {"mod
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "bitsandbytes fp4"),
-        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "bitsandbytes int8"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
         ({"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor must list 4"),

@@ -127,7 +127,7 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(tmp_p
     )
     with pytest.raises(jl.InputError, match="mamba"):
         jl.load_model("someone/model")
-    assert asked == [["config.json"]]
+    assert asked == [["config.json", "adapter_config.json"]]
 
 
 def test_a_refused_export_writes_nothing(folder, tmp_path, small_shards):

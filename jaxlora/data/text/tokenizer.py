@@ -18,10 +18,11 @@ from jaxlora.data.read.values import as_text, plain_value
 from jaxlora.data.text.added_tokens import add_listed_tokens, add_new_tokens
 from jaxlora.data.text.messages import read_messages
 from jaxlora.data.text.template import PLAIN, SetupFault, Template, read_variables
+from jaxlora.data.text.vocabularies import convert, has_tokenizer
 from jaxlora.display import Summarised, printable
 from jaxlora.errors import InputError, logger, suggest
 from jaxlora.lora.chat_format import FORMAT_FILE, PATTERNS, ChatFormat, read_format
-from jaxlora.storage import files
+from jaxlora.storage import files, hub
 
 _AROUND = 32  # Characters. How a text is divided at one place depends on no more than these on either side.
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -231,8 +232,8 @@ def load_tokenizer(
     """Read a model's tokenizer and chat template.
 
     Args:
-        source: A folder or a Hub repository that has a tokenizer.json. That of an adapter or a merged model also gives
-            the format that it was trained in.
+        source: A folder or a Hub id, which may go on with a subfolder. It has a tokenizer.json or, with an extra, a
+            tokenizer.model or a tekken.json. That of an adapter or a merged model also gives its trained format.
         chat_template: Replaces the model's own template. It is Jinja text, a .jinja file, another model's folder, or
             "plain", a simple built-in one for base models.
         chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`, in training and in
@@ -260,37 +261,41 @@ def read_tokenizer(
 ) -> Tokenizer:
     """`base` is the folder of an adapter's base, whose configs stand in for those that the adapter's folder lacks."""
     variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
-    wanted = [*PATTERNS, "config.json", "chat_template.json", "adapter_config.json"]
-    folder = files.locate(source, wanted, revision=revision)
-    path = folder / "tokenizer.json"
-    if not path.is_file():
+    spare = [*files.VOCABULARY_FILES, "chat_template.json"]
+    wanted = [name for name in (*PATTERNS, "config.json", "adapter_config.json") if name not in spare]
+    folder = hub.locate(source, wanted, spare=spare, revision=revision)
+    if not has_tokenizer(folder):
         raise InputError(
-            f"{source} has no tokenizer.json. To write one, load the tokenizer with transformers.AutoTokenizer "
-            "and call save_pretrained."
+            f"{source} has no tokenizer.json, tokenizer.model or tekken.json. To write the first, load the tokenizer "
+            "with transformers.AutoTokenizer and call save_pretrained."
         )
-    try:
-        texts = {path.name: _read(path)}
-        backend = tokenizers.Tokenizer.from_str(texts[path.name])
-    except Exception as error:  # tokenizers raises nothing more specific.
-        raise InputError(f"{path} is not a usable tokenizer ({error}). Copy or download it again.") from error
-
     config = _optional(folder / "tokenizer_config.json")
+    recorded = read_format(folder, with_reference=False) or ChatFormat()
+    configs = [place / name for place in (folder, base) if place for name in ("generation_config.json", "config.json")]
+    model_type = next(filter(None, (_optional(path).get("model_type") for path in configs)), recorded.model_type)
+    names = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
+    texts = {name: json.dumps(files.read_json(folder / name)) for name in names if (folder / name).is_file()}
+    if is_converted := not (path := folder / "tokenizer.json").is_file():
+        backend, config = convert(folder, config, model_type)
+    else:
+        try:
+            texts = {path.name: _read(path)} | texts
+            backend = tokenizers.Tokenizer.from_str(texts[path.name])
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise InputError(f"{path} is not a usable tokenizer ({error}). Copy or download it again.") from error
+
     named = config if "added_tokens_decoder" in config else config | _optional(folder / "special_tokens_map.json")
     tokens = {key: value.get("content") if isinstance(value := named.get(key), dict) else value for key in _SPECIAL}
-    recorded = read_format(folder, with_reference=False) or ChatFormat()
     tokens["eos_token"] = recorded.eos_token or tokens["eos_token"]
     special = {key: text for key, text in tokens.items() if text and isinstance(text, str)}
     add_listed_tokens(backend, config, special, folder)
-    for name in ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json"):
-        if (folder / name).is_file():
-            texts[name] = json.dumps(files.read_json(folder / name))
-    templates = _own_templates(folder) if chat_template is None else _given_templates(chat_template)
+    if is_converted:
+        texts |= {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
+    templates = _own_templates(folder, config) if chat_template is None else _given_templates(chat_template)
     new_tokens = add_new_tokens(backend, add_tokens, [source for source, _ in templates.values()], texts)
-    configs = [place / name for place in (folder, base) if place for name in ("generation_config.json", "config.json")]
-    model_type = next(filter(None, (_optional(path).get("model_type") for path in configs)), recorded.model_type)
     # A trainer saves tokenizer.json as it used it, so an adapter's stands unless its base is known to change it.
     is_rebuilt = model_type == "llama" if model_type else not (folder / "adapter_config.json").exists()
-    if is_rebuilt and _update_splitting(backend, config):
+    if is_rebuilt and not is_converted and _update_splitting(backend, config):
         texts["tokenizer.json"] = backend.to_str()
 
     stop_ids = []
@@ -340,15 +345,15 @@ def _read(path: Path) -> str:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}.") from error
 
 
-def _own_templates(folder: Path) -> dict[str, tuple[str, str]]:
-    """{name: (Jinja text, where it came from)}."""
+def _own_templates(folder: Path, config: Mapping[str, Any] | None = None) -> dict[str, tuple[str, str]]:
+    """{name: (Jinja text, where it came from)}. `config` stands for the folder's tokenizer_config.json."""
     if (main := folder / "chat_template.jinja").is_file():
         others = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
         preamble = _optional(folder / FORMAT_FILE).get("preamble", "")  # It is for other programs.
         paths = others | {"default": main}
         return {name: (_read(path).removeprefix(str(preamble)), str(path)) for name, path in paths.items()}
-    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        if given := _optional(path).get("chat_template"):
+    for path, values in ((folder / "tokenizer_config.json", config), (folder / "chat_template.json", None)):
+        if given := (values or _optional(path)).get("chat_template"):
             listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
             if not all(isinstance(each, dict) and isinstance(each.get("template"), str) for each in listed):
                 raise InputError(f"chat_template in {path} must be Jinja text or a list of named templates.")

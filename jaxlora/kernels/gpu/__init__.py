@@ -19,7 +19,7 @@ from jaxlora.kernels.gpu.attention import attend_in_tiles, tiling
 from jaxlora.kernels.gpu.probe import find_fault
 from jaxlora.kernels.mask import Mask
 from jaxlora.kernels.record import Heads, Kernels, Options
-from jaxlora.kernels.weights import Compact, Weight, dense
+from jaxlora.kernels.weights import Compact, Weight, dense, take_layers
 
 _DISABLED = "xla_disable_hlo_passes"
 # cuBLAS reads a layer's weight where it lies in the stack, and adds an adapter's output as it writes its own. For a
@@ -129,7 +129,7 @@ class GpuKernels(Kernels):
     ) -> jax.Array:
         if x.shape[1] > 1:
             return super().tiled_linear(x, matrices, chosen, span, out_dtype)
-        return _summed(x[:, 0], jax.tree.map(lambda stack: stack[chosen], matrices), out_dtype)[:, None]
+        return _summed(x[:, 0], take_layers(matrices, chosen), out_dtype)[:, None]
 
     def keep(self, values: Any) -> Any:
         """Without the barrier, XLA computes a product twice: into the stack of kept values, and for its user."""

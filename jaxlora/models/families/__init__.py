@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlora.errors import InputError, check_choice, check_number, logger
+from jaxlora.models.classifiers import with_head
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families.multimodal import MULTIMODAL, as_text_model, text_values
 from jaxlora.models.families.values import Family, Values
+from jaxlora.models.quantization import read_quantization
 
 _MODEL_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gpt2", "gpt_neox", "phi3", "gemma2", "smollm3", "olmo2"),
@@ -32,7 +34,8 @@ def read_config(given: Mapping[str, Any], where: object) -> ModelConfig:
         check_choice("model_type", given.get("model_type"), [*FAMILIES, *MULTIMODAL])
         is_whole = given["model_type"] in MULTIMODAL
         config = as_text_model(_read(text_values(given)), given) if is_whole else _read(given)
-        return dataclasses.replace(config, storage=config.storage._replace(quantized=_quantization(given, config)))
+        storage = config.storage._replace(quantized=read_quantization(given, config.model_type))
+        return with_head(dataclasses.replace(config, storage=storage), given)
     except InputError as error:
         raise InputError(f"{where}: {error}") from error
 
@@ -54,21 +57,3 @@ def _read(given: Mapping[str, Any]) -> ModelConfig:
     check_number("router_aux_loss_coef", values["router_aux_loss_coef"], least=0)
     coefficient, is_on = values["router_aux_loss_coef"], values.switch("output_router_logits")
     return dataclasses.replace(config, router_aux_loss_coef=coefficient, output_router_logits=is_on)
-
-
-def _quantization(given: Mapping[str, Any], config: ModelConfig) -> str | None:
-    found = given.get("quantization_config") or given.get("quantization")  # The second is MLX's.
-    if not found:
-        return None
-    method = found.get("quant_method", found) if isinstance(found, dict) else found
-    if method == "mxfp4" and config.model_type == "gpt_oss":
-        return method
-    if method == "bitsandbytes":
-        kind = found.get("bnb_4bit_quant_type", "fp4") if found.get("load_in_4bit") else "int8"
-        if kind == "nf4":
-            return method
-        method = f"bitsandbytes {kind}"
-    raise InputError(
-        f"the checkpoint is already quantised (quantization_config: {method}), and jaxlora reads only bitsandbytes' "
-        "NF4 and gpt-oss's MXFP4. Load the unquantised model with quantize='nf4' or 'int8'."
-    )

@@ -1,0 +1,80 @@
+"""As much of the Hugging Face Hub as its client needs to download a model, on loopback."""
+
+import contextlib
+import hashlib
+import http.server
+import json
+import re
+import threading
+import urllib.parse
+
+COMMIT = "c0ffee00" * 5
+_ROUTE = re.compile(r"/(?:api/models/)?(?P<name>[^/]+/[^/]+)(?:/(?P<kind>\w+)/(?P<revision>[^/]+)/?(?P<file>.*))?")
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """Each folder OWNER/NAME under `root` is a repository."""
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.downloaded = []
+        self.refusals = {}  # For a repository, the status, error code and message with which its files are refused.
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def refuse(self, status, code, message):
+        self.reply(status, b"", {"X-Error-Code": code, "X-Error-Message": message, "X-Repo-Commit": COMMIT})
+
+    def do_GET(self):
+        asked = _ROUTE.fullmatch(urllib.parse.unquote(urllib.parse.urlsplit(self.path).path))
+        if not asked or not (folder := self.server.root / asked["name"]).is_dir():
+            return self.refuse(401, "RepoNotFound", "Invalid username or password.")
+        if asked["revision"] not in (None, "main", COMMIT):
+            return self.refuse(404, "RevisionNotFound", f"Invalid rev id: {asked['revision']}")
+        held = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        if asked["kind"] != "resolve":
+            tree = [{"type": "file", "path": name, "size": len(x), "oid": _hash(x)} for name, x in held.items()]
+            facts = {"id": asked["name"], "sha": COMMIT, "siblings": [{"rfilename": name} for name in held]}
+            found = [each for each in tree if each["path"].startswith(asked["file"] or "")]
+            return self.reply(200, json.dumps(found if asked["kind"] == "tree" else facts).encode(), {})
+        if refusal := self.server.refusals.get(asked["name"]):
+            return self.refuse(*refusal)
+        if (body := held.get(asked["file"])) is None:
+            return self.refuse(404, "EntryNotFound", "Entry not found")
+        self.server.downloaded += [asked["file"]] * (self.command == "GET")
+        self.reply(200, body, {"ETag": f'"{_hash(body)}"', "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+
+def _hash(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@contextlib.contextmanager
+def serving(folder, monkeypatch):
+    """A `Hub` of `folder`/hub that this process and its children use, with `folder`/cache as their cache."""
+    from huggingface_hub import constants
+
+    with Hub(folder / "hub") as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(folder / "cache")}
+        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "0"}
+        for name, value in (variables | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "no_proxy": "127.0.0.1"}).items():
+            monkeypatch.setenv(name, value)
+        yield hub
+        hub.shutdown()
