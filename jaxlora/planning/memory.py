@@ -212,7 +212,8 @@ class _Scratch:
         work, group = self._work, self._work.group
         self.program, at_once = self._compiler(plan, batch)
         size = working_bytes(self.program) * min(at_once, work.config.batch_size, len(work.source))
-        if is_described(group.local[0]):  # With a real card, the compiler has counted the workspace.
+        # With a real card, the compiler has counted the workspace.
+        if is_described(group.local[0]) and isinstance(work.model, Model):
             rows, length = batch.tokens.shape
             size += work.model.kernels.workspace_bytes(work.model.config.heads, rows // group.size, length)
         return size
