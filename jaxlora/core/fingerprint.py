@@ -14,7 +14,7 @@ import optax
 from jaxlora import __version__
 from jaxlora.errors import logger
 from jaxlora.lora.adapter import Adapter
-from jaxlora.objectives.named import built_in_name
+from jaxlora.objectives.named import OBJECTIVES, built_in_name
 
 _PLAIN = bool | int | float | str | None
 # An optimiser is tried at these steps, so that its schedule shows, on gradients and weights of many sizes.
@@ -108,7 +108,7 @@ def _settings_of(objective: Any) -> dict[str, Any]:
 
 
 def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """One phrase for each difference. A setting that the saved run did not know is no difference."""
+    """One phrase for each difference. A setting that the saved run did not know counts only in a built-in objective."""
     found = []
     for name, old in saved.items():
         new: Any = given.get(name)
@@ -122,6 +122,7 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]
         elif "updates" in old and "updates" in new:
             found += measured_differences(subject, old, agree(old["updates"], new["updates"], _OPTIMIZER_TOLERANCE))
         else:
+            old = dict.fromkeys(new) | old if name == "objective" and old.get("name") in OBJECTIVES else old
             found += [f"{key} was {old[key]!r} and is now {new.get(key)!r}" for key in old if old[key] != new.get(key)]
     return found
 

@@ -12,7 +12,7 @@ from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.folders import as_reference
 from jaxlora.models.model import Model
-from jaxlora.objectives.base import Objective
+from jaxlora.objectives import SFT, Objective
 from jaxlora.objectives.named import built_in_name
 
 
@@ -34,8 +34,8 @@ def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None 
 
 
 def _settings_of(objective: Any) -> dict[str, Any]:
-    """Those of a built-in objective other than SFT. Its rewards are not among them."""
-    if (name := built_in_name(objective)) in (None, "sft"):
+    """Those of a built-in objective other than plain SFT. Its rewards are not among them."""
+    if (name := built_in_name(objective)) is None or objective == SFT():
         return {}
     values = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
     values = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}

@@ -155,7 +155,8 @@ def outline_model(
             f"{source} is already quantised to {NAMES[already.scheme]}. Leave quantize out, or load the unquantised "
             "model."
         )
-    stored = jnp.bfloat16 if (values.get("dtype") or values.get("torch_dtype")) == "bfloat16" else np.float32
+    named = [each.get(key) for each in (values, values.get("text_config") or {}) for key in ("dtype", "torch_dtype")]
+    stored = jnp.bfloat16 if next(filter(None, named), None) == "bfloat16" else np.float32
     kernels = kernels_for(device).choose(device, config.heads, dtype, deterministic=deterministic)
     kernels = kernels.for_weights(stored, dtype)
     kernels = kernels if mesh is None else kernels.for_sharding(device)

@@ -203,6 +203,10 @@ def test_adapters_value_functions_and_functions_add_up_with_their_weights():
     assert line["reward"] == pytest.approx(np.mean(2 * judge + taste), abs=1e-4)
 
 
+def test_a_prompt_may_be_given_as_prompt_ids():
+    assert jl.load_data([{"prompt_ids": [4, 5], "answer": 1}], objective="grpo")[0].tokens[0].tolist() == [4, 5]
+
+
 def test_samples_stay_text(tmp_path):
     run = train(records=["<script>\x1b[2J"], steps=1, out=tmp_path)
     assert "<script>" not in run.samples._repr_html_() and "\x1b" not in repr(run.samples)

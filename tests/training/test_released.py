@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxlora.core import fingerprint
+from jaxlora.objectives import SFT
 from tests.training import released, released_v2, toy
 
 STORED = Path(__file__).parents[1] / "stored" / "runs-v1"
@@ -36,3 +38,9 @@ def test_the_probes_in_a_checkpoint_of_version_3_still_pass(name, tmp_path, capl
     expected = json.loads((STORED.with_name("runs-v2") / f"{name}.json").read_text())
     toy.assert_close(released_v2.outcome(resumed), expected, atol=1e-4)
     assert "Your" not in caplog.text
+
+
+def test_a_setting_that_a_released_objective_lacked_cannot_be_added_on_resuming():
+    saved = {"objective": {"name": "sft"}}
+    assert not fingerprint.differences(saved, {"objective": fingerprint.of_objective(SFT())})
+    assert fingerprint.differences(saved, {"objective": fingerprint.of_objective(SFT(router_aux_loss_coef=0.1))})

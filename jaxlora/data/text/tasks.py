@@ -137,6 +137,7 @@ class TaskParser:
             value = {
                 "input_ids" if isinstance(value, list) and value and isinstance(value[0], int) else "prompt": value
             }
+        value = {"input_ids" if key == "prompt_ids" else key: each for key, each in value.items()}
         by_name, mapped = {field_name(name): each for name, each in value.items()}, self._parser.columns
         # As in TRL, a field named prompt is the whole prompt, and the others are for the rewards.
         usual = _BESIDE_A_PROMPT if by_name.get("prompt") is not None else PROMPT_FIELDS - {"source", "src"}
