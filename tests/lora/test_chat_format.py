@@ -182,5 +182,5 @@ def test_what_is_no_adapter_is_named(t, tmp_path):
     ],
 )
 def test_a_portable_export_names_what_servers_cannot_take(tmp_path, settings, named, caplog):
-    jl.save_adapter(trained_adapter(tiny_model(), **settings), tmp_path, portable=True)
+    jl.save_adapter(trained_adapter(tiny_model(), **settings), tmp_path, portable=True, data=False)
     assert all(name in warning for name, warning in zip(named, warnings(caplog), strict=True))
