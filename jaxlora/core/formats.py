@@ -30,7 +30,9 @@ def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None 
         "reference": as_reference(adapter) if has_reference else None,
     }
     found = dataclasses.replace(found or ChatFormat(), **own) if found or any(own.values()) else None
-    return data.format_over(found, has_head=adapter.has_head) if isinstance(data, Dataset) else found
+    if not isinstance(data, Dataset):
+        return found
+    return data.format_over(found, has_head=adapter.has_head, padding=adapter.head_padding)
 
 
 def _settings_of(objective: Any) -> dict[str, Any]:

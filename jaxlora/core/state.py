@@ -167,7 +167,8 @@ def _with_data(model: Model, state: TrainState, batch: Any) -> TrainState:
     adapter = state.learner.adapter
     if data.tokenizer and data.tokenizer.new_tokens and with_token_rows(model, adapter, data) is not adapter:
         raise InputError("This data has new tokens, for which the adapter needs rows. Give it to init_state as data.")
-    return dataclasses.replace(state, format=data.format_over(state.format, has_head=adapter.has_head), knows_data=True)
+    found = data.format_over(state.format, has_head=adapter.has_head, padding=adapter.head_padding)
+    return dataclasses.replace(state, format=found, knows_data=True)
 
 
 def _checked_batch(vocabulary: int, objective: Any, batch: Any) -> Any:

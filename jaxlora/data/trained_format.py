@@ -52,16 +52,16 @@ class Formatted:
             answer_token_ids=tuple(sorted({*earlier.answer_token_ids, *answers})),
         )
 
-    def format_to_save(self, *, has_head: bool = False) -> ChatFormat | None:
-        """`format`, with the tokenizer's files."""
+    def format_to_save(self, *, has_head: bool = False, padding: int | None = None) -> ChatFormat | None:
+        """`format`, with the tokenizer's files. `padding` is the token that a head passes over, if it has one."""
         if self.format is None or self.tokenizer is None:
             return None
-        padding = padding_for(self.tokenizer, self.ending) if has_head else None
+        padding = padding_for(self.tokenizer, self.ending, padding) if has_head else None
         return with_files(self.tokenizer, dataclasses.replace(self.format, pad_token_id=padding), self.ending.token)
 
-    def format_over(self, earlier: ChatFormat | None, *, has_head: bool) -> ChatFormat | None:
+    def format_over(self, earlier: ChatFormat | None, *, has_head: bool, padding: int | None) -> ChatFormat | None:
         """The format of an adapter that was trained on it. `earlier` has the facts of the base and the objective."""
-        found = self.format_to_save(has_head=has_head) or earlier
+        found = self.format_to_save(has_head=has_head, padding=padding) or earlier
         kept = ("revision", "classes", "quantize", "dtype", "objective", "reference")
         facts = {name: getattr(earlier or ChatFormat(), name) for name in kept}
         return found and dataclasses.replace(found, **facts, reading=self._reading())
@@ -91,8 +91,10 @@ class Formatted:
         return found
 
 
-def padding_for(tokenizer: Tokenizer, ending: Ending) -> int | None:
-    """A token that ends no input, so that a reader can tell padding from the token at which the head is read."""
+def padding_for(tokenizer: Tokenizer, ending: Ending, passed_over: int | None) -> int | None:
+    """A token at which the head is never read: the one that it passes over, or else one that ends no input."""
+    if passed_over is not None and passed_over < tokenizer.vocab_size:
+        return passed_over
     named = [tokenizer.token_id(tokenizer.special.get(name, "")) for name in ("pad_token", "unk_token", "bos_token")]
     taken = {None, tokenizer.unknown_id, *tokenizer.stop_ids, *ending.own_tokens}
     free = [each for each in (*named, *sorted(tokenizer.special_ids)) if each not in taken]

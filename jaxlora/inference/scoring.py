@@ -152,8 +152,8 @@ POOLS: dict[str, Reader] = {"mean": _mean, "last": _last}
 @functools.partial(KernelJit, static_argnums=3)
 def _read(model: Model, bound: Bound, batch: Batch, reader: Reader) -> jax.Array:
     states = states_of(model, bound, batch)
-    if SCORE not in bound and reader in (read_logits, read_scores):
-        bound, batch = {SCORE: model.module(SCORE)}, before_padding(batch, model.config.pad_token_id)
+    if labels_of(model) and reader in (read_logits, read_scores):
+        bound, batch = {SCORE: model.module(SCORE), **bound}, before_padding(batch, model.config.pad_token_id)
     return reader(bound, states, batch)
 
 

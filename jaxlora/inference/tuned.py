@@ -151,7 +151,7 @@ def carrying(adapter: Adapter, tokenizer: Tokenizer) -> Adapter:
     end = ending.token
     stops = tuple(dict.fromkeys(each for each in (end, *tokenizer.stop_ids) if each is not None))
     of_run = {name: getattr(recorded, name) for name in _OF_THE_RUN}
-    of_run["pad_token_id"] = padding_for(tokenizer, ending) if adapter.has_head else None
+    of_run["pad_token_id"] = padding_for(tokenizer, ending, adapter.head_padding) if adapter.has_head else None
     chosen = dataclasses.replace(tokenizer.format, stop_token_ids=stops, **of_run)
     return with_format(adapter, with_files(tokenizer, chosen, end))
 

@@ -63,6 +63,11 @@ class Adapter(Summarised):
         return SCORE in self.weights and self.config.task_type == "SEQ_CLS"
 
     @property
+    def head_padding(self) -> int | None:
+        """The token that its head passes over at the end of a sequence, if the head began as a whole model's."""
+        return self.sites[-1].padding if self.has_head else None
+
+    @property
     def classes(self) -> tuple[str, ...]:
         """The names of a classifier's classes, or their numbers if it records none. Other adapters have none."""
         count = self.sites[-1].shape[0] if self.has_head else 1

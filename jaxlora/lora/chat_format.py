@@ -62,7 +62,7 @@ class ChatFormat:
     model_type: str | None = None  # How text is split can depend on it.
     preamble: str = ""  # Jinja at the start of each saved template, which gives other programs the defaults above.
     revision: str | None = None  # The base's commit on the Hub.
-    pad_token_id: int | None = None  # For an adapter with a head: a token that ends no input.
+    pad_token_id: int | None = None  # For an adapter with a head: a token that it is never read at.
     quantize: str | None = None  # The options of `load_model` that the base was loaded with.
     dtype: str | None = None
     objective: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # Its name and settings.

@@ -53,7 +53,7 @@ def save_adapter(
     check_choice("portable", portable, (False, True))
     folder, chat_format = Path(folder).expanduser(), format_of(adapter)
     if hasattr(data, "format_over"):
-        chat_format = data.format_over(chat_format, has_head=adapter.has_head)
+        chat_format = data.format_over(chat_format, has_head=adapter.has_head, padding=adapter.head_padding)
     elif data is not False and (data is not None or getattr(adapter, "_lacks_data", False)):
         raise InputError(
             "The chat template and tokenizer that this adapter was trained with are unknown. Give its data from "
@@ -84,7 +84,8 @@ def save_adapter(
 
 def _head_config(adapter: Adapter, chat_format: ChatFormat) -> dict[str, Any]:
     """What transformers needs in the base's config. It reads an input's score at the last token that is no padding."""
-    return {"labels": list(adapter.classes or ["score"]), "pad_token_id": chat_format.pad_token_id}
+    padding = adapter.head_padding if chat_format.pad_token_id is None else chat_format.pad_token_id
+    return {"labels": list(adapter.classes or ["score"]), "pad_token_id": padding}
 
 
 def as_reference(adapter: Adapter) -> bytes:

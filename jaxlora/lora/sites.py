@@ -37,7 +37,8 @@ class Site:
     shape: tuple[int, ...]
     indices: tuple[int, ...] | None = None  # The numbers of the layers in the stack.
     bias: bool = False
-    padding: int | None = None  # The row of an embedding that gets no gradient, as with torch's padding_idx.
+    # The row of an embedding that gets no gradient, or the token that a whole reward model's head passes over.
+    padding: int | None = None
     experts: int | None = None
     transposed: bool = False  # Whether transformers holds its matrices as [in, out].
     pieces: tuple[str, ...] = ()  # The linear modules of one expert, or a table's shards, that transformers fuses.
@@ -293,7 +294,7 @@ def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1, vocabulary:
             f"This model cannot take new tokens, since {others[0]} has no rows for them. Use existing ones."
         )
     embedding, head = (dataclasses.replace(site, shape=(vocabulary, width)) for site in (embedding, head))
-    return embedding, *inner, Site(SCORE, "score", (labels, width)) if is_classifier else head
+    return embedding, *inner, Site(SCORE, "score", (labels, width), padding=head.padding) if is_classifier else head
 
 
 def _in_layer(path: str) -> str:

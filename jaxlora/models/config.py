@@ -200,7 +200,7 @@ class ModelConfig:
             *map(placed, before),
             *(placed(site, stack.prefix, stack.layers) for stack in self.stacks for site in stack.block.sites(width)),
             *map(placed, after),
-            Site(SCORE, "score", (len(self.labels), width))
+            Site(SCORE, "score", (len(self.labels), width), padding=self.pad_token_id)
             if self.labels
             else Site(self.head, "head", (self.vocab_size, width), tied=self.tie_word_embeddings),
         )

@@ -15,6 +15,7 @@ from jaxlora.inference.checks import check_inputs, check_scores
 from jaxlora.inference.scoring import read_logits
 from jaxlora.lora.adapter import Adapter, add_head
 from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
+from jaxlora.models.classifiers import before_padding
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import Objective
 from jaxlora.objectives.logprobs import bound_states
@@ -34,7 +35,7 @@ def head_outputs(model: Model, adapter: Adapter, batch: Batch, key: jax.Array | 
     """
     if not (isinstance(adapter, Adapter) and adapter.has_head):
         check_scores(adapter)
-    return read_logits(*bound_states(model, adapter, batch, key), batch)
+    return read_logits(*bound_states(model, adapter, batch, key), before_padding(batch, adapter.head_padding))
 
 
 class ScoreObjective(Objective):

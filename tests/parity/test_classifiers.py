@@ -44,8 +44,9 @@ def expected(model, folder, inputs):
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
+    """Its conversations end with its padding token, so the head is read before that."""
     folder = tmp_path_factory.mktemp("judge")
-    return folder, write(folder)
+    return folder, write(folder, pad=198)
 
 
 @pytest.mark.parametrize(("family", "pad"), [("llama", 260), ("llama", 198), ("qwen3", None), ("gpt2", 260)])
@@ -127,6 +128,8 @@ def test_training_goes_on_from_its_head_and_peft_loads_the_result(judge, tmp_pat
     jl.save_adapter(run.adapter, tmp_path)
     after = expected(reference.load_reference(folder, tmp_path, kind=CLASSIFIER), folder, chats)[:, 0]
     assert not np.allclose(after, before, atol=1e-3)
+    padding = transformers.AutoTokenizer.from_pretrained(tmp_path).pad_token_id
+    assert padding == json.loads((tmp_path / "head_config.json").read_text())["pad_token_id"] == 198
     np.testing.assert_allclose(
         jl.score(model, tokenizer, chats, adapter=jl.load_adapter(tmp_path, model)), after, atol=1e-4
     )
