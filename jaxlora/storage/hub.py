@@ -36,7 +36,8 @@ def locate(
     if path.exists():
         raise InputError(f"{path} is a file; give the folder that holds it.")
     named = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if not named or (named["subfolder"] and Path(named["repository"]).is_dir()):
+    # A long name that starts with a local folder, such as runs/a/adapter, is a mistyped path.
+    if not named or (named["subfolder"] and Path(path.parts[0]).is_dir()):
         raise InputError(f"The folder {path} does not exist. Give a folder or a Hub id such as 'owner/name'.")
     repository, subfolder = named["repository"], named["subfolder"].lstrip("/")
 

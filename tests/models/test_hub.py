@@ -135,8 +135,9 @@ def test_a_model_and_its_adapter_in_subfolders(hub, capsys, tmp_path, monkeypatc
     with pytest.raises(HubError, match="in a folder 'large'"):
         jl.load_model("owner/model/large")
     monkeypatch.chdir(hub.root)  # Now it is a mistyped path, which the Hub need not hear of.
-    with pytest.raises(jl.InputError, match="does not exist"):
-        jl.load_model("owner/model/large")
+    for mistyped in ("owner/model/large", "owner/modle/small"):
+        with pytest.raises(jl.InputError, match="does not exist"):
+            jl.load_model(mistyped)
 
 
 def test_an_adapter_and_a_model_are_named_for_what_they_are(hub):
