@@ -91,7 +91,7 @@ def score(
     flags = loading.with_base(flags)
     tokenizer, base = loading.tokenizer(flags), loading.model(flags)
     judge = loading.adapter(flags, base, reader=tokenizer)
-    options = reading_for(judge) | loading.data_options(flags)
+    options = reading_for(judge, tokenizer) | loading.data_options(flags)
     read = functools.partial(load_inputs, loading.source(data), tokenizer and as_trained(tokenizer, judge))
     inputs = with_trained_columns(_format(flags), read, **options)
     for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):

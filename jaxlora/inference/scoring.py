@@ -116,10 +116,10 @@ def pooling_of(value_function: Any, given: str | None = None) -> str:
     return pooling
 
 
-def reading_for(adapter: Adapter | None) -> dict[str, Any]:
+def reading_for(adapter: Adapter | None, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The options of `load_inputs` with which an adapter's head, or else the model's, reads as it did in training."""
     if not isinstance(adapter, Adapter):
-        return {"add_eos": False}
+        return {"add_eos": isinstance(tokenizer, Tokenizer) and tokenizer.adds_eos}
     recorded = (format_of(adapter) or ChatFormat()).reading
     # A reward is about the answer, which comes last, so its input is not cut.
     names = ("keep_reasoning", "max_length") if adapter.classes else ("keep_reasoning",)
@@ -168,16 +168,18 @@ def _read_each(
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs  # They may be read more than once.
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
-    add_eos, is_scored = reader is read_scores and adapter is not None, reader in (read_logits, read_scores)
+    is_scored = reader in (read_logits, read_scores)
     if isinstance(data := inputs, Dataset):
         tokenizer = data.tokenizer
     else:
         read = functools.partial(load_inputs, inputs, tokenizer and as_trained(tokenizer, adapter), progress=progress)
-        data = with_trained_columns(format_of(adapter), read, **reading_for(adapter)) if is_scored else read()
+        options = reading_for(adapter, tokenizer)
+        data = with_trained_columns(format_of(adapter), read, **options) if is_scored else read()
     if len(data) and data.kind != "inputs":
         raise InputError("This data was prepared for training. Pass its source, or read that with load_inputs.")
     check_inputs(data.kind, model, adapter, data)
     prompts = data.sources[0].origin.prompts
+    add_eos = reader is read_scores if adapter else reading_for(None, tokenizer)["add_eos"]
     if is_scored and "plain" in prompts.get("forms", ()) and add_eos == ("ending" in prompts):
         raise InputError(
             f"For this {'adapter' if adapter else 'model'}, give load_inputs add_eos={add_eos}, as it was trained."

@@ -279,7 +279,8 @@ class Rewards:
         records = [group.fields.context | {"completion": each.text} for group in groups for each in group.answers]
         read = scoring.read_steadily if self.in_a_run else scoring.read_packed
         if isinstance(term.judge, RewardModel):
-            own, data = term.judge.model, answers_as_inputs(records, term.judge.tokenizer, add_eos=False)
+            own, tokenizer = term.judge.model, term.judge.tokenizer
+            data = answers_as_inputs(records, tokenizer, add_eos=tokenizer.adds_eos)
             check_inputs(data.kind, own, None, data)
             return read(own, None, data, scoring.read_scores)
         if isinstance(term.judge, Adapter):

@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("peft")
 
+import tokenizers
 import torch
 import transformers
 
@@ -54,6 +55,20 @@ def test_a_reward_model_gives_transformers_scores(tmp_path, family, pad):
     theirs = write(tmp_path, family, pad=pad)
     found = jl.score(jl.load_model(tmp_path), jl.load_tokenizer(tmp_path), INPUTS)
     np.testing.assert_allclose(found, expected(theirs, tmp_path, INPUTS)[:, 0], atol=1e-4)
+
+
+def test_plain_text_gets_the_eos_that_the_models_tokenizer_adds(tmp_path):
+    theirs, t = write(tmp_path), talker()
+    backend = tokenizers.Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
+    special = [(text, backend.token_to_id(text)) for text in ("<s>", "</s>")]
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", special_tokens=special)
+    backend.save(path)
+    model = jl.load_model(tmp_path)
+    found = jl.score(model, jl.load_tokenizer(tmp_path), INPUTS)
+    np.testing.assert_allclose(found, expected(theirs, tmp_path, INPUTS)[:, 0], atol=1e-4)
+    best = jl.best_of_n(t.model, t.tokenizer.with_defaults(chat=False), "Hi:", reward=model, n=3, max_new_tokens=4)
+    texts = [f"Hi:{answer}" for answer in best.answers]
+    np.testing.assert_allclose(best.scores, expected(theirs, tmp_path, texts)[:, 0], atol=1e-4)
 
 
 def test_a_classifier_names_its_classes_also_when_sharded_saved_or_on_the_command_line(tmp_path, capsys):

@@ -63,6 +63,16 @@ def test_a_published_sentencepiece_model_gives_transformers_ids(tmp_path, file, 
     assert_same_ids(tmp_path, TEXTS + MARKED)
 
 
+@pytest.mark.parametrize("adds_eos", [False, True])
+def test_a_saved_sentencepiece_model_ends_a_text_as_it_did_in_transformers(tmp_path, adds_eos):
+    shutil.copy(PUBLISHED / "tokenizer.model.v1", tmp_path / "tokenizer.model")
+    describe(tmp_path, "llama", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_eos_token": adds_eos})
+    ours = jl.load_tokenizer(tmp_path)
+    write_format(with_files(ours, ours.format), tmp_path / "saved")
+    before, after = (transformers.AutoTokenizer.from_pretrained(x).encode("Hi") for x in (tmp_path, tmp_path / "saved"))
+    assert before == after == ours.encode("Hi") + [ours.eos_id] * ours.adds_eos
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

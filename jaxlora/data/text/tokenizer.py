@@ -63,6 +63,8 @@ class Tokenizer(Summarised):
         self.stop_ids = tuple(dict.fromkeys(each for each in (self.eos_id, *stop_ids) if each is not None))
         if self.eos_id is None and self.stop_ids:
             self.eos_id = self.stop_ids[0]
+        # Whether transformers would end a plain text with the EOS, which a whole model's head is then read at.
+        self.adds_eos: bool = marked.special_tokens_mask[-1:] == [1] and marked.ids[-1] == self.eos_id
         self.vocab_size: int = backend.get_vocab_size()
         added = backend.get_added_tokens_decoder()
         self.whole_ids = frozenset(added)  # The tokens that are never split, or joined to their neighbours.

@@ -38,10 +38,11 @@ def convert(folder: Path, config: Config, model_type: str | None) -> tuple[token
             added = files.read_json(listed)
             backend.add_tokens([AddedToken(text, normalized=False) for text in sorted(added, key=added.__getitem__)])
             backend.add_special_tokens([x for x in config.get("additional_special_tokens", ()) if isinstance(x, str)])
-        start = config["bos_token"]["content"] if isinstance(config.get("bos_token"), dict) else config.get("bos_token")
-        if config.get("add_bos_token") and start:
-            special = [(start, backend.token_to_id(start))]
-            backend.post_processor = processors.TemplateProcessing([start, "$A"], [start, "$A", "$B:1"], special)
+        given = (config.get(f"add_{name}") and config.get(name) for name in ("bos_token", "eos_token"))
+        start, end = ([x["content"] if isinstance(x, dict) else x] if x else [] for x in given)
+        if special := [(text, backend.token_to_id(text)) for text in start + end]:
+            single = [*start, "$A", *end]
+            backend.post_processor = processors.TemplateProcessing(single, [*single, "$B:1", *end], special)
     except InputError:
         raise
     except Exception as error:  # These libraries raise anything from an AssertionError to a plain Exception.
