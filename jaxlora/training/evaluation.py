@@ -71,6 +71,7 @@ def evaluate(
     """
     objective = _as_trained(objective, adapter, data)
     if adapter is None and labels_of(model) and isinstance(objective, ScoreObjective | ClassObjective):
+        _check_ending(data)
         adapter = init_adapter(model)  # It has the model's own head, and changes nothing.
     objective = objective.for_data(adapter, data)
     config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length, devices=devices, seed=seed)
@@ -98,6 +99,17 @@ def evaluate(
             policy, objective, source, new_table(source) if objective.needs_reference else None, bar.update
         )
     return _joined(found, answering.measure(model, adapter)) if answering.functions else found
+
+
+def _check_ending(data: Any) -> None:
+    """A whole model reads plain text as its tokenizer ends it, where `load_data` ends it as an adapter is trained."""
+    for source in getattr(data, "sources", ()):
+        prompts = source.origin.prompts
+        if "plain" in prompts.get("forms", ()) and source.tokenizer.adds_eos == ("ending" in prompts):
+            raise InputError(
+                f"This plain text was read {'without' if source.tokenizer.adds_eos else 'with'} an EOS, which is not "
+                "how this model reads it. Use score, or read the data as conversations with chat=True (--chat)."
+            )
 
 
 def _as_trained(given: Any, adapter: Any, data: Any) -> Objective:

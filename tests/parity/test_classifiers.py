@@ -157,6 +157,12 @@ def test_an_adapter_without_a_head_keeps_the_models_own(judge, tmp_path):
     np.testing.assert_allclose(found, expected(tuned, folder, INPUTS[:2])[:, 0], atol=1e-4)
 
 
+def test_evaluate_refuses_plain_text_that_ends_otherwise_than_the_model_reads_it(judge):
+    data = jl.load_data([{"prompt": "a", "chosen": "b", "rejected": "c"}], jl.load_tokenizer(judge[0]))
+    with pytest.raises(jl.InputError, match="read with an EOS"):
+        jl.evaluate(jl.load_model(judge[0]), data, objective="reward")
+
+
 def test_what_it_cannot_do_is_refused_by_name(judge):
     model, tokenizer = jl.load_model(judge[0]), jl.load_tokenizer(judge[0])
     texts = jl.load_data([{"text": "A calm sea."}], tokenizer)

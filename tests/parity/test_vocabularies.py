@@ -125,5 +125,5 @@ def test_a_damaged_file_and_a_missing_library_are_named(tmp_path, monkeypatch, n
         with pytest.raises(jl.InputError, match=f"{name} is not a usable tokenizer"):
             jl.load_tokenizer(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(jl.InputError, match=rf"pip install 'jaxlora\[{extra}\]'"):
+    with pytest.raises(jl.InputError, match=rf"pip install '\.\[{extra}\]'"):
         jl.load_tokenizer(tmp_path)

@@ -57,7 +57,9 @@ def _library(name: str, extra: str, path: Path) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"Reading {path} needs one more library: pip install 'jaxlora[{extra}]'.") from error
+        raise InputError(
+            f"Reading {path} needs jaxlora's extra {extra}. In its clone: pip install '.[{extra}]'."
+        ) from error
 
 
 def _merges(ranks: Mapping[str, Any]) -> list[tuple[str, str]]:
