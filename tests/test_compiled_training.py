@@ -60,6 +60,7 @@ def outlined(group, model, adapter, objective, **settings):
     trainer = jl.Trainer.__new__(jl.Trainer)
     Learning.__init__(trainer, model, adapter, jl.TrainConfig(batch_size=2, **settings), group, objective, None)
     trainer.learner = group.outline(jax.eval_shape(trainer.rule.start, adapter))
+    assert trainer.placed  # Placing asks the compiler once which options it knows.
     return trainer
 
 

@@ -108,7 +108,7 @@ def _settings_of(objective: Any) -> dict[str, Any]:
 
 
 def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """One phrase for each difference. A setting that the saved run did not know counts only in a built-in objective."""
+    """One phrase for each difference. Of the settings that the saved run did not know, an objective's had defaults."""
     found = []
     for name, old in saved.items():
         new: Any = given.get(name)
@@ -122,7 +122,8 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]
         elif "updates" in old and "updates" in new:
             found += measured_differences(subject, old, agree(old["updates"], new["updates"], _OPTIMIZER_TOLERANCE))
         else:
-            old = dict.fromkeys(new) | old if name == "objective" and old.get("name") in OBJECTIVES else old
+            if name == "objective" and old.get("name") in OBJECTIVES:
+                old = described(OBJECTIVES[old["name"]]()) | old
             found += [f"{key} was {old[key]!r} and is now {new.get(key)!r}" for key in old if old[key] != new.get(key)]
     return found
 
