@@ -17,7 +17,7 @@ from jaxlora.core.formats import report_ending, run_format
 from jaxlora.core.inputs import check_base, check_data, source_of
 from jaxlora.core.loss_scale import first_scale
 from jaxlora.core.optimizer import make_optimizer
-from jaxlora.core.policy import Policy
+from jaxlora.core.policy import Policy, new_table
 from jaxlora.core.step import Learner, UpdateRule
 from jaxlora.core.token_rows import with_token_rows
 from jaxlora.data import Update
@@ -184,7 +184,7 @@ class Learning(Policy):
         key = hashlib.sha256(identity.encode()).hexdigest()[:16]
         # A class that has been defined again has the same name, and may compute other values.
         if key not in self.tables or self._table_owners.setdefault(key, objective) != objective:
-            self.tables[key], self._table_owners[key] = np.full(data.n_sequences, np.nan, np.float32), objective
+            self.tables[key], self._table_owners[key] = new_table(data), objective
         for batch in update.batches if update and getattr(self.model, "dtype", np.float32) != np.float32 else ():
             self.tables[key][batch.sequence_id[batch.sequence_id >= 0]] = np.nan
         return self.tables[key]

@@ -12,7 +12,7 @@ from jaxlora.core import programs
 from jaxlora.core.loss_scale import check_forward
 from jaxlora.core.programs import PlacedModel
 from jaxlora.core.prompts import PromptSource
-from jaxlora.data import Update
+from jaxlora.data import Dataset, Update
 from jaxlora.data.pack.groups import pack_groups
 from jaxlora.data.pack.loader import with_reference
 from jaxlora.data.pack.row_lengths import steady_packer
@@ -28,6 +28,11 @@ from jaxlora.models.decoder import check_length, check_model, check_tokens
 from jaxlora.objectives import Loss, Objective
 from jaxlora.parallel.group import Group
 from jaxlora.planning.choices import Plan
+
+
+def new_table(data: Dataset) -> np.ndarray:
+    """Room for each sequence's reference value, which is NaN until it has been computed."""
+    return np.full(data.n_sequences, np.nan, np.float32)
 
 
 class Policy:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from jaxlora.config import TrainConfig
 from jaxlora.core.inputs import check_base, devices_for, source_of
-from jaxlora.core.policy import Policy
+from jaxlora.core.policy import Policy, new_table
 from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError
@@ -96,7 +96,7 @@ def evaluate(
         tqdm(total=len(source), unit=" examples", disable=not progress, leave=False) as bar,
     ):
         found = _one_pass(
-            policy, objective, source, new_table(source) if objective.needs_reference else None, bar.update
+            policy, objective, source, new_table(source.dataset) if objective.needs_reference else None, bar.update
         )
     return _joined(found, answering.measure(model, adapter)) if answering.functions else found
 
@@ -125,10 +125,6 @@ def checked_source(policy: Policy, objective: Objective, data: Any, name: str = 
     if isinstance(objective, GRPO):
         return RolloutSource(objective, policy.model, policy.start, data)
     return source_of(policy.model, objective, data, name)
-
-
-def new_table(source: Source) -> np.ndarray:
-    return np.full(source.dataset.n_sequences, np.nan, np.float32)
 
 
 def validate(

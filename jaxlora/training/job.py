@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlora.config import TrainConfig
 from jaxlora.core import Trainer
-from jaxlora.core.policy import Policy
+from jaxlora.core.policy import Policy, new_table
 from jaxlora.core.step import Stats
 from jaxlora.data import Dataset, Update
 from jaxlora.errors import InputError
@@ -22,7 +22,7 @@ from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.training.best import Judge
-from jaxlora.training.evaluation import checked_source, new_table, validate
+from jaxlora.training.evaluation import checked_source, validate
 from jaxlora.training.task_metrics import Metric, Metrics, TaskMetrics, read_metrics
 
 _HANG_SECONDS = 1800
@@ -54,7 +54,9 @@ class Job:
         # The reference policy's values, by their names in a checkpoint. Each is NaN until its sequence is met.
         self.references: dict[str, np.ndarray] = {}
         if (table := trainer.reference_table(self.objective)) is not None:
-            self.references = {"data": table} | {_table_name(n): new_table(x) for n, x in self.eval_sets.items()}
+            self.references = {"data": table} | {
+                _table_name(n): new_table(x.dataset) for n, x in self.eval_sets.items()
+            }
         self.settings: dict[str, Any] = {}
         self.folder: Folder | None = None
         self.is_saved = True  # Whether the folder holds `start`, or need not. A new branch starts from another's.
