@@ -20,7 +20,7 @@ from jaxlora.core.optimizer import make_optimizer
 from jaxlora.core.policy import Policy, new_table
 from jaxlora.core.step import Learner, UpdateRule
 from jaxlora.core.token_rows import with_token_rows
-from jaxlora.data import Update
+from jaxlora.data import Dataset, Update
 from jaxlora.data.pack.update import with_blanks
 from jaxlora.data.source import Source
 from jaxlora.device_memory import advising
@@ -76,6 +76,8 @@ class Learning(Policy):
         if self.objective and objective and (has_answers or objective.kind == "prompts" or not fit):
             objective.check(self.model, self.start, dataset)
             self.objective = self._trained_with = objective
+            if isinstance(dataset, Dataset):
+                self._checked[objective, objective.prepare_data(dataset).fingerprint] = objective
         source = data if isinstance(data, Source) else source_of(self.model, objective, data)
         if (name := source.fingerprint) in self.sources and source is not data:
             return self.sources[name]

@@ -191,6 +191,11 @@ def test_data_that_would_train_something_else_is_refused():
         trainer.step(next(trainer.updates(jl.load_data(pairs()))), "reward")
 
 
+def test_train_checks_its_data_once(caplog):
+    jl.train(talker().model, start(), jl.load_data([each | {"margin": 1} for each in pairs()]), changed(steps=1))
+    assert caplog.text.count("'margin' is not read") == 1
+
+
 def reads_kl(model, adapter, batch, key):
     return Loss(batch.extras["kl"].sum(), 1)
 
