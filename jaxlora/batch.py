@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,28 @@ from jaxlora.errors import InputError
 Array = jax.Array | np.ndarray
 
 _BATCHES: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()  # All that exist, by their id.
+
+
+@struct.dataclass
+class Patches:
+    """The pixels of N image tokens: tile after tile, each tile row by row, and padding last."""
+
+    pixels: Array  # [N, side, side, 3] float32, as the tower takes them
+    place: Array  # [N, 2] int32: the token's row and column in its tile
+    grid: Array  # [N, 2] int32: that tile's rows and columns of tokens, or 0 in padding
+
+    @classmethod
+    def of(cls, tiles: Sequence[np.ndarray], side: int, size: int | None = None) -> "Patches":
+        """Tiles [height, width, 3], cut into squares of `side` pixels and padded to `size` tokens."""
+        size = sum(tile.size for tile in tiles) // (3 * side**2) if size is None else size
+        pixels, (place, grid) = np.zeros((size, side, side, 3), np.float32), np.zeros((2, size, 2), np.int32)
+        used = 0
+        for tile in tiles:
+            rows, columns = tile.shape[0] // side, tile.shape[1] // side
+            own = slice(used, used := used + rows * columns)
+            pixels[own] = tile.reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)
+            place[own], grid[own] = list(np.ndindex(rows, columns)), (rows, columns)
+        return cls(pixels, place, grid)
 
 
 @struct.dataclass
