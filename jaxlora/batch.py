@@ -39,6 +39,19 @@ class Patches:
 
 
 @struct.dataclass
+class Images:
+    """What the decoder needs for rows in which a negative token id stands for a part of an image.
+
+    A frozen tower's results come as `features`. Otherwise the decoder runs the tower on `patches`.
+    """
+
+    positions: Array  # [R, T, 3] int32: each slot's time, row and column, for RoPE on three axes
+    reach: Array  # [R, T] int32: the last slot of each slot's tile, or else that slot itself
+    features: Array | None = None  # [R, T, width]
+    patches: Patches | None = None  # With a first axis of rows, and a row's image slots in order.
+
+
+@struct.dataclass
 class Batch:
     """R rows of T slots, with room in each for L labels, S sequences and P pairs.
 
@@ -49,7 +62,7 @@ class Batch:
 
     Args:
         row: [R] int32, each row's number within its update, or -1 for a row that only fills out the shape.
-        tokens: [R, T] int32, the token in each slot.
+        tokens: [R, T] int32, the token in each slot. A slot of an image holds that image's own negative id.
         positions: [R, T] int32, each token's place in its own sequence.
         end: [R, T] int32, one past the last slot that sees this one.
         label_slot: [R, L] int32, the slot whose output predicts each label. Several labels may share one.
@@ -66,6 +79,7 @@ class Batch:
         pair_weight: [R, P] float32, each pair's weight in the loss.
         extras: Further float32 arrays by name, each [R, S] or [R, L]: those of `load_data(extras=...)` and of
             `Update.with_extras`, "desirable" (1 or 0) for KTO, and "label" (the class's number) for a classifier.
+        images: What the model needs to read the images of the rows. It is None for data without any.
 
     Example:
         >>> batch = jl.data.Loader(data, batch_size=8).update(0).batches[0]
@@ -92,6 +106,7 @@ class Batch:
     pair_weight: Array
 
     extras: Mapping[str, Array] = struct.field(default_factory=dict)
+    images: Images | None = None
 
     def __post_init__(self) -> None:
         _BATCHES[id(self)] = self

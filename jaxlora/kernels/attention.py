@@ -63,7 +63,7 @@ def over_pairs(step: Callable[..., Any], start: Any, mask: Mask, chosen: jax.Arr
     The last round is filled up with pairs in which nothing is visible.
     """
     rows, per_row, _ = chosen.shape
-    size, in_row = mask.end.shape[1] // per_row, per_row * (per_row + 1) // 2
+    size, in_row = mask.end.shape[1] // per_row, per_row * (per_row + 1) // 2 if mask.reach is None else per_row**2
     at_once = min(in_row, _ROUND) if in_rounds else 1
     most_rounds, count = -(-rows * in_row // at_once), chosen.sum()
     pairs = jnp.flatnonzero(chosen, size=most_rounds * at_once)

@@ -34,10 +34,12 @@ class Mask(NamedTuple):
     positions: jax.Array  # [R, T]
     window: jax.Array | None = None
     chosen: Chosen | None = None  # Slot `i` must also have chosen the position of slot `j`.
+    reach: jax.Array | None = None  # [R, T]: `j <= reach[i]` replaces `j <= i`, so an image's tokens see each other.
 
     def row(self, index: jax.Array) -> "Mask":
         chosen = self.chosen and self.chosen.map(lambda bits: bits[index])
-        return Mask(self.end[index], self.positions[index], self.window, chosen)
+        reach = None if self.reach is None else self.reach[index]
+        return Mask(self.end[index], self.positions[index], self.window, chosen, reach)
 
     def padded(self, extra: int) -> "Mask":
         """With `extra` more slots, each seeing only itself."""
@@ -45,7 +47,8 @@ class Mask(NamedTuple):
         alone = jnp.broadcast_to(jnp.arange(length, length + extra, dtype=self.end.dtype) + 1, (rows, extra))
         room = (0, 0), (0, extra)
         chosen = self.chosen and self.chosen.map(lambda bits: jnp.pad(bits, (*room, (0, 0)), constant_values=1))
-        return Mask(jnp.concatenate([self.end, alone], 1), jnp.pad(self.positions, room), self.window, chosen)
+        reach = None if self.reach is None else jnp.concatenate([self.reach, alone - 1], 1)
+        return Mask(jnp.concatenate([self.end, alone], 1), jnp.pad(self.positions, room), self.window, chosen, reach)
 
     def between(self, query: jax.Array | int, queries: int, key: jax.Array | int, keys: int) -> jax.Array:
         """Visibility [..., queries, keys] between the runs of slots that start at `query` and at `key`."""
@@ -54,7 +57,8 @@ class Mask(NamedTuple):
             return jax.lax.dynamic_slice_in_dim(x, start, size, axis=-1)
 
         i, j = query + jnp.arange(queries)[:, None], key + jnp.arange(keys)
-        visible = (j <= i) & (i < run(self.end, key, keys)[..., None, :])
+        last = i if self.reach is None else run(self.reach, query, queries)[..., None]
+        visible = (j <= last) & (i < run(self.end, key, keys)[..., None, :])
         if self.chosen is not None:
             own = self.chosen.map(lambda bits: jax.lax.dynamic_slice_in_dim(bits, query, queries, axis=-2))
             visible &= own.includes(run(self.positions, key, keys))
@@ -67,15 +71,17 @@ class Mask(NamedTuple):
         """Visibility [R x blocks, size, size] of each block of `size` slots to itself."""
         starts = jnp.arange(self.end.shape[1]) // size * size
         chosen = self.chosen and self.chosen.map(lambda bits: bits.reshape(-1, size, bits.shape[-1]))
-        blocks = Mask((self.end - starts).reshape(-1, size), self.positions.reshape(-1, size), self.window, chosen)
-        return blocks.between(0, size, 0, size)
+        end, reach = (None if x is None else (x - starts).reshape(-1, size) for x in (self.end, self.reach))
+        assert end is not None
+        return Mask(end, self.positions.reshape(-1, size), self.window, chosen, reach).between(0, size, 0, size)
 
     def visible_blocks(self, size: int) -> tuple[jax.Array, jax.Array]:
         """For blocks of queries and of keys [R, blocks, blocks]: whether some keys may be seen, and whether all are."""
         end, positions = (x.reshape(len(x), -1, size) for x in (self.end, self.positions))
         keys = jnp.arange(end.shape[1]) * size
         queries = keys[:, None]
-        some = (keys <= queries) & (end.max(-1)[:, None] > queries)
+        last = queries if self.reach is None else self.reach.reshape(end.shape).max(-1, keepdims=True)
+        some = (keys <= last) & (end.max(-1)[:, None] > queries)
         whole = (keys < queries) & (end.min(-1)[:, None] >= queries + size)
         if self.window is not None:
             some &= positions.min(-1)[:, :, None] - positions.max(-1)[:, None] < self.window

@@ -36,13 +36,13 @@ def forest(random, branching):
     return parents, positions, end
 
 
-def by_ancestors(q, k, v, d_out, parents, window, chosen=True):
+def by_ancestors(q, k, v, d_out, parents, window, chosen=True, also=False):
     """Float64 attention, and its gradients, for one row."""
     visible = np.zeros((LENGTH, LENGTH), bool)
     for slot, before in enumerate(parents):
         visible[slot, [*before, slot][-(window or LENGTH) :]] = True
     k, v = np.repeat(k, 2, axis=1), np.repeat(v, 2, axis=1)
-    weights = np.exp(np.einsum("qhd,khd->hqk", q, k)) * visible * chosen
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k)) * (visible | also) * chosen
     weights /= weights.sum(-1, keepdims=True)
     d_weights = np.einsum("qhd,khd->hqk", d_out, v)
     d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdims=True))
@@ -70,6 +70,20 @@ def test_a_slot_attends_to_its_ancestors_alone(kernel, window, seed):
         expected = by_ancestors(*(array[row] for array in arrays), parents[row], window)
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours[row], theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "one tile", "tiles", "rounds"])
+def test_the_slots_of_an_image_see_each_other(kernel):
+    random, slots = np.random.default_rng(0), np.arange(LENGTH)
+    first, end = np.where(slots < 20, 0, 20), np.where(slots < 20, 20, LENGTH)
+    reach, also = slots.copy(), np.zeros((LENGTH, LENGTH), bool)
+    for image in (slice(3, 9), slice(30, 280)):
+        reach[image], also[image, image] = image.stop - 1, True
+    arrays = [random.normal(size=(1, LENGTH, heads, 8)) for heads in (4, 2, 2, 4)]
+    found = both_passes(kernel, *arrays, Mask(end[None], (slots - first)[None], reach=reach[None]))
+    expected = by_ancestors(*(x[0] for x in arrays), list(map(range, first, slots)), None, also=also)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours[0], theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("kernel", ["cpu", "one tile", "tiles"])

@@ -3,7 +3,8 @@
 A row is cut into tiles. A causal call takes each tile against itself, with the mask as a bias, and for rows of one
 tile that is all. A longer row goes a tile at a time. Each then meets the earlier tiles that it can see, and the
 results are merged by their log-sum-exp. A pair that is wholly visible needs no bias, and a pair that is wholly hidden
-is skipped. So any forest and any window work, and nothing grows with the square of the row's length.
+is skipped. So any forest and any window work, and nothing grows with the square of the row's length. Where the
+tokens of an image see each other, no call is causal, and a tile may also meet later ones.
 """
 
 import functools
@@ -62,8 +63,8 @@ def _bias_between(mask: Mask, q: jax.Array, query: jax.Array, key: jax.Array) ->
     return _bias(mask.row(query // per_row).between(query % per_row * size, size, key % per_row * size, size), q)
 
 
-def _over_earlier_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax.Array, query: jax.Array) -> Any:
-    """Fold `step(carry, key tile, bias)` over the earlier tiles of which the tile `query` sees something."""
+def _over_other_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax.Array, query: jax.Array) -> Any:
+    """Fold `step(carry, key tile, bias)` over the other tiles of which the tile `query` sees something."""
     some, whole = mask.visible_blocks(q.shape[1])
     per_row = some.shape[1]
 
@@ -75,7 +76,9 @@ def _over_earlier_tiles(step: Callable[..., Any], carry: Any, mask: Mask, q: jax
     with jax.named_scope("whole_tiles"):
         carry = over(carry, whole, lambda key: None)
     with jax.named_scope("masked_tiles"):
-        return over(carry, jnp.tril(some & ~whole, -1), functools.partial(_bias_between, mask, q, query))
+        return over(
+            carry, some & ~whole & ~jnp.eye(per_row, dtype=bool), functools.partial(_bias_between, mask, q, query)
+        )
 
 
 def _tiles_at(index: jax.Array, *stacks: jax.Array) -> list[jax.Array]:
@@ -97,12 +100,14 @@ def _forward(kernel: FusedKernel, q: jax.Array, k: jax.Array, v: jax.Array, sink
             share = jnp.exp(log_more - log_both).mT[..., None]  # Exactly 0 for a query that sees nothing in this tile.
             return (1 - share) * out + share * more, log_both
 
-        out, log_total = kernel.forward(own, *_tiles_at(i, k, v), _bias_between(mask, q, i, i), causal=True)
-        out, log_total = _over_earlier_tiles(merge, (out.astype(jnp.float32), log_total), mask, q, i)
+        out, log_total = kernel.forward(
+            own, *_tiles_at(i, k, v), _bias_between(mask, q, i, i), causal=mask.reach is None
+        )
+        out, log_total = _over_other_tiles(merge, (out.astype(jnp.float32), log_total), mask, q, i)
         return out[0].astype(q.dtype), log_total[0]
 
     if len(q) == len(mask.end):
-        out, log_total = kernel.forward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), causal=True)
+        out, log_total = kernel.forward(q, k, v, _bias(mask.within_blocks(q.shape[1]), q), causal=mask.reach is None)
     else:
         out, log_total = jax.lax.map(one_tile, jnp.arange(len(q)))
     if sinks is not None:  # A sink is one more key, whose value is zero.
@@ -123,13 +128,15 @@ def _backward(kernel: FusedKernel, saved: Any, d_out: jax.Array) -> tuple[Any, .
             sums = [put(total, j, total[j] + part[0]) for total, part in zip(carry[0], d_keys, strict=True)]
             return sums, carry[1] + d_q[0]
 
-        carry = add((sums, jnp.zeros(q.shape[1:], jnp.float32)), i, _bias_between(mask, q, i, i), causal=True)
-        sums, d_q = _over_earlier_tiles(add, carry, mask, q, i)
+        carry = add(
+            (sums, jnp.zeros(q.shape[1:], jnp.float32)), i, _bias_between(mask, q, i, i), causal=mask.reach is None
+        )
+        sums, d_q = _over_other_tiles(add, carry, mask, q, i)
         return sums, d_q.astype(q.dtype)
 
     if len(q) == len(mask.end):
         bias = _bias(mask.within_blocks(q.shape[1]), q)
-        gradients = kernel.backward(q, k, v, bias, log_total, out, d_out, causal=True)
+        gradients = kernel.backward(q, k, v, bias, log_total, out, d_out, causal=mask.reach is None)
     else:
         (d_k, d_v), d_q = jax.lax.scan(one_tile, [jnp.zeros(k.shape, jnp.float32)] * 2, jnp.arange(len(q)))
         gradients = d_q, d_k, d_v
