@@ -126,6 +126,11 @@ class Kernels:
         block = self._attention_block(q.shape[1])
         return attention.attend_in_blocks(q, k, v, mask, sinks, softcap, block=block, in_rounds=self.launch_blocks)
 
+    def attend_to_all(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """Scaled queries, keys and values [R, T, heads, d], where every slot sees its whole row."""
+        end = jnp.full(q.shape[:2], q.shape[1])
+        return self.attend(q, k, v, Mask(end, jnp.zeros_like(end), reach=end - 1))
+
     def workspace_bytes(self, heads: Sequence[Heads], rows: int, length: int) -> int:
         """The memory that attention takes for such rows on a real device, and that a compile without one leaves out."""
         return 0

@@ -14,13 +14,15 @@ from jaxlora.lora.config import LoraConfig
 
 ALL_LINEAR = "all-linear"
 SCORE = "score"
-TEXT_MODEL = "model.language_model."  # Where a multimodal model has its text model.
+TEXT_MODEL = "model.language_model."  # Where a multimodal model has its text model,
+IDEFICS_TEXT_MODEL = "model.text_model."  # and where Idefics3 has it.
 _DEFAULT_TARGETS = (("q_proj", "v_proj"), ("c_attn",), ("query_key_value",), ("qkv_proj",))
 _NO_MATRIX = {"norm": "a norm", "convolution": "a convolution"}
 
 Kind = Literal[
-    "linear", "head", "embedding", "norm", "convolution", "score", "router", "experts", "parameter", "matrix", "array"
-]
+    "linear", "head", "embedding", "norm", "convolution", "score", "router", "experts", "parameter", "matrix", "array",
+    "buffer",
+]  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Site:
     """A module, or with `*` in its name the same module of several layers, its arrays stacked along a first axis.
 
     PEFT adapts a "router" and "experts" through `target_parameters`. These two and a "parameter" are not linear modules
-    to transformers. Only a user's own model has a "matrix", which all-linear leaves out, or an "array".
+    to transformers. all-linear also leaves out a "matrix", which is in a user's own model or is a tower's convolution
+    over patches. Only a user's own model has an "array". A "buffer" is never trained.
     """
 
     name: str
@@ -45,6 +48,8 @@ class Site:
     tied: bool = False  # Whether this head is the embedding.
     named_in_peft: bool = True  # Whether PEFT takes the `pieces` of experts as target modules.
     stays_float32: bool = False  # Whether files hold it so, whatever the type of the rest.
+    vision: Literal["tower", "projector"] | None = None  # The part that it is in, unless that is the text model.
+    stored: tuple[int, ...] | None = None  # The shape of its weight in transformers, if that differs only in its axes.
 
     @property
     def layers(self) -> int | None:
@@ -81,12 +86,14 @@ class Site:
 
     def tensor_name(self, path: str, part: str) -> str:
         """What transformers calls one layer's array."""
-        if self.kind in ("experts", "parameter"):
+        if self.kind in ("experts", "parameter", "buffer"):
             return path if part == "weight" else f"{path}_{part}"
         return f"{path}.{part}"
 
     def to_file(self, part: str, array: np.ndarray) -> np.ndarray:
         """One layer's array in the shape that transformers holds it in."""
+        if self.stored is not None and part == "weight":
+            return array.reshape(self.stored)
         array = array.reshape(self.experts, -1, *array.shape[1:]) if self.experts else array
         return array.mT if self.transposed and part == "weight" else array
 

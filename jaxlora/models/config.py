@@ -4,12 +4,14 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+from jaxlora.errors import InputError
 from jaxlora.kernels import Heads
 from jaxlora.lora.sites import SCORE, Site
 from jaxlora.models.block import Block
 from jaxlora.models.layers import Attention, Experts, LatentAttention, Norm, Streams
 from jaxlora.models.quantization import Quantization
 from jaxlora.models.rope import Rope
+from jaxlora.models.vision import Tower
 
 
 class Names(NamedTuple):
@@ -70,6 +72,15 @@ class ModelConfig:
     storage: Storage = dataclasses.field(default=Storage(), repr=False)
     router_aux_loss_coef: float | None = None  # None in a family that transformers gives no load-balancing loss.
     output_router_logits: bool = False  # Whether the config asks for that loss.
+    vision: Tower | None = dataclasses.field(default=None, repr=False)
+    no_vision: str = dataclasses.field(default="it has no vision tower.", repr=False)  # Why, if `vision` is None.
+
+    @property
+    def tower(self) -> Tower:
+        """`vision`, for a caller that cannot do without it."""
+        if self.vision is None:
+            raise InputError(f"This {self.model_type} model cannot read images: {self.no_vision}")
+        return self.vision
 
     @property
     def num_hidden_layers(self) -> int:

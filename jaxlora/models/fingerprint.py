@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlora.models.config import ModelConfig
+from jaxlora.models.vision import Tower
 
 # The first form of the text says all that these families differ in, unless they have long RoPE or capped logits.
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
@@ -21,6 +22,13 @@ def architecture(config: ModelConfig, dtype: np.dtype) -> str:
     stacks = [(stack.layers, _settings(stack.block)) for stack in config.stacks]
     scales = (config.embedding_scale, config.logit_scale, config.logit_softcap)
     return text + repr((stacks, _settings(config.rope), config.unrotated, _settings(scales)))
+
+
+def tower_architecture(tower: Tower, dtype: np.dtype) -> str:
+    """The fields that a kind of tower adds to `Tower` are numbered by themselves, so that either can gain one."""
+    settings, shared = _settings(tower), len(dataclasses.fields(Tower))
+    numbered = {(n >= shared, n - shared * (n >= shared)): value for n, value in settings.items()}
+    return repr(([(site.name, site.shape) for site in tower.sites], numbered, dtype.name))
 
 
 def _settings(value: Any) -> Any:

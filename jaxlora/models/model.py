@@ -1,9 +1,11 @@
 """The frozen base model."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +23,9 @@ from jaxlora.kernels.quantize import Quantized
 from jaxlora.kernels.weights import Compact, Mixed, host_pieces, stored_pieces
 from jaxlora.lora.sites import Site
 from jaxlora.models.config import ModelConfig
-from jaxlora.models.fingerprint import architecture
+from jaxlora.models.fingerprint import architecture, tower_architecture
+from jaxlora.models.reading import Holding, outline_site, read_site, stored_dtype
+from jaxlora.models.tensors import Checkpoint
 from jaxlora.parallel.sharded import Sharded
 from jaxlora.storage.hub import commit_of
 from jaxlora.storage.stored_names import stored_as
@@ -34,6 +38,7 @@ class Origin:
     name: str  # A Hub id or an absolute path.
     folder: Path
     config_json: str
+    stamps: tuple[tuple[int, int], ...] = ()  # Of the weights' files, if a tower may be read from them later.
 
     @property
     def commit(self) -> str | None:
@@ -49,6 +54,7 @@ class Model(Summarised):
     A `*` stands for every layer, stacked on the first axis. If the layers are of several kinds, it stands for those of
     the first kind, `*2` for those of the second, and so on. A tied head has no entry. The matrices of a layer's experts
     lie one under another. A matrix that is held in fewer bits is a `Compact`, and not an array.
+    A vision tower's modules are there only after `with_tower`.
     """
 
     weights: dict[str, dict[str, Any]]
@@ -64,7 +70,8 @@ class Model(Summarised):
     @property
     def dtype(self) -> np.dtype:
         """The type of the weights, and of the inputs to matrix products."""
-        return self.weights[self.config.embedding]["weight"].dtype
+        name = self.config.embedding if self.config.embedding in self.weights else self.config.tower.sites[0].name
+        return self.weights[name]["weight"].dtype
 
     @property
     def quantization(self) -> str | None:
@@ -102,6 +109,58 @@ class Model(Summarised):
     def sites(self) -> tuple[Site, ...]:
         return self.config.sites
 
+    @property
+    def tower_sites(self) -> tuple[Site, ...]:
+        """Those of the vision tower and its projector, whether or not they are loaded."""
+        return self.config.vision.sites if self.config.vision else ()
+
+    @property
+    def has_tower(self) -> bool:
+        return bool(self.tower_sites) and self.tower_sites[0].name in self.weights
+
+    def with_tower(self) -> "Model":
+        """Add the vision tower, which is read from the model's files once. Training and generating call this.
+
+        Returns:
+            A model that shares this one's weights and fingerprint, and can read images.
+
+        Example:
+            >>> model = model.with_tower()
+        """
+        if self.has_tower:
+            return self
+        model = copy.copy(self)  # With its format, and its fingerprint if that is known.
+        object.__setattr__(model, "weights", self.weights | self._tower_weights)
+        return model
+
+    @functools.cached_property
+    def _tower_weights(self) -> dict[str, dict[str, Any]]:
+        config, sites, holding = self.config, self.config.tower.sites, Holding(self.kernels, self.dtype, mesh=self.mesh)
+        leaf = jax.tree.leaves(self.weights)[0]
+        if isinstance(leaf, jax.core.Tracer) or self.origin is None:
+            raise InputError("The vision tower is not loaded. Call the model's with_tower() outside jit.")
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            stored = stored_dtype(json.loads(self.origin.config_json))
+            return {s.name: {part: outline_site(config, s, part, holding, stored) for part in s.parts} for s in sites}
+        checkpoint = Checkpoint(self.origin.folder, config, tower=True)
+        if checkpoint.stamps() != self.origin.stamps:
+            raise InputError(f"The weights in {self.origin.folder} changed after loading. Load them again.")
+        device = leaf.addressable_data(0).device if isinstance(leaf, jax.Array) else default_device()
+        with (
+            advising("loading the vision tower", device, "quantise the model"),
+            jax.default_device(device),
+            jax.ensure_compile_time_eval(),
+        ):
+            return {s.name: {part: read_site(checkpoint, s, part, holding) for part in s.parts} for s in sites}
+
+    def tower_only(self) -> "Model":
+        """With only what `encode_images` needs. Beside a sharded base, that is this process's first copy of it."""
+        whole = self.with_tower()
+        weights = {site.name: whole.weights[site.name] for site in self.tower_sites}
+        if self.mesh is not None:
+            weights = jax.tree.map(lambda x: x.addressable_data(0) if hasattr(x, "addressable_shards") else x, weights)
+        return dataclasses.replace(self, weights=weights)
+
     def module(self, name: str) -> dict[str, Any]:
         config = self.config
         if name == config.head and config.labels:
@@ -109,10 +168,13 @@ class Model(Summarised):
                 f"{self.name} is a {'classifier' if config.labels[1:] else 'reward model'}: it scores text and cannot "
                 "predict tokens. Use it with score or as a reward, or train it with the objective reward or classify."
             )
+        if name not in self.weights and any(site.name == name for site in self.tower_sites):
+            return self._tower_weights[name]
         return self.weights[config.embedding if name == config.head and config.tie_word_embeddings else name]
 
     def with_modules(self, modules: Mapping[str, Mapping[str, Any]]) -> "Model":
-        config, weights = self.config, self.weights | {name: dict(module) for name, module in modules.items()}
+        whole = self.with_tower() if any(site.name in modules for site in self.tower_sites) else self
+        config, weights = self.config, whole.weights | {name: dict(module) for name, module in modules.items()}
         if not config.labels and (config.head in modules or config.embedding in modules):
             table, head = weights[config.embedding]["weight"], weights.pop(config.head, self.module(config.head))
             is_tied = config.tie_word_embeddings and head["weight"] is table
@@ -141,9 +203,19 @@ class Model(Summarised):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the architecture and of every weight, whatever the model's name or folder."""
-        digest = hashlib.sha256(architecture(self.config, self.dtype).encode())
-        weights = [module[part] for _, module in sorted(self.weights.items()) for part in sorted(module)]
+        """A hash of the text model's architecture and of its every weight, whatever its name or folder."""
+        names = set(self.weights) - {site.name for site in self.tower_sites}
+        return self._hash(architecture(self.config, self.dtype), names)
+
+    @functools.cached_property
+    def tower_fingerprint(self) -> str:
+        """The same of the vision tower and its projector."""
+        return self._hash(tower_architecture(self.config.tower, self.dtype), {site.name for site in self.tower_sites})
+
+    def _hash(self, text: str, names: set[str]) -> str:
+        digest = hashlib.sha256(text.encode())
+        modules = (self.weights.get(name) or self._tower_weights[name] for name in sorted(names))
+        weights = [module[part] for module in modules for part in sorted(module)]
         with advising("hashing the model", default_device(), "quantise the model"):
             for piece in itertools.chain.from_iterable(stored_pieces(weight, host_pieces) for weight in weights):
                 digest.update(piece.view(np.uint8).data)

@@ -20,6 +20,8 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _READABLE = ("F32", "BF16", "F16")
 _SHOWN_PROBLEMS = 40
+_OF_TEXT = r"(language|text)_model\.|^lm_head\.|^model\.layers\."
+_UNUSED_IN_TOWERS = r".*(inv_freq|position_ids)|.*\.head\..*"  # The last is SigLIP's own pooling.
 
 
 class Home(NamedTuple):
@@ -62,6 +64,8 @@ class Piece(NamedTuple):
 
     def _rows(self, home: Home, start: int, stop: int) -> np.ndarray:
         """Only the rows asked for are read or, of a tensor with an axis of experts, only the experts that have them."""
+        if not home.shape:
+            return home.read()
         if self.transposed and len(home.shape) == 2:
             return home.read().T[start:stop]
         each = self.shape[0] // home.shape[0]
@@ -74,21 +78,25 @@ class Piece(NamedTuple):
 class Checkpoint:
     """The tensors of a model's files. All that do not fit the config are named in one error.
 
-    With `from_index`, only their names are checked, and the shards need not be there yet.
+    With `from_index`, only their names are checked, and the shards need not be there yet. With `tower`, it is those
+    of the vision tower that are found, and not the text model's.
     """
 
-    def __init__(self, folder: Path, config: ModelConfig, *, from_index: bool = False) -> None:
-        self._config = config
+    def __init__(self, folder: Path, config: ModelConfig, *, from_index: bool = False, tower: bool = False) -> None:
+        self._folder, self._config, self._is_of_tower = folder, config, tower
         if from_index:
             self._unread = {key: Home(folder / name, key) for key, name in read_index(folder).items()}
         else:
             self._unread = {home.key: home for path in _weight_files(folder) for home in _homes(path)}
         if config.storage.quantized and config.storage.quantized.scheme == "fp8":
             self._unread = {key: x for key, x in self._unread.items() if not re.fullmatch(fp8.OF_ACTIVATIONS, key)}
+        if tower:
+            roots = tuple(root for own in config.tower.roots for root in (own, own.removeprefix("model.")))
+            self._unread = {key: home for key, home in self._unread.items() if key.startswith(roots)}
         self._problems: list[str] = []
         self.pieces: dict[tuple[str, str], list[Piece]] = {}  # By module path and part.
         missing = []
-        for site in config.sites:
+        for site in config.tower.sites if tower else config.sites:
             for path in site.paths:
                 for part in site.parts:
                     if found := self._find(site, path, part):
@@ -101,14 +109,17 @@ class Checkpoint:
         self._problems += [f"{name}: missing" for path, part, name in missing if (path, part) not in self.pieces]
         self._check_constants()
         self.towers = {key: home for key, home in self._unread.items() if self._is_towers(key)}
-        others = (
-            key for key in self._unread if key not in self.towers and not re.fullmatch(config.storage.unused, key)
-        )
+        unused = _UNUSED_IN_TOWERS if tower else config.storage.unused
+        others = (key for key in self._unread if (tower or key not in self.towers) and not re.fullmatch(unused, key))
         self._problems += [f"{key}: not part of this architecture" for key in others]
         if self._problems:
             shown = self._problems[:_SHOWN_PROBLEMS]
             shown += [f"and {more:,} more"] if (more := len(self._problems) - len(shown)) else []
             raise InputError(f"The weights in {folder} do not fit its config.json:\n  " + "\n  ".join(shown))
+
+    def stamps(self) -> tuple[tuple[int, int], ...]:
+        """The size and the time of change of each file."""
+        return tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, _weight_files(self._folder)))
 
     def has_own_head(self) -> bool:
         """Whether the files have a head that differs from the embedding."""
@@ -123,10 +134,13 @@ class Checkpoint:
                     self._problems.append(f"{key}: {found}, but the config gives {list(expected)}")
 
     def _is_towers(self, key: str) -> bool:
-        return self._config.storage.has_towers and not re.search(r"language_model\.|^lm_head\.|^model\.layers\.", key)
+        return self._config.storage.has_towers and not re.search(_OF_TEXT, key)
 
     def _spellings(self, name: str) -> list[str]:
         """The last is for a model saved without its head."""
+        if self._is_of_tower:
+            names = [name, *(name.replace(*alias, 1) for alias in self._config.tower.aliases)]
+            return [*names, *(each.removeprefix("model.") for each in names)]
         aliases = (name.replace(*alias, 1) for alias in self._config.storage.aliases)
         return [name, file_name(self._config, name), *aliases, name.removeprefix(self._config.names.root)]
 

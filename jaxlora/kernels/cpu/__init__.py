@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxlora.arrays import aligned
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu import amx, decoding
+from jaxlora.kernels.cpu import amx, decoding, two_way
 from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 from jaxlora.kernels.cpu.workspace import trim_heap
 from jaxlora.kernels.head import Times
@@ -101,6 +101,9 @@ class CpuKernels(Kernels):
             return super()._times_rows(weight, start, count)
         bits = weight.block_bits((start, 0), (count, weight.shape[1]))
         return lambda x, transposed: amx.product(x, bits, transposed)
+
+    def attend_to_all(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return self.keep(two_way.attend_to_all(q, k, v))
 
     def attend_to_cache(
         self, q: jax.Array, own: Cached, prompts: Cached | None, sinks: Any, softcap: float | None

@@ -8,7 +8,7 @@ from typing import Any
 from jaxlora.errors import InputError, check_choice, check_number, logger
 from jaxlora.models.classifiers import with_head
 from jaxlora.models.config import ModelConfig
-from jaxlora.models.families.multimodal import MULTIMODAL, as_text_model, text_values
+from jaxlora.models.families.multimodal import MULTIMODAL, as_whole_model, text_values
 from jaxlora.models.families.values import Family, Values
 from jaxlora.models.quantization import read_quantization
 
@@ -33,7 +33,7 @@ def read_config(given: Mapping[str, Any], where: object) -> ModelConfig:
     try:
         check_choice("model_type", given.get("model_type"), [*FAMILIES, *MULTIMODAL])
         is_whole = given["model_type"] in MULTIMODAL
-        config = as_text_model(_read(text_values(given)), given) if is_whole else _read(given)
+        config = as_whole_model(_read(text_values(given)), given) if is_whole else _read(given)
         storage = config.storage._replace(quantized=read_quantization(given, config.model_type))
         return with_head(dataclasses.replace(config, storage=storage), given)
     except InputError as error:

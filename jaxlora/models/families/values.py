@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxlora.errors import InputError, check_choice, check_number
+from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels import Heads
 from jaxlora.models.block import Block
 from jaxlora.models.config import ModelConfig
-from jaxlora.models.layers import Attention, Experts, Mlp, Norm
-from jaxlora.models.layers.mlp import ACTIVATIONS
+from jaxlora.models.config_values import ConfigValues
+from jaxlora.models.layers import Attention, Experts, Mlp
 from jaxlora.models.rope import Rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -27,38 +27,8 @@ def gated_mlp(holder: str, size: int, activation: str) -> Mlp:
     return Mlp(size, activation, (f"{holder}.gate_proj", f"{holder}.up_proj"), f"{holder}.down_proj")
 
 
-class Values(dict[str, Any]):
-    """A config's values over its family's defaults. Each method checks what it reads, and an error names the key."""
-
-    def size(self, key: str, least: int = 1, most: int | None = None) -> int:
-        check_number(key, self.get(key), whole=True, least=least, most=most)
-        return self[key]
-
-    def positive(self, key: str) -> float:
-        check_number(key, self.get(key), above=0)
-        return self[key]
-
-    def softcap(self, key: str) -> float | None:
-        return self.positive(key) if self.get(key) else None
-
-    def switch(self, key: str) -> bool:
-        check_choice(key, self.get(key, False), (False, True))
-        return bool(self.get(key))
-
-    def only(self, key: str, implemented: Any) -> None:
-        """Refuse any other value for a key, if it is there."""
-        if self.get(key) not in (None, implemented):
-            raise InputError(f"{key} is {self[key]!r}, and jaxlora implements this family only with {implemented!r}.")
-
-    def activation(self, key: str = "hidden_act") -> str:
-        check_choice(key, self.get(key), ACTIVATIONS)
-        return self[key]
-
-    def layer_numbers(self, key: str) -> list[int]:
-        numbers = self.get(key) or []
-        if not isinstance(numbers, list) or not all(type(number) is int for number in numbers):
-            raise InputError(f"{key} is {numbers!r}; it must be a list of whole numbers.")
-        return numbers
+class Values(ConfigValues):
+    """A config's values over its family's defaults, and the usual parts of a decoder that they describe."""
 
     @property
     def depth(self) -> int:
@@ -115,10 +85,6 @@ class Values(dict[str, Any]):
             "rope": self.rope(outside | (new.get(FULL) or {}) | old, full_width),
             "windowed_rope": self.rope(outside | {"rope_theta": sliding_theta} | (new.get(SLIDING) or {})),
         }
-
-    def norm(self, key: str = "rms_norm_eps", **options: Any) -> Norm:
-        check_number(key, self.get(key), least=0)
-        return Norm(self[key], **options)
 
     def attention(self, *, bias: bool = False, **options: Any) -> Attention:
         heads = options.pop("heads", self.heads)
