@@ -13,11 +13,14 @@ from tqdm import tqdm
 from jaxlora.data.dataset import Builder, Dataset
 from jaxlora.data.events import Log
 from jaxlora.data.extras import Numbers, by_sequence, read_extras, without_extras
+from jaxlora.data.images.marks import image_spans
 from jaxlora.data.limits import CLASSES
 from jaxlora.data.read import left_out
-from jaxlora.data.read.values import FieldFault, with_nested
+from jaxlora.data.read.shapes import KNOWN_FIELDS
+from jaxlora.data.read.values import FieldFault, field_name, with_nested
 from jaxlora.data.text.encode import LONG, Encoder, start_together
 from jaxlora.data.text.parser import Parser
+from jaxlora.data.text.pictured import TAG, ImageReader, for_rewards
 from jaxlora.data.text.sides import Chat, Pair, Plain, Record, Rendered, Tokens
 from jaxlora.data.text.tasks import TaskParser
 from jaxlora.data.text.template import SetupFault
@@ -68,7 +71,7 @@ def build(
         work = _Pass(tokenizer, settings, builder, log)
         # The tokenizer releases the GIL, so one chunk is tokenised while the next is rendered.
         waiting = None
-        for chunk in work.chunks(bar):
+        for chunk in work.chunks(work.images.ahead(bar)):
             started = chunk, pool.submit(work.encoder.encode, [side for each in chunk for side in each.sides])
             if waiting:
                 work.keep(waiting[0], waiting[1].result())
@@ -78,6 +81,8 @@ def build(
         work.finish()
         origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes), pieces=work.pieces)
         origin = dataclasses.replace(origin, extras=work.units)
+        if work.images.were_named:
+            origin.prompts["images"] = True
         if settings.ending != "eos":
             origin.prompts["ending"] = settings.ending
         return Dataset(builder.finish(work.kind or settings.kind or ("sft" if settings.labels else "inputs")), origin)
@@ -91,14 +96,21 @@ class _Pass:
             tokenizer, settings.labels, needed, settings.keep_reasoning, log, settings.ending, settings.for_head
         )
         trained = tokenizer.format if tokenizer else ChatFormat()
-        columns = TaskParser.columns_for_parser(settings.kind, settings.columns)
-        self.parser = Parser(columns, settings.system, settings.chat, settings.labels is not None, log, trained)
-        self.reader = (
-            TaskParser(settings.kind, settings.columns, settings.class_names, self.parser)
-            if settings.kind
-            else self.parser
+        named = {name: column for name, column in settings.columns.items() if name not in ("image", "images")}
+        image_column = settings.columns.get("image", settings.columns.get("images"))
+        reads_images = tokenizer is not None and tokenizer.reads_images
+        self.images = ImageReader(
+            tokenizer.image_processor if tokenizer and reads_images else None,
+            log,
+            image_column,
+            skips=settings.skip_bad,
         )
-        self.nested = [column for column in settings.columns.values() if "." in column]
+        columns, for_training = TaskParser.columns_for_parser(settings.kind, named), settings.labels is not None
+        self.parser = Parser(columns, settings.system, settings.chat, for_training, log, trained, self.images)
+        self.reader = (
+            TaskParser(settings.kind, named, settings.class_names, self.parser) if settings.kind else self.parser
+        )
+        self.nested = [column for column in named.values() if "." in column]
         self.records_of: Counter[str] = Counter()  # By their kind, whether they are kept or not.
         self.classes: dict[str, int] = {}
         self.choices = left_out.Choices(settings.columns)
@@ -147,7 +159,12 @@ class _Pass:
             value = with_nested(value, self.nested, keep=self.settings.kind == "prompts")
         if self.settings.labels and isinstance(value, dict) and not self.settings.kind:
             self.choices.add(where, value)
+        is_image_alone = self.images.listed.sources and KNOWN_FIELDS.isdisjoint(map(field_name, value))
+        if is_image_alone and not (self.settings.labels or self.parser.columns):
+            value = value | {"text": TAG * len(self.images.listed.sources)}
         record = self.reader.parse(value)
+        if record.fields and self.images.pictures:
+            record = record._replace(fields=for_rewards(record.fields))
         if self.settings.labels and self.parser.shape.form == "text" and self.parser.shape.unused:
             left_out.refuse_unread_turns(value, self.parser.shape.unused)
         kind = "inputs" if self.settings.labels is None else "sft" if record.pairs is None else "preference"
@@ -191,6 +208,8 @@ class _Pass:
                 start_together(sides, whole)
             try:
                 extras = [by_sequence(name, each, whole) for name, each in numbers.items()]
+                if isinstance(sides[0], Rendered) and sides[0].pictures and not record.fields:
+                    self.check_cuts(whole)
             except InputError as error:
                 if not self.settings.skip_bad:
                     raise InputError(f"{where}: {error}") from error
@@ -206,6 +225,22 @@ class _Pass:
             if self.builder.count > first + 1:
                 self.pieces.append([first, self.builder.count - first])
         self.builder.flush()
+
+    def check_cuts(self, whole: list[Tokens]) -> None:
+        """Refuse to cut through an image, to cut one off an input, or to train a piece of an answer without it."""
+        limit, overlong = self.settings.max_length, self.settings.overlong
+        if limit is None or overlong not in ("truncate", "split") or self.tokenizer is None:
+            return
+        for ids, _ in whole:
+            for picture, start, end in image_spans(ids, self.tokenizer.token_id) if len(ids) > limit else ():
+                if overlong == "split" or (limit < end and (start < limit or not self.settings.labels)):
+                    how = "cannot be split" if overlong == "split" else "would lose some or all of an image"
+                    drop = ", or set overlong to 'drop'" * bool(self.settings.labels or self.settings.kind)
+                    raise InputError(
+                        f"The example has {len(ids):,} tokens, of which one image takes {picture.tokens:,}. At a "
+                        f"max_length of {limit:,} it {how}. Raise max_length, lower max_image_tokens "
+                        f"(--max-image-tokens){drop}."
+                    )
 
     def keep_one(
         self,

@@ -46,7 +46,8 @@ def cached(paths: list[Path], describe: Callable[[], object], make: Callable[[],
         return data
     data = make()
     try:
-        if len(data) and _stamps(paths) == before:
+        # An image can change though the file that names it does not. Reading them all is most of the work anyway.
+        if len(data) and not data.origin.prompts.get("images") and _stamps(paths) == before:
             _make_room(folder.parent, sum(values.nbytes for values in data.store.columns.values()))
             save(data, folder)
             return load(folder) or data

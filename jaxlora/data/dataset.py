@@ -4,6 +4,7 @@ import array
 import copy
 import functools
 import hashlib
+import itertools
 import json
 import mmap
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 
 from jaxlora.data.events import EVENTS, Provenance
 from jaxlora.data.forest import Example, forest_size
+from jaxlora.data.images.picture import Picture, picture_of, pictures_in
 from jaxlora.data.text.sides import Fields, Pair, Tokens
 from jaxlora.data.trained_format import Formatted
 from jaxlora.display import Summarised
@@ -33,8 +35,14 @@ class Store:
     """The arrays that a data set and its splits share."""
 
     def __init__(
-        self, kind: str, columns: Mapping[str, np.ndarray], digests: Mapping[str, str], fields: Sequence[Fields] = ()
+        self,
+        kind: str,
+        columns: Mapping[str, np.ndarray],
+        digests: Mapping[str, str],
+        fields: Sequence[Fields] = (),
+        pictures: Sequence[tuple[Picture, ...]] = (),
     ) -> None:
+        self.pictures = pictures  # Those of each example, unless none has any.
         self.kind, self.columns, self.digests, self.fields = kind, dict(columns), dict(digests), fields
         self.facts = dict(zip(_FACTS, columns["examples"].reshape(-1, len(_FACTS)).T, strict=True))
         self.starts = {name: _starts(self.facts[name]) for name in ("sequences", "pairs", "tokens", "labels")}
@@ -54,6 +62,7 @@ class Dataset(Summarised, Formatted):
     `kind` is "sft", "preference", "unpaired" for KTO, "classes", "prompts" for GRPO, or "inputs" for what `load_inputs`
     gives. `counts` says what was truncated, dropped or skipped while the source was read. `classes` has their names.
     `extras` says for each of its batches' extras whether it is for a "sequence" or for each "label".
+    `pictures` has each of its images once. Their tokens have negative ids.
     """
 
     # Where the chat template alone would give other tokens: reads it so, given keep_reasoning, for a run that began so.
@@ -98,6 +107,15 @@ class Dataset(Summarised, Formatted):
     def sources(self) -> tuple["Dataset", ...]:
         """The data sets that it draws from, which is itself unless it is a mixture."""
         return (self,)
+
+    @functools.cached_property
+    def pictures(self) -> tuple[Picture, ...]:
+        return tuple(dict.fromkeys(each for source in self.sources for own in source._pictures() for each in own))
+
+    def _pictures(self) -> Sequence[tuple[Picture, ...]]:
+        """Those of each example, unless none has any."""
+        every = self.store.pictures
+        return [every[row] for row in self._rows.tolist()] if every and self._rows is not None else every
 
     @property
     def has_margins(self) -> bool:
@@ -148,7 +166,7 @@ class Dataset(Summarised, Formatted):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Depends on the tokens, labels, pairs and extras and on their order, not on the file they came from."""
+        """Depends on the tokens, images, labels, pairs and extras and on their order, not on the file they came from."""
         digest = hashlib.sha256(" ".join([self.kind, *(self.store.digests[name] for name in COLUMNS)]).encode())
         if self.classes or self.store.fields:
             others = [fields.others for fields in self.store.fields]
@@ -165,8 +183,9 @@ class Dataset(Summarised, Formatted):
         Args:
             fraction: The share to hold out, between 0 and 1. Each part gets at least one example.
             seed: The same seed holds out the same examples.
-            whole_records: Keep the examples that came from one record in one part, such as the pieces of a document.
-                If every record is far larger than the share, the end of one is held out.
+            whole_records: Keep the examples that came from one record in one part, such as the pieces of a
+                document, and likewise those about the same images. If every record is far larger than the share, the
+                end of one is held out.
 
         Returns:
             The training data and the validation data.
@@ -183,7 +202,15 @@ class Dataset(Summarised, Formatted):
         records = np.arange(len(self.store.facts["tokens"]))
         for first, size in self.origin.pieces if whole_records else ():
             records[first : first + size] = first
-        held = _held_out(records[rows], count, seed)
+        groups = records[rows]
+        alike: dict[frozenset[Picture], list[int]] = {}
+        for place, own in enumerate(self._pictures() if whole_records else ()):
+            alike.setdefault(frozenset(own), []).append(place)
+        for own_set, places in alike.items():
+            if own_set and len(places) <= len(self) // 2:  # An image that most examples have is part of the task.
+                groups[places] = groups[places[0]]
+        order, held = np.argsort(groups, kind="stable"), np.zeros(len(self), bool)
+        held[order] = _held_out(groups[order], count, seed)
         training, validation = (Dataset(self.store, self.origin, rows[part]) for part in (~held, held))
         training.tokenizer = validation.tokenizer = self.tokenizer
         for name, part in (("training", training), ("validation", validation)):
@@ -195,7 +222,7 @@ class Dataset(Summarised, Formatted):
     def _summary(self) -> Mapping[str, object]:
         counts = {"examples": len(self), "pairs": self.n_pairs, "tokens": self.n_tokens, "labels": self.n_labels}
         counts |= {"longest": self.longest, "truncated": self.n_truncated, "dropped": self.n_dropped}
-        counts["classes"] = len(self.classes)
+        counts |= {"classes": len(self.classes), "images": len(self.pictures)}
         return {"kind": self.kind} | {name: f"{count:,}" for name, count in counts.items() if count}
 
 
@@ -235,6 +262,8 @@ class Builder:
         self._pending: dict[str, array.array] = {name: array.array(code) for name, code in self._codes.items()}
         self._files = {name: tempfile.SpooledTemporaryFile(_IN_MEMORY) for name in self._codes}  # noqa: SIM115
         self.fields: list[Fields] = []
+        self._pictures: dict[int, tuple[Picture, ...]] = {}  # By the number of the example.
+        self._images = hashlib.sha256()  # Of which picture each run of negative ids is.
         self.count = 0  # Of examples.
         self._digests = {name: hashlib.sha256() for name in self._codes}
 
@@ -251,6 +280,10 @@ class Builder:
             pending["lengths"].append(len(ids))
             tokens, labels = tokens + len(ids), labels + trained.count(1)
             longest, top = max(longest, len(ids)), max(top, max(ids))
+        if any(min(ids) < 0 for ids, _ in sequences):
+            runs = [number for ids, _ in sequences for number, _ in itertools.groupby(ids) if number < 0]
+            self._pictures[self.count - 1] = pictures_in(runs)
+            self._images.update("".join(picture_of(number).digest for number in runs).encode())
         for chosen, rejected, margin in pairs:
             pending["pairs"].extend((chosen, rejected))
             pending["margins"].append(margin)
@@ -269,7 +302,9 @@ class Builder:
                 raise StorageError(
                     f"Cannot write tokens to {tempfile.gettempdir()}: {error}. Free some space or set TMPDIR."
                 ) from error
-            self._digests[name].update(values)
+            # A picture's id can differ between processes, so its digest is hashed in its place.
+            is_pictured = name == "tokens" and self._pictures
+            self._digests[name].update(np.maximum(values, -1, dtype=np.int32).data if is_pictured else values)
             del values[:]
 
     def finish(self, kind: str) -> Store:
@@ -280,7 +315,10 @@ class Builder:
             file.seek(0)
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
             columns[name] = np.frombuffer(content, self._codes[name])
-        return Store(kind, columns, {name: digest.hexdigest() for name, digest in self._digests.items()}, self.fields)
+        self._digests["tokens"].update(self._images.digest() if self._pictures else b"")
+        pictures = [self._pictures.get(number, ()) for number in range(self.count)] if self._pictures else ()
+        digests = {name: digest.hexdigest() for name, digest in self._digests.items()}
+        return Store(kind, columns, digests, self.fields, pictures)
 
     def close(self) -> None:
         for file in self._files.values():

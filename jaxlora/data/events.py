@@ -1,6 +1,7 @@
 """What happened while a source was read: the events that are counted, and the warnings that are given once."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 EVENTS = {
@@ -73,6 +74,7 @@ class Log:
 
     def __init__(self) -> None:
         self.where = ""
+        self.file: Path | None = None  # The one that the latest record came from.
         self.counts = dict.fromkeys(EVENTS, 0)
         self.first: dict[str, str] = {}
         self.notes: dict[str, str] = {}

@@ -5,6 +5,7 @@ JSON_SIZE = 1_000_000_000  # Bytes on disk, and characters once unzipped, of a J
 NESTING = 64
 MESSAGES = 10_000  # In one conversation.
 ANSWERS = 256  # To one prompt.
+IMAGE_PIXELS, IMAGE_BYTES = 80_000_000, 250_000_000  # Of one image, and of its file.
 
 # For one rendering of a chat template.
 TEMPLATE_STEPS = 500_000

@@ -13,7 +13,7 @@ from jaxlora.data.events import REWRITTEN, Log
 from jaxlora.data.extras import check_names
 from jaxlora.data.read.formats import read_files, read_objects
 from jaxlora.data.read.paths import find_files
-from jaxlora.data.read.shapes import check_columns
+from jaxlora.data.read.shapes import IMAGE_FIELDS, check_columns
 from jaxlora.data.read.values import field_name
 from jaxlora.data.text.tasks import HEADER_FIELDS, KINDS
 from jaxlora.data.text.tokenizer import Tokenizer
@@ -192,7 +192,9 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     def make() -> Dataset:
         log = Log()
         options = settings.columns, settings.encoding, settings.text_as
-        also = HEADER_FIELDS.get(settings.kind or "", ())
+        also = [*HEADER_FIELDS.get(settings.kind or "", ())]
+        if tokenizer and tokenizer.reads_images:
+            also += [*IMAGE_FIELDS, *["file_name", "file_names"] * any(x.stem == "metadata" for x in paths or ())]
         numbers = [field_name(part) for name in settings.extras for part in (name, name.partition(".")[0])]
         records = (
             read_objects(source)

@@ -19,7 +19,8 @@ FORMAT_FILES = (FORMAT_FILE, REFERENCE_FILE, HEAD_FILE, *files.TOKENIZER_FILES)
 PATTERNS = (FORMAT_FILE, *files.TOKENIZER_FILES, "additional_chat_templates/*.jinja")
 _VERSION = 2  # Version 1 has none of the fields from pad_token_id to reading.
 _KEPT_FILE = re.compile(
-    "|".join(map(re.escape, (*files.TOKENIZER_FILES, REFERENCE_FILE))) + r"|additional_chat_templates/[\w-]+\.jinja"
+    "|".join(map(re.escape, (*files.TOKENIZER_FILES, *files.PROCESSOR_FILES, REFERENCE_FILE)))
+    + r"|additional_chat_templates/[\w-]+\.jinja"
 )
 # The JSON type of each field, and of its items if it is a list.
 _TYPES: dict[str, tuple[Any, Any]] = {
@@ -69,7 +70,7 @@ class ChatFormat:
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # Options of `load_data`.
     # The weights file of the reference policy's adapter, unless that policy is the base alone.
     reference: bytes | None = dataclasses.field(default=None, repr=False)
-    # Hugging Face's tokenizer, template and generation files, as texts by name.
+    # Hugging Face's tokenizer, template, generation and image processor files, as texts by name.
     files: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False, hash=False)
 
     @property

@@ -36,7 +36,7 @@ def find_source(source: files.PathLike, revision: str | None = None) -> AdapterS
         path = path.with_name(WEIGHTS_FILE)
     elif not path.is_file() and path.suffix != ".safetensors":
         wanted = CONFIG_FILE, WEIGHTS_FILE, REFERENCE_FILE, *PATTERNS
-        spare = ["config.json", *(name for name in PATTERNS if name in files.VOCABULARY_FILES)]
+        spare = ["config.json", *files.PROCESSOR_FILES, *(name for name in PATTERNS if name in files.VOCABULARY_FILES)]
         path = hub.locate(source, [name for name in wanted if name not in spare], spare=spare, revision=revision)
     folder = path if path.is_dir() else path.parent
     if (folder / store.MANIFEST).is_file() and not (folder / WEIGHTS_FILE).exists() and path.suffix != ".safetensors":

@@ -28,6 +28,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "generation_config.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 TEKKEN = "tekken.json"
 # Other forms of what tokenizer.json holds. Where there is one of those, transformers need not have cached these.
 VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", TEKKEN)

@@ -76,7 +76,7 @@ def _check_size(image: "Image", name: str) -> None:
 
 def _orientation(image: "Image") -> int:
     try:
-        turn = image.getexif().get(_ORIENTATION)
+        turn = image.getexif().get(_ORIENTATION, 1)
     except Exception:  # Viewers pass over tags that they cannot read.
         return 1
     return int(turn) if turn in range(1, 9) else 1

@@ -86,7 +86,7 @@ class Original:
                 if hashlib.sha256(content := _read(path)).hexdigest() == self.digest:
                     return decode(content, path)
         raise InputError(
-            f"The image {self.paths[0]} has changed or gone since the data was read. Put it back, or read the data again."
+            f"The image {self.paths[0]} has changed or gone since the data was read. Put it back, or start again."
         )
 
 

@@ -105,7 +105,7 @@ class Processor:
 
     def tiles(self, image: "Image") -> list[np.ndarray]:
         levels = (np.arange(256) * self.scale).astype(np.float32)[:, None]
-        table = (levels - np.float32(self.mean)) / np.float32(self.std)
+        table = (levels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         return [
             table[np.asarray(tile)[: rows * self.side, : columns * self.side], np.arange(3)]
             for tile, (rows, columns) in zip(self.cut(image), self.grids(image.size[::-1]), strict=True)

@@ -20,7 +20,7 @@ from jaxlora.errors import InputError
 
 Records = Iterator[tuple[str, Any]]  # (where, record), with an InputError in place of a record that cannot be read.
 
-_ROWS = 256  # Converted at a time from a table in columns.
+_ROWS, _IMAGE_ROWS = 256, 8  # Converted at a time from a table in columns.
 _NAME = re.compile(r"([\w#/()-]+( [\w#/()-]+){0,2})?")  # A column's name has a few words and no punctuation.
 _CHOOSE = "To choose, pass text_as='lines', 'table' or 'documents' (--text-as)."
 
@@ -49,7 +49,7 @@ def read_files(
     )
     remaining = iter(paths)
     for path in remaining:
-        file = TextFile(path, encoding, log)
+        file, log.file = TextFile(path, encoding, log), path
         if suffix(path) in ALIGNED:
             yield from _read_aligned(file, TextFile(next(remaining), encoding, log))
         elif suffix(path) in PARQUET:
@@ -101,14 +101,16 @@ def _read_parquet(path: Path, fields: Collection[str], every_column: bool) -> Re
     except ImportError as error:
         raise InputError(f"Reading {path} needs pyarrow: pip install pyarrow.") from error
     try:
-        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        streamed = {"pre_buffer": False, "buffer_size": 1 << 20}  # A group of rows may hold gigabytes of images.
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True, **streamed) as file:
             names = file.schema_arrow.names
             flags = [column.name for column in file.schema_arrow if column.type == pyarrow.bool_()]
             flags += [column.name for column in file.schema_arrow if every_column and "binary" not in str(column.type)]
             wanted = [name for name in names if field_name(name) in {*fields, *verdicts.FIELDS} or name in flags]
             wanted = wanted or names[:1]
             unread = dict.fromkeys(names, "(not read)")  # Other columns may be images, and only their names are of use.
-            rows = (unread | row for batch in file.iter_batches(_ROWS, columns=wanted) for row in batch.to_pylist())
+            size = _IMAGE_ROWS if any("binary" in str(file.schema_arrow.field(x).type) for x in wanted) else _ROWS
+            rows = (unread | row for batch in file.iter_batches(size, columns=wanted) for row in batch.to_pylist())
             yield from _converted(enumerate(rows, 1), f"{path}, row", columnar=True)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error}). Copy or download it again.") from error
@@ -121,6 +123,8 @@ def read_objects(source: Any) -> Records:
             f"The data is a mapping with the keys {', '.join(map(repr, list(source)[:6]))}. Pass one split, as in "
             "data['train'], or a list of records."
         )
+    if hasattr(source, "with_format") and "Image(" in repr(getattr(source, "features", None)):
+        source = _with_images_as_stored(source)
     if hasattr(source, "itertuples"):
         if source.columns.has_duplicates:
             raise InputError(f"Two columns are named {source.columns[source.columns.duplicated()][0]!r}. Remove one.")
@@ -136,6 +140,19 @@ def read_objects(source: Any) -> Records:
     return _converted(
         enumerate(rows), "The record at index", columnar=rows is not source or hasattr(source, "features")
     )
+
+
+def _with_images_as_stored(source: Any) -> Any:
+    """A view of a `datasets` object that gives each image's bytes or path, unless a transform may need pixels."""
+    if not hasattr(source, "format") or source.format["type"] == "custom":
+        return source
+    view = source.with_format(None, columns=source.format["columns"])
+    features = list(view.info.features.values())
+    for feature in features:
+        if type(feature).__name__ == "Image":
+            feature.decode = False
+        features += feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)])
+    return view
 
 
 def _converted(rows: Iterable[tuple[int, Any]], place: str, *, columnar: bool) -> Records:

@@ -43,6 +43,7 @@ _NAMES = {
     "variables": ("chat_template_kwargs",),
 }
 KNOWN_FIELDS = frozenset(name for names in _NAMES.values() for name in names)
+IMAGE_FIELDS = tuple(f"image{kind}{s}" for kind in ("", "_path", "_file", "_url") for s in ("s", ""))
 ANSWER_FIELDS = _NAMES["answer"]
 _OPTIONAL = {name for role in ("context", "system", "tools", "margin", "history", "variables") for name in _NAMES[role]}
 _PARTNERS = {"prompt": "completion", "instruction": "output", "question": "answer", "input": "output"}
@@ -82,7 +83,7 @@ def check_columns(columns: Mapping[str, str] | None, also: Iterable[str] = ()) -
         raise InputError(f"columns must be a mapping such as {{'question': 'Q', 'answer': 'A'}}, not {columns!r}.")
     checked = {field_name(name): field_name(column) for name, column in (columns or {}).items()}
     for name, column in checked.items():
-        if name not in KNOWN_FIELDS.union(also):
+        if name not in KNOWN_FIELDS.union(also, ("image", "images")):
             turned = f" Did you mean {{{column!r}: {name!r}}}?" if column in KNOWN_FIELDS else ""
             raise InputError(
                 f"columns names the field {name!r}, which no record shape has. It maps a known field to your column."

@@ -72,8 +72,8 @@ def is_media(key: str) -> bool:
 def refuse_media(key: str, value: Any) -> None:
     if not is_blank(value):
         raise InputError(
-            f"The field {key!r} holds images, sound or video, and jaxlora trains only a model's text. An answer about "
-            "them cannot be learnt without them. Remove those records or, if the text stands alone, the field."
+            f"The field {key!r} holds images, sound or video, which jaxlora cannot read for this model. An answer "
+            "about them cannot be learnt without them. Remove those records or, if the text stands alone, the field."
         )
 
 

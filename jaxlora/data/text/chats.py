@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxlora.data.events import Log
+from jaxlora.data.images.marks import MARK, SLOT, marked
 from jaxlora.data.read.unread import is_blank, report_keys
 from jaxlora.data.text.drafts import Draft, Drafter, Loss, holds
 from jaxlora.data.text.messages import MARKED, MASK_ADVICE
@@ -53,12 +54,14 @@ class ChatRenderer:
         rendered = []
         for side, job, drafts in zip(sides, jobs, drafted, strict=True):
             control = self._check_messages(side, drafter, drafts[-1].text)
+            pictures = marked(message["content"] for message in side.messages)
             if self._labels:
                 self._check_answers(job, drafter, drafts)
             for draft in drafts:
                 for event in draft.changes:
                     self._log.flag(event)
-                rendered.append(Rendered(draft.text, draft.labels() if self._exact else [], False, control, draft.cut))
+                labels = draft.labels() if self._exact else []
+                rendered.append(Rendered(draft.text, labels, False, control, draft.cut, pictures))
         return rendered
 
     def _drafted(self, side: Chat, jobs: list[_Job]) -> tuple[Drafter, list[list[Draft]]]:
@@ -93,7 +96,8 @@ class ChatRenderer:
         """The conversation and the header of an answer, as generation writes them."""
         drafter = self._drafter(side)
         text = drafter.template.render(drafter.template.adapted(side.messages), side.tools, prompt=True)
-        return Rendered(text, [], False, self._check_messages(side, drafter, text))
+        pictures = marked(message["content"] for message in side.messages)
+        return Rendered(text, [], False, self._check_messages(side, drafter, text), 0, pictures)
 
     def _drafter(self, side: Chat) -> Drafter:
         template = self._tokenizer.template(side.tools)
@@ -130,6 +134,8 @@ class ChatRenderer:
         for index, message in enumerate(side.messages):
             content = message["content"]
             control = control or self._tokenizer.control_tokens.search(content)
+            if SLOT in content:  # The template writes its own words around an image.
+                content = max(MARK.split(content)[::2], key=len)
             if message["role"] != "assistant":
                 found = text.find(content, position)
                 position = max(position, found)

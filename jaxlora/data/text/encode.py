@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from jaxlora.data.events import Log
+from jaxlora.data.images.marks import expanded_plain, filled, marked
 from jaxlora.data.read.values import common_start
 from jaxlora.data.text.chats import ChatRenderer
 from jaxlora.data.text.sides import Chat, Plain, Rendered, Side, Tokens
@@ -69,7 +70,9 @@ class Encoder:
         # A BOS or EOS written out at either end is in its proper place.
         found = tokenizer.control_tokens.finditer(side.text)
         inner = next((match[0] for match in found if match.start() > 0 and match.end() < len(side.text)), None)
-        return Rendered(side.text, [(side.answer, len(side.text))], True, inner)
+        if pictures := marked([side.text]):
+            side = Plain(expanded_plain(side.text), len(expanded_plain(side.text[: side.answer])))
+        return Rendered(side.text, [(side.answer, len(side.text))], True, inner, 0, pictures)
 
     def encode(self, sides: list[Rendered | Tokens]) -> list[Tokens]:
         """Tokenise whole texts, so that the ids are those of transformers, unless that would change a prompt's."""
@@ -100,6 +103,8 @@ class Encoder:
                     ids, trained = self._enclose(ids, trained)
             if self._labels in (None, "all"):
                 trained = bytearray([self._labels == "all"]) * len(ids)
+            if isinstance(side, Rendered) and side.pictures and self._tokenizer:
+                ids, trained = filled(ids, trained, side.pictures, self._tokenizer.token_id)
             trained[:1] = bytes(min(1, len(ids)))  # Nothing comes before the first token to predict it.
             results.append(Tokens(ids, trained))
         return results

@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from jaxlora.data.events import Log
+from jaxlora.data.images.marks import SLOT
 from jaxlora.data.limits import MESSAGES
 from jaxlora.data.read.unread import report_keys
 from jaxlora.data.read.values import as_list, as_number, as_text, describe, field_name, from_json
@@ -14,6 +15,9 @@ from jaxlora.errors import InputError, suggest
 
 # In a message with masked parts, this key holds its texts again, with OPEN and CLOSE around those parts.
 MARKED = "masked parts"
+# Until images are placed, this key has for each SLOT in the content its image, its number in the record, or None.
+IMAGES = "image parts"
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_path")
 MASK_ADVICE = "To leave a turn out of training, give it 'weight': 0; otherwise remove the key."
 
 _ROLES = {
@@ -41,6 +45,7 @@ class _Part(NamedTuple):
     key: str  # The key of the message that it belongs under.
     value: Any
     trained: bool
+    images: tuple[Any, ...] = ()
 
 
 def read_messages(value: Any, field: str, log: Log) -> list[Message]:
@@ -92,6 +97,8 @@ def _message(item: Any, field: str, log: Log) -> Message:
     if calls:
         parts.append(_Part("tool_calls", read_calls(calls, f"{field}.tool_calls", log), True))
     message |= _joined(parts)
+    if images := [source for part in parts for source in part.images]:
+        message[IMAGES] = images
     if trained is False or (parts and not any(part.trained for part in parts)):
         return message | {"weight": 0}
     if answer and not all(part.trained for part in parts):
@@ -152,11 +159,14 @@ def _part(item: Any, field: str, answer: bool, log: Log) -> _Part:
     if not isinstance(item, dict):
         return _Part("content", as_text(item, field), True)
     part = _by_name(item, field)
-    kind = field_name(part.pop("type", "") or "text")
+    kind = field_name(part.pop("type", "") or next((name for name in _IMAGE_PARTS if name in part), "text"))
+    if kind in _IMAGE_PARTS and not answer:
+        source = next(filter(None, map(part.get, (*_IMAGE_PARTS, "url", "path", "base64", "source", "value"))), None)
+        return _Part("content", SLOT, True, (part.get("index") if source is None else source,))
     if (key := _PARTS.get(kind)) is None or (key != "content" and not answer):
         raise InputError(
             f"The field {field!r} is of type {describe(kind)}; only text can be trained, with the assistant's "
-            "reasoning and tool calls. Remove the part."
+            "reasoning and tool calls, and the user's images. Remove the part."
         )
     trained = _trained(part, field) is not False
     holder = next((name for name in ("text", "value", "content", kind, *FIELDS) if name in part), None)

@@ -10,6 +10,7 @@ from jaxlora.data.events import Log
 from jaxlora.data.read import unread, verdicts
 from jaxlora.data.read.shapes import Shape, detect
 from jaxlora.data.read.values import WRITTEN_MESSAGES, describe, field_name
+from jaxlora.data.text.pictured import ImageReader
 from jaxlora.data.text.records import Reading
 from jaxlora.data.text.sides import Chat, Plain, Record, Side
 from jaxlora.errors import InputError
@@ -37,6 +38,7 @@ class Parser:
     for_training: bool
     log: Log
     trained: ChatFormat  # A tuned model's defaults. Unlike `system` and `chat`, they pass over plain text.
+    images: ImageReader
     seen: Counter[str] = dataclasses.field(default_factory=Counter)
     shape: Shape = dataclasses.field(init=False)  # That of the latest record.
     _known: dict[tuple[str, ...], _Known] = dataclasses.field(default_factory=dict)
@@ -61,6 +63,8 @@ class Parser:
             record = self._as_question(Reading(shape, values, None, False, False, self.log).record())
         else:
             record = Reading(shape, values, self.system, chat, self.for_training, self.log).record()
+        if (sides := self.images.placed(record.sides)) is not record.sides:
+            record = record._replace(sides=sides)
         if self.trained.classes and self.trained.chat is False and not (self.for_training or chat or self.system):
             record = record._replace(sides=list(map(_as_text, record.sides)))
         if self.trained.system:
@@ -94,6 +98,7 @@ class Parser:
         """Refuse what only all the records together can show."""
         for each in self._verdicts.values():
             each.finish()
+        self.images.finish()
 
     def _learn(self, keys: tuple[str, ...], value: dict[str, Any]) -> _Known:
         shape = detect(keys, self.columns, needs_answer=self.for_training)

@@ -50,6 +50,7 @@ class ImageReader:
             raise InputError(f"columns names the images {column!r}, and jaxlora reads no images for this model.")
         self.listed = Listed()  # Of the record that is being read, as are the `pictures`.
         self.pictures: list[Picture] = []
+        self.were_named = False  # Whether any record named an image, even one that was then left out.
         self._has_images = False
         self._first_without = ""  # The first record that has a place for an image, and no image.
 
@@ -62,6 +63,7 @@ class ImageReader:
         with ThreadPoolExecutor(_THREADS) as pool:
             for where, value in records:
                 value, listed = self.split(value)
+                self.were_named |= bool(listed.sources)
                 listed.sources = [
                     # Pillow's images are not safe to read from two threads, and records may share one.
                     each
@@ -73,7 +75,7 @@ class ImageReader:
                 while waiting and (len(waiting) > 2 * _THREADS or not waiting[0][2].sources):
                     where, value, self.listed = waiting.popleft()
                     yield where, value
-            for where, value, self.listed in waiting:  # noqa: B020
+            for where, value, self.listed in waiting:
                 yield where, value
 
     def split(self, value: Any) -> tuple[Any, Listed]:
@@ -97,7 +99,9 @@ class ImageReader:
         sources = [each for each in items if not _is_absent(each)] if isinstance(items, list) else [items]
         listed = Listed(file, keys.get(name, name), sources)
         if {"image", "images"} <= filled.keys():
-            listed.fault = FieldFault("Both 'image' and 'images' hold images. Choose one, as in columns={'image': NAME}.")
+            listed.fault = FieldFault(
+                "Both 'image' and 'images' hold images. Choose one, as in columns={'image': NAME}."
+            )
         elif len(sources) > _MOST or any(isinstance(each, list) for each in sources):
             fault = f"The field {name!r} must hold up to {_MOST:,} images. Make an array one with PIL.Image.fromarray."
             listed.fault = InputError(fault)
@@ -108,7 +112,9 @@ class ImageReader:
         listed, self.pictures = self.listed, []
         if listed.fault:
             raise listed.fault
-        messages = [message for side in sides if isinstance(side, Chat) for message in side.messages if len(message) > 2]
+        messages = [
+            message for side in sides if isinstance(side, Chat) for message in side.messages if len(message) > 2
+        ]
         has_parts = any(IMAGES in message for message in messages)
         if not self._processor:
             if has_parts:
@@ -119,7 +125,7 @@ class ImageReader:
             return sides
         if not (listed.sources or has_parts or any(_beside(message) for message in messages)):
             return self._without_images(sides)
-        self._has_images = True
+        self._has_images = self.were_named = True
         given = [self._picture(each, str(listed.field)) for each in listed.sources]
         return [self._placed(side, given) for side in sides]
 

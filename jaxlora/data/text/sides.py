@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jaxlora.data.images.picture import Picture
 from jaxlora.data.text.template import Message
 
 
@@ -23,6 +24,7 @@ class Rendered(NamedTuple):
     plain: bool  # No template has written its BOS and EOS.
     control: str | None  # A control token that the record's own text holds.
     cut: int = 0  # If not 0, the text before this character and the rest are tokenised apart.
+    pictures: tuple[Picture, ...] = ()  # In order. The text has one image token for each of their tiles.
 
 
 class Tokens(NamedTuple):

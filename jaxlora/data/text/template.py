@@ -16,6 +16,7 @@ import jinja2.sandbox
 from jinja2 import nodes
 from jinja2.runtime import LoopContext
 
+from jaxlora.data.images.marks import SLOT, as_parts, expanded, marked, replaced
 from jaxlora.data.limits import TEMPLATE_CHARACTERS, TEMPLATE_SECONDS, TEMPLATE_STEPS
 from jaxlora.data.read.values import describe, from_json
 from jaxlora.data.text import reasoning
@@ -174,13 +175,14 @@ class Template:
             raise SetupFault(f"The chat template from {origin}{line} is not valid Jinja: {error}") from error
         self._compiled.globals = {}  # They are among the variables, and Jinja would list them again at each render.
         self._variables = {**sandbox.globals, "documents": None, **variables}
+        self._takes_images: dict[str, bool] = {}  # By the placeholder that it should write for one.
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         if not variables:
             return self
         other = copy.copy(self)
         other._variables = self._variables | dict(variables)
-        for name in ("reasoning_field", "markup", "header"):
+        for name in ("reasoning_field", "markup", "header", "needs_parts"):
             vars(other).pop(name, None)
         return other
 
@@ -239,6 +241,39 @@ class Template:
         self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, marks: bool = False
     ) -> str:
         """The conversation's text. `prompt` adds the next answer's header; `marks` shows `generation` blocks."""
+        pictures = marked([message.get("content") for message in messages])
+        if pictures and not self._writes_images(pictures[0].processor.placeholder):
+            messages = [
+                message | {"content": replaced(message["content"], lambda each: each.processor.written)}
+                for message in messages
+            ]
+        if pictures or self.needs_parts:
+            messages = [as_parts(each) if self.needs_parts or SLOT in each["content"] else each for each in messages]
+        text = self._render(messages, tools, prompt, marks)
+        return expanded(text, pictures) if pictures else text
+
+    @functools.cached_property
+    def needs_parts(self) -> bool:
+        """Whether it writes a message's text only if that is in a list of parts."""
+        return _QUESTION not in self._probe(_QUESTION) and _QUESTION in self._probe(
+            [{"type": "text", "text": _QUESTION}]
+        )
+
+    def _writes_images(self, placeholder: str) -> bool:
+        if placeholder not in self._takes_images:
+            written = self._probe([{"type": "image"}, {"type": "text", "text": _QUESTION}])
+            self._takes_images[placeholder] = placeholder in written
+        return self._takes_images[placeholder]
+
+    def _probe(self, content: Any) -> str:
+        try:
+            return self._render([{"role": "user", "content": content}], None, False, False)
+        except SetupFault:
+            raise
+        except InputError:
+            return ""
+
+    def _render(self, messages: Sequence[Message], tools: Any, prompt: bool, marks: bool) -> str:
         values = self._variables | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         if marks:
             values |= {"_open": OPEN, "_close": CLOSE}

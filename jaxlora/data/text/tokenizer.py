@@ -14,13 +14,20 @@ from typing import Any
 import tokenizers
 
 from jaxlora.data.events import Log
-from jaxlora.data.read.values import as_text, plain_value
+from jaxlora.data.images import marks
+from jaxlora.data.images.picture import PromptIds
+from jaxlora.data.images.processors import PROCESSORS, Processor, has_processor, read_processor
+from jaxlora.data.read.unread import is_media, refuse_media
+from jaxlora.data.read.values import as_text, field_name, plain_value
 from jaxlora.data.text.added_tokens import add_listed_tokens, add_new_tokens
 from jaxlora.data.text.messages import read_messages
+from jaxlora.data.text.parser import Parser
+from jaxlora.data.text.pictured import TAG, ImageReader
+from jaxlora.data.text.sides import Chat, Plain, Side, Tokens
 from jaxlora.data.text.template import PLAIN, SetupFault, Template, read_variables
 from jaxlora.data.text.vocabularies import convert, has_tokenizer
 from jaxlora.display import Summarised, printable
-from jaxlora.errors import InputError, logger, suggest
+from jaxlora.errors import InputError, check_number, logger, suggest
 from jaxlora.lora.chat_format import FORMAT_FILE, PATTERNS, ChatFormat, read_format
 from jaxlora.storage import files, hub
 
@@ -59,6 +66,7 @@ class Tokenizer(Summarised):
         self._backend, self.special, self._sources = backend, dict(special), dict(templates)
         self._variables = dict(chat_format.chat_template_kwargs)
         self._templates: dict[str, Template] = {}
+        self._processor: Processor | None = None
         self.eos_id: int | None = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         self.stop_ids = tuple(dict.fromkeys(each for each in (self.eos_id, *stop_ids) if each is not None))
         if self.eos_id is None and self.stop_ids:
@@ -76,6 +84,39 @@ class Tokenizer(Summarised):
     @property
     def has_chat_template(self) -> bool:
         return bool(self._sources)
+
+    @property
+    def reads_images(self) -> bool:
+        return self.format.model_type in PROCESSORS
+
+    def image_processor(self) -> Processor:
+        """How the model reads images. Its files are looked into only now, since text needs none of them."""
+        if self._processor is None:
+            if not has_processor(self.files):
+                raise SetupFault(
+                    f"{self.name} has no preprocessor_config.json, which says how the model reads images, sound or "
+                    "video. Copy that and processor_config.json from the model that it was made from."
+                )
+            try:
+                processor, _ = read_processor(str(self.format.model_type), self.files)
+            except InputError as error:
+                raise SetupFault(f"Cannot read images for {self.name}. {error}") from error
+            if self.token_id(processor.token) not in self.whole_ids:
+                raise SetupFault(
+                    f"{self.name} has no token {processor.token} for images. Use the model's own tokenizer."
+                )
+            self._processor = processor
+        return self._processor
+
+    def with_images_of(self, chat_format: ChatFormat) -> "Tokenizer":
+        """A copy that prepares images as `chat_format` records, unless it was given a `max_image_tokens` itself."""
+        saved = {name: text for name, text in chat_format.files.items() if name in files.PROCESSOR_FILES}
+        if not has_processor(saved) or self.made_with.get("max_image_tokens") or saved.items() <= self.files.items():
+            return self
+        other = copy.copy(self)
+        other.files = {name: text for name, text in self.files.items() if name not in files.PROCESSOR_FILES} | saved
+        other._processor = None
+        return other
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Turn text into token ids.
@@ -95,7 +136,7 @@ class Tokenizer(Summarised):
 
     def encode_prompt(
         self,
-        prompt: str | Sequence[Mapping[str, Any]],
+        prompt: str | Sequence[Mapping[str, Any]] | Mapping[str, Any],
         *,
         tools: Any = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -104,30 +145,52 @@ class Tokenizer(Summarised):
 
         Args:
             prompt: A string, which is encoded as it stands, or a list of messages, which go through the chat template
-                and are followed by the header of an answer.
+                and are followed by the header of an answer. Or a record, such as `{"question": ..., "images": ...}`.
             tools: Descriptions of tools for the chat template. They are ignored for a string.
             chat_template_kwargs: Variables for the chat template, over the tokenizer's own. So are these.
 
         Returns:
-            A list of token ids.
+            A list of token ids. Those of an image are negative, and the list keeps that image in its `pictures`.
 
         Example:
             >>> ids = tokenizer.encode_prompt([{"role": "user", "content": "Name three rivers."}])
         """
         if isinstance(prompt, str):
             return self.encode(prompt)
-        if not (messages := read_messages(plain_value(prompt), "prompt", Log())):
+        side, _pictures = self._read_prompt(plain_value(prompt))  # They stay loaded for as long as this is held.
+        if isinstance(side, Tokens):
+            return side.ids
+        if isinstance(side, Plain):
+            pictures, ids = marks.marked([side.text]), self.encode(marks.expanded_plain(side.text))
+        else:
+            messages, tools = side.messages, tools or side.tools
+            if self.format.system and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": self.format.system}, *messages]
+            template = self.template(tools).with_variables({**(chat_template_kwargs or {}), **(side.variables or {})})
+            ids = self.encode(template.render(template.adapted(messages), tools, prompt=True), add_special_tokens=False)
+            pictures = marks.marked(message["content"] for message in messages)
+        return PromptIds(marks.filled(ids, bytearray(len(ids)), pictures, self.token_id)[0]) if pictures else ids
+
+    def _read_prompt(self, prompt: Any) -> tuple[Side, object]:
+        images = ImageReader(self.image_processor if self.reads_images else None, log := Log())
+        if isinstance(prompt, dict) and not {"role", "from", "speaker"} & set(map(field_name, prompt)):
+            record, images.listed = images.split(prompt)
+            parser = Parser({}, None, False, False, log, self.format, images)
+            side = parser.parse(record or {"text": TAG * len(images.listed.sources)}).sides[0]
+            for key in filter(is_media, parser.shape.unused):
+                refuse_media(key, record[key])
+            if parser.shape.form == "pair":
+                raise InputError(f"The prompt has the field {parser.shape.keys['answer']!r}, an answer. Remove it.")
+            return side, images.pictures
+        if not (messages := read_messages(prompt, "prompt", log)):
             raise InputError("The prompt has no messages. Give at least one.")
-        if self.format.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.format.system}, *messages]
-        template = self.template(tools).with_variables(chat_template_kwargs or {})
-        return self.encode(template.render(template.adapted(messages), tools, prompt=True), add_special_tokens=False)
+        return images.placed([Chat(messages, 0, None, None)])[0], images.pictures
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """Turn token ids into text.
 
         Args:
-            ids: The token ids of one sequence.
+            ids: The token ids of one sequence. Those of an image give the model's special token for images.
             skip_special_tokens: Leave out special tokens, such as BOS and EOS.
 
         Returns:
@@ -136,7 +199,11 @@ class Tokenizer(Summarised):
         Example:
             >>> tokenizer.decode(tokenizer.encode("Once upon a time"))
         """
-        return self._backend.decode([int(each) for each in ids], skip_special_tokens=skip_special_tokens)
+        ids = [int(each) for each in ids]
+        if self.reads_images and min(ids, default=0) < 0:
+            image = self.token_id(self.image_processor().token)
+            ids = [each if each >= 0 or image is None else image for each in ids]
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def token_id(self, text: str) -> int | None:
         return self._backend.token_to_id(text)
@@ -230,6 +297,7 @@ def load_tokenizer(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     revision: str | None = None,
     add_tokens: Sequence[str] = (),
+    max_image_tokens: int | None = None,
 ) -> Tokenizer:
     """Read a model's tokenizer and chat template.
 
@@ -243,6 +311,8 @@ def load_tokenizer(
         revision: The branch, tag or commit of a Hub repository.
         add_tokens: Texts that each become one new token. `train` then trains a row for each, as part of the adapter.
             Those that the chat template writes are special tokens.
+        max_image_tokens: The most tokens that one image becomes, in place of the model's own setting. Fewer are
+            faster, and show the model less detail. An adapter that is trained with it records it.
 
     Returns:
         The `Tokenizer` that `load_data` and `generate` take.
@@ -250,7 +320,7 @@ def load_tokenizer(
     Example:
         >>> tokenizer = jl.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
-    return read_tokenizer(source, chat_template, chat_template_kwargs, revision, add_tokens)
+    return read_tokenizer(source, chat_template, chat_template_kwargs, revision, add_tokens, None, max_image_tokens)
 
 
 def read_tokenizer(
@@ -260,10 +330,11 @@ def read_tokenizer(
     revision: str | None = None,
     add_tokens: Sequence[str] = (),
     base: Path | None = None,
+    max_image_tokens: int | None = None,
 ) -> Tokenizer:
     """`base` is the folder of an adapter's base, whose configs stand in for those that the adapter's folder lacks."""
     variables = read_variables(plain_value(chat_template_kwargs or {}), "chat_template_kwargs")
-    spare = [*files.VOCABULARY_FILES, "chat_template.json"]
+    spare = [*files.VOCABULARY_FILES, "chat_template.json", *files.PROCESSOR_FILES]
     wanted = [name for name in (*PATTERNS, "config.json", "adapter_config.json") if name not in spare]
     folder = hub.locate(source, wanted, spare=spare, revision=revision)
     if not has_tokenizer(folder):
@@ -299,6 +370,7 @@ def read_tokenizer(
     is_rebuilt = model_type == "llama" if model_type else not (folder / "adapter_config.json").exists()
     if is_rebuilt and not is_converted and _update_splitting(backend, config):
         texts["tokenizer.json"] = backend.to_str()
+    texts |= _processor_files([folder, *filter(None, [base])], str(model_type), texts, max_image_tokens)
 
     stop_ids = []
     for path in configs:
@@ -315,10 +387,35 @@ def read_tokenizer(
         "chat_template": chat_template,
         "chat_template_kwargs": variables,
         "add_tokens": list(add_tokens),
+        "max_image_tokens": max_image_tokens,
     }
     if chat_template is not None or variables:
         tokenizer.template()
     return tokenizer
+
+
+def _processor_files(folders: list[Path], model_type: str, texts: dict[str, str], most: int | None) -> dict[str, str]:
+    """The image processor's files from the first folder that has them, with its settings for the `most` tokens."""
+    found: dict[str, str] = {}
+    for folder in folders if model_type in PROCESSORS else ():
+        if not has_processor(found):
+            paths = filter(Path.is_file, (folder / name for name in files.PROCESSOR_FILES))
+            found = {path.name: path.read_bytes().decode("utf-8-sig", "replace") for path in paths}
+    if most is not None:
+        check_number("max_image_tokens", most, whole=True, least=1, most=1 << 20)
+    if has_processor(found):
+        patch = (_optional(folders[-1] / "config.json").get("vision_config") or {}).get("patch_size")
+        try:
+            return found | read_processor(model_type, texts | found, patch=patch, most_tokens=most and int(most))[1]
+        except InputError:
+            if most is not None:  # Otherwise the first image will meet the fault, and text need not.
+                raise
+    elif most is not None:
+        lacks = (
+            "has no preprocessor_config.json" if model_type in PROCESSORS else "is no model whose images jaxlora reads"
+        )
+        raise InputError(f"max_image_tokens is given, and {folders[0]} {lacks}. Leave it out.")
+    return found
 
 
 def _update_splitting(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> bool:

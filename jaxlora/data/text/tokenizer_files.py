@@ -39,7 +39,10 @@ def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | N
 
     eos, saved_eos = tokenizer.special.get("eos_token"), config.get("eos_token")
     variables = dict(chat_format.chat_template_kwargs)
-    preamble = _preamble(chat_format.system, variables) + _fixed_date(tokenizer.templates.values())
+    system: Any = chat_format.system
+    if system and "default" in tokenizer.templates and tokenizer.template().needs_parts:
+        system = [{"type": "text", "text": system}]
+    preamble = _preamble(system, variables) + _fixed_date(tokenizer.templates.values())
     if isinstance(saved_eos, str) and saved_eos != eos and any("eos_token" in x for x in tokenizer.templates.values()):
         preamble += f"{{% set eos_token = {_literal(eos or '')} %}}"
     preamble += "\n" * bool(preamble)  # Jinja drops one newline after a tag, which must not be the template's own.
@@ -51,7 +54,7 @@ def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | N
     return dataclasses.replace(chat_format, eos_token=eos, preamble=preamble, files=texts)
 
 
-def _preamble(system: str | None, variables: dict[str, Any]) -> str:
+def _preamble(system: Any, variables: dict[str, Any]) -> str:
     """Jinja that makes the system prompt and the variables a template's defaults."""
     tags = [
         f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}"
