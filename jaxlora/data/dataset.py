@@ -166,7 +166,7 @@ class Dataset(Summarised, Formatted):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Depends on the tokens, images, labels, pairs and extras and on their order, not on the file they came from."""
+        """Depends on the tokens, images, labels, pairs and extras and on their order, not on where they came from."""
         digest = hashlib.sha256(" ".join([self.kind, *(self.store.digests[name] for name in COLUMNS)]).encode())
         if self.classes or self.store.fields:
             others = [fields.others for fields in self.store.fields]
