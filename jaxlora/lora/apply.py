@@ -238,9 +238,9 @@ def look_up(module: Module, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     return x.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _merge_site(frozen: Module, bound: Module, transposed: bool) -> dict[str, Weight]:
-    dtype = frozen["weight"].dtype
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _merge_site(frozen: Module, bound: Module, transposed: bool, wanted: DTypeLike | None) -> dict[str, Weight]:
+    dtype = wanted or frozen["weight"].dtype
 
     def merged(original: Weight, parts: Module) -> jax.Array:
         weight = dense(parts.get("weight", original), jnp.float32)
@@ -282,8 +282,13 @@ def merge(model: Any, adapter: Adapter) -> Any:
     return with_format(merged, format_of(adapter) or format_of(model)) if base is model else merged
 
 
-def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[..., dict[str, Weight]]]:
-    """For each site that `adapter` changes, a function that gives its merged arrays, or those of one layer."""
+def site_mergers(
+    base: Base, adapter: Adapter, dtype: DTypeLike | None = None
+) -> dict[str, Callable[..., dict[str, Weight]]]:
+    """For each site that `adapter` changes, a function that gives its merged arrays, or those of one layer.
+
+    They are rounded to `dtype`, which by default is the base's.
+    """
     check_fits(base, adapter)
     if adapter.has_head:
         raise InputError("This adapter has a reward or classifier head, which jaxlora does not merge. Use score.")
@@ -294,7 +299,7 @@ def site_mergers(base: Base, adapter: Adapter) -> dict[str, Callable[..., dict[s
         with advising("merging", default_device(), 'load and merge under jax.default_device("cpu")'):
             if layer is not None:
                 frozen, bound = take_layers((frozen, bound), layer)
-            return _merge_site(frozen, bound, kinds[name] == "embedding")
+            return _merge_site(frozen, bound, kinds[name] == "embedding", dtype)
 
     mergers: dict[str, Any] = {name: functools.partial(merged, name, own) for name, own in bind(base, adapter).items()}
     if head_follows(adapter.config, adapter.sites) and base.sites[-1].tied:  # One array, so that they stay tied.

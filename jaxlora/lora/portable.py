@@ -44,7 +44,7 @@ def serving_advice(adapter: Adapter, folder: object = "FOLDER") -> str | None:
     """What to do before vLLM or llama.cpp is given the adapter's folder, unless they compute the same from it."""
     if adapter.has_head:
         return None
-    if _whole_features(adapter):
+    if whole_features(adapter):
         return f"For vLLM or llama.cpp, merge it first: jaxlora merge --adapter {folder} --out merged"
     if plainly_scaled(adapter) is None:
         return (
@@ -54,7 +54,7 @@ def serving_advice(adapter: Adapter, folder: object = "FOLDER") -> str | None:
     return None
 
 
-def _whole_features(adapter: Adapter) -> list[str]:
+def whole_features(adapter: Adapter) -> list[str]:
     """What `adapter` trains beside its low-rank factors."""
     features = ["use_dora"] * adapter.config.use_dora
     if whole := [target.site.name for target in adapter.targets if any(target.replaced)]:
@@ -68,7 +68,7 @@ def obstacles(adapter: Adapter) -> list[str]:
     """A sentence for each feature of `adapter` that vLLM or llama.cpp cannot take as an adapter."""
     if adapter.has_head:
         return ["Neither vLLM nor llama.cpp can take a reward or classifier head (score). Use jaxlora or PEFT."]
-    found = [f"Neither vLLM nor llama.cpp can take {feature}." for feature in _whole_features(adapter)]
+    found = [f"Neither vLLM nor llama.cpp can take {feature}." for feature in whole_features(adapter)]
     if adapter.config.target_parameters:
         found.append("llama.cpp cannot take target_parameters (adapters on experts and routers).")
     for target in adapter.targets:

@@ -30,6 +30,7 @@ from jaxlora.models.quantization import Quantization
 from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_shapes
 from jaxlora.parallel.group import Group
 from jaxlora.storage import files
+from jaxlora.storage.hub import hub_id
 
 Mergers = Mapping[str, Callable[..., Mapping[str, Any]]]
 
@@ -61,10 +62,10 @@ def save_merged(model: Model, adapter: Adapter, folder: files.PathLike, *, dtype
     mergers = site_mergers(model, adapter)
     # These two decide the size of the vocabulary, and whether the head stays tied.
     tables = {name: mergers.pop(name)() for name in (model.config.embedding, model.config.head) if name in mergers}
-    _save(model.with_modules(tables), folder, dtype, mergers, format_of(adapter), _hash_of(adapter))
+    _save(model.with_modules(tables), folder, dtype, mergers, format_of(adapter), hash_of(adapter))
 
 
-def _hash_of(adapter: Adapter) -> str:
+def hash_of(adapter: Adapter) -> str:
     digest = hashlib.sha256(json.dumps([[float(x) for x in each.scales] for each in adapter.targets]).encode())
     for name, tensor in sorted(adapter.tensors().items()):
         digest.update(name.encode() + tensor.tobytes())
@@ -116,7 +117,9 @@ def _save(
             del contents
         with group.together():  # Before any shard is in place, so that a merge that is cut short is known as one.
             if group.leads and adapter_hash:
-                files.write_json(folder / MERGE_NOTE, {"adapter_sha256": adapter_hash})
+                files.write_json(
+                    folder / MERGE_NOTE, {"adapter_sha256": adapter_hash, "base_model": hub_id(model.name)}
+                )
             elif group.leads:
                 (folder / MERGE_NOTE).unlink(missing_ok=True)
     with group.together():

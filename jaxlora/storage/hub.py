@@ -61,6 +61,11 @@ def locate(
     return folder
 
 
+def hub_id(name: str | None) -> str | None:
+    """The repository in a model's recorded name, without any subfolder. A local folder has none."""
+    return "/".join(name.split("/")[:2]) if name and not Path(name).is_absolute() else None
+
+
 def commit_of(folder: Path) -> str | None:
     """The Hub's cache keeps each commit of a repository in a folder of that name."""
     return next((part for part in reversed(folder.parts) if re.fullmatch("[0-9a-f]{40}", part)), None)
@@ -81,14 +86,22 @@ def _snapshot(repository: str, patterns: list[str], revision: str | None) -> Pat
     return Path(snapshot_download(repository, allow_patterns=patterns, revision=revision, tqdm_class=Delayed))
 
 
-def _explained(error: BaseException) -> str:
-    """The Hub's own reason, which the client may have wrapped in an error about its cache, and what to do."""
-    cause = error
-    while type(cause).__name__ not in _ADVICE and cause.__cause__:
-        cause = cause.__cause__
+def _cause_of(error: BaseException) -> BaseException:
+    while type(error).__name__ not in _ADVICE and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def reason_of(error: BaseException) -> str:
+    """The Hub's own reason, which the client may have wrapped in an error about its cache."""
+    cause = _cause_of(error)
     if (response := getattr(cause, "response", None)) is not None:
         reason = f"{response.status_code}: {getattr(cause, 'server_message', None) or first_line(cause)}"
     else:
         reason = first_line(error if hasattr(error, "snapshot_path") else cause)
-    advice = _ADVICE.get(type(cause).__name__, "Check the connection, and the room on the disk.")
-    return f"({' '.join(reason.split()).rstrip('.')}). {advice}"
+    return " ".join(reason.split()).rstrip(".")
+
+
+def _explained(error: BaseException) -> str:
+    advice = _ADVICE.get(type(_cause_of(error)).__name__, "Check the connection, and the room on the disk.")
+    return f"({reason_of(error)}). {advice}"

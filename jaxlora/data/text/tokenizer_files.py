@@ -44,7 +44,7 @@ def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | N
         system = [{"type": "text", "text": system}]
     preamble = _preamble(system, variables) + _fixed_date(tokenizer.templates.values())
     if isinstance(saved_eos, str) and saved_eos != eos and any("eos_token" in x for x in tokenizer.templates.values()):
-        preamble += f"{{% set eos_token = {_literal(eos or '')} %}}"
+        preamble += f"{{% set eos_token = {literal(eos or '')} %}}"
     preamble += "\n" * bool(preamble)  # Jinja drops one newline after a tag, which must not be the template's own.
     for name, source in tokenizer.templates.items():
         if name == "default":
@@ -57,12 +57,12 @@ def with_files(tokenizer: Tokenizer, chat_format: ChatFormat, end_token: int | N
 def _preamble(system: Any, variables: dict[str, Any]) -> str:
     """Jinja that makes the system prompt and the variables a template's defaults."""
     tags = [
-        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}"
+        f"{{% if {name} is not defined %}}{{% set {name} = {literal(value)} %}}{{% endif %}}"
         for name, value in variables.items()
         if name.isidentifier()
     ]
     if system:
-        message = _literal({"role": "system", "content": system})
+        message = literal({"role": "system", "content": system})
         tags.append(
             f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{message}] + messages %}}{{% endif %}}"
         )
@@ -73,18 +73,18 @@ def _fixed_date(templates: Iterable[str]) -> str:
     """Jinja that gives templates the date of training, where other programs would give them each day's own."""
     forms = sorted({form for source in templates for _, form in _DATE.findall(source)})
     cases = "".join(
-        f"{{% if form == {_literal(x)} %}}{{{{ {_literal(TODAY.strftime(x))} }}}}{{% endif %}}" for x in forms
+        f"{{% if form == {literal(x)} %}}{{{{ {literal(TODAY.strftime(x))} }}}}{{% endif %}}" for x in forms
     )
     return cases and f"{{% macro strftime_now(form) %}}{cases}{{% endmacro %}}"
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     """A JSON value in Jinja, with only the escapes that llama.cpp's Jinja knows too."""
     if isinstance(value, str):
         escapes = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
         return f'"{value.translate(str.maketrans(escapes))}"'
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + " }"
+        return "{" + ", ".join(f"{literal(key)}: {literal(each)}" for key, each in value.items()) + " }"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
+        return f"[{', '.join(map(literal, value))}]"
     return "none" if value is None else json.dumps(value)
