@@ -99,6 +99,7 @@ TEMPLATE = {
     "chat_template_kwargs": flag(
         str, """Variables for the chat template, such as '{"enable_thinking": false}'.""", metavar="JSON"
     ),
+    "max_image_tokens": flag(int, "The most tokens that one image becomes. Default: as the adapter or the model says."),
 }
 READING = {
     "columns": flag(

@@ -14,10 +14,10 @@ from jaxlora.errors import InputError, check_choice, logger, suggest
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
 _NOTED = (*_PATHS, "weights", "eval_sets", "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
-_NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes", "split_seed")
+_NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes", "split_seed", "max_image_tokens")
 # With another value of one of these, the data is meant to differ from the recorded run's.
 _SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template_kwargs", "add_tokens", "seed")
-_SHAPING += ("model", "revision", "adapter", "objective")
+_SHAPING += ("max_image_tokens", "model", "revision", "adapter", "objective")
 _LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
 _WEIGHTS = ("weights", "reward_weights")  # Each is one text, such as "3,1".
 _TEXTS = ("model", "revision", "adapter", "objective", "chat_template", "encoding", "text_as", *_WEIGHTS)

@@ -110,10 +110,16 @@ class Dataset(Summarised, Formatted):
 
     @functools.cached_property
     def pictures(self) -> tuple[Picture, ...]:
-        return tuple(dict.fromkeys(each for source in self.sources for own in source._pictures() for each in own))
+        return tuple(
+            dict.fromkeys(each for source in self.sources for own in source.pictures_by_example() for each in own)
+        )
 
-    def _pictures(self) -> Sequence[tuple[Picture, ...]]:
-        """Those of each example, unless none has any."""
+    def pictures_by_example(self) -> Sequence[tuple[Picture, ...]]:
+        """The pictures of each example, unless none has any. For a mixture, ask its `sources`.
+
+        Example:
+            >>> max(map(len, data.pictures_by_example()), default=0)
+        """
         every = self.store.pictures
         return [every[row] for row in self._rows.tolist()] if every and self._rows is not None else every
 
@@ -204,7 +210,7 @@ class Dataset(Summarised, Formatted):
             records[first : first + size] = first
         groups = records[rows]
         alike: dict[frozenset[Picture], list[int]] = {}
-        for place, own in enumerate(self._pictures() if whole_records else ()):
+        for place, own in enumerate(self.pictures_by_example() if whole_records else ()):
             alike.setdefault(frozenset(own), []).append(place)
         for own_set, places in alike.items():
             if own_set and len(places) <= len(self) // 2:  # An image that most examples have is part of the task.

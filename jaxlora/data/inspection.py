@@ -1,8 +1,11 @@
 """What a data set will be trained as, worked out with no model weights."""
 
+import base64
 import copy
 import dataclasses
+import io
 import itertools
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +15,8 @@ import numpy as np
 from jaxlora.batch import Layout
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.forest import Example
+from jaxlora.data.images.marks import image_spans
+from jaxlora.data.images.picture import Picture, pictures_in
 from jaxlora.data.load import load_data
 from jaxlora.data.pack.loader import Loader
 from jaxlora.data.text.tokenizer import Tokenizer
@@ -20,6 +25,7 @@ from jaxlora.errors import InputError, check_number
 
 _UPDATES = 200  # Packed to measure the padding, spread over an epoch.
 _SHOWN = 1200  # Characters of one stretch of text.
+_THUMBNAIL = 256  # Pixels along its longer side.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,6 +33,7 @@ class Inspection:
     """Prints as a report, shows as one in a notebook, and gives its figures through `to_dict`."""
 
     _facts: dict[str, Any]
+    _pictures: dict[str, Picture] = dataclasses.field(default_factory=dict)  # Those of the samples, by digest.
 
     def to_dict(self) -> dict[str, Any]:
         """Give the report's figures as a dict of plain values, ready for JSON.
@@ -61,9 +68,11 @@ class Inspection:
         blocks = [html_table(self._rows())]
         if self._facts["samples"]:
             blocks.append("<p>Trained tokens look <mark>like this</mark>.</p>")
-        for title, parts in self._samples():
+        for (title, parts), sample in zip(self._samples(), self._facts["samples"], strict=True):
+            images = "".join(_figure(self._pictures[part["image"]]) for part in sample["parts"] if "image" in part)
             body = "".join(f"<mark>{escaped(text)}</mark>" if trained else escaped(text) for text, trained in parts)
-            blocks.append(f'<b>{escaped(title)}</b><pre style="white-space:pre-wrap">{body}</pre>')
+            blocks.append(f"<b>{escaped(title)}</b>{images and f'<div>{images}</div>'}")
+            blocks.append(f'<pre style="white-space:pre-wrap">{body}</pre>')
         return "".join(blocks)
 
     def _rows(self) -> Iterator[tuple[str, str]]:
@@ -79,6 +88,9 @@ class Inspection:
             yield "For rewards", ", ".join(facts["reward_fields"])
         yield "Tokens", f"{facts['tokens']:,}" + f", of which {facts['labels']:,} are trained" * bool(facts["labels"])
         yield "Lengths", ", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())
+        if images := facts["images"]:
+            tokens = ", ".join(f"{name} {count:,}" for name, count in images["tokens"].items())
+            yield "Images", f"{images['count']:,} in {images['examples']:,} examples; tokens of one: {tokens}"
         yield "Truncated", f"{facts['truncated']:,}"
         yield "Dropped", f"{facts['dropped']:,}"
         yield "Duplicates", f"{facts['duplicates']:,} examples repeat an earlier one"
@@ -146,7 +158,7 @@ def inspect_data(
             "in_training": int(np.isin(validation_wholes, wholes).sum()),
             "prompt_in_training": int(np.isin(validation_prompts, prompts).sum()),
         }
-    lengths = np.percentile(data.each("longest"), [0, 50, 95, 100], method="higher").tolist()
+    shown = range(min(show, len(data)))
     marked = data.kind in ("unpaired", "classes")
     return Inspection(
         {
@@ -162,7 +174,8 @@ def inspect_data(
                 Counter(_label(data, data[n]) for n in range(len(data) if marked else 0)).most_common()
             ),
             "reward_fields": list(data.fields(0).others) if data.kind == "prompts" else [],
-            "lengths": dict(zip(["min", "median", "p95", "max"], lengths, strict=True)),
+            "lengths": _spread(data.each("longest")),
+            "images": _images(data),
             "truncated": data.n_truncated,
             "dropped": data.n_dropped,
             "counts": data.counts,
@@ -170,9 +183,39 @@ def inspect_data(
             "duplicates": len(data) - len(np.unique(wholes)),
             "validation": overlap,
             "packing": packing,
-            "samples": [each for index in range(min(show, len(data))) for each in _samples(data, index, tokenizer)],
-        }
+            "samples": [each for index in shown for each in _samples(data, index, tokenizer)],
+        },
+        {each.digest: each for index in shown for ids in data[index].tokens for each in pictures_in(ids)},
     )
+
+
+def _spread(counts: Any) -> dict[str, int]:
+    found = np.percentile(counts, [0, 50, 95, 100], method="higher").tolist()
+    return dict(zip(["min", "median", "p95", "max"], found, strict=True))
+
+
+def _images(data: Dataset) -> dict[str, Any] | None:
+    if not data.pictures:
+        return None
+    examples = sum(bool(own) for source in data.sources for own in source.pictures_by_example())
+    return {"count": len(data.pictures), "examples": examples, "tokens": _spread([x.tokens for x in data.pictures])}
+
+
+def _caption(picture: Picture) -> str:
+    (height, width), paths, tiles = picture.original.size, picture.original.paths, len(picture.grids)
+    name = os.path.basename(paths[0]) if paths else "image"
+    return f"{name}, {width}x{height}, {picture.tokens:,} tokens" + f" in {tiles} tiles" * (tiles > 1)
+
+
+def _figure(picture: Picture) -> str:
+    try:
+        (image := picture.image()).thumbnail((_THUMBNAIL, _THUMBNAIL))
+    except InputError as error:
+        return f"<p>{escaped(error)}</p>"
+    image.save(content := io.BytesIO(), "JPEG", quality=85)
+    source = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    caption = f"<figcaption>{escaped(_caption(picture))}</figcaption>"
+    return f'<figure style="display:inline-block;margin:4px"><img src="{source}">{caption}</figure>'
 
 
 def _hashes(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -218,12 +261,19 @@ def _samples(data: Dataset, index: int, tokenizer: Tokenizer | None) -> Iterator
         sides = zip(("chosen", "rejected"), example.pairs[0], strict=True)
     for side, number in sides:
         ids, parts, end, before = example.tokens[number].tolist(), [], 0, ""
-        for trained, run in itertools.groupby(example.trained[number].tolist()):
+        kinds: list[Any] = example.trained[number].tolist()  # Whether a token is trained, or else its image and start.
+        reader = tokenizer or data.tokenizer
+        for picture, start, stop in image_spans(ids, reader.token_id) if reader else ():
+            kinds[start:stop] = [(picture, start)] * (stop - start)
+        for kind, run in itertools.groupby(kinds):
             end += len(list(run))
             # A token's text can depend on the one before it, so each part is cut from a decoding of all so far.
             text = (
                 tokenizer.decode(ids[:end], skip_special_tokens=False) if tokenizer else " ".join(map(str, ids[:end]))
             )
-            parts.append({"text": text[len(before) :], "trained": trained})
+            if isinstance(kind, bool):
+                parts.append({"text": text[len(before) :], "trained": kind})
+            else:
+                parts.append({"text": f"[{_caption(kind[0])}]", "trained": False, "image": kind[0].digest})
             before = text
         yield {"example": index, "side": side, "tokens": len(ids), "parts": parts}

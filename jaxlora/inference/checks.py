@@ -5,6 +5,7 @@ from typing import Any
 from jaxlora.errors import InputError, logger
 from jaxlora.lora.adapter import Adapter, labels_of, vocabulary_of
 from jaxlora.lora.apply import check_fits
+from jaxlora.lora.chat_format import format_of
 from jaxlora.lora.sites import SCORE
 from jaxlora.models.decoder import check_length
 from jaxlora.models.model import Model
@@ -47,6 +48,12 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
         raise InputError(
             f"The data holds token id {data.max_token_id}, outside the model's vocabulary of {size}. "
             "Use the tokenizer that belongs to this model or, for added tokens, the adapter that was trained with them."
+        )
+    trained = format_of(adapter)
+    if trained and data.pictures and data.tokenizer and data.tokenizer.reads_images_unlike(trained):
+        logger.warning(
+            "These images were prepared with another max_image_tokens than the adapter was trained with. The tokenizer "
+            "from load_tuned has that one."
         )
     check = check_readable if kind in ("inputs", "prompts") else check_length
     check(model, data.longest, "Lower max_length (--max-length): the longest example has")

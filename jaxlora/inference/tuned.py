@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from jax.typing import DTypeLike
 
 from jaxlora.data import Dataset, Tokenizer
+from jaxlora.data.images.processors import PROCESSORS, has_processor
 from jaxlora.data.text.endings import Ending, turn_ending
 from jaxlora.data.text.tokenizer import read_tokenizer
 from jaxlora.data.text.tokenizer_files import with_files
 from jaxlora.data.trained_format import padding_for
-from jaxlora.errors import InputError, check_choice, logger
+from jaxlora.errors import HubError, InputError, check_choice, logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
 from jaxlora.lora.folders import read_adapter
@@ -45,6 +46,7 @@ def load_tuned(
     quantize: str | None = None,
     shard: bool = False,
     devices: Devices = None,
+    max_image_tokens: int | None = None,
 ) -> Tuned:
     """Load an adapter's base, a tokenizer that prompts and stops as it was trained to, and the adapter, in that order.
 
@@ -54,7 +56,7 @@ def load_tuned(
         source: An adapter's folder or Hub id, or one of a run's checkpoints.
         model: A Hub id, a folder or a loaded model, in place of the recorded base.
         revision: The base's branch, tag or commit on the Hub, in place of the recorded one.
-        chat_template, chat_template_kwargs: As for `load_tokenizer`.
+        chat_template, chat_template_kwargs, max_image_tokens: As for `load_tokenizer`.
         system: The system prompt of each conversation that has none. "" leaves out the recorded one.
         chat: Whether `load_data` puts `prompt` strings through the chat template.
         dtype, quantize: As for `load_model`, in place of the recorded ones. "none" loads the base unquantised.
@@ -69,6 +71,7 @@ def load_tuned(
         raise InputError("model is already loaded, so leave out revision, dtype, quantize, shard and devices.")
     name, revision = base_of(found, model.name if isinstance(model, Model) else model, revision)
     templates: dict[str, Any] = {"chat_template": chat_template, "chat_template_kwargs": chat_template_kwargs}
+    templates["max_image_tokens"] = max_image_tokens
     tokenizer = tokenizer_of(found, name, revision, system=system, chat=chat, **templates)
     if not isinstance(model, Model):
         model = load_model(
@@ -77,7 +80,7 @@ def load_tuned(
     elif (trained := found.format and found.format.quantize) and model.quantization not in (trained, "mxfp4"):
         _contradicted(found, "quantize", model.quantization, trained)
     adapter = read_adapter(found, model)
-    is_changed = chat_template or chat_template_kwargs or system is not None or chat is not None
+    is_changed = any(templates.values()) or system is not None or chat is not None
     return Tuned(model, tokenizer, carrying(adapter, tokenizer) if found.tokenizer or is_changed else adapter)
 
 
@@ -121,12 +124,18 @@ def tokenizer_of(
     own = source.tokenizer
     options: dict[str, Any] = {"revision": None if own else revision, "add_tokens": add_tokens, **templates}
     if own and source.format is None:  # Another trainer's, which says nothing of how the base splits and stops.
-        options["base"] = hub.locate(model, ["config.json", "generation_config.json"], revision=revision)
+        wanted = ["config.json", "generation_config.json"]
+        options["base"] = hub.locate(model, wanted, spare=files.PROCESSOR_FILES, revision=revision)
+    elif own and source.format and source.format.model_type in PROCESSORS and not has_processor(source.format.files):
+        with contextlib.suppress(InputError, HubError):  # Text needs none of it.
+            options["base"] = hub.locate(model, ["config.json"], spare=files.PROCESSOR_FILES, revision=revision)
     tokenizer = read_tokenizer(own or model, **options)
     if recorded := source.format:
         saved = recorded.template
         if templates.get("chat_template") and recorded.files and tokenizer.templates.get("default") != saved:
             logger.warning("The chat template given is not the one that %s was trained with.", source.path)
+        if templates.get("max_image_tokens") and tokenizer.reads_images_unlike(recorded):
+            logger.warning("max_image_tokens is not the one that %s was trained with.", source.path)
         for name, value in recorded.chat_template_kwargs.items():
             if (given := tokenizer.format.chat_template_kwargs.get(name, value)) != value:
                 _contradicted(source, f"chat_template_kwargs[{name!r}]", given, value)
@@ -162,7 +171,7 @@ def as_trained(tokenizer: Tokenizer, adapter: Any) -> Tokenizer:
         return tokenizer
     defaults = {name: value for name in ("chat", "system") if (value := getattr(own, name)) is not None}
     variables = {**own.chat_template_kwargs, **tokenizer.format.chat_template_kwargs}
-    return tokenizer.with_defaults(**defaults, classes=own.classes, chat_template_kwargs=variables)
+    return tokenizer.with_images_of(own).with_defaults(**defaults, classes=own.classes, chat_template_kwargs=variables)
 
 
 def with_trained_columns(trained: ChatFormat | None, read: Callable[..., Dataset], **options: Any) -> Dataset:

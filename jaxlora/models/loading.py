@@ -26,7 +26,6 @@ from jaxlora.parallel.group import Devices, Group
 from jaxlora.storage import files, hub
 
 # What a multimodal model prepares its other inputs with. `save_model` copies them.
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -120,7 +119,7 @@ def load_model(
 def _fetch_weights(source: files.PathLike, revision: str | None, config: ModelConfig) -> Path:
     """A model's folder. Shards are downloaded only once their index is seen to fit the config."""
     wanted = ["config.json", SINGLE, INDEX]
-    spare = [*files.TOKENIZER_FILES, files.TEKKEN, *PROCESSOR_FILES]  # For `save_model` to copy.
+    spare = [*files.TOKENIZER_FILES, files.TEKKEN, *files.PROCESSOR_FILES]  # For `save_model` to copy.
     folder = hub.locate(source, wanted, spare=spare, revision=revision)
     if Path(source).expanduser().is_dir() or (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return folder

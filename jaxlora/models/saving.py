@@ -24,7 +24,7 @@ from jaxlora.lora.sites import Site
 from jaxlora.models import quantized_tensors
 from jaxlora.models.config import ModelConfig
 from jaxlora.models.families import read_config
-from jaxlora.models.loading import PROCESSOR_FILES, checked_dtype
+from jaxlora.models.loading import checked_dtype
 from jaxlora.models.model import Model, Origin
 from jaxlora.models.quantization import Quantization
 from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_shapes
@@ -140,7 +140,7 @@ def _write_descriptions(
 ) -> None:
     # transformers would prefer tekken.json to a tokenizer.json, which may have tokens that it lacks.
     is_converted = (origin.folder / "tokenizer.json").exists() or chat_format is not None
-    for name in (*FORMAT_FILES, *PROCESSOR_FILES, *[files.TEKKEN] * (not is_converted)):
+    for name in (*FORMAT_FILES, *files.PROCESSOR_FILES, *[files.TEKKEN] * (not is_converted)):
         if (origin.folder / name).exists():
             with files.replacing(folder / name) as scratch:
                 shutil.copyfile(origin.folder / name, scratch)

@@ -118,6 +118,12 @@ class Tokenizer(Summarised):
         other._processor = None
         return other
 
+    def reads_images_unlike(self, chat_format: ChatFormat) -> bool:
+        """Whether `chat_format` records another way to prepare images than this tokenizer's."""
+        if not (self.reads_images and has_processor(chat_format.files)):
+            return False
+        return read_processor(str(self.format.model_type), chat_format.files)[0] != self.image_processor()
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Turn text into token ids.
 
