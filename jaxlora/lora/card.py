@@ -54,7 +54,7 @@ def short_card(title: str, library: str, base: str | None, lead: str, usage: lis
 
 
 def for_publishing(card: str, repository: str) -> str:
-    """`card` under its name on the Hub. Of the run's texts, it keeps single words, since others may be paths or data."""
+    """`card` under its name on the Hub. Of the run's texts it keeps single words, as others may be paths or data."""
 
     def without_texts(block: re.Match[str]) -> str:
         strings = re.compile(r'"(?:[^"\\]|\\.)*"(:?)')
