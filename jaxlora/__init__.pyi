@@ -22,6 +22,9 @@ from .errors import InputError as InputError
 from .errors import JaxloraError as JaxloraError
 from .errors import StorageError as StorageError
 from .errors import TrainingError as TrainingError
+from .export.gguf_files import save_gguf as save_gguf
+from .export.gguf_files import save_gguf_adapter as save_gguf_adapter
+from .export.publishing import push_to_hub as push_to_hub
 from .inference import Answer as Answer
 from .inference import Rollout as Rollout
 from .inference import Trajectory as Trajectory
