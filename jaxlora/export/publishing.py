@@ -17,7 +17,6 @@ from jaxlora.lora import card
 from jaxlora.lora.card import CARD_FILE
 from jaxlora.lora.chat_format import FORMAT_FILE, FORMAT_FILES, REFERENCE_FILE
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
-from jaxlora.models.loading import PROCESSOR_FILES
 from jaxlora.models.saving import MERGE_NOTE
 from jaxlora.models.tensors import INDEX, SINGLE, read_index
 from jaxlora.storage import files, hub
@@ -25,7 +24,7 @@ from jaxlora.storage import files, hub
 Upload = dict[str, Path]  # By the name in the repository.
 
 _MODEL_CONFIG = "config.json"
-_BESIDE = (*FORMAT_FILES, *PROCESSOR_FILES, files.TEKKEN)
+_BESIDE = (*FORMAT_FILES, *files.PROCESSOR_FILES, files.TEKKEN)
 # Loaders would read one of these together with an upload that lacks it.
 _RIVALS = (CONFIG_FILE, _MODEL_CONFIG, SINGLE, INDEX, *FORMAT_FILES)
 _VOCABULARIES = ("tokenizer.json", "added_tokens.json", *files.VOCABULARY_FILES)

@@ -73,7 +73,8 @@ def vocabulary_of(tokenizer: Tokenizer, rows: int) -> Vocabulary:
     pieces, types = _pieces(tokenizer, model["vocab"], rows, is_bytes)
     keys: dict[str, Any] = {"tokens": pieces, "token_type": types}
     if is_bytes:
-        keys |= {"model": "gpt2", "pre": _splitter(tokenizer, spec), "merges": list(map(" ".join, model["merges"]))}
+        merges = list(map(" ".join, model["merges"])) or ["[PAD] [PAD]"]  # llama.cpp needs one. This joins no tokens.
+        keys |= {"model": "gpt2", "pre": _splitter(tokenizer, spec), "merges": merges}
     else:
         _check_sentencepiece(tokenizer, spec)
         # llama.cpp first joins the pair whose result has the best score.
