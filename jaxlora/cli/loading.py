@@ -63,9 +63,9 @@ def with_base(flags: Flags) -> dict[str, Any]:
     """`flags` with the adapter's `source`, and with the base as it records it where they do not say."""
     if "adapter" not in flags and "model" in flags:
         return dict(flags)
+    from jaxlora.inference.functions import names_a_function
     from jaxlora.inference.tuned import base_of, precision_of
     from jaxlora.lora.sources import find_source, is_value_function, is_whole_model
-    from jaxlora.rl.functions import names_a_function
     from jaxlora.rl.matching import BUILT_IN
 
     folders = [each for each in flags.get("reward", ()) if not names_a_function(each) and each not in BUILT_IN]

@@ -17,8 +17,8 @@ import numpy as np
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, TrainingError, first_line
 from jaxlora.inference.answers import Answer
+from jaxlora.inference.functions import arguments_of, calling, started
 from jaxlora.rl import matching
-from jaxlora.rl.functions import arguments_of, calling, started
 
 ARGUMENTS = ["prompts", "completions", "completion_ids", "finish_reasons", "final_answers", "reasonings"]
 ARGUMENTS += ["trainer_state", "log_metric", "log_extra"]

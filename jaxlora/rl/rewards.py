@@ -20,6 +20,7 @@ from jaxlora.device_memory import bytes_of
 from jaxlora.errors import InputError, check_number, logger, printable, suggest
 from jaxlora.inference import scoring
 from jaxlora.inference.checks import check_inputs, check_scores
+from jaxlora.inference.functions import arguments_of, function_in_file, names_a_function
 from jaxlora.inference.tuned import as_trained
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter
@@ -30,7 +31,6 @@ from jaxlora.models.loading import load_model, outline_model
 from jaxlora.models.model import Model
 from jaxlora.rl import calls, formulas, matching
 from jaxlora.rl.calls import Answered, Logs, TrainerState
-from jaxlora.rl.functions import arguments_of, function_in_file, names_a_function
 from jaxlora.rl.matching import reference_fields, references_in
 
 _OF_THE_QUESTION = ("question", "context", "passage", "input", "choices", "options")

@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from jaxlora.rl.functions import running
+from jaxlora.inference.functions import running
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

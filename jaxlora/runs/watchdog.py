@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from jaxlora.errors import TrainingError
+from jaxlora.inference.functions import running
 from jaxlora.parallel import exits
-from jaxlora.rl.functions import running
 from jaxlora.runs.signals import Abandoned, StopRequest
 
 # How long the training thread has to notice its error. Some waits, of XLA and of other C code, cannot be interrupted.

@@ -14,12 +14,12 @@ from jaxlora.data import Dataset
 from jaxlora.data.dataset import permutation
 from jaxlora.errors import InputError, check_number, suggest
 from jaxlora.inference.answers import Transcript
+from jaxlora.inference.functions import arguments_of, calling, function_in_file, names_a_function
 from jaxlora.inference.generation import answers_to, make_request
 from jaxlora.inference.sampling import sampling
 from jaxlora.lora.adapter import vocabulary_of
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.models.model import Model
-from jaxlora.rl.functions import arguments_of, calling, function_in_file, names_a_function
 
 Metric = Callable[..., Any]
 Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]

@@ -11,11 +11,11 @@ import pytest
 import jaxlora as jl
 from jaxlora.data.text.sides import Fields
 from jaxlora.inference.answers import Answer
+from jaxlora.inference.functions import running
 from jaxlora.lora.chat_format import ChatFormat, with_format
 from jaxlora.objectives import GRPO
 from jaxlora.rl import advantages
 from jaxlora.rl.calls import Answered
-from jaxlora.rl.functions import running
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.rewards import Rewards, read_rewards
 from tests.inference.talker import chat, talker

@@ -1,4 +1,4 @@
-"""Users' functions of answers, such as metrics and rewards: importing one from its file, and calling it."""
+"""Users' own functions, such as metrics, rewards and tools: importing one from its file, and calling it."""
 
 import asyncio
 import contextlib
