@@ -18,8 +18,8 @@ from jaxlora.errors import InputError, TrainingError, logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
-from jaxlora.runs.plots import curve
-from jaxlora.runs.run import Run, main_figure
+from jaxlora.runs.plots import curve, main_figure
+from jaxlora.runs.run import Run
 
 Watcher = Callable[[dict[str, Any]], None]  # Is given each new line of history, and then what callbacks add to it.
 

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,8 @@ from jaxlora.display import Summarised
 from jaxlora.errors import InputError
 from jaxlora.runs.checkpoints import kept_steps
 from jaxlora.runs.learning import idle_steps
-from jaxlora.runs.plots import curve, draw
+from jaxlora.runs.plots import curve, draw, main_figure
 from jaxlora.runs.samples import Samples
-
-
-def main_figure(history: list[dict[str, Any]]) -> str:
-    """The column that shows a run's progress. GRPO's loss stays near zero however well it goes."""
-    return "reward" if history and "flat_groups" in history[-1] else "loss"
 
 
 class Run(Summarised):
@@ -112,16 +107,17 @@ class Run(Summarised):
         """
         self._stopping = True
 
-    def plot(self, metric: str = "loss", *, ax: Any = None, label: str | None = None) -> Any:
+    def plot(self, metric: str | Sequence[str] | None = None, *, ax: Any = None, label: str | None = None) -> Any:
         """Draw a column of the history against the step, with its validation values, and give the matplotlib axes.
 
         Args:
-            metric: The column's name, such as "loss", "grad_norm" or "exact_match".
+            metric: The column's name, such as "loss", "grad_norm" or "exact_match". By default the loss, or for GRPO
+                the reward. A list of names gives a list of axes, one under the other, unless `ax` is one for all.
             ax: The axes to draw on. The default is a new figure. Either way it needs matplotlib.
             label: The run's name in the legend, for axes that show several. `plot_runs` draws several at once.
 
         Example:
-            >>> run.plot("loss")
+            >>> run.plot(["loss", "grad_norm"])
         """
         return draw({None if label is None else str(label): self.history}, metric, ax)
 

@@ -113,7 +113,10 @@ def branch_point(source: files.PathLike) -> tuple[Path, Path]:
 
 
 def plot_runs(
-    runs: Sequence[Run | files.PathLike] | Mapping[Any, Run | files.PathLike], metric: str = "loss", *, ax: Any = None
+    runs: Sequence[Run | files.PathLike] | Mapping[Any, Run | files.PathLike],
+    metric: str | Sequence[str] | None = None,
+    *,
+    ax: Any = None,
 ) -> Any:
     """Draw a column of several runs' histories on one pair of axes, with a legend, and give those axes.
 
