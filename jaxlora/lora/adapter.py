@@ -28,6 +28,7 @@ from jaxlora.lora.sites import (
     check_every_name_matches,
     find_targets,
     listed_tokens,
+    with_tower_sites,
 )
 from jaxlora.parallel.sharded import Sharded
 from jaxlora.storage.stored_names import stored_as
@@ -61,6 +62,11 @@ class Adapter(Summarised):
     def has_head(self) -> bool:
         """Whether this adapter scores sequences, in place of predicting tokens."""
         return SCORE in self.weights and self.config.task_type == "SEQ_CLS"
+
+    @property
+    def adapts_tower(self) -> bool:
+        """Whether this adapter changes a vision tower or its projector."""
+        return any(target.site.vision for target in self.targets)
 
     @property
     def head_padding(self) -> int | None:
@@ -128,6 +134,11 @@ class Entry(NamedTuple):
         """PEFT lays experts' A one under another, and their B side by side with the experts alternating."""
         if self.part in self.site.parts:
             return self.site.to_file(self.part, array)
+        if self.site.stored:  # PEFT's factors of a convolution are convolutions too.
+            kernel = self.site.stored[1:]
+            ones = (1,) * len(kernel[1:])
+            shapes = {"A": (-1, *kernel), "B": (*self.shape, *ones), "magnitude": (1, -1, *ones)}
+            return array.reshape(shapes[self.part])
         if not self.site.experts:
             return array
         return (
@@ -202,7 +213,7 @@ def outline_adapter(base: Base, config: LoraConfig, labels: int = 1) -> Adapter:
         config, labels = dataclasses.replace(config, task_type="SEQ_CLS"), labels if labels > 1 else len(own)
     sites = adaptable_sites(base, config, labels)
     config = with_experts_named(config, sites)
-    check_every_name_matches(config, sites)
+    check_every_name_matches(config, with_tower_sites(base, sites))
     weights = _stacks(config, sites, lambda shape, _: jax.ShapeDtypeStruct(shape, np.float32))
     return Adapter(weights, config, sites, base.name)
 
@@ -265,7 +276,8 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
     targets = {target.site: target for target in find_targets(config, sites)}
     for entry in entries(config, sites):
         if entry.part in ("A", "B") or (entry.site.kind == "score" and not labels_of(base)):
-            tensors[entry.key] = factors[entry.part] = _draw(entry, config, seed)
+            tensors[entry.key] = _draw(entry, config, seed)
+            factors[entry.part] = entry.from_file(tensors[entry.key])
         elif entry.part == "rows":
             tensors[entry.key] = table_rows(base, entry.site, targets[entry.site].tokens)
         elif entry.part == "magnitude":
@@ -352,5 +364,5 @@ def _draw(entry: Entry, config: LoraConfig, seed: int) -> np.ndarray:
     elif config.init_lora_weights == "gaussian":
         values = random.normal(0, 1 / entry.shape[-2 if entry.part == "A" else 0], shape)
     else:
-        values = random.uniform(-1, 1, shape) / math.sqrt(shape[1])
+        values = random.uniform(-1, 1, shape) / math.sqrt(math.prod(shape[1:]))
     return values.astype(np.float32)

@@ -20,7 +20,7 @@ from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Compact, Weight, as_matrices, dense, layer_of, take_layers, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.chat_format import format_of, with_format
-from jaxlora.lora.sites import Base, Target, has_tables, head_follows
+from jaxlora.lora.sites import Base, Target, has_tables, head_follows, tower_sites
 from jaxlora.parallel.sharded import Sharded
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is
@@ -34,8 +34,9 @@ FROZEN = -1
 def check_fits(base: Base, adapter: Adapter) -> None:
     """Refuse an adapter that was made for a model of another shape."""
     check_adapter(adapter)
-    have = {site.name: (site.layers, site.shape) for site in base.sites}
-    numbers = {site.name: site.indices for site in base.sites}
+    sites = (*base.sites, *tower_sites(base))
+    have = {site.name: (site.layers, site.shape) for site in sites}
+    numbers = {site.name: site.indices for site in sites}
     if _resizes(base, adapter):
         have |= {site.name: (None, site.shape) for site in (adapter.sites[0], adapter.sites[-1])}
     wrong = [
@@ -64,15 +65,18 @@ def _resizes(base: Base, adapter: Adapter) -> bool:
 def bind(base: Base, adapter: Adapter | None) -> dict[str, dict[str, jax.Array]]:
     """What `adapter` adds to or replaces in each site's module.
 
-    The result is arrays alone, so a function compiled for it serves every adapter of the same shape.
+    The result is arrays alone, so a function compiled for it serves every adapter of the same shape. A site is
+    empty if the base leaves its part out, which is the tower until that is loaded, or the text model of a tower alone.
     """
     if adapter is None:
         return {}
     check_fits(base, adapter)
+    holds = getattr(base, "holds", lambda site: True)
     bound = {
-        target.site.name: _bind_site(base, target, adapter.weights[target.site.name]) for target in adapter.targets
+        each.site.name: _bind_site(base, each, adapter.weights[each.site.name]) if holds(each.site) else {}
+        for each in adapter.targets
     }
-    if head_follows(adapter.config, adapter.sites):
+    if head_follows(adapter.config, adapter.sites) and holds(adapter.sites[0]):
         embedding, head = adapter.targets[0], adapter.sites[-1]
         as_head = dataclasses.replace(embedding, site=head)
         own = _bind_site(base, as_head, adapter.weights[embedding.site.name])
@@ -292,7 +296,8 @@ def site_mergers(
     check_fits(base, adapter)
     if adapter.has_head:
         raise InputError("This adapter has a reward or classifier head, which jaxlora does not merge. Use score.")
-    kinds = {site.name: site.kind for site in base.sites}
+    base = base.with_tower() if adapter.adapts_tower else base  # type: ignore[attr-defined]
+    kinds = {site.name: site.kind for site in (*base.sites, *tower_sites(base))}
 
     def merged(name: str, bound: Module, layer: int | None = None) -> dict[str, Weight]:
         frozen = jax.lax.stop_gradient(base.module(name))

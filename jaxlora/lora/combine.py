@@ -32,7 +32,7 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
     weights = _checked(adapters, weights)
     pieces: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
     ranks: dict[str, int] = defaultdict(int)
-    first, parameters = adapters[0], []
+    sites, parameters = max((adapter.sites for adapter in adapters), key=len), []  # With the tower's, if any has them.
     for adapter, weight in zip(adapters, weights, strict=True):
         tensors = adapter.tensors()
         scales = {target.site: target.scales for target in adapter.targets}
@@ -48,15 +48,15 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
                 ranks[path] += entry.shape[-2]
             else:
                 pieces[path, "B"].append(factor * (weight * scales[site][layer]))
-    config = _unscaled_config(ranks, list(dict.fromkeys(parameters)), first.sites)
+    config = _unscaled_config(ranks, list(dict.fromkeys(parameters)), sites)
     joined = {
         e.key: e.to_file(np.concatenate(pieces[e.site.paths[e.layer or 0], e.part], -2 if e.part == "A" else -1))
-        for e in entries(config, first.sites)
+        for e in entries(config, sites)
     }
     if rows := _mean_rows(adapters, weights):
         config = dataclasses.replace(config, trainable_token_indices={name: list(own) for name, own in rows.items()})
         joined |= {f"{PREFIX}{name}.{ROWS}": np.stack(list(own.values())) for name, own in rows.items()}
-    combined = from_tensors(joined, config, first.sites, first.base_name)
+    combined = from_tensors(joined, config, sites, adapters[0].base_name)
     formats = [own and own.without_run() for own in map(format_of, adapters)]
     return with_format(combined, formats[0] if formats.count(formats[0]) == len(formats) else None)
 
@@ -100,9 +100,14 @@ def _checked(adapters: Sequence[Adapter], weights: Sequence[float] | None) -> li
             )
         if adapter.config.ensure_weight_tying and head_follows(adapter.config, adapter.sites):
             raise InputError(f"adapters[{index}] has ensure_weight_tying, which cannot be combined. Merge it instead.")
-        own, first = ({dataclasses.replace(site, tied=False) for site in each.sites} for each in (adapter, adapters[0]))
-        if differing := sorted({site.name for site in own ^ first}):
-            raise InputError(f"adapters[{index}] and adapters[0] fit bases that differ in {', '.join(differing)}.")
+        for other, earlier in enumerate(adapters[:index]):
+            both = adapter.adapts_tower and earlier.adapts_tower
+            own, theirs = (
+                {dataclasses.replace(site, tied=False) for site in each.sites if both or not site.vision}
+                for each in (adapter, earlier)
+            )
+            if differing := ", ".join(sorted({site.name for site in own ^ theirs})):
+                raise InputError(f"adapters[{index}] and adapters[{other}] fit bases that differ in {differing}.")
     _check_same_tokens(adapters)
     if len(names := {adapter.base_name for adapter in adapters}) > 1:
         logger.warning("Combining adapters made for different bases: %s.", ", ".join(sorted(map(str, names))))
@@ -139,4 +144,5 @@ def _unscaled_config(ranks: Mapping[str, int], parameters: list[str], sites: tup
         target_parameters=parameters or None,
         rank_pattern=pattern,
         alpha_pattern=pattern,
+        adapt_vision="targets" if any(site.vision for site in sites) else None,
     )

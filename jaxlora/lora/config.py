@@ -24,7 +24,12 @@ _IGNORED = {
 }
 _REQUIRED = {"peft_type": "LORA", "bias": "none"}
 # Fields that stored runs do not have. They are left out of the JSON unless they are set, so that those runs resume.
-_LATER_FIELDS = {"target_parameters": None, "trainable_token_indices": None, "ensure_weight_tying": False}
+_LATER_FIELDS: dict[str, Any] = {
+    "target_parameters": None,
+    "trainable_token_indices": None,
+    "ensure_weight_tying": False,
+}
+_LATER_FIELDS |= {"adapt_vision": None}
 # PEFT adds no head for these, so on a decoder they differ from CAUSAL_LM only in name.
 _HEADLESS_TASKS = ("SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
 _INITS = (True, False, "gaussian")
@@ -33,7 +38,7 @@ _HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class LoraConfig:
-    """Which modules get an adapter, and of what kind. Fields and defaults are those of `peft.LoraConfig`.
+    """Which modules get an adapter, and of what kind. All but the last field are those of `peft.LoraConfig`.
 
     Args:
         r: The rank. A matrix W becomes W + (lora_alpha / r) B A.
@@ -60,6 +65,9 @@ class LoraConfig:
             it. `train` adds new tokens and an untrained end token by itself, unless this is `[]`.
         ensure_weight_tying: If the head is tied to the embedding and either is adapted, adapt both alike.
         task_type: "SEQ_CLS" puts a scalar head in place of `lm_head`. None and "CAUSAL_LM" keep `lm_head`.
+        adapt_vision: "projector" also adapts the linear maps between a vision tower and the text model, and "all" the
+            tower's too. By default both are frozen, unless a name can mean nothing else. With "targets", every name and
+            pattern applies to them as well, as in PEFT.
 
     Example:
         >>> jl.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear").r
@@ -83,6 +91,7 @@ class LoraConfig:
     target_parameters: Sequence[str] | None = None
     trainable_token_indices: Sequence[int] | Mapping[str, Sequence[int]] | None = None
     ensure_weight_tying: bool = False
+    adapt_vision: str | None = None
 
     def __post_init__(self) -> None:
         check_number("r", self.r, whole=True, least=1)
@@ -90,6 +99,7 @@ class LoraConfig:
         check_number("lora_dropout", self.lora_dropout, least=0, below=1)
         check_choice("init_lora_weights", self.init_lora_weights, _INITS)
         check_choice("task_type", self.task_type, (None, "CAUSAL_LM", "SEQ_CLS"))
+        check_choice("adapt_vision", self.adapt_vision, (None, "projector", "all", "targets"))
         check_choice("use_rslora", self.use_rslora, (False, True))
         check_choice("use_dora", self.use_dora, (False, True))
         check_choice("ensure_weight_tying", self.ensure_weight_tying, (False, True))
@@ -228,5 +238,7 @@ def read_config(values: Mapping[str, Any], where: object) -> LoraConfig:
 
 def peft_config(config: LoraConfig, base_name: str | None) -> dict[str, Any]:
     """The contents of adapter_config.json."""
-    config = dataclasses.replace(config, trainable_token_indices=config.trainable_token_indices or None)
+    config = dataclasses.replace(
+        config, trainable_token_indices=config.trainable_token_indices or None, adapt_vision=None
+    )
     return {**_REQUIRED, "base_model_name_or_path": base_name, "inference_mode": True, **config.to_dict()}

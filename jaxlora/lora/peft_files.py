@@ -25,18 +25,18 @@ from jaxlora.lora.adapter import (
 from jaxlora.lora.card import write_card
 from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_config
 from jaxlora.lora.expert_targets import with_experts_named
-from jaxlora.lora.other_paths import for_whole_model, of_text_model, without_shared_kv
+from jaxlora.lora.other_paths import for_whole_model, of_whole_model, text_root, without_shared_kv
 from jaxlora.lora.portable import plainly_scaled
 from jaxlora.lora.sites import (
     ALL_LINEAR,
     SCORE,
-    TEXT_MODEL,
-    Site,
     adaptable_sites,
     find_targets,
     has_suffix,
     has_tables,
+    holder_of,
     path_regex,
+    with_tower_sites,
 )
 from jaxlora.lora.table_files import file_tensors, read_tables
 from jaxlora.storage import files, hub
@@ -84,10 +84,17 @@ def write_weights(adapter: Adapter, path: Path) -> dict[str, Any]:
 
 def _spelt_out(adapter: Adapter) -> LoraConfig:
     """The config with its shorthands resolved, as PEFT saves it; servers that read adapters expect that."""
-    config = dataclasses.replace(adapter.config, **_spelt_targets(adapter))
-    if _has_towers(adapter.sites) and config.modules_to_save:
-        whole = [p for t in adapter.targets for p, replaced in zip(t.site.paths, t.replaced, strict=True) if replaced]
-        config = dataclasses.replace(config, modules_to_save=whole)
+    config = adapter.config
+    if text_root(adapter.sites):
+        whole = dict.fromkeys(
+            holder_of(path) if target.site.vision and target.site.kind == "parameter" else path
+            for target in adapter.targets
+            for path, replaced in zip(target.site.paths, target.replaced, strict=True)
+            if replaced and (config.modules_to_save or target.site.vision)
+        )
+        outermost = [path for path in whole if holder_of(path) not in whole]
+        config = dataclasses.replace(config, modules_to_save=outermost or None, adapt_vision="targets")
+    config = dataclasses.replace(config, **_spelt_targets(adapter, config))
     if config.task_type is None and any(site.kind == "head" for site in adapter.sites):
         config = dataclasses.replace(config, task_type="CAUSAL_LM")
     if adapter.has_head and SCORE not in (config.modules_to_save or ()):
@@ -95,9 +102,8 @@ def _spelt_out(adapter: Adapter) -> LoraConfig:
     return config
 
 
-def _spelt_targets(adapter: Adapter) -> dict[str, Any]:
+def _spelt_targets(adapter: Adapter, config: LoraConfig) -> dict[str, Any]:
     """The fields that make PEFT adapt the same modules, also among the modules that only its model has."""
-    config = adapter.config
     paths = [
         path
         for target in adapter.targets
@@ -114,7 +120,7 @@ def _spelt_targets(adapter: Adapter) -> dict[str, Any]:
         )
 
     names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
-    if _has_towers(adapter.sites) and paths:  # The towers have modules of the same names.
+    if text_root(adapter.sites) and paths:  # The towers have modules of the same names.
         in_any_layer = dict.fromkeys(re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(path)) for path in paths)
         return first_right("|".join(in_any_layer), path_regex(paths))
     is_shorthand = config.target_modules is None or str(config.target_modules).lower() == ALL_LINEAR
@@ -130,10 +136,6 @@ def _spelt_targets(adapter: Adapter) -> dict[str, Any]:
     if isinstance(config.target_modules, str) and _matches_other_modules(config.target_modules, adapter):
         return {"target_modules": path_regex(paths)}
     return {}
-
-
-def _has_towers(sites: tuple[Site, ...]) -> bool:
-    return sites[0].name.startswith(TEXT_MODEL)
 
 
 def _matches_other_modules(pattern: str, adapter: Adapter) -> bool:
@@ -163,9 +165,10 @@ def load_adapter(
         values, where = _saved_config(path, metadata)
         config, made_for = read_config(values, where), values.get("base_model_name_or_path")
     config = checked_config(config)
-    if _has_towers(base.sites):
-        config = for_whole_model(config, types, base.sites)
-        types, tensors = of_text_model(types), of_text_model(tensors, path)
+    if text_root(base.sites):
+        everywhere = with_tower_sites(base, base.sites)
+        config = for_whole_model(config, types, everywhere)
+        types, tensors = of_whole_model(types, everywhere), of_whole_model(tensors, everywhere, path)
     types, tensors = without_shared_kv(types, base.sites), without_shared_kv(tensors, base.sites)
     if labels_of(base):  # The base's own head stays, unless the adapter has one.
         config = dataclasses.replace(config, task_type="SEQ_CLS")

@@ -55,12 +55,14 @@ def serving_advice(adapter: Adapter, folder: object = "FOLDER") -> str | None:
 
 
 def whole_features(adapter: Adapter) -> list[str]:
-    """What `adapter` trains beside its low-rank factors."""
+    """What `adapter` trains beside the text model's low-rank factors."""
     features = ["use_dora"] * adapter.config.use_dora
     if whole := [target.site.name for target in adapter.targets if any(target.replaced)]:
         features.append(f"modules_to_save ({', '.join(whole)})")
     if adapter.config.trainable_token_indices:
         features.append("trainable_token_indices (the rows of new tokens or of an end token)")
+    if adapter.adapts_tower:
+        features.append("an adapter on the vision tower or its projector")
     return features
 
 

@@ -17,6 +17,7 @@ SCORE = "score"
 TEXT_MODEL = "model.language_model."  # Where a multimodal model has its text model,
 IDEFICS_TEXT_MODEL = "model.text_model."  # and where Idefics3 has it.
 _DEFAULT_TARGETS = (("q_proj", "v_proj"), ("c_attn",), ("query_key_value",), ("qkv_proj",))
+_VISION_WORDS = ("vision", "visual", "connector", "projector")  # A regex that has one of these means those modules.
 _NO_MATRIX = {"norm": "a norm", "convolution": "a convolution"}
 
 Kind = Literal[
@@ -194,39 +195,89 @@ def _matched_name(path: str, site: Site, config: LoraConfig, targets: str | Sequ
     parameter = site.tensor_name(path, "weight")
     if site.kind in ("linear", "router", "experts") and has_suffix(parameter, config.target_parameters or ()):
         return parameter
-    if site.kind in ("array", "parameter", "router", "experts"):
+    if site.kind in ("array", "parameter", "buffer", "router", "experts"):
         return None
     is_left_out = str(targets).lower() == ALL_LINEAR and site.kind != "linear"
     return path if not is_left_out and selects(targets, path, config) else None
 
 
+def _target(site: Site, config: LoraConfig, modules: str | Sequence[str]) -> Target:
+    ranks, scales, replaced = [], [], []
+    is_asked = site.kind == "linear" and _is_asked_for(site, config)
+    for path in site.paths:
+        whole = site.kind == "score" or any(_within(path, name) for name in config.modules_to_save or ())
+        whole = whole and site.kind != "buffer"
+        name = None if whole else _matched_name(path, site, config, ALL_LINEAR if is_asked else modules)
+        if name and site.kind in _NO_MATRIX:
+            raise InputError(
+                f"target_modules matches {path}, {_NO_MATRIX[site.kind]}, which has no matrix to adapt. "
+                "Narrow target_modules, or train it through modules_to_save."
+            )
+        if whole and site.experts:
+            raise InputError(
+                f"modules_to_save matches {path}, but experts cannot be trained whole. Use target_parameters."
+            )
+        if site.vision and site.kind == "parameter" and has_suffix(path, config.modules_to_save or ()):
+            raise InputError(f"modules_to_save matches {path}, which is not a module. Name {holder_of(path)}.")
+        rank = _own_value(name or path, config.rank_pattern, config.r)
+        alpha = _own_value(name or path, config.alpha_pattern, config.lora_alpha)
+        ranks.append(rank if name else 0)
+        scales.append(alpha / (math.sqrt(rank) if config.use_rslora else rank) if name else 0.0)
+        replaced.append(whole)
+    return Target(site, tuple(ranks), tuple(scales), tuple(replaced))
+
+
+def holder_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _is_asked_for(site: Site, config: LoraConfig) -> bool:
+    return site.vision is not None and config.adapt_vision in ("all", site.vision)
+
+
+def _vision_targets(config: LoraConfig, sites: tuple[Site, ...]) -> dict[Site, Target]:
+    """Those of a tower and its projector. By default, a name that the text model has means the text model's alone."""
+    vision, modules = [site for site in sites if site.vision], target_modules_of(config, sites)
+    if config.adapt_vision == "targets" or not vision:
+        return {site: _target(site, config, modules) for site in vision}
+    text = [path for site in sites if not site.vision for path in site.paths]
+    text += [f"{holder_of(path)}.{old}" for site in sites for old in site.old_names for path in site.paths]
+
+    def not_in_text(names: Sequence[str] | None) -> list[str]:
+        return [name for name in names or () if not any(_within(f"{path}.weight", name) for path in text)]
+
+    whole, projector = not_in_text(config.modules_to_save), [site for site in vision if site.vision == "projector"]
+    if config.adapt_vision and not any(site.kind == "linear" for site in projector):  # Gemma 3's is a bare matrix.
+        whole += [holder_of(site.name) for site in projector]
+    own = dataclasses.replace(config, modules_to_save=whole, target_parameters=not_in_text(config.target_parameters))
+    if not isinstance(modules, str):
+        return {site: _target(site, own, not_in_text(modules)) for site in vision}
+    means_text = modules.lower() == ALL_LINEAR or any(_matches(path, modules) for path in text)
+    spelt = [word for word in _VISION_WORDS if word in modules]
+    return {
+        site: _target(site, own, modules if not means_text or any(word in site.name for word in spelt) else ())
+        for site in vision
+    }
+
+
 @functools.lru_cache(maxsize=64)
 def find_targets(config: LoraConfig, sites: tuple[Site, ...]) -> tuple[Target, ...]:
     """Apply PEFT's matching rules to a model's sites."""
-    targets, modules = [], target_modules_of(config, sites)
-    for site in sites:
-        ranks, scales, replaced = [], [], []
-        for path in site.paths:
-            whole = site.kind == "score" or any(_within(path, name) for name in config.modules_to_save or ())
-            name = None if whole else _matched_name(path, site, config, modules)
-            if name and site.kind in _NO_MATRIX:
-                raise InputError(
-                    f"target_modules matches {path}, {_NO_MATRIX[site.kind]}, which has no matrix to adapt. "
-                    "Narrow target_modules, or train it through modules_to_save."
-                )
-            if whole and site.experts:
-                raise InputError(
-                    f"modules_to_save matches {path}, but experts cannot be trained whole. Use target_parameters."
-                )
-            rank = _own_value(name or path, config.rank_pattern, config.r)
-            alpha = _own_value(name or path, config.alpha_pattern, config.lora_alpha)
-            ranks.append(rank if name else 0)
-            scales.append(alpha / (math.sqrt(rank) if config.use_rslora else rank) if name else 0.0)
-            replaced.append(whole)
-        targets.append(Target(site, tuple(ranks), tuple(scales), tuple(replaced)))
+    modules, vision = target_modules_of(config, sites), _vision_targets(config, sites)
+    targets = [vision.get(site) or _target(site, config, modules) for site in sites]
     if has_tables(sites):
         targets[0], targets[-1] = _table_targets(config, targets[0], targets[-1])
     return tuple(target for target in targets if target.is_adapted or target.tokens)
+
+
+def tower_sites(base: Base) -> tuple[Site, ...]:
+    """Those of a base's vision tower and projector, which are not among its `sites`."""
+    return getattr(base, "tower_sites", ())
+
+
+def with_tower_sites(base: Base, sites: tuple[Site, ...]) -> tuple[Site, ...]:
+    """`sites` with the tower's, which come just before the head."""
+    return (*(site for site in sites[:-1] if not site.vision), *tower_sites(base), *sites[-1:])
 
 
 def has_tables(sites: Sequence[Site]) -> bool:
@@ -279,8 +330,12 @@ def head_follows(config: LoraConfig, sites: tuple[Site, ...]) -> bool:
 def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1, vocabulary: int | None = None) -> tuple[Site, ...]:
     """The base's sites, with the adapter's `vocabulary`, which by default is the base's with any new tokens.
 
-    A sequence classifier has a head with `labels` outputs in place of the language model's.
+    A sequence classifier has a head with `labels` outputs in place of the language model's. A vision tower's sites
+    are among them only if the config adapts some.
     """
+    if config.adapt_vision and not tower_sites(base):
+        reason = getattr(getattr(base, "config", None), "no_vision", "it does not come from load_model.")
+        raise InputError(f"adapt_vision (--adapt-vision) is set, but this model cannot read images: {reason}")
     if not has_tables(base.sites):
         if config.trainable_token_indices:
             raise InputError("trainable_token_indices needs a model from load_model. Use modules_to_save.")
@@ -301,7 +356,9 @@ def adaptable_sites(base: Base, config: LoraConfig, labels: int = 1, vocabulary:
             f"This model cannot take new tokens, since {others[0]} has no rows for them. Use existing ones."
         )
     embedding, head = (dataclasses.replace(site, shape=(vocabulary, width)) for site in (embedding, head))
-    return embedding, *inner, Site(SCORE, "score", (labels, width), padding=head.padding) if is_classifier else head
+    sites = embedding, *inner, Site(SCORE, "score", (labels, width), padding=head.padding) if is_classifier else head
+    whole = with_tower_sites(base, sites)
+    return whole if any(target.is_adapted for target in _vision_targets(config, whole).values()) else sites
 
 
 def _in_layer(path: str) -> str:
@@ -310,7 +367,7 @@ def _in_layer(path: str) -> str:
 
 def check_every_name_matches(config: LoraConfig, sites: tuple[Site, ...]) -> None:
     """Refuse a name or pattern that selects nothing, since it is most likely misspelt."""
-    paths = [path for site in sites if site.kind not in ("array", "parameter") for path in site.paths]
+    paths = [path for site in sites if site.kind not in ("array", "parameter", "buffer") for path in site.paths]
     parameters = [
         site.tensor_name(path, "weight")
         for site in sites

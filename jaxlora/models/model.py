@@ -118,6 +118,10 @@ class Model(Summarised):
     def has_tower(self) -> bool:
         return bool(self.tower_sites) and self.tower_sites[0].name in self.weights
 
+    def holds(self, site: Site) -> bool:
+        """Whether the part of the model that a site belongs to is there."""
+        return self.has_tower if site.vision else not self.has_tower or self.config.embedding in self.weights
+
     def with_tower(self) -> "Model":
         """Add the vision tower, which is read from the model's files once. Training and generating call this.
 

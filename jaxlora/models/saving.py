@@ -27,7 +27,7 @@ from jaxlora.models.families import read_config
 from jaxlora.models.loading import checked_dtype
 from jaxlora.models.model import Model, Origin
 from jaxlora.models.quantization import Quantization
-from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, file_name, piece_shapes
+from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, Home, Piece, file_name, piece_shapes
 from jaxlora.parallel.group import Group
 from jaxlora.storage import files
 from jaxlora.storage.hub import hub_id
@@ -85,9 +85,16 @@ def _save(
     dtype = checked_dtype(model.dtype if dtype is None else dtype, ("float32", "bfloat16", "float16"))
     folder, chat_format = Path(folder).expanduser(), chat_format if chat_format and chat_format.files else None
     towers = Checkpoint(model.origin.folder, _as_stored(model.origin)).towers if model.config.storage.has_towers else {}
-    stored = model.config.storage.quantized
+    stored, rewritten = model.config.storage.quantized, _rewritten_in_tower(model, model.origin, mergers)
+    replaced = {home.key for piece in rewritten.values() for home in piece.homes.values()}
+    towers = {key: home for key, home in towers.items() if key not in replaced}
+
+    def own_tensors(dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        return _host_tensors(model, dtype, mergers, rewritten)
+
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in tensor_shapes(model.config).items()}
     sizes |= {path: 4 * site.shape[0] for site in model.sites if site.stays_float32 for path in site.paths}
+    sizes |= {piece.homes[""].key: math.prod(piece.shape) * dtype.itemsize for piece in rewritten.values()}
     constants = {name: np.array(each, np.int64) for name, each in model.config.constants.items()}
     sizes |= {
         name: each.nbytes for name, each in itertools.chain(_tower_tensors(towers, stored, dtype), constants.items())
@@ -97,11 +104,9 @@ def _save(
     with group.together():
         _check_destination(folder, model.origin, chat_format, sharded=len(shards) > 1)
         if adapter_hash and group.leads:
-            _check_no_other_model(folder, model, mergers, adapter_hash)
+            _check_no_other_model(folder, model, own_tensors(np.dtype(np.float32)), adapter_hash)
 
-    tensors = itertools.chain(
-        _host_tensors(model, dtype, mergers), _tower_tensors(towers, stored, dtype), constants.items()
-    )
+    tensors = itertools.chain(own_tensors(dtype), _tower_tensors(towers, stored, dtype), constants.items())
     # No file takes its place until all are written, or a save that fails would leave a mix of two models that loads.
     with contextlib.ExitStack() as staged:
         if not folder.exists():
@@ -176,10 +181,17 @@ def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: shape for each in parts for name, shape in _file_tensors(config, *each).items()}
 
 
+def _rewritten_in_tower(model: Model, origin: Origin, mergers: Mergers) -> dict[tuple[str, str], Piece]:
+    """Where the base's files have each array of the tower that may have changed, by its path and part."""
+    sites = [s for s in model.tower_sites if s.kind != "buffer" and (model.has_tower or s.name in mergers)]
+    pieces = Checkpoint(origin.folder, model.config, tower=True).pieces if sites else {}
+    return {(path, part): pieces[path, part][0] for site in sites for path in site.paths for part in site.parts}
+
+
 def _tower_tensors(
     towers: Mapping[str, Home], stored: Quantization | None, dtype: np.dtype
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The other towers as they are, or expanded if they are quantised, since the rest is."""
+    """The rest of the towers as it is, or expanded if it is quantised, since the text model is."""
     plain = dict(towers)
     for key in towers:
         if stored and (names := quantized_tensors.names_of(key, towers, stored)):
@@ -218,12 +230,14 @@ def _check_destination(folder: Path, origin: Origin, chat_format: ChatFormat | N
         raise InputError(f"{folder} holds {', '.join(found)} from another model or adapter. Choose another folder.")
 
 
-def _check_no_other_model(folder: Path, model: Model, mergers: Mergers, adapter_hash: str) -> None:
+def _check_no_other_model(
+    folder: Path, model: Model, tensors: Iterator[tuple[str, np.ndarray]], adapter_hash: str
+) -> None:
     shards, note = sorted(folder.glob("model*.safetensors")), folder / MERGE_NOTE
     if not shards or (note.is_file() and files.read_json(note).get("adapter_sha256") == adapter_hash):
         return
     # One process cannot gather the weights of a sharded model by itself.
-    if model.mesh is not None or not _holds(shards, _host_tensors(model, np.dtype(np.float32), mergers)):
+    if model.mesh is not None or not _holds(shards, tensors):
         raise InputError(
             f"{folder} holds another model, or one that is not known to be a merge of this adapter. Merging would "
             "overwrite it. Choose another --out, or remove that folder first."
@@ -246,8 +260,11 @@ def _holds(shards: list[Path], tensors: Iterator[tuple[str, np.ndarray]]) -> boo
     return True
 
 
-def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[tuple[str, np.ndarray]]:
-    for site in model.config.stored_sites:
+def _host_tensors(
+    model: Model, dtype: np.dtype, mergers: Mergers, rewritten: Mapping[tuple[str, str], Piece]
+) -> Iterator[tuple[str, np.ndarray]]:
+    in_tower = [site for site in model.tower_sites if (site.paths[0], "weight") in rewritten]
+    for site in (*model.config.stored_sites, *in_tower):
         for layer, path in enumerate(site.paths):
             index = None if site.layers is None else layer
             merged = mergers[site.name](index) if site.name in mergers else {}
@@ -257,6 +274,9 @@ def _host_tensors(model: Model, dtype: np.dtype, mergers: Mergers) -> Iterator[t
                     tensor = wide if site.stays_float32 else wide.astype(dtype)
                 if not np.isfinite(tensor).all():
                     raise InputError(f"{path}.{part} is not finite in {dtype.name}. Try bfloat16 or float32.")
+                if site.vision:
+                    yield rewritten[path, part].homes[""].key, site.to_file(part, tensor)
+                    continue
                 names = _file_tensors(model.config, site, path, part)
                 ends = np.cumsum([shape[0] for shape in names.values()])
                 pieces = np.split(tensor, ends[:-1]) if site.pieces else [site.to_file(part, tensor)]

@@ -69,15 +69,16 @@ def test_experts_are_adapted_only_in_the_layers_asked_for_also_in_peft(tmp_path,
     assert sorted(theirs) == sorted(adapter.tensors()) and len(theirs) == 4 and all(".1." in key for key in theirs)
 
 
-def test_an_adapter_for_the_text_model_alone_or_with_a_tower_loads_on_the_whole_checkpoint(tmp_path, caplog):
-    whole = write(tmp_path / "base", "qwen3_5")
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4"])
+def test_an_adapter_for_the_text_model_alone_or_with_a_tower_loads_on_the_whole_checkpoint(tmp_path, caplog, family):
+    whole = write(tmp_path / "base", family)
     text = reference.load_reference(tmp_path / "base", kind=transformers.AutoModelForCausalLM)
     model = jl.load_model(tmp_path / "base")
     for name, base in {"text": text, "whole": whole}.items():
         tuned = reference.write_peft_adapter(base, tmp_path / name, target_modules="all-linear")
         found = forward(model, jl.load_adapter(tmp_path / name, model))
         np.testing.assert_allclose(found, reference.logits(tuned, TOKENS), atol=1e-4)
-        assert ("also changes the vision or audio tower" in caplog.text) == (name == "whole")
+        assert ("a tower that jaxlora does not run" in caplog.text) == ((name, family) == ("whole", "qwen4"))
 
 
 def test_a_multimodal_config_that_is_silent_about_tying_follows_its_files(tmp_path):

@@ -133,6 +133,8 @@ def encode_images(
     tower: Tower = model.config.tower
     if not model.has_tower:
         raise InputError("This model's vision tower is not loaded. Use model.with_tower(), or load_model(vision=True).")
+    if any(bound.get(site.name) == {} for site in tower.sites):
+        raise InputError("The adapter was bound to the model without its vision tower. Call with_tower() first.")
     modules = {
         site.name: {**jax.lax.stop_gradient(model.weights[site.name]), **bound.get(site.name, {})}
         for site in tower.sites
