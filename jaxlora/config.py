@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlora.errors import INT32_MAX, InputError, check_choice, check_number
+from jaxlora.other_names import naming_ours
 from jaxlora.storage.files import PathLike
 
 # What may change when a run is resumed. Under `reproducible`, the plan may not, and is checked by itself.
@@ -29,6 +30,7 @@ JUDGING_SETTINGS += ("eval_max_new_tokens", "eval_temperature", "eval_samples")
 LOOP_SETTINGS = (*JUDGING_SETTINGS, "out", "save_every", "tensorboard", "hang_timeout", "max_skipped")
 
 
+@naming_ours
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """How to train. A step is one optimiser update over `batch_size` examples; docs/training.md has more detail.

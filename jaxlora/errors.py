@@ -1,6 +1,7 @@
 """The errors that jaxlora raises on purpose, its logger, and the wording they share."""
 
 import difflib
+import importlib
 import logging
 import math
 import numbers
@@ -73,6 +74,14 @@ class TrainingError(JaxloraError):
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A module that only one of the package's extras installs. `purpose` begins the error that names it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{purpose} needs jaxlora's extra {extra}. In its clone: pip install '.[{extra}]'.") from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

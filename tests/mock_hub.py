@@ -1,24 +1,28 @@
-"""As much of the Hugging Face Hub as its client needs to download a model, on loopback."""
+"""As much of the Hugging Face Hub as its client needs to download a model or a data set, on loopback."""
 
 import contextlib
 import hashlib
 import http.server
 import json
 import re
+import sys
 import threading
 import urllib.parse
 
 COMMIT = "c0ffee00" * 5
-_ROUTE = re.compile(r"/(?:api/models/)?(?P<name>[^/]+/[^/]+)(?:/(?P<kind>\w+)/(?P<revision>[^/]+)/?(?P<file>.*))?")
+_ROUTE = re.compile(
+    r"/(?:api/)?(?:models/)?(?P<name>(?:datasets/)?[^/]+/[^/]+)(?:/(?P<kind>[\w-]+)/(?P<revision>[^/]+)/?(?P<file>.*))?"
+)
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """Each folder OWNER/NAME under `root` is a repository."""
+    """Each folder OWNER/NAME under `root` is a repository, and each datasets/OWNER/NAME a data set."""
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.downloaded = []
+        self.commits = {}  # For a repository, the commit of "main". Its earlier ones are in the folders NAME@COMMIT.
         self.refusals = {}  # For a repository, the status, error code and message with which its files are refused.
 
 
@@ -31,7 +35,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def refuse(self, status, code, message):
         self.reply(status, b"", {"X-Error-Code": code, "X-Error-Message": message, "X-Repo-Commit": COMMIT})
@@ -40,22 +44,34 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         asked = _ROUTE.fullmatch(urllib.parse.unquote(urllib.parse.urlsplit(self.path).path))
         if not asked or not (folder := self.server.root / asked["name"]).is_dir():
             return self.refuse(401, "RepoNotFound", "Invalid username or password.")
-        if asked["revision"] not in (None, "main", COMMIT):
+        commit = self.server.commits.get(asked["name"], COMMIT)
+        if (earlier := folder.with_name(f"{folder.name}@{asked['revision']}")).is_dir():
+            folder, commit = earlier, asked["revision"]
+        if asked["revision"] not in (None, "main", commit):
             return self.refuse(404, "RevisionNotFound", f"Invalid rev id: {asked['revision']}")
         held = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         if asked["kind"] != "resolve":
             tree = [{"type": "file", "path": name, "size": len(x), "oid": _hash(x)} for name, x in held.items()]
-            facts = {"id": asked["name"], "sha": COMMIT, "siblings": [{"rfilename": name} for name in held]}
-            found = [each for each in tree if each["path"].startswith(asked["file"] or "")]
-            return self.reply(200, json.dumps(found if asked["kind"] == "tree" else facts).encode(), {})
+            folders = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_dir()]
+            tree += [{"type": "directory", "path": name, "oid": _hash(name.encode())} for name in folders]
+            facts = {"id": asked["name"], "sha": commit, "siblings": [{"rfilename": name} for name in held]}
+            found = [each for each in tree if each["path"].startswith(f"{asked['file']}/".lstrip("/"))]
+            if "recursive=false" in self.path.lower():
+                found = [each for each in found if each["path"].rpartition("/")[0] == asked["file"]]
+            if asked["kind"] == "paths-info":
+                paths = urllib.parse.parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                found = [each for each in tree if each["path"] in paths]
+            elif asked["kind"] == "tree" and asked["file"] and not found:
+                return self.refuse(404, "EntryNotFound", "Entry not found")
+            return self.reply(200, json.dumps(found if asked["kind"] in ("tree", "paths-info") else facts).encode(), {})
         if refusal := self.server.refusals.get(asked["name"]):
             return self.refuse(*refusal)
         if (body := held.get(asked["file"])) is None:
             return self.refuse(404, "EntryNotFound", "Entry not found")
         self.server.downloaded += [asked["file"]] * (self.command == "GET")
-        self.reply(200, body, {"ETag": f'"{_hash(body)}"', "X-Repo-Commit": COMMIT})
+        self.reply(200, body, {"ETag": f'"{_hash(body)}"', "X-Repo-Commit": commit})
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
 
 def _hash(content):
@@ -76,5 +92,14 @@ def serving(folder, monkeypatch):
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "0"}
         for name, value in (variables | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "no_proxy": "127.0.0.1"}).items():
             monkeypatch.setenv(name, value)
+        # `datasets` reads these once, and would count each download at an address of its own.
+        settings = {"HF_DATASETS_CACHE": folder / "tables", "HF_UPDATE_DOWNLOAD_COUNTS": False, "HF_HUB_OFFLINE": False}
+        monkeypatch.setenv("HF_DATASETS_CACHE", str(folder / "tables"))
+        monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+        if "datasets" in sys.modules:
+            for name, value in (
+                settings | {"HF_ENDPOINT": hub.url, "DOWNLOADED_DATASETS_PATH": folder / "got"}
+            ).items():
+                monkeypatch.setattr(sys.modules["datasets"].config, name, value)
         yield hub
         hub.shutdown()

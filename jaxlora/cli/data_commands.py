@@ -14,7 +14,7 @@ from jaxlora.cli.flags import option
 from jaxlora.display import json_line
 
 
-@f.taking(f.OBJECTIVE, f.DATA, f.TEMPLATE, f.MODEL, f.JOB)
+@f.taking(f.OBJECTIVE, f.DATA, f.SPLITS, f.TEMPLATE, f.MODEL, f.JOB)
 def evaluate(
     context: typer.Context,
     data: f.Data,
@@ -41,7 +41,7 @@ def evaluate(
     answering = {} if flags.get("objective") == "grpo" else loading.chosen(flags, f.ROLLOUTS)
     objective = loading.objective({name: x for name, x in flags.items() if name not in answering}, _trained(flags))
     tokenizer = loading.tokenizer(flags)
-    read = functools.partial(jl.load_data, loading.source(data), tokenizer)
+    read = functools.partial(jl.load_data, loading.source(flags), tokenizer)
     examples, base = with_trained_columns(_format(flags), read, **loading.data_options(flags)), loading.model(flags)
     if examples.kind == "sft" and flags.get("objective") == "dpo" and "objective" not in given:
         objective = "sft"
@@ -71,7 +71,7 @@ def _trained(flags: loading.Flags) -> Any:
     return trained_objective(settings) if settings and settings.get("name") == flags["objective"] else None
 
 
-@f.taking(f.READING, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
+@f.taking(f.READING, f.SPLITS, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def score(
     context: typer.Context,
     data: f.Data,
@@ -92,7 +92,7 @@ def score(
     tokenizer, base = loading.tokenizer(flags), loading.model(flags)
     judge = loading.adapter(flags, base, reader=tokenizer)
     options = reading_for(judge, tokenizer) | loading.data_options(flags)
-    read = functools.partial(load_inputs, loading.source(data), tokenizer and as_trained(tokenizer, judge))
+    read = functools.partial(load_inputs, loading.source(flags), tokenizer and as_trained(tokenizer, judge))
     inputs = with_trained_columns(_format(flags), read, **options)
     for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):
         is_class = isinstance(each, Prediction)
@@ -100,7 +100,7 @@ def score(
         print(json_line({"index": index, **found}))
 
 
-@f.taking(f.DATA, f.TEMPLATE)
+@f.taking(f.DATA, f.SPLITS, f.EVAL_SPLITS, f.TEMPLATE)
 def inspect(
     context: typer.Context,
     model: f.Model,
@@ -116,7 +116,7 @@ def inspect(
     """Show what would be trained on. No weights are loaded."""
     flags = f.given(context)
     options = loading.data_options(flags) | loading.chosen(flags, ("show", "batch_size"))
-    validation = loading.source(eval_data) if eval_data else None
-    report = jl.inspect_data(loading.source(data), loading.tokenizer(flags), validation=validation, **options)
+    source, validation = loading.source(flags, to_train=True), loading.eval_source(flags)
+    report = jl.inspect_data(source, loading.tokenizer(flags), validation=validation, **options)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     print(json_line(report.to_dict()) if as_json else report.text(color=colour))

@@ -45,9 +45,12 @@ def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callab
 def given(context: typer.Context) -> dict[str, Any]:
     """The flags that were given, by their parameters' names."""
     values = {name: list(value) if isinstance(value, tuple) else value for name, value in context.params.items()}
-    flags: dict[str, Any] = {name: value for name, value in values.items() if value is not None and value != []}
-    targets = flags.get("target_modules", "all-linear")
-    if targets.lower() != "all-linear" and re.fullmatch(r"[\w.,\s]+", targets):
+    return tidied({name: value for name, value in values.items() if value is not None and value != []})
+
+
+def tidied(flags: dict[str, Any]) -> dict[str, Any]:
+    targets = flags.get("target_modules")
+    if isinstance(targets, str) and targets.lower() != "all-linear" and re.fullmatch(r"[\w.,\s]+", targets):
         flags["target_modules"] = targets.replace(",", " ").split()
     if "lora_alpha" in flags and flags["lora_alpha"].is_integer():
         flags["lora_alpha"] = int(flags["lora_alpha"])  # PEFT's field is an int, and some readers insist.
@@ -56,7 +59,7 @@ def given(context: typer.Context) -> dict[str, Any]:
 
 MODEL_HELP = "A folder, or a Hub id, which may go on with a subfolder."
 ADAPTER_HELP = "An adapter's folder or Hub id, or one of a run's checkpoints."
-DATA_HELP = "A file, a folder or a pattern. Repeat it for several."
+DATA_HELP = "A file, a folder, a pattern, or a data set's Hub id. Repeat it for several."
 
 Model = Annotated[str, option(MODEL_HELP)]
 ModelOfAdapter = Annotated[str | None, option(f"{MODEL_HELP} Default: the base that --adapter records.")]
@@ -121,6 +124,15 @@ DATA = {
     "labels": flag(str, "Which tokens count: answers (default), last or all."),
     "skip_bad": switch("Count and leave out bad records.", "skip-bad"),
     **READING,
+}
+SPLITS = {
+    "split": flag(str, "The data set's split, or a slice such as 'train[:1000]'. Default, for training: train."),
+    "subset": flag(str, "The data set's subset."),
+    "data_revision": flag(str, "The data set's branch, tag or commit on the Hub."),
+}
+EVAL_SPLITS = {
+    "eval_split": flag(str, "The split to validate on: of --eval-data if that is given, or else of --data."),
+    "eval_subset": flag(str, "The subset that it belongs to. Default, without --eval-data: --subset."),
 }
 GENERATION = {
     "chat": switch(
@@ -209,3 +221,58 @@ JOB = {
     "timeout": flag(int, "Seconds until a silent peer ends the job. Default: 60."),
 }
 SHARDED_ONLY = {"devices": flag(int, "How many devices --shard uses. Default: all."), **JOB}
+RUN = {
+    "model": flag(str, f"{MODEL_HELP} Required, unless --adapter records it."),
+    "data": flag(list[str], f"{DATA_HELP} Required."),
+    "weights": flag(str, "Each --data's share of the examples, such as 3,1. Default: by size."),
+    "out": flag(str, "The folder for adapter/, checkpoints/ and metrics.jsonl. Required."),
+    "config": flag(str, "A YAML file with flags as keys, or a run's folder, for every flag that is left out."),
+    "adapter": flag(str, "An adapter to start from, in place of a new one."),
+    "branch_from": flag(
+        str, "A run or a checkpoint to go on from in a new --out, with its settings and optimiser state."
+    ),
+    "add_tokens": AddTokens,
+    "train_tokens": switch("Default: train an end token that the base never learnt.", "train-tokens"),
+    # How long and how fast.
+    "steps": flag(int, "How many updates to make, in place of --epochs."),
+    "epochs": flag(float, "Passes over the data. Default: 1."),
+    "batch_size": BatchSize,
+    "learning_rate": flag(float, "The learning rate. Default: 2e-4.", "--lr"),
+    "schedule": flag(str, "constant (default), cosine or linear."),
+    "warmup": flag(float, "A number of steps or, below 1, a share of the run. Default: 0."),
+    "weight_decay": flag(float, "AdamW's weight decay. Default: 0."),
+    "max_grad_norm": flag(float, "Clip the gradient to this norm. Default: 1."),
+    "lr_ratio": flag(float, "LoRA+: how many times faster B learns. Default: 1."),
+    "seed": flag(int, "For the new adapter, the data's order and dropout. Default: 0."),
+    "shuffle": switch("Default: shuffle each epoch.", "shuffle"),
+    # Validation and what is kept.
+    "eval_data": EvalData,
+    "eval_sets": flag(
+        list[str], "A validation set with a loss of its own. Repeatable.", "--eval-set", metavar="NAME=PATH"
+    ),
+    "eval_fraction": flag(float, "Hold out this share of --data for validation."),
+    "eval_every": flag(int, "Steps between evaluations. Default: each epoch."),
+    "patience": flag(int, "Stop after this many evaluations with no improvement."),
+    "metrics": Metrics,
+    "best_metric": flag(str, "The metric that chooses the adapter to keep and drives --patience. Default: the loss."),
+    "greater_is_better": flag(
+        bool,
+        "Which way --best-metric is better. Needed for a metric of your own.",
+        "--greater-is-better/--less-is-better",
+    ),
+    "eval_max_new_tokens": AnswerLength,
+    "eval_temperature": AnswerTemperature,
+    "eval_samples": AnswerCount,
+    "save_every": flag(int, "Steps between checkpoints. Default: every five minutes."),
+    "keep": flag(int, "How many checkpoints to keep. Default: 3."),
+    "tensorboard": switch("Log to OUT/tensorboard.", "tensorboard"),
+    "progress": switch("Default: show a bar.", "progress"),
+    "devices": Devices,
+    "hang_timeout": flag(
+        float, "Seconds until a device, peer or reward that hangs ends the run. Default: 1800; none on a lone CPU."
+    ),
+    "all_reduce": flag(str, "How gradients are summed: xla (default) or ring."),
+}
+# All the flags of `train`. They are the keys of its YAML files, and a run records each one that is not in UNRECORDED.
+TRAIN = RUN | OBJECTIVE | ROLLOUTS | LORA | DATA | SPLITS | EVAL_SPLITS | TEMPLATE | MODEL | ROWS | JOB
+UNRECORDED = ("config", "branch_from", "train_tokens", "data_revision", *JOB)

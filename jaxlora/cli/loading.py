@@ -139,8 +139,44 @@ def tokenizer(flags: Flags, *, required: bool = False) -> Any:
     return tokenizer_of(found, flags["model"], flags.get("revision"), **options)
 
 
-def source(paths: list[str]) -> Any:
-    return paths[0] if len(paths) == 1 else [Path(path) for path in paths]
+def source(flags: Flags, paths: list[str] | None = None, *, to_train: bool = False) -> Any:
+    """What --data names, or those of its `paths`. Only training takes the split "train" without being told to."""
+    return _opened(paths or flags["data"], [flags.get(name) for name in f.SPLITS], to_train=to_train)
+
+
+def eval_source(flags: Flags, paths: list[str] | None = None) -> Any:
+    """What --eval-data and --eval-split name, or None."""
+    paths, (split, subset) = paths or flags.get("eval_data"), map(flags.get, f.EVAL_SPLITS)
+    if paths:
+        return _opened(paths, [split, subset], to_train=False)
+    if split and "data" in flags:
+        sets = [path for path in flags["data"] if not os.path.isfile(path)] or flags["data"]
+        return _opened(sets, [split, subset or flags.get("subset"), flags.get("data_revision")], to_train=False)
+    if split or subset:
+        raise InputError("Give --eval-data, or both --data and --eval-split.")
+    return None
+
+
+def _opened(paths: list[str], options: list[str | None], *, to_train: bool) -> Any:
+    from jaxlora.data.read.splits import open_split
+
+    given = paths[0] if len(paths) == 1 else [Path(path) for path in paths]
+    return open_split(given, *options, default="train" if to_train else None)
+
+
+def with_commits(flags: Flags) -> dict[str, Any]:
+    """`flags` with each data set on the Hub at the commit that is about to be read, for the run to record."""
+    from jaxlora.data.read.splits import is_on_hub, pinned
+
+    found, commits = dict(flags), {}
+    for name in chosen(flags, ("data", "eval_data", "eval_sets")):
+        has_options, found[name] = bool(chosen(flags, (*f.SPLITS, *f.EVAL_SPLITS))), []
+        for text in flags[name]:
+            *label, path = text.split("=", name == "eval_sets")
+            if path not in commits and is_on_hub(path, has_options):
+                commits[path] = pinned(path, flags.get("data_revision") if name == "data" else None)
+            found[name].append("=".join([*label, commits.get(path, path)]))
+    return found
 
 
 def data_options(flags: Flags) -> dict[str, Any]:
@@ -152,15 +188,13 @@ def data_options(flags: Flags) -> dict[str, Any]:
     return options
 
 
-def data(flags: Flags, reader: Any, name: str = "data") -> Any:
-    return jl.load_data(source(flags[name]), reader, **data_options(flags)) if name in flags else None
-
-
 def training_data(flags: Flags, reader: Any) -> Any:
     if "weights" not in flags:
-        return data(flags, reader)
-    weights = _numbers(flags, "weights", "data")
-    return jl.mix_data([jl.load_data(path, reader, **data_options(flags)) for path in flags["data"]], weights)
+        return jl.load_data(source(flags, to_train=True), reader, **data_options(flags))
+    weights, is_mixed = _numbers(flags, "weights", "data"), not all(map(os.path.isfile, flags["data"]))
+    # The flags for a split are for those of the sources that have splits.
+    each = [x if is_mixed and os.path.isfile(x) else source(flags, [x], to_train=True) for x in flags["data"]]
+    return jl.mix_data([jl.load_data(one, reader, **data_options(flags)) for one in each], weights)
 
 
 def validation_data(flags: Flags, reader: Any) -> Any:
@@ -171,8 +205,10 @@ def validation_data(flags: Flags, reader: Any) -> Any:
         if not path:
             raise InputError(f"--eval-set is {text!r}; write NAME=PATH, such as --eval-set maths=maths.jsonl.")
         sets.setdefault(name, []).append(path)
-    named = {name: jl.load_data(source(paths), reader, **data_options(flags)) for name, paths in sets.items()}
-    return named or data(flags, reader, "eval_data")
+    if sets:
+        return {name: jl.load_data(eval_source(flags, x), reader, **data_options(flags)) for name, x in sets.items()}
+    found = eval_source(flags)
+    return None if found is None else jl.load_data(found, reader, **data_options(flags))
 
 
 def objective(flags: Flags, trained: Any = None) -> Any:

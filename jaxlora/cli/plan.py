@@ -10,17 +10,18 @@ from typing import Annotated, Any
 import typer
 
 import jaxlora as jl
+from jaxlora.cli import config_file, loading
 from jaxlora.cli import flags as f
-from jaxlora.cli import loading
 from jaxlora.cli.flags import option
 from jaxlora.display import printable
 from jaxlora.errors import InputError
 
 
-@f.taking(f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS)
+@f.taking(f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.SPLITS, f.EVAL_SPLITS, f.TEMPLATE, f.MODEL, f.ROWS)
 def plan(
     context: typer.Context,
-    model: f.Model,
+    model: Annotated[str | None, option(f"{f.MODEL_HELP} Required.")] = None,
+    config: Annotated[str | None, option("The YAML file of a run, for every flag that is left out.")] = None,
     data: Annotated[list[str] | None, option(f.DATA_HELP)] = None,
     length: Annotated[int | None, option("Plan for sequences of this many tokens, in place of --data.")] = None,
     gpu: Annotated[
@@ -41,6 +42,11 @@ def plan(
     from jaxlora.storage.files import write_text
 
     flags = f.given(context)
+    if config is not None:
+        unused = (*f.JOB, *(("data", "eval_data", "eval_sets", "metrics", *f.EVAL_SPLITS) if length else ()))
+        flags = {name: x for name, x in config_file.with_file(flags, context)[0].items() if name not in unused} | flags
+    if (model := flags.get("model")) is None:
+        raise InputError("plan needs --model.")
     if (length is None) == ("data" not in flags):
         raise InputError("plan needs either --data or --length.")
     if gpu is None:
@@ -50,8 +56,8 @@ def plan(
     settings, lora, objective = loading.train_config(flags), loading.lora_config(flags), loading.objective(flags)
     if not loading.chosen(flags, ("target_modules", "target_parameters")):
         lora = _as_train_divides_it(lora, model, flags.get("revision"))
-    tokenizer = loading.tokenizer(flags) if data or eval_data else None
-    examples = loading.data(flags, tokenizer) if data else None
+    tokenizer = loading.tokenizer(flags) if loading.chosen(flags, ("data", "eval_data", "eval_sets")) else None
+    examples = loading.training_data(flags, tokenizer) if "data" in flags else None
     options = loading.chosen(flags, (*loading.MODEL_FLAGS, "metrics"))
     options["eval_data"] = loading.validation_data(flags, tokenizer)
     found = jl.plan(model, examples, settings, length=length, gpu=gpu, lora=lora, objective=objective, **options)

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import jaxlora as jl
-from jaxlora.cli.loading import DATA_FLAGS, MODEL_FLAGS, OBJECTIVE_FLAGS, Flags, chosen, fields_of
+from jaxlora.cli import flags as f
+from jaxlora.cli.loading import DATA_FLAGS, OBJECTIVE_FLAGS, Flags, chosen, fields_of
 from jaxlora.errors import InputError, check_choice, logger, suggest
 
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template")
-_NOTED = (*_PATHS, "weights", "eval_sets", "eval_fraction", "chat_template_kwargs", *MODEL_FLAGS, *DATA_FLAGS)
-_NOTED += ("metrics", "add_tokens", "reward", "reward_weights", "classes", "split_seed", "max_image_tokens")
+SEEDS = ("split_seed", "adapter_seed")  # Python can give these apart from the run's own seed.
+_ELSEWHERE = ("model", "objective", *fields_of(jl.TrainConfig), *f.LORA, *f.UNRECORDED)
+_NOTED = (*(name for name in f.TRAIN if name not in _ELSEWHERE), *SEEDS)
 # With another value of one of these, the data is meant to differ from the recorded run's.
 _SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template_kwargs", "add_tokens", "seed")
-_SHAPING += ("max_image_tokens", "model", "revision", "adapter", "objective")
+_SHAPING += ("max_image_tokens", "model", "revision", "adapter", "objective", *f.SPLITS, *f.EVAL_SPLITS)
 _LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
 _WEIGHTS = ("weights", "reward_weights")  # Each is one text, such as "3,1".
 _TEXTS = ("model", "revision", "adapter", "objective", "chat_template", "encoding", "text_as", *_WEIGHTS)
@@ -25,16 +27,19 @@ _PATTERNS = ("rank_pattern", "alpha_pattern")
 _FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.
 _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "reward": ["reward_weights"]} | {
-    key: list(VALIDATION) for key in VALIDATION
+    key: [*VALIDATION, *f.EVAL_SPLITS] for key in VALIDATION
 }
+_RIVALS |= {"eval_split": ["eval_fraction"]}
 
 
 def notes(flags: Flags) -> dict[str, Any]:
     """The flags that `train` does not record by itself. Paths are absolute, to be found from any folder."""
+    from jaxlora.data.read.splits import is_on_hub
+    from jaxlora.runs.config_file import FROM_COMMAND
 
     def absolute(value: Any) -> Any:
         if isinstance(value, list):
-            return [os.path.abspath(os.path.expanduser(each)) for each in value]
+            return [each if is_on_hub(each, False) else os.path.abspath(os.path.expanduser(each)) for each in value]
         return os.path.abspath(value) if os.path.exists(value) else value
 
     noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
@@ -43,7 +48,7 @@ def notes(flags: Flags) -> dict[str, Any]:
     for key in chosen(flags, ("metrics", "reward")):
         split = [text.rpartition(":") for text in flags[key]]
         noted[key] = [f"{absolute([file])[0]}:{name}" if file else absolute(name) for file, _, name in split]
-    return noted
+    return noted | {FROM_COMMAND: True}
 
 
 def for_branch(flags: Flags) -> dict[str, Any]:
@@ -74,9 +79,21 @@ def with_recorded(flags: Flags) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from error
     if path.name == "settings.json" and path.with_name("metrics.jsonl").exists():
         recorded["out"] = str(path.parent)  # The recorded path may be relative, and a run can be moved or copied.
+    return over(recorded, flags)
+
+
+def over(recorded: Flags, flags: Flags) -> dict[str, Any]:
+    """`flags`, with the settings of a file that they neither give nor displace."""
     displaced = [rival for name, rivals in _RIVALS.items() if name in flags for rival in rivals]
     displaced += ["revision"] if flags.get("model", recorded.get("model")) != recorded.get("model") else []
-    return {name: value for name, value in recorded.items() if name not in displaced} | dict(flags)
+    if any(map(os.path.isfile, flags.get("data", ()))):
+        displaced += [*f.SPLITS, *(() if chosen(recorded, VALIDATION) else f.EVAL_SPLITS)]
+    if flags.get("objective", (name := recorded.get("objective", "sft"))) != name:
+        displaced += [*OBJECTIVE_FLAGS, "reward_weights"]
+    if "adapter" in flags:  # It brings its own.
+        displaced += fields_of(jl.LoraConfig)
+    kept = {name: value for name, value in recorded.items() if name not in displaced}
+    return _with_experts_as_asked(kept, flags) | dict(flags)
 
 
 def split(data: Any, flags: Flags, seed: int) -> tuple[Any, Any]:
@@ -135,6 +152,8 @@ def _of_a_script(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[s
 
 
 def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str, Any]:
+    from jaxlora.runs.config_file import FROM_COMMAND
+
     sections = ("model", "objective", "lora", "train", "notes")
     extras = _FOR_THE_RECORD if "format" in settings else ()
     _check_known("The file", settings, (*sections, "format", "version", "versions", "fingerprints", *extras))
@@ -146,23 +165,18 @@ def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str,
     _check_known("lora", lora, fields_of(jl.LoraConfig))
     _check_known("train", train, fields_of(jl.TrainConfig))
     if "format" not in settings:  # A script's notes are its own business; a file written by hand has no such excuse.
-        _check_known("notes", noted, _NOTED)
+        _check_known("notes", noted, (*_NOTED, FROM_COMMAND))
     if _section(settings, "fingerprints").get("optimizer"):
         raise InputError("That run had its own optimizer, and the command has only AdamW. Run it from Python.")
 
     name = objective.pop("name", None) or "sft"
     found = {} if "data" in noted else _of_a_script(settings, flags, folder)
-    found |= chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name}
-    if flags.get("objective", name) == name:
-        found |= objective
-    else:
-        found = {key: value for key, value in found.items() if key not in (*OBJECTIVE_FLAGS, "reward_weights")}
-    if "adapter" in flags or found.get("adapter"):  # The adapter brings its own.
+    found |= chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name} | objective
+    if found.get("adapter"):  # The adapter brings its own.
         is_off = lora.get("trainable_token_indices") == []
-        lora = {} if "adapter" in flags else chosen(lora, ["lora_dropout", *["trainable_token_indices"] * is_off])
+        lora = chosen(lora, ["lora_dropout", *["trainable_token_indices"] * is_off])
     else:
         lora |= chosen(noted, ["trainable_token_indices"])  # As it was before training added rows.
-        lora = _with_experts_as_asked(lora, flags)
     if lora.get("task_type") == "SEQ_CLS":  # The reward objective adds its head again.
         del lora["task_type"]
     found = {key: value for key, value in found.items() if value is not None} | lora | train
@@ -178,11 +192,11 @@ def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str,
 
 def _with_experts_as_asked(lora: dict[str, Any], flags: Flags) -> dict[str, Any]:
     """A run records the experts that its targets meant, with their rank and alpha. New flags mean others."""
-    from jaxlora.models.default_lora import EXPERT_PATTERNS
-
     key = r".*\.gate_up_proj"
     if not all(isinstance(lora.get(name), dict) and key in lora[name] for name in _PATTERNS):
         return lora
+    from jaxlora.models.default_lora import EXPERT_PATTERNS
+
     ranks, alphas = dict(lora["rank_pattern"]), dict(lora["alpha_pattern"])
     if ranks.keys() >= set(EXPERT_PATTERNS) and chosen(flags, ("r", "lora_alpha", "use_rslora", "target_modules")):
         ranks, alphas = ({name: each[name] for name in each if name not in EXPERT_PATTERNS} for each in (ranks, alphas))

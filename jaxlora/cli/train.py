@@ -1,4 +1,4 @@
-"""`jaxlora train`. Flags are listed under the names of the config fields that they set."""
+"""`jaxlora train`."""
 
 import dataclasses
 from pathlib import Path
@@ -7,76 +7,24 @@ from typing import Any
 import typer
 
 import jaxlora as jl
+from jaxlora.cli import config_file, loading, recorded
 from jaxlora.cli import flags as f
-from jaxlora.cli import loading, recorded
-from jaxlora.cli.flags import flag, switch
 from jaxlora.cli.loading import Flags
 from jaxlora.errors import InputError, logger
 
 _INTERRUPTED = 130
-_RUN = {
-    "model": flag(str, f"{f.MODEL_HELP} Required, unless --adapter records it."),
-    "data": flag(list[str], f"{f.DATA_HELP} Required."),
-    "weights": flag(str, "Each --data's share of the examples, such as 3,1. Default: by size."),
-    "out": flag(str, "The folder for adapter/, checkpoints/ and metrics.jsonl. Required."),
-    "config": flag(str, "A run's settings.json, for every flag that is left out."),
-    "adapter": flag(str, "An adapter to start from, in place of a new one."),
-    "branch_from": flag(
-        str, "A run or a checkpoint to go on from in a new --out, with its settings and optimiser state."
-    ),
-    "add_tokens": f.AddTokens,
-    "train_tokens": switch("Default: train an end token that the base never learnt.", "train-tokens"),
-    # How long and how fast.
-    "steps": flag(int, "How many updates to make, in place of --epochs."),
-    "epochs": flag(float, "Passes over the data. Default: 1."),
-    "batch_size": f.BatchSize,
-    "learning_rate": flag(float, "The learning rate. Default: 2e-4.", "--lr"),
-    "schedule": flag(str, "constant (default), cosine or linear."),
-    "warmup": flag(float, "A number of steps or, below 1, a share of the run. Default: 0."),
-    "weight_decay": flag(float, "AdamW's weight decay. Default: 0."),
-    "max_grad_norm": flag(float, "Clip the gradient to this norm. Default: 1."),
-    "lr_ratio": flag(float, "LoRA+: how many times faster B learns. Default: 1."),
-    "seed": flag(int, "For the new adapter, the data's order and dropout. Default: 0."),
-    "shuffle": switch("Default: shuffle each epoch.", "shuffle"),
-    # Validation and what is kept.
-    "eval_data": f.EvalData,
-    "eval_sets": flag(
-        list[str], "A validation set with a loss of its own. Repeatable.", "--eval-set", metavar="NAME=PATH"
-    ),
-    "eval_fraction": flag(float, "Hold out this share of --data for validation."),
-    "eval_every": flag(int, "Steps between evaluations. Default: each epoch."),
-    "patience": flag(int, "Stop after this many evaluations with no improvement."),
-    "metrics": f.Metrics,
-    "best_metric": flag(str, "The metric that chooses the adapter to keep and drives --patience. Default: the loss."),
-    "greater_is_better": flag(
-        bool,
-        "Which way --best-metric is better. Needed for a metric of your own.",
-        "--greater-is-better/--less-is-better",
-    ),
-    "eval_max_new_tokens": f.AnswerLength,
-    "eval_temperature": f.AnswerTemperature,
-    "eval_samples": f.AnswerCount,
-    "save_every": flag(int, "Steps between checkpoints. Default: every five minutes."),
-    "keep": flag(int, "How many checkpoints to keep. Default: 3."),
-    "tensorboard": switch("Log to OUT/tensorboard.", "tensorboard"),
-    "progress": switch("Default: show a bar.", "progress"),
-    "devices": f.Devices,
-    "hang_timeout": flag(
-        float, "Seconds until a device, peer or reward that hangs ends the run. Default: 1800; none on a lone CPU."
-    ),
-    "all_reduce": flag(str, "How gradients are summed: xla (default) or ring."),
-}
 
 
-@f.taking(_RUN, f.OBJECTIVE, f.ROLLOUTS, f.LORA, f.DATA, f.TEMPLATE, f.MODEL, f.ROWS, f.JOB)
+@f.taking(f.TRAIN)
 def train(context: typer.Context) -> None:
     """Train an adapter. The same command again resumes the run."""
-    flags = f.given(context)
+    flags = typed = f.given(context)
+    if config_file.is_yaml(flags.get("config", "")):
+        flags, typed = config_file.with_file(flags, context)
     if "branch_from" in flags:
         if "out" not in flags:
             raise InputError("--branch-from needs --out, a new folder for the branch.")
-        flags = recorded.for_branch(flags)
-    typed = flags
+        flags = typed = recorded.for_branch(flags)
     if "config" in flags:
         flags = recorded.with_recorded(flags)
     if (train_tokens := flags.pop("train_tokens", None)) is not None:
@@ -110,8 +58,10 @@ def _run(flags: Flags, typed: Flags) -> Any:
     settings, objective, config = loading.train_config(flags), loading.objective(flags), loading.lora_config(flags)
     if len(given := [spelt for name, spelt in recorded.VALIDATION.items() if name in flags]) > 1:
         raise InputError(f"Both {given[0]} and {given[1]} are set; give one of them.")
+    if "eval_fraction" in flags and "eval_split" in flags:
+        raise InputError("Both --eval-fraction and --eval-split are set; give one of them.")
     loading.start_devices(flags)
-    flags = loading.with_base(flags)
+    flags = loading.with_commits(loading.with_base(flags))
     tokenizer = loading.tokenizer(flags)
     data, eval_data = loading.training_data(flags, tokenizer), loading.validation_data(flags, tokenizer)
     if "eval_fraction" in flags:
@@ -124,7 +74,8 @@ def _run(flags: Flags, typed: Flags) -> Any:
     if "adapter" in flags:
         adapter = _continued(loading.adapter(flags, model), loading.lora_settings(flags))
     else:
-        adapter = jl.init_adapter(model, recorded.with_default_targets(config, flags, model), seed=settings.seed)
+        seed = flags.get("adapter_seed", settings.seed)
+        adapter = jl.init_adapter(model, recorded.with_default_targets(config, flags, model), seed=seed)
     options = loading.chosen(flags, ("metrics", "branch_from"))
     options["notes"] = recorded.notes(flags)
     return jl.train(

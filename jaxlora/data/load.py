@@ -14,12 +14,15 @@ from jaxlora.data.extras import check_names
 from jaxlora.data.read.formats import read_files, read_objects
 from jaxlora.data.read.paths import find_files
 from jaxlora.data.read.shapes import IMAGE_FIELDS, check_columns
+from jaxlora.data.read.splits import Split, open_split
 from jaxlora.data.read.values import field_name
 from jaxlora.data.text.tasks import HEADER_FIELDS, KINDS
 from jaxlora.data.text.tokenizer import Tokenizer
 from jaxlora.errors import InputError, check_choice, check_number, logger
+from jaxlora.other_names import naming_ours
 
 
+@naming_ours
 def load_data(
     source: Any,
     tokenizer: Tokenizer | None = None,
@@ -38,11 +41,15 @@ def load_data(
     progress: bool = True,
     objective: str | None = None,
     extras: Sequence[str] = (),
+    split: str | None = None,
+    subset: str | None = None,
+    revision: str | None = None,
 ) -> Dataset:
     """Read and tokenise training data.
 
     Args:
-        source: A file, a folder, a pattern, a list of files, a list of records, a DataFrame or a `datasets.Dataset`.
+        source: A file, a folder, a pattern, a list of files, a list of records, a DataFrame or a `datasets.Dataset`;
+            or a data set's id on the Hub, such as "owner/name".
         tokenizer: From `load_tokenizer`. Records that are already token ids need none.
         max_length: The most tokens in a sequence, or None for no limit.
         overlong: "truncate" cuts the end off a longer example, "drop" leaves it out and "error" refuses it.
@@ -66,6 +73,10 @@ def load_data(
             `train` uses this objective unless it is given another.
         extras: Fields whose numbers your own objective reads from `batch.extras`. One number goes to each of the
             record's sequences. A list has a number for each of its labels, or for each of its tokens.
+        split: Of a data set on the Hub, or of a folder laid out like one: the split, or a slice such as "train[:1000]".
+            The default is "train", or the only one.
+        subset: That data set's subset, which `datasets` calls a config.
+        revision: Its branch, tag or commit. "owner/name@revision" says the same.
 
     Returns:
         A `Dataset` for `train`, `evaluate` or `batches`. Its `counts` say what was truncated, dropped or skipped.
@@ -78,6 +89,7 @@ def load_data(
     check_choice("objective", objective, KINDS)
     if (kind := KINDS[objective]) and (overlong == "split" or (kind != "unpaired" and labels != "answers")):
         raise InputError(f"For {objective}, a record is one example. Leave out overlong='split' and labels.")
+    source = open_split(source, split, subset, revision)
     features = getattr(source, "features", None) or {} if kind == "classes" else {}
     settings = Settings(
         kind=kind,
@@ -108,7 +120,7 @@ def load_data(
     if not len(data):
         remarks = "; ".join(remark.removesuffix(".") for remark in data.origin.warnings())
         advice = " Raise max_length." if any(map(data.counts.get, ("too_long", "no_labels", "cut_pairs"))) else ""
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+        name = str(source) if isinstance(source, str | os.PathLike | Split) else "The data"
         raise InputError(f"{name} has no example left: {remarks}.{advice}" if remarks else f"{name} holds no records.")
     return data
 
@@ -126,6 +138,9 @@ def load_inputs(
     keep_reasoning: bool = False,
     progress: bool = True,
     add_eos: bool = True,
+    split: str | None = None,
+    subset: str | None = None,
+    revision: str | None = None,
 ) -> Dataset:
     """Read texts, conversations or records to score or embed.
 
@@ -134,7 +149,7 @@ def load_inputs(
     Args:
         source: Anything that `load_data` reads. A list of strings is a list of texts; to name several files, use
             `pathlib.Path`.
-        tokenizer, columns, system, chat, encoding, text_as, progress: As for `load_data`.
+        tokenizer, columns, system, chat, encoding, text_as, progress, split, subset, revision: As for `load_data`.
         max_length: The most tokens in a sequence, or None for no limit. A longer one has its end cut off.
         keep_reasoning: Keep reasoning that the chat template leaves out.
         add_eos: End plain text with an EOS, as a reward adapter expects. A classifier expects none.
@@ -147,6 +162,7 @@ def load_inputs(
     """
     if isinstance(source, list | tuple):
         source = [{"text": each} if isinstance(each, str) else each for each in source]
+    source = open_split(source, split, subset, revision)
     settings = Settings(
         max_length=max_length,
         overlong="truncate",
@@ -211,12 +227,15 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     def describe() -> object:
         own = tokenizer and tokenizer.format
         defaults = tokenizer and own and [tokenizer.template_origins, own.chat, own.system, own.model_type, own.classes]
-        return [tokenizer and tokenizer.fingerprint, defaults, repr(dataclasses.asdict(settings))]
+        return [tokenizer and tokenizer.fingerprint, defaults, repr(dataclasses.asdict(settings)), *rows]
 
-    data = cached(paths, describe, make) if cache and paths else make()
+    read, rows = (source.files, [str(source)]) if isinstance(source, Split) else (paths, [])
+    data = cached(read, describe, make) if cache and read else make()
     data.tokenizer = tokenizer
     given = source if isinstance(source, list | tuple) else [source]
     data.made_with = vars(settings) | {"paths": paths and [os.path.abspath(os.path.expanduser(x)) for x in given]}
+    if isinstance(source, Split):
+        data.made_with = {**data.made_with, **source.made_with}
     if any(data.counts[event] for event in REWRITTEN):
         data.read_again = functools.partial(_as_template_writes, source, tokenizer, settings, cache)
     origin, listed = data.origin, listing.origin({})

@@ -8,9 +8,14 @@ from jaxlora.objectives.grpo import GRPO
 from jaxlora.objectives.heads import ClassObjective, ScoreObjective, head_outputs
 from jaxlora.objectives.kto import KTO
 from jaxlora.objectives.logprobs import for_each_label, hidden_states, label_logprobs, map_logits, sum_by_sequence
+from jaxlora.objectives.named import OBJECTIVES
 from jaxlora.objectives.pairs import bradley_terry, pair_loss, pair_sides
 from jaxlora.objectives.reward import Reward
 from jaxlora.objectives.sft import SFT
+from jaxlora.other_names import naming_ours
+
+for _kind in OBJECTIVES.values():
+    naming_ours(_kind)
 
 __all__ = [
     "DPO",

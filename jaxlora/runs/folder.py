@@ -18,7 +18,7 @@ from jaxlora.errors import DamageError, InputError, MissingFileError, StorageErr
 from jaxlora.lora.chat_format import ChatFormat, write_format
 from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.parallel.group import Group
-from jaxlora.runs import checkpoints
+from jaxlora.runs import checkpoints, config_file
 from jaxlora.runs.results import Export, Results
 from jaxlora.runs.run import Run
 from jaxlora.storage import files
@@ -119,6 +119,8 @@ class Folder:
                     logger.info("The settings of the run before are kept in %s.", self._results.keep([self._settings]))
                 header = {"format": _FORMAT, "version": _VERSION}
                 files.write_json(self._settings, {**header, **settings, "fingerprints": self.identity})
+                if settings.get("inputs"):  # A sweep has none, nor has a model or data that no command reads.
+                    config_file.write(self.path, {**settings, "fingerprints": self.identity})
                 if chat_format is not None:
                     write_format(chat_format, self.path / RUN_TOKENIZER)
             self.checkpoints.tidy(damaged)

@@ -66,12 +66,25 @@ def hub_id(name: str | None) -> str | None:
     return "/".join(name.split("/")[:2]) if name and not Path(name).is_absolute() else None
 
 
+def data_commit(repository: str, revision: str | None) -> str:
+    """The commit that a data set's branch or tag stands at. Offline, it is the one that was read last."""
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    try:
+        return _snapshot(repository, ["README.md"], revision, repo_type="dataset").name
+    except Exception as error:
+        raise HubError(
+            f"The data {repository!r} is not a local file or folder, and the Hugging Face Hub did not supply it "
+            f"{_explained(error)}"
+        ) from error
+
+
 def commit_of(folder: Path) -> str | None:
     """The Hub's cache keeps each commit of a repository in a folder of that name."""
     return next((part for part in reversed(folder.parts) if re.fullmatch("[0-9a-f]{40}", part)), None)
 
 
-def _snapshot(repository: str, patterns: list[str], revision: str | None) -> Path:
+def _snapshot(repository: str, patterns: list[str], revision: str | None, **kind: Any) -> Path:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # A notebook without widgets gets a text bar.
         from huggingface_hub import snapshot_download
@@ -83,7 +96,7 @@ def _snapshot(repository: str, patterns: list[str], revision: str | None) -> Pat
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 1})
 
-    return Path(snapshot_download(repository, allow_patterns=patterns, revision=revision, tqdm_class=Delayed))
+    return Path(snapshot_download(repository, allow_patterns=patterns, revision=revision, tqdm_class=Delayed, **kind))
 
 
 def _cause_of(error: BaseException) -> BaseException:

@@ -28,7 +28,7 @@ _NO_FLAGS: tuple[str, ...] = (
     "for_head",
     "kept_by_default",
 )
-_NO_FLAGS += ("objective", "extras")
+_NO_FLAGS += ("objective", "extras", "spans")
 
 
 def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
@@ -37,11 +37,13 @@ def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:
     return {"training data": data.fingerprint, "validation data": " ".join(validation)}
 
 
-def describe_inputs(job: Job, data: Any, eval_data: Any) -> dict[str, Any]:
+def describe_inputs(job: Job, data: Any, eval_data: Any, adapter: Any) -> dict[str, Any]:
     """The "flags" that give these inputs, what is "not_recorded" since no flag's value is known, and "hashes"."""
     if not (isinstance(job.model, Model) and isinstance(data, Dataset)):
         return {}
     flags = _of_model(job.model, job.chat_format) | _of_reading(data) | _of_paths(data, eval_data)
+    if (seed := getattr(adapter, "drawn_from", None)) != job.config.seed:
+        flags["adapter_seed"] = seed
     flags["metrics"] = [name for name, each in job.metric_functions.items() if _is_built_in(name, each)] or None
     flags["classes"] = list(getattr(as_given(job.objective), "classes", ())) or None
     if flags["classes"] == list(data.classes):
@@ -55,6 +57,7 @@ def describe_inputs(job: Job, data: Any, eval_data: Any) -> dict[str, Any]:
     unknown = {
         "adapter": "the trained adapter that it started from" if _is_trained(job.trainer.start) else None,
         "eval_data": "its validation data" if eval_data is not None and not has_paths else None,
+        "reward": "its own rewards" if isinstance(job.source, RolloutSource) and "reward" not in flags else None,
         "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(job.metric_functions) else None,
     }
     return {
@@ -107,17 +110,21 @@ def _of_paths(data: Dataset, eval_data: Any) -> dict[str, Any]:
         is_plain = found["data"] and len(found["data"]) == len(weights)
         found = found | {"weights": ",".join(map(str, weights))} if is_plain else {}
     if isinstance(eval_data, Mapping):
-        if all(sets := [_paths(each) for each in eval_data.values()]):
+        if all(each_sets := [_paths(each) for each in eval_data.values()]):
             found["eval_sets"] = [
-                f"{name}={path}" for name, paths in zip(eval_data, sets, strict=True) for path in paths or ()
+                f"{name}={path}" for name, paths in zip(eval_data, each_sets, strict=True) for path in paths or ()
             ]
     elif isinstance(eval_data, Dataset):
         (part, fraction, seed), *later = eval_data.sources[0].made_with.get("splits", [(None, None, None)])
         if part is None:
             found["eval_data"] = _paths(eval_data)
         elif part == "validation" and not later and _paths(eval_data) == _paths(data):
-            found |= {"eval_fraction": fraction, "split_seed": seed}
-    return found
+            return found | {"eval_fraction": fraction, "split_seed": seed}
+    sets = eval_data.values() if isinstance(eval_data, Mapping) else [eval_data]
+    chosen = {(x.made_with.get("split"), x.made_with.get("subset")) for y in sets for x in getattr(y, "sources", ())}
+    if len(chosen := chosen - {(None, None)}) > 1:  # One pair of flags serves all the sets.
+        return {name: value for name, value in found.items() if not name.startswith("eval_")}
+    return found | dict(zip(("eval_split", "eval_subset"), *chosen or [()], strict=False))
 
 
 def _paths(data: Any) -> list[str] | None:

@@ -11,6 +11,7 @@ from jaxlora.core import Trainer
 from jaxlora.core.policy import Policy, new_table
 from jaxlora.core.step import Stats
 from jaxlora.data import Dataset, Update
+from jaxlora.data.read.splits import check_apart
 from jaxlora.errors import InputError
 from jaxlora.inference import decoding
 from jaxlora.lora.chat_format import ChatFormat
@@ -43,6 +44,7 @@ class Job:
         self.steps_per_epoch = self.source.steps_per_epoch(config.batch_size)
         self.eval_sets = {name: checked_source(trainer, self.objective, each) for name, each in sets.items()}
         for each in sets.values():
+            check_apart(self.source.dataset, each)
             if missing := sorted(
                 getattr(self.source.dataset, "extras", {}).keys() - getattr(each, "extras", {}).keys()
             ):

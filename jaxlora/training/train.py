@@ -15,6 +15,7 @@ from jaxlora.lora import Adapter
 from jaxlora.lora.chat_format import with_format
 from jaxlora.objectives import Loss
 from jaxlora.objectives.named import checked_objective
+from jaxlora.other_names import naming_ours
 from jaxlora.parallel import health
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.runs import failures, learning, report
@@ -35,6 +36,7 @@ from jaxlora.training.run_state import RunState
 from jaxlora.training.task_metrics import Metrics
 
 
+@naming_ours
 def train(
     model: Any,
     adapter: Any,
@@ -89,7 +91,7 @@ def train(
         notes = {**(notes or {}), "trainable_token_indices": rows}  # A new run from these settings adds them alike.
     job = Job(trainer, config, eval_data, metrics)
     job.chat_format = job.trained_format()
-    job.settings = describe(job, notes, describe_inputs(job, data, eval_data))
+    job.settings = describe(job, notes, describe_inputs(job, data, eval_data, adapter))
     return launch(job, callbacks, branch_from)
 
 

@@ -111,20 +111,22 @@ def _read_parquet(path: Path, fields: Collection[str], every_column: bool) -> Re
             unread = dict.fromkeys(names, "(not read)")  # Other columns may be images, and only their names are of use.
             size = _IMAGE_ROWS if any("binary" in str(file.schema_arrow.field(x).type) for x in wanted) else _ROWS
             rows = (unread | row for batch in file.iter_batches(size, columns=wanted) for row in batch.to_pylist())
-            yield from _converted(enumerate(rows, 1), f"{path}, row", columnar=True)
+            yield from converted(enumerate(rows, 1), f"{path}, row", columnar=True)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error}). Copy or download it again.") from error
 
 
 def read_objects(source: Any) -> Records:
     """The rows of a pandas or Polars DataFrame, an Arrow table or a `datasets.Dataset`, or any iterable's items."""
+    if hasattr(source, "placed_records"):  # A `Split`.
+        return source.placed_records()
     if isinstance(source, Mapping):
         raise InputError(
             f"The data is a mapping with the keys {', '.join(map(repr, list(source)[:6]))}. Pass one split, as in "
             "data['train'], or a list of records."
         )
     if hasattr(source, "with_format") and "Image(" in repr(getattr(source, "features", None)):
-        source = _with_images_as_stored(source)
+        source = with_images_as_stored(source)
     if hasattr(source, "itertuples"):
         if source.columns.has_duplicates:
             raise InputError(f"Two columns are named {source.columns[source.columns.duplicated()][0]!r}. Remove one.")
@@ -137,12 +139,10 @@ def read_objects(source: Any) -> Records:
         rows = source
     else:
         raise InputError(f"The data must be a path, a list of records or a table, not a {type(source).__name__}.")
-    return _converted(
-        enumerate(rows), "The record at index", columnar=rows is not source or hasattr(source, "features")
-    )
+    return converted(enumerate(rows), "The record at index", columnar=rows is not source or hasattr(source, "features"))
 
 
-def _with_images_as_stored(source: Any) -> Any:
+def with_images_as_stored(source: Any) -> Any:
     """A view of a `datasets` object that gives each image's bytes or path, unless a transform may need pixels."""
     if not hasattr(source, "format") or source.format["type"] == "custom":
         return source
@@ -155,7 +155,7 @@ def _with_images_as_stored(source: Any) -> Any:
     return view
 
 
-def _converted(rows: Iterable[tuple[int, Any]], place: str, *, columnar: bool) -> Records:
+def converted(rows: Iterable[tuple[int, Any]], place: str, *, columnar: bool) -> Records:
     for number, row in rows:
         try:
             # Arrow gives every object in a column the keys of all the others, as nulls.

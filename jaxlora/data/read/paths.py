@@ -14,6 +14,7 @@ ALIGNED = {".src": ".tgt", ".tgt": ".src", ".source": ".target", ".target": ".so
 PROSE = (".txt", ".text", ".md", ".markdown")
 SUFFIXES = (*JSON, *TABLES, *PARQUET, ".txt", *ALIGNED)
 AS_DOCUMENTS = "To read each .txt or .md file as one document, pass text_as='documents' (--text-as documents)."
+HELD_OUT = re.compile(r"(?i)(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
 _NAMED = 8  # Skipped files in one message.
 
 
@@ -79,13 +80,13 @@ def _in_folder(folder: Path, text_as: str | None, log: Log) -> list[Path]:
         raise InputError(
             f"The folder {folder} holds no data file ({', '.join(SUFFIXES)}). Subfolders are not read.{advice}"
         )
-    held_out = [p for p in paths if re.search(r"(?i)(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", p.name)]
+    held_out = [p for p in paths if HELD_OUT.search(p.name)]
     notes = [path for path in paths if suffix(path) in PROSE]
     for part, kind in ((held_out, "looks held out from training"), (notes, "is plain text, unlike the rest")):
         if 0 < len(part) < len(paths):
             raise InputError(
                 f"In the folder {folder}, {part[0].name} {kind}. Name the files to read, or give a pattern such as "
-                f"'{folder / 'train*'}'."
+                f"'{folder / 'train*'}'{', or a split (--split train)' * (part is held_out)}."
             )
     if skipped:
         log.warn(f"Not read in the folder {folder}: {_listed(skipped)}.{advice or ' Name any that hold data.'}")
