@@ -288,7 +288,9 @@ def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0)
             )
         else:
             tensors[entry.key] = entry.to_file(base_array(base, entry.site, entry.part, entry.layer))
-    return with_classes_of(base, from_tensors(tensors, config, sites, base.name))
+    adapter = with_classes_of(base, from_tensors(tensors, config, sites, base.name))
+    object.__setattr__(adapter, "drawn_from", int(seed))  # For a run to record. It is no part of the pytree.
+    return adapter
 
 
 def with_classes_of(base: Base, adapter: Adapter) -> Adapter:

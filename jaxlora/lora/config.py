@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlora.errors import INT32_MAX, InputError, check_choice, check_number
+from jaxlora.other_names import naming_ours
 
 # Fields of adapter_config.json that change nothing about a saved adapter's arithmetic on these models.
 _IGNORED = {
@@ -36,9 +37,12 @@ _INITS = (True, False, "gaussian")
 _HARMLESS_INITS = ("eva", "orthogonal")  # Not offered here, but they leave the base weights alone.
 
 
+@naming_ours
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class LoraConfig:
     """Which modules get an adapter, and of what kind. All but the last field are those of `peft.LoraConfig`.
+
+    PEFT's other fields are accepted at their defaults, as in `bias="none"`.
 
     Args:
         r: The rank. A matrix W becomes W + (lora_alpha / r) B A.

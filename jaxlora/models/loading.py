@@ -22,6 +22,7 @@ from jaxlora.models.model import Model, Origin
 from jaxlora.models.quantization import NAMES
 from jaxlora.models.reading import Holding, outline_site, read_site, stored_dtype
 from jaxlora.models.tensors import INDEX, SINGLE, Checkpoint, read_index
+from jaxlora.other_names import naming_ours
 from jaxlora.parallel.group import Devices, Group
 from jaxlora.storage import files, hub
 
@@ -29,6 +30,7 @@ from jaxlora.storage import files, hub
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+@naming_ours
 def load_model(
     source: files.PathLike,
     *,
