@@ -21,10 +21,12 @@ from jaxlora.data.source import Order
 from jaxlora.errors import InputError, check_number
 from jaxlora.inference import Rollout, Trajectory
 from jaxlora.inference.checks import can_share_prefixes
+from jaxlora.inference.images import adapts_tower
 from jaxlora.inference.rollouts import Sampler
 from jaxlora.kernels import kernels_for
 from jaxlora.lora.adapter import vocabulary_of
 from jaxlora.models.decoder import check_length, check_model, check_tokens
+from jaxlora.models.model import Model
 from jaxlora.objectives import Loss, Objective
 from jaxlora.parallel.group import Group
 from jaxlora.planning.choices import Plan
@@ -39,6 +41,7 @@ class Policy:
     """`start` is the adapter on the host, and `reference` that of the reference policy. None is the base alone."""
 
     def __init__(self, model: Any, start: Any, reference: Any, config: TrainConfig, group: Group) -> None:
+        model = model.with_tower() if isinstance(model, Model) and adapts_tower((start, reference)) else model
         self.model, self.start, self.reference, self.config, self.group = model, start, reference, config, group
         kernels = kernels_for(group.local[0])
         self.plan = Plan(config.remat, config.row_length or kernels.row_length, config.rows_per_device or 1)
@@ -106,7 +109,8 @@ class Policy:
         else:
             longest = max((len(each.tokens) for each in flat), default=0)
             check_length(self.model, longest, "A trajectory has")
-            check_tokens(vocabulary_of(self.model, self.start), np.hstack([0, *(each.tokens for each in flat)]))
+            ids = np.hstack([0, *(each.tokens for each in flat)])
+            check_tokens(vocabulary_of(self.model, self.start), np.maximum(ids, 0) if self.model.config.vision else ids)
             layout = self.plan.layout(self.config, self.group.size)
             layout = dataclasses.replace(layout, share_prefixes=can_share_prefixes(self.model, longest))
             packer = steady_packer([layout.row_length], layout)

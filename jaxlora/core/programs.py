@@ -20,6 +20,8 @@ from jaxlora.core import step
 from jaxlora.core.loss_scale import LossScale, check_forward
 from jaxlora.core.step import Learner, Sums, UpdateRule
 from jaxlora.data.arrays import Blocks
+from jaxlora.data.pack.images import with_patches
+from jaxlora.inference.images import ImageEncoder, adapts_tower, grain_of
 from jaxlora.kernels import kernels_for
 from jaxlora.kernels.cpu import workspace
 from jaxlora.kernels.cpu.workspace import Buffers, Shapes, Workspace
@@ -118,7 +120,7 @@ class PlacedModel:
         self.run_small = run_small = functools.partial(self._run, single_device=reproducible)
         # It must not refer to `self`, or its memory would be held until Python next looks for cycles.
         self._workspace = Workspace(lambda shapes: run_small(workspace.zeros, shapes, group.replicate(0), static=(0,)))
-        self._is_decoder = isinstance(model, Model)
+        self._is_decoder, self._given = isinstance(model, Model), model
         if self._is_decoder:
             model = model.for_device(device)
             self._options = tuple(
@@ -162,17 +164,32 @@ class PlacedModel:
     def lower(self, program: Callable[..., Any], static: Any, *args: Any) -> Any:
         return self._placement.lower(program, static, *args, **self._settings(program))
 
-    def _each(self, start: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
+    def _each(self, start: Callable[[Any], Any], batches: Sequence[Any], adapter: Any) -> Iterator[Any]:
         """The results of `start`. The host stays one micro-batch ahead of the devices, so that a hang shows in time."""
-        previous = None
-        for result in self._placement.each(start, list(map(self.group.split, batches)), self.concurrent_batches):
+        previous, at_once = None, self.concurrent_batches
+        for result in self._placement.each(lambda batch: start(self._split(batch, adapter)), batches, at_once):
             jax.block_until_ready(previous)
             self.beat()
             yield (previous := result)
 
+    def _split(self, batch: Any, adapter: Any, *, blank: bool = False) -> Any:
+        """A micro-batch on the devices. Its images are large, so only now are they added, or zeros if `blank`."""
+        if getattr(batch, "images", None) is None:
+            return self.group.split(batch)
+        group, share = self.group, len(batch.row) // self.group.size
+        rows = [] if blank else [row for row in range(len(batch.row)) if group.devices[row // share] in group.local]
+        if adapts_tower(adapter):
+            side, grain = self.model.config.tower.side, grain_of(self.model)
+            return group.split(with_patches(batch, side, grain, rows, full=blank or self._reproducible))
+        return group.split(self._encoder.attach(batch, rows))
+
+    @functools.cached_property
+    def _encoder(self) -> ImageEncoder:
+        return ImageEncoder(self._given, devices=self.group.local)
+
     def results(self, program: Callable[..., Any], static: Any, adapter: Any, batches: Sequence[Any]) -> list[Any]:
         """Those of a program without gradients for each micro-batch, on the host, with an entry for each device."""
-        started = list(self._each(functools.partial(self.start, program, static, adapter), batches))
+        started = list(self._each(functools.partial(self.start, program, static, adapter), batches, adapter))
         return list(map(self.group.fetch_all, started))
 
     def sum_gradients(
@@ -186,7 +203,7 @@ class PlacedModel:
             batches = sorted(batches, key=lambda batch: -batch.tokens.size if hasattr(batch, "tokens") else 0)
         differentiate = functools.partial(self._gradients, objective, learner, self.group.share(np.uint32(seed)))
         pending, seconds, is_alone = None, 0.0, self.group.size == 1
-        for sums in self._each(differentiate, batches):
+        for sums in self._each(differentiate, batches, learner.adapter):
             pending = self._run(step.no_sums, sums) if pending is None else pending
             if self._reproducible and not is_alone:
                 pending, taken = self._exchange(_accumulate_in_order, pending, sums, donate=(0,))
@@ -240,7 +257,7 @@ class PlacedModel:
 
     def compile_step(self, objective: Any, learner: Learner, batch: Any) -> Any:
         """The program that `sum_gradients` runs for a micro-batch."""
-        batch, seed = self.group.split(batch), self.group.share(np.uint32(0))
+        batch, seed = self._split(batch, learner.adapter, blank=True), self.group.share(np.uint32(0))
         buffers = self.group.outline(self._buffer_shapes(objective, learner.adapter, batch))
         return self.lower(
             gradients, objective, learner.adapter, seed, learner.step, batch, buffers, learner.scale
@@ -250,10 +267,11 @@ class PlacedModel:
         """Compile what updates with micro-batches of these shapes, or with none, will run."""
         self.sum_gradients(objective, learner, [], seed=0)
         for batch in batches:
+            placed = self._split(batch, learner.adapter, blank=True)
             if self._reproducible and len(self.group.local) > 1:  # Each device compiles its own, when it first runs.
-                self._gradients(objective, learner, self.group.share(np.uint32(0)), self.group.split(batch))
+                self._gradients(objective, learner, self.group.share(np.uint32(0)), placed)
             else:
                 self.compile_step(objective, learner, batch)
-                shapes = self._buffer_shapes(objective, learner.adapter, self.group.split(batch))
+                shapes = self._buffer_shapes(objective, learner.adapter, placed)
                 self._workspace.give_back(shapes, self._workspace.take(shapes))
             self.beat()

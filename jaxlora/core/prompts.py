@@ -63,9 +63,10 @@ class PromptLoader:
         self._source, sampler, self._size = source, source.sampler, min(order.batch_size, len(source))
         self.steps_per_epoch = source.steps_per_epoch(order.batch_size)
         self.layout = dataclasses.replace(layout, share_prefixes=can_share_prefixes(sampler.model, source.longest))
-        self.packer = group_packer(
+        packer = group_packer(
             sampler.prompt_lengths, sampler.generations, sampler.max_new_tokens, self.layout, self._size
         )
+        self.packer = dataclasses.replace(packer, images=bool(source.dataset.pictures))
         self.row_lengths = self.packer.usual[::-1]
         self._order = functools.lru_cache(1)(functools.partial(source.dataset.order, order.seed, shuffle=order.shuffle))
 

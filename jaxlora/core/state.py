@@ -29,7 +29,7 @@ from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit, is_outermost
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.chat_format import ChatFormat, with_format
-from jaxlora.models.decoder import check_tokens
+from jaxlora.models.decoder import check_tokens, checked_for
 from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO, KTO
 from jaxlora.objectives.base import Loss, as_given
@@ -146,7 +146,10 @@ def train_step(
     if isinstance(model, Model):
         model = dataclasses.replace(model, remat=state.remat or model.remat)
         state = _with_data(model, state, batch)
-        batch = _checked_batch(vocabulary_of(model, state.learner.adapter), state.objective, batch)
+        if isinstance(batch, Batch):
+            model = checked_for(model, state.learner.adapter, batch)
+        else:
+            batch = _checked_batch(vocabulary_of(model, state.learner.adapter), state.objective, batch)
     elif checked_objective(state.objective).kind is not None:
         raise InputError("The built-in objectives need a model from load_model; give init_state your own objective.")
     if is_float16(model) != (state.learner.scale is not None):
@@ -173,9 +176,6 @@ def _with_data(model: Model, state: TrainState, batch: Any) -> TrainState:
 
 def _checked_batch(vocabulary: int, objective: Any, batch: Any) -> Any:
     kind = checked_objective(objective).kind
-    if isinstance(batch, Batch):
-        check_tokens(vocabulary, batch.tokens)
-        return batch
     if kind not in (None, "sft"):
         raise InputError("This objective needs pairs or labels; give it a Batch from jaxlora.batches.")
     if kind is None and isinstance(batch, Mapping | tuple):

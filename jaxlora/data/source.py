@@ -91,7 +91,7 @@ class TextSource(Source):
 
     def loader(self, order: Order, layout: Layout) -> Updates:
         layout = dataclasses.replace(layout, share_prefixes=self._shares)
-        return Loader(self.dataset, layout=layout, **order._asdict())
+        return Loader(self.dataset, layout=layout, pixels=False, **order._asdict())
 
     def for_evaluation(self, batch_size: int) -> tuple[Source, Order]:
         return TextSource(self.dataset.unweighted(), self._shares), Order(_EVALUATED_TOGETHER)

@@ -1,7 +1,9 @@
 """Refusing a model, adapter and data set that do not go together, before anything is compiled."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from jaxlora.data.images.picture import Picture
 from jaxlora.errors import InputError, logger
 from jaxlora.lora.adapter import Adapter, labels_of, vocabulary_of
 from jaxlora.lora.apply import check_fits
@@ -49,6 +51,7 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
             f"The data holds token id {data.max_token_id}, outside the model's vocabulary of {size}. "
             "Use the tokenizer that belongs to this model or, for added tokens, the adapter that was trained with them."
         )
+    check_images(model, data.pictures)
     trained = format_of(adapter)
     if trained and data.pictures and data.tokenizer and data.tokenizer.reads_images_unlike(trained):
         logger.warning(
@@ -63,6 +66,17 @@ def check_inputs(kind: str, model: Any, adapter: Any, data: Any) -> None:
             data.longest,
             model.config.max_position_embeddings,
         )
+
+
+def check_images(model: Model, pictures: Sequence[Picture]) -> None:
+    """Refuse images for a model without a tower, and those that were cut up for another."""
+    for picture in {id(each.processor): each for each in pictures}.values():
+        tower, (rows, columns) = model.config.tower, picture.grids[0]
+        if picture.processor.side != tower.side or tower.tile_tokens not in (None, rows * columns):
+            raise InputError(
+                f"These images were prepared for another vision tower than that of {model.name}. Use the tokenizer "
+                "and the preprocessor_config.json that belong to this model."
+            )
 
 
 def check_readable(model: Model, length: int, subject: str) -> None:

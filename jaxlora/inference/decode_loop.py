@@ -91,7 +91,7 @@ def admit(
     if seen is not None:
         rows = prompts.rows
         tokens = rows.tokens[rows.row[sources, None], rows.slots[sources]]
-        is_real = jnp.arange(tokens.shape[1]) < rows.lengths[sources, None]
+        is_real = (jnp.arange(tokens.shape[1]) < rows.lengths[sources, None]) & (tokens >= 0)
         prompted = jnp.zeros_like(seen).at[jnp.arange(len(seen))[:, None], tokens].max(is_real)
         seen = jnp.where(is_new[:, None], prompted, seen)
     cache = replace_rows(weights, state.cache, prompts.states, prompts.rows, sources)

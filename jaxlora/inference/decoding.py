@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlora.data.images.picture import Picture
 from jaxlora.device_memory import advising
 from jaxlora.errors import logger
 from jaxlora.inference import decode_loop
 from jaxlora.inference.checks import not_finite
 from jaxlora.inference.decode_loop import NOT_FINITE, STRIDE, Drawn, Prompts, Rules
+from jaxlora.inference.images import prompts_with_images
 from jaxlora.inference.sampling import Sampling
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter
@@ -39,6 +41,7 @@ class Request:
     sampling: Sampling
     stops: np.ndarray  # [vocabulary] bool
     seed: int
+    pictures: Sequence[Picture] = ()  # Those of the prompts, which are known by their ids only while they are held.
 
 
 class Piece(NamedTuple):
@@ -201,7 +204,9 @@ class Decoder:
         else:
             distinct += distinct[:1] * (min(_power_of_two(len(distinct)), most) - len(distinct))
             width = next((each for each in self.shapes.widths if each >= max(map(len, distinct))), None)
-            rows = padded(*pad_prompts(len(self.rules.stops), distinct, width))
+            ids, lengths = pad_prompts(distinct, width)
+            rows = padded(ids.astype(np.int32), lengths)
+        rows = prompts_with_images(self.model, self.bound, rows, self.by_row)
         prompts = Prompts(rows, *read_prompts(self.model, self.bound, rows))
         self._ready.extend((each, prompts, source) for each, source in taken)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlora.data import Tokenizer
+from jaxlora.data.images.picture import PromptIds
 from jaxlora.data.read.values import as_list, plain_value
 from jaxlora.data.text.template import read_variables
 from jaxlora.data.text.tokenizer import warn_of_unread
@@ -14,8 +15,9 @@ from jaxlora.data.text.tool_calls import tool_name
 from jaxlora.device_memory import memory_limit, spelt_size
 from jaxlora.errors import INT32_MAX, InputError, check_number, logger
 from jaxlora.inference.answers import Answer, Stream, Transcript
-from jaxlora.inference.checks import check_characters, check_readable
+from jaxlora.inference.checks import check_characters, check_images, check_readable
 from jaxlora.inference.decoding import Request, continuations, most_tokens
+from jaxlora.inference.images import adapts_tower
 from jaxlora.inference.sampling import Sampling, sampling
 from jaxlora.inference.tuned import as_trained, warn_of_another_template
 from jaxlora.kernels import default_device
@@ -60,7 +62,7 @@ def generate(
         model: From `load_model`.
         tokenizer: From `load_tokenizer`. With None, prompts and answers are lists of token ids.
         prompts: Strings, which are continued as they stand; lists of messages, which go through the chat template; or
-            lists of token ids.
+            lists of token ids. With images, each is a record such as `{"question": ..., "images": [...]}`.
         adapter: One adapter, or a list with an adapter or None for each prompt.
         max_new_tokens: The most tokens in an answer.
         temperature: 0 is greedy. Above 0 tokens are drawn, from those that `top_k` and then `top_p` leave.
@@ -156,19 +158,24 @@ def stream(
 
 def list_prompts(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts in a list, and whether what was given is a single prompt."""
-    if isinstance(prompts, str):
+    if isinstance(prompts, str) or _has_images(prompts):
         return [prompts], True
     if isinstance(prompts, Mapping | bytes | set) or not isinstance(prompts, Iterable):
         raise InputError(
             f"prompts is a {type(prompts).__name__}; give a string, a list of messages or a list of those."
         )
     items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    single = bool(items) and isinstance(items[0], Mapping | numbers.Number)
+    single = bool(items) and isinstance(items[0], Mapping | numbers.Number) and not any(map(_has_images, items))
     return [items] if single else items, single
 
 
+def _has_images(prompt: Any) -> bool:
+    """Whether it is a record with a field for images, and not a message."""
+    return isinstance(prompt, Mapping) and "role" not in prompt and ("image" in prompt or "images" in prompt)
+
+
 def is_token_ids(prompt: Any) -> bool:
-    listed = isinstance(prompt, Iterable) and not isinstance(prompt, str)
+    listed = isinstance(prompt, Iterable) and not isinstance(prompt, str | Mapping)
     return listed and all(isinstance(item, numbers.Number) for item in prompt)
 
 
@@ -220,7 +227,9 @@ def make_request(
         except InputError as error:
             raise InputError(f"Prompt {number}: {error}") from error
     stops = _stops(size, tokenizer, stop_tokens, adapters)
-    return Request(model, encoded, adapters, max_new_tokens, settings, stops, seed)
+    pictures = [picture for ids in encoded for picture in ids.pictures]
+    model = model.with_tower() if pictures and adapts_tower(adapters) else model
+    return Request(model, list(map(tuple, encoded)), adapters, max_new_tokens, settings, stops, seed, pictures)
 
 
 def _check_cache_size(request: Request, rows: int) -> None:
@@ -241,9 +250,9 @@ def _check_cache_size(request: Request, rows: int) -> None:
 
 def _encode(
     model: Model, size: int, tokenizer: Tokenizer | None, prompt: Any, template: Mapping[str, Any]
-) -> tuple[int, ...]:
+) -> PromptIds:
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if not isinstance(ids, str | list | tuple):
+    if not isinstance(ids, str | list | tuple | Mapping):
         raise InputError(f"It is a {type(prompt).__name__}; give a string, a list of messages or a list of token ids.")
     if not is_token_ids(ids):
         if tokenizer is None:
@@ -253,9 +262,11 @@ def _encode(
     check_readable(model, len(ids), "It has")
     if not ids:
         raise InputError("It is empty; the model needs at least one token to continue.")
-    if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not 0 <= int(each) < size]:
+    least = -(2**31) if model.config.vision else 0
+    if wrong := [each for each in ids if not isinstance(each, numbers.Integral) or not least <= int(each) < size]:
         raise InputError(f"Token id {wrong[0]} is outside the vocabulary of {size}. Use this model's own tokenizer.")
-    return tuple(ids)
+    check_images(model, (ids := PromptIds(ids)).pictures)
+    return ids
 
 
 def _stops(size: int, tokenizer: Tokenizer | None, given: StopTokens, adapters: list[Adapter | None]) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxlora.data.pack.row_lengths import steady_packer
 from jaxlora.device_memory import advising
 from jaxlora.errors import InputError, check_choice
 from jaxlora.inference.checks import can_share_prefixes, check_inputs, check_scores, not_finite
+from jaxlora.inference.images import ImageEncoder, adapts_tower
 from jaxlora.inference.tuned import as_trained, warn_of_another_template, with_trained_columns
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit
@@ -212,11 +213,12 @@ def read_packed(
     results = _room_for(model, adapter, data, reader)
     if not len(data):
         return results
-    loader = Loader(data, batch_size=_PACKED_TOGETHER, layout=_layout(model, data), shuffle=False)
+    loader = Loader(data, batch_size=_PACKED_TOGETHER, layout=_layout(model, data), shuffle=False, pixels=False)
     with (
         tqdm(total=len(data), unit=" inputs", disable=not progress, leave=False) as bar,
         contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates,
     ):
+        model = model.with_tower() if data.pictures and adapts_tower(adapter) else model
         bound = bind(model, adapter)
         for update in updates:
             _read_into(results, model, bound, update.batches, reader)
@@ -246,7 +248,11 @@ def _layout(model: Model, data: Dataset) -> Layout:
 
 def _read_into(results: np.ndarray, model: Model, bound: Bound, batches: list[Batch], reader: Reader) -> None:
     with advising("scoring", default_device(), "lower max_length", "quantise the model"):
-        started = [_read(model, bound, batch, reader) for batch in batches]
+        started: Iterable[jax.Array] = (_read(model, bound, batch, reader) for batch in batches)
+        if any(batch.images for batch in batches):  # Features are large, so one batch has them at a time.
+            started = (_read(model, bound, batch, reader) for batch in map(ImageEncoder(model, bound).attach, batches))
+        else:
+            started = list(started)
         for batch, values in zip(batches, started, strict=True):
             real = batch.sequence_id >= 0
             results[batch.sequence_id[real]] = found = np.asarray(values)[real]

@@ -39,6 +39,7 @@ class KVCache:
     capacity: int = struct.field(pytree_node=False)  # With `sharing`, after the prompt.
     sharing: Sharing | None = struct.field(pytree_node=False, default=None)
     starts: jax.Array | None = None  # [R] int32: with `sharing`, the prompts' lengths
+    shifts: jax.Array | None = None  # As in `Rows`, for a model with RoPE on three axes.
 
 
 @struct.dataclass(repr=False)
@@ -86,7 +87,8 @@ def prefill(
     )
     uneven = isinstance(token_ids, list | tuple) and all(np.ndim(row) == 1 for row in token_ids)
     if uneven and token_ids and not is_traced(token_ids):
-        tokens, lengths = pad_prompts(size, token_ids)
+        ids, lengths = pad_prompts(token_ids)
+        tokens = check_tokens(size, ids)
     else:
         tokens = check_tokens(size, token_ids)
         if tokens.ndim not in (1, 2):
@@ -148,13 +150,13 @@ def round_up(size: int, least: int = 32) -> int:
     return power * 3 // 4 if power * 3 // 4 >= max(size, least) else power
 
 
-def pad_prompts(vocabulary: int, prompts: Sequence[Any], width: int | None = None) -> tuple[jax.Array, np.ndarray]:
-    """Checked token ids [R, T], padded on the right, and their lengths [R]."""
+def pad_prompts(prompts: Sequence[Any], width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Token ids [R, T], padded on the right, and their lengths [R]."""
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     if not lengths.all():
         raise InputError(f"Prompt {lengths.argmin()} is empty; the model needs at least one token to continue.")
     width = width or round_up(int(lengths.max()))
-    return check_tokens(vocabulary, [np.pad(prompt, (0, width - len(prompt))) for prompt in prompts]), lengths
+    return np.stack([np.pad(prompt, (0, width - len(prompt))) for prompt in prompts]), lengths
 
 
 def _prompt_states(model: Model, rows: int, length: int) -> tuple[State, ...]:
@@ -197,11 +199,12 @@ def reach_for(model: Model, kv_cache: KVCache, needed: int) -> int | None:
 @KernelJit
 def read_prompts(model: Model, bound: Any, prompts: PromptRows) -> tuple[jax.Array, Any]:
     """The logits after each prompt, and what the layers remember of the rows."""
-    tokens, positions, end, row, slots, lengths = map(jnp.asarray, prompts)
+    tokens, positions, end, row, slots, lengths = map(jnp.asarray, prompts[:-1])
     last_slots = slots[jnp.arange(len(row)), lengths - 1]
     filled = jnp.where(row == jnp.arange(len(tokens))[:, None], last_slots, 0).max(-1, keepdims=True)
     # Only rows with one prompt each have their parents followed.
-    rows = Rows(positions, end, lengths, slots - 1, is_padding=(jnp.arange(end.shape[1]) > filled).ravel())
+    is_padding = (jnp.arange(end.shape[1]) > filled).ravel()
+    rows = Rows(positions, end, lengths, slots - 1, is_padding=is_padding, images=prompts.images)
     states, seen, _ = run_decoder(model, bound, tokens, rows, _prompt_states(model, *tokens.shape))
     return logits_of(model, bound, states[row, last_slots][:, None])[:, 0], seen
 
@@ -236,7 +239,11 @@ def _remember(
         room = Room(slots, lengths, capacity, sharing, config.windows[layers[0]], by_slot)
         return config.blocks[layers[0]].mixer.to_cache(state, room)
 
-    return KVCache(tuple(map(of_group, groups.values())), lengths, capacity, sharing, lengths if sharing else None)
+    shifts = jnp.zeros_like(lengths) if config.vision and config.vision.rope_axes else None
+    if shifts is not None and prompts.images:  # A prompt ends in text, which has one position on all three axes.
+        shifts = lengths - 1 - jnp.asarray(prompts.images.positions)[rows, slots[jnp.arange(len(rows)), lengths - 1], 0]
+    own = tuple(map(of_group, groups.values()))
+    return KVCache(own, lengths, capacity, sharing, lengths if sharing else None, shifts)
 
 
 def empty_cache(weights: Weights, rows: int, capacity: int, sharing: Sharing | None) -> KVCache:
@@ -274,7 +281,7 @@ def advance(
 ) -> tuple[jax.Array, KVCache]:
     """The logits [R, vocabulary] after one more token [R] in each row, which must then hold no more than `reach`."""
     model, bound, positions = weights.model, weights.bound, kv_cache.lengths[:, None]
-    rows = Rows(positions, starts=kv_cache.starts, reach=reach)
+    rows = Rows(positions, starts=kv_cache.starts, reach=reach, shifts=kv_cache.shifts)
     states, cache, _ = run_decoder(model, bound, tokens[:, None], rows, kv_cache.states, unrolled=weights.layers)
     slots = positions if kv_cache.starts is None else positions - kv_cache.starts[:, None]
     logits = jnp.where(slots < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)

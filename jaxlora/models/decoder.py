@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxlora.batch import Batch, refuse_packed_tokens
 from jaxlora.errors import InputError, check_choice
 from jaxlora.kernels.attention import capped
-from jaxlora.kernels.compiling import KernelJit
+from jaxlora.kernels.compiling import KernelJit, is_outermost
 from jaxlora.kernels.forest import parents_of, tree_depths
 from jaxlora.kernels.matmul import KEEP
 from jaxlora.kernels.scopes import stage
@@ -20,6 +20,7 @@ from jaxlora.kernels.weights import Compact, layer_of
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import Module, bind, look_up, project
 from jaxlora.models.config import ModelConfig, Stack
+from jaxlora.models.image_inputs import NO_WINDOW, ImageInputs
 from jaxlora.models.layers import Attention
 from jaxlora.models.layers.layer import Layer, Routing, Rows, State, residual_dtype
 from jaxlora.models.layers.ngrams import TABLE
@@ -41,7 +42,6 @@ _POLICIES = {
     ),
 }
 REMATS = ("none", *_POLICIES)
-_NO_WINDOW = np.iinfo(np.int32).max
 
 
 class Decoded(NamedTuple):
@@ -88,8 +88,11 @@ def run_decoder(
     """
     config, key = model.config, key if dropout else None
     outer = modules_under(model, bound, config.names.root)
-    x = _embed(model, outer, tokens, rows.positions)
     outer_key = None if key is None else jax.random.fold_in(key, config.num_hidden_layers)
+    seen = rows.images and ImageInputs.of(model, bound, tokens, rows.images, dropout, outer_key)
+    tokens = jnp.where(tokens < 0, config.tower.stand_in or 0, tokens) if seen else tokens
+    x = _embed(model, outer, tokens, rows.positions)
+    x = seen.embedded(x) if seen else x
     outside, layer_inputs = (
         Layer(model.kernels, model.dtype, rows, outer, dropout, outer_key),
         config.blocks[0].layer_inputs,
@@ -116,7 +119,9 @@ def run_decoder(
         for number, rope in enumerate(_ropes(config, stack)):
             table = tables[rope]
             layer.rope = table if layer.rope is None else jnp.where(own["rope"] == number, table, layer.rope)
-        return stack.block(layer, checkpoint_name(x, _LAYER_INPUT)), tuple(layer.cache), layer.shared_kv, layer.routing
+        layer.reach = seen.reach(window) if seen else None
+        x = stack.block(layer, checkpoint_name(x, _LAYER_INPUT))
+        return seen.after_layer(own["number"], x) if seen else x, tuple(layer.cache), layer.shared_kv, layer.routing
 
     def scanned(like: int) -> tuple[Step, Any]:
         number = config.places[like][0]
@@ -167,7 +172,10 @@ def _ropes(config: ModelConfig, stack: Stack) -> list[Rope]:
 def _rope_tables(config: ModelConfig, rows: Rows) -> dict[Rope, jax.Array]:
     last = tree_depths(rows.positions).ravel() if config.long_after and not rows.is_decoding else None
     ropes = dict.fromkeys(rope for stack in config.stacks for rope in _ropes(config, stack))
-    return {rope: rope.tables(rows.positions.ravel(), last) for rope in ropes}
+    if rows.images and config.vision and (axes := config.vision.rope_axes):
+        return {rope: rope.tables(jnp.reshape(rows.images.positions, (-1, 3)), last, axes) for rope in ropes}
+    positions = rows.positions if rows.shifts is None else rows.positions - rows.shifts[:, None]
+    return {rope: rope.tables(positions.ravel(), last) for rope in ropes}
 
 
 def _layer_facts(config: ModelConfig, stack: Stack, own_inputs: jax.Array | None) -> dict[str, Any]:
@@ -175,7 +183,7 @@ def _layer_facts(config: ModelConfig, stack: Stack, own_inputs: jax.Array | None
     numbers, ropes = np.array(stack.layers, np.int32), _ropes(config, stack)
     facts: dict[str, Any] = {"number": numbers}
     if any(windows := [config.windows[layer] for layer in stack.layers]):
-        facts["window"] = np.array([window or _NO_WINDOW for window in windows], np.int32)
+        facts["window"] = np.array([window or NO_WINDOW for window in windows], np.int32)
     if len(ropes) > 1:
         facts["rope"] = np.array([ropes.index(config.rope_of(layer)) for layer in stack.layers], np.int32)  # type: ignore[arg-type]
     return facts if own_inputs is None else facts | {"input": own_inputs[numbers]}
@@ -231,7 +239,7 @@ def run_batch(model: Model, bound: Bound, batch: Batch, **options: Any) -> Decod
     tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
     last = jnp.maximum(jnp.max(batch.last_slot, 1, initial=0), jnp.max(batch.label_slot, 1, initial=0))
     is_padding = (jnp.arange(end.shape[1]) > last[:, None]).ravel()
-    rows = Rows(positions, end, sequences=batch.sequence_id.shape[1], is_padding=is_padding)
+    rows = Rows(positions, end, sequences=batch.sequence_id.shape[1], is_padding=is_padding, images=batch.images)
     return run_decoder(model, bound, tokens, rows, **options)
 
 
@@ -274,8 +282,19 @@ def check_tokens(vocabulary: int, token_ids: Any) -> jax.Array:
         raise InputError(
             f"Token id {outside[0]} is outside the vocabulary of {vocabulary}. "
             "Use the tokenizer that belongs to this model."
+            + " For the ids of an image, use generate, or a Batch from jaxlora.batches."
+            * int(outside[0] < -(2**16))
         )
     return jnp.asarray(ids.astype(np.int32))  # Converting in JAX would compile for each new shape.
+
+
+def checked_for(model: Model, adapter: Adapter | None, batch: Batch) -> Model:
+    """`model`, with its tower if `batch` needs that. Ids outside the vocabulary are refused."""
+    is_traced = isinstance(batch.tokens, jax.core.Tracer)
+    check_tokens(
+        vocabulary_of(model, adapter), np.maximum(batch.tokens, 0) if batch.images and not is_traced else batch.tokens
+    )
+    return model.with_tower() if batch.images and batch.images.patches and is_outermost() else model
 
 
 def check_predicts_tokens(adapter: Adapter | None) -> None:
@@ -304,7 +323,7 @@ def forward(model: Model, token_ids: Any, *, adapter: Adapter | None = None) -> 
     check_model(model)
     check_predicts_tokens(adapter)
     if isinstance(token_ids, Batch):
-        check_tokens(vocabulary_of(model, adapter), token_ids.tokens)
+        model = checked_for(model, adapter, token_ids)
         return _forward_packed(model, bind(model, adapter), token_ids)
     refuse_packed_tokens(token_ids)
     tokens = jnp.atleast_1d(check_tokens(vocabulary_of(model, adapter), token_ids))

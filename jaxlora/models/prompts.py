@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlora.batch import Array
+from jaxlora.batch import Array, Images
 from jaxlora.models.config import ModelConfig
 
 Tokens = Sequence[int]
@@ -20,6 +20,7 @@ class PromptRows(NamedTuple):
     row: Array  # [P]: the row that holds each prompt
     slots: Array  # [P, T]: the slot of each of its tokens
     lengths: Array  # [P]
+    images: Images | None = None
 
 
 def padded(tokens: Array, lengths: np.ndarray) -> PromptRows:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -42,13 +42,19 @@ class Rope:
         """One of the same size that turns nothing."""
         return Rope((0.0,) * len(self.frequencies))
 
-    def tables(self, positions: jax.Array, last_positions: jax.Array | None = None) -> jax.Array:
-        """Cosines and sines [2, ..., 1, pairs]. Float32, since bf16 cannot tell late positions apart."""
+    def tables(
+        self, positions: jax.Array, last_positions: jax.Array | None = None, axes: Sequence[int] | None = None
+    ) -> jax.Array:
+        """Cosines and sines [2, ..., 1, pairs]. Float32, since bf16 cannot tell late positions apart.
+
+        With `axes`, each position is a time, a row and a column [..., 3], and each pair turns with one of them.
+        """
         frequencies: Any = np.array(self.frequencies, np.float32)
         if self.long_after is not None:
             is_long = (positions if last_positions is None else last_positions)[..., None, None] >= self.long_after
             frequencies = jnp.where(is_long, np.array(self.long_frequencies, np.float32), frequencies)
-        angles = positions[..., None, None].astype(jnp.float32) * frequencies
+        own = positions[..., None] if axes is None else positions[..., np.array(axes)]
+        angles = own[..., None, :].astype(jnp.float32) * frequencies
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain
 
 

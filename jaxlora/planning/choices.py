@@ -1,6 +1,7 @@
 """A plan, and the one that a run starts from."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jaxlora.batch import Layout
@@ -8,6 +9,7 @@ from jaxlora.config import TrainConfig
 from jaxlora.data.pack.row_lengths import LONG_RUN
 from jaxlora.data.source import Order, Source, TextSource, Updates
 from jaxlora.errors import InputError
+from jaxlora.inference.images import tower_bytes
 from jaxlora.kernels import kernels_for
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
@@ -39,6 +41,14 @@ class Work:
     source: Source
     config: TrainConfig
     group: Group
+
+    @functools.cached_property
+    def tower_bytes(self) -> tuple[int, int]:
+        """On each device, for the data's images: the tower's weights if the model lacks them, and its work."""
+        if not (pictures := getattr(self.source.dataset, "pictures", ())):
+            return 0, 0
+        weights, working = tower_bytes(self.model, pictures, self.group.local[0])
+        return 0 if self.model.has_tower else weights, working
 
     def first_plan(self, earlier: Plan | None = None) -> Plan:
         """The user's choices; for the rest, those of the run being resumed, or else the usual ones."""

@@ -87,7 +87,9 @@ def search(
     config, group, plan = work.config, work.group, work.first_plan(earlier)
     plan = plan if earlier else filled(plan, work)
     limit = kernels_for(group.local[0]).usable_memory * _capacity(group)
-    resident = _bytes(work.model) + ADAPTER_COPIES * _bytes(work.adapter) + work.source.resident_bytes
+    resident = (
+        _bytes(work.model) + ADAPTER_COPIES * _bytes(work.adapter) + work.source.resident_bytes + work.tower_bytes[0]
+    )
 
     def too_large(subject: str, need: float, advice: list[str]) -> str:
         amount = spelt_size(need) if math.isfinite(need) else "more memory than it could be compiled with"
@@ -111,7 +113,7 @@ def search(
         if plan is not plans[-1] and resident + scratch.least(plan) > limit:
             continue
         stepping = scratch.exactly(plan) if exact else scratch.most(plan, enough=limit - resident)
-        need = resident + max(stepping, sampling, answering)
+        need = resident + max(stepping, sampling, answering, work.tower_bytes[1])
         if math.isfinite(need) and need <= limit:
             offloaded = scratch.offloaded(plan)
             return Fit(plan, need, limit, _host_problem(offloaded, group), scratch.program, offloaded)

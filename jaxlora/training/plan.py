@@ -138,7 +138,7 @@ def _compile(job: Job) -> RunPlan:
         fits=fit.problem is None,
         device_bytes=int(fit.need),
         available_bytes=int(fit.limit) if math.isfinite(fit.limit) else None,
-        weight_bytes=bytes_of(jax.tree.leaves(base)) + work.source.resident_bytes,
+        weight_bytes=bytes_of(jax.tree.leaves(work.model)) + work.source.resident_bytes + work.tower_bytes[0],
         device=group.devices[0].device_kind,
         devices=group.size,
         sharded=base.mesh is not None,

@@ -14,6 +14,7 @@ import numpy as np
 from jaxlora.batch import Batch, Layout
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.forest import Example, fill_row
+from jaxlora.data.pack.images import pixel_reader, with_images
 from jaxlora.data.pack.packing import Packer, Round, to_items
 from jaxlora.data.pack.row_lengths import plan
 from jaxlora.data.pack.update import Update, with_blanks
@@ -34,6 +35,7 @@ class Loader:
         seed: Sets the order of each epoch.
         shuffle: Draw a new order for each epoch, instead of taking the examples as they come.
         reference: A float32 array [data.n_sequences], which reaches the objective as `Batch.reference`.
+        pixels: Read the data's images into the batches. A `Trainer` does not, since it caches the tower's results.
 
     Example:
         >>> loader = jl.data.Loader(data, batch_size=8)
@@ -48,6 +50,7 @@ class Loader:
         seed: int = 0,
         shuffle: bool = True,
         reference: np.ndarray | None = None,
+        pixels: bool = True,
     ) -> None:
         if not isinstance(data, Dataset):
             raise InputError(
@@ -65,7 +68,8 @@ class Loader:
             )
         self.data, self.batch_size, self.layout, self._reference = data, batch_size, layout, reference
         self.steps_per_epoch = -(-len(data) // batch_size)
-        self._packer = plan(data, batch_size, layout)
+        self._packer = dataclasses.replace(plan(data, batch_size, layout), images=bool(data.pictures))
+        self._with_pixels = pixel_reader(data.pictures if pixels else ())
         self._order = functools.lru_cache(2)(functools.partial(data.order, seed, shuffle=shuffle))
 
     @property
@@ -97,7 +101,8 @@ class Loader:
         indices = self.indices(step)
         examples = [self.data[index] for index in indices]
         update = pack_update(step, examples, self._packer, self.layout)
-        batches = [with_origin(with_reference(batch, self._reference), self.data) for batch in update.batches]
+        batches = [with_reference(self._with_pixels(batch), self._reference) for batch in update.batches]
+        batches = [with_origin(batch, self.data) for batch in batches]
         return dataclasses.replace(update, batches=batches, data=self.data, indices=indices)
 
     def largest_batch(self) -> Batch:
@@ -128,13 +133,14 @@ def pack_update(step: int, examples: Sequence[Example], packer: Packer, layout: 
     if layout.fixed_rows:
         rounds = _regroup(rounds, layout.devices * layout.rows_per_device)
     batches, numbers, used = [], itertools.count(), 0
+    has_images = packer.images or any(ids.min() < 0 for example in examples for ids in example.tokens)
     for length, rows in rounds:
         batch = empty_batch(packer, layout, length)
         for index, members in enumerate(rows):
             batch.row[index] = next(numbers)
             row = {name: values[index] for name, values in vars(batch).items() if isinstance(values, np.ndarray)}
             used += fill_row(row, members, share=layout.share_prefixes)
-        batches.append(batch)
+        batches.append(with_images(batch) if has_images else batch)
     tokens = sum(len(ids) for example in examples for ids in example.tokens)
     slots = sum(batch.tokens.size for batch in batches)
     update = Update(step, len(examples), tokens, sum(e.labels for e in examples), slots, batches, slots - used)
@@ -151,7 +157,7 @@ def empty_batch(packer: Packer, layout: Layout, length: int) -> Batch:
     def full(size: int, value: int = 0, dtype: type = np.int32) -> np.ndarray:
         return np.full((rows, size), value, dtype)
 
-    return Batch(
+    batch = Batch(
         row=np.full(rows, -1, np.int32),
         tokens=full(length),
         positions=full(length),
@@ -168,6 +174,7 @@ def empty_batch(packer: Packer, layout: Layout, length: int) -> Batch:
         margin=full(pairs, dtype=np.float32),
         pair_weight=full(pairs, dtype=np.float32),
     )
+    return with_images(batch) if packer.images else batch
 
 
 def _regroup(single: list[Round], width: int) -> list[Round]:

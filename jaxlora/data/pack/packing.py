@@ -56,6 +56,7 @@ class Packer:
     long: tuple[int, ...]  # Further lengths, shortest first, for examples that fit none of those.
     width: int  # Rows in a micro-batch.
     capacity: Callable[[int], Capacity]
+    images: bool = False  # Whether every batch has `images`, so that those without any run the same program.
 
     def cost(self, rounds: Sequence[Round]) -> int:
         return self.width * sum(each.length + ROW_COST for each in rounds)

@@ -128,7 +128,7 @@ class Attention:
         k, v = map(rows.split, own if self.kv_layer is None else layer.shared_kv[self.kv_layer])
         if own:
             remember_prompts(layer, k, v)
-        mask = Mask(rows.end, rows.positions, layer.window, chosen)
+        mask = Mask(rows.end, rows.positions, layer.window, chosen, layer.reach)
         return layer.kernels.attend(rows.split(q), k, v, mask, self._sinks(layer), self.heads.softcap)
 
     def _attend_to_cache(self, layer: Layer, q: jax.Array, own: State, chosen: Chosen | None) -> jax.Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxlora.batch import Images
 from jaxlora.kernels import Kernels
 from jaxlora.kernels.scopes import stage
 from jaxlora.lora.apply import Module, project, reduce_together, spread
@@ -60,6 +61,8 @@ class Rows(NamedTuple):
     sequences: int = 1  # The most that a row holds.
     is_padding: jax.Array | None = None  # [R x T]: slots whose outputs nothing reads, where that is known.
     reach: int | None = None  # In a cache, no row goes past this many slots.
+    images: Images | None = None
+    shifts: jax.Array | None = None  # [R]: in a cache, how far images have put RoPE's positions behind `positions`.
 
     @property
     def is_decoding(self) -> bool:
@@ -117,6 +120,7 @@ class Layer:
     shared_kv: dict[int, State] = dataclasses.field(default_factory=dict)  # Keys and values that later layers share.
     tokens: jax.Array | None = None  # [R, T]
     routing: Routing | None = None  # If it is asked for, that of the layers so far.
+    reach: jax.Array | None = None  # As in `Mask`.
 
     def linear(self, name: str, x: jax.Array, **options: Any) -> jax.Array:
         own_key = None if self.key is None else jax.random.fold_in(self.key, zlib.crc32(name.encode()))
