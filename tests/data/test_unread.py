@@ -147,7 +147,7 @@ def test_cached_tokens_come_with_the_same_warnings(tmp_path, monkeypatch, caplog
 @pytest.mark.parametrize("field", ["image", "images", "audio", "video_path"])
 def test_media_for_a_multimodal_model_are_refused_by_name(tmp_path, field):
     write_tokenizer(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "gemma3"}')
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3"}')
     tokenizer = load_tokenizer(tmp_path)
     assert len(load_data([PAIR | {field: []}], tokenizer)) == 1
     with pytest.raises(InputError, match=f"'{field}' holds images, sound or video"):

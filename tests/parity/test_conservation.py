@@ -25,7 +25,6 @@ if not (trl := importlib.util.find_spec("trl")):
     pytest.skip("trl is not installed", allow_module_level=True)
 FOLDER = Path(trl.origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-FOR_IMAGES = re.compile(r"(idefics\d|llava_next|smolvlm)(_training)?")  # They take no content that is a string.
 WORD = re.compile(r"7\d{5}")
 BETWEEN = [" ", " ", "\n", "\n\n", ', "', "' ", " é ", " \\ ", " <b> ", "\t"]
 REASONINGS = ["inline", "reasoning_content", "reasoning", "thinking", "part"]
@@ -120,10 +119,7 @@ def remedy(message):
 @pytest.mark.parametrize("name", NAMES)
 def test_text_is_trained_or_reported(name):
     tokenizer, rng = stock(name), random.Random(name)
-    plain = outcome(Talk(rng).ask().answer().ask().answer(), tokenizer)
-    assert bool(plain) == bool(FOR_IMAGES.fullmatch(name))
-    if plain:
-        return
+    assert not outcome(Talk(rng).ask().answer().ask().answer(), tokenizer)
 
     for reasoning in ("inline", rng.choice(REASONINGS[1:])):
         talk = Talk(rng).ask().answer(reasoning).ask().answer(reasoning)

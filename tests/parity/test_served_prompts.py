@@ -15,11 +15,12 @@ from jaxlora.data import load_data, load_tokenizer
 from jaxlora.errors import InputError
 from jaxlora.inference.answers import Transcript
 from jaxlora.lora.chat_format import write_format
-from tests.parity.test_conservation import FOLDER, FOR_IMAGES, NAMES
+from tests.parity.test_conservation import FOLDER, NAMES
 
 transformers = pytest.importorskip("transformers")
 
-# One name for each template. Those that take only images have no answers to train.
+FOR_IMAGES = re.compile(r"(idefics\d|llava_next|smolvlm)(_training)?")  # In transformers, they take no strings.
+# One name for each template.
 DISTINCT = sorted({(FOLDER / f"{x}.jinja").read_text(): x for x in NAMES if not FOR_IMAGES.fullmatch(x)}.values())
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weigh", "arguments": {"what": "salt"}}}
 

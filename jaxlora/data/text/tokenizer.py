@@ -94,8 +94,8 @@ class Tokenizer(Summarised):
         if self._processor is None:
             if not has_processor(self.files):
                 raise SetupFault(
-                    f"{self.name} has no preprocessor_config.json, which says how the model reads images, sound or "
-                    "video. Copy that and processor_config.json from the model that it was made from."
+                    f"{self.name} has no preprocessor_config.json, which says how the model reads images. "
+                    "Copy that and processor_config.json from the model that it was made from."
                 )
             try:
                 processor, _ = read_processor(str(self.format.model_type), self.files)
@@ -373,7 +373,7 @@ def read_tokenizer(
     templates = _own_templates(folder, config) if chat_template is None else _given_templates(chat_template)
     new_tokens = add_new_tokens(backend, add_tokens, [source for source, _ in templates.values()], texts)
     # A trainer saves tokenizer.json as it used it, so an adapter's stands unless its base is known to change it.
-    is_rebuilt = model_type == "llama" if model_type else not (folder / "adapter_config.json").exists()
+    is_rebuilt = model_type in ("llama", "idefics3") if model_type else not (folder / "adapter_config.json").exists()
     if is_rebuilt and not is_converted and _update_splitting(backend, config):
         texts["tokenizer.json"] = backend.to_str()
     texts |= _processor_files([folder, *filter(None, [base])], str(model_type), texts, max_image_tokens)
