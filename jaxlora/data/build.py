@@ -163,6 +163,7 @@ class _Pass:
         if is_image_alone and not (self.settings.labels or self.parser.columns):
             value = value | {"text": TAG * len(self.images.listed.sources)}
         record = self.reader.parse(value)
+        self.images.report_others(value)
         if record.fields and self.images.pictures:
             record = record._replace(fields=for_rewards(record.fields))
         if self.settings.labels and self.parser.shape.form == "text" and self.parser.shape.unused:

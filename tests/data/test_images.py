@@ -107,6 +107,12 @@ def test_text_alone_is_read_as_by_a_model_without_images(tokenizer, tmp_path, ca
     assert "index 1" in warning and "--column image=NAME" in warning
 
 
+@pytest.mark.parametrize("value", [noise(), "scans/a.PNG", [{"bytes": b"1"}]])
+def test_images_under_another_name_are_reported(tokenizer, value):
+    (warning,) = load_data([PAIR | {"page": value, "id": "7"}], tokenizer).origin.warnings()
+    assert "--column image=page" in warning
+
+
 def test_every_kind_of_data_takes_images(tokenizer):
     image = {"image": noise()}
     pair = {"question": "What?", "chosen": "Noise.", "rejected": "Cat."} | image

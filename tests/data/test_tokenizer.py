@@ -87,9 +87,7 @@ def test_a_tool_result_inside_the_calling_turn_is_never_a_label():
 
 
 def test_a_template_that_drops_the_text_is_refused():
-    tokenizer = toy_tokenizer(
-        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}.{% endfor %}"
-    )
+    tokenizer = toy_tokenizer("{% for m in messages %}{{ m.text }}.{% endfor %}")
     with pytest.raises(InputError, match="does not write an answer"):
         load_data([{"messages": turns("Q", "A")}], tokenizer)
 

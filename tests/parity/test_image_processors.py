@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 pytest.importorskip("peft")
-trl = pytest.importorskip("trl")
+pytest.importorskip("trl")
+
 import transformers
+import trl
 
 from jaxlora.data import load_data, load_tokenizer
 from jaxlora.data.images.picture import picture_of

@@ -15,6 +15,7 @@ PROSE = (".txt", ".text", ".md", ".markdown")
 SUFFIXES = (*JSON, *TABLES, *PARQUET, ".txt", *ALIGNED)
 AS_DOCUMENTS = "To read each .txt or .md file as one document, pass text_as='documents' (--text-as documents)."
 HELD_OUT = re.compile(r"(?i)(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
+IMAGE_NAME = re.compile(r"(?i).*\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif)")
 _NAMED = 8  # Skipped files in one message.
 
 
@@ -69,7 +70,8 @@ def _in_folder(folder: Path, text_as: str | None, log: Log) -> list[Path]:
     paths, skipped, harmless = [], [], []
     for path in entries:
         about_the_data = re.fullmatch(r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?", path.name)
-        if path.name.startswith(".") or (about_the_data and text_as != "documents"):
+        is_for_records = IMAGE_NAME.fullmatch(path.name) or (path.name.lower() == "images" and path.is_dir())
+        if path.name.startswith(".") or is_for_records or (about_the_data and text_as != "documents"):
             harmless.append(path)
         elif path.is_file() and suffix(path) in wanted and not re.match("(?i)readme|licen[cs]e", path.name):
             paths.append(path)

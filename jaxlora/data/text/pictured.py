@@ -14,8 +14,9 @@ from jaxlora.data.images import marks
 from jaxlora.data.images.originals import is_pillow_image, read_original
 from jaxlora.data.images.picture import Picture, make_picture
 from jaxlora.data.images.processors import Processor
-from jaxlora.data.read.shapes import IMAGE_FIELDS
-from jaxlora.data.read.unread import is_blank
+from jaxlora.data.read.paths import IMAGE_NAME
+from jaxlora.data.read.shapes import IMAGE_FIELDS, KNOWN_FIELDS
+from jaxlora.data.read.unread import is_blank, report_field, words_in
 from jaxlora.data.read.values import FieldFault, decoded, field_name, look_up
 from jaxlora.data.text.messages import IMAGES
 from jaxlora.data.text.sides import Chat, Fields, Plain, Side
@@ -24,6 +25,7 @@ from jaxlora.errors import InputError
 TAG = "<image>"
 _THREADS = min(os.cpu_count() or 1, 8)
 _MOST = 1000  # Images in one record.
+_LOOKED_AT = 100  # The first records, in which other fields are searched for images.
 
 
 @dataclasses.dataclass
@@ -51,7 +53,7 @@ class ImageReader:
         self.listed = Listed()  # Of the record that is being read, as are the `pictures`.
         self.pictures: list[Picture] = []
         self.were_named = False  # Whether any record named an image, even one that was then left out.
-        self._has_images = False
+        self._has_images, self._count = False, 0
         self._first_without = ""  # The first record that has a place for an image, and no image.
 
     def ahead(self, records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -106,6 +108,15 @@ class ImageReader:
             fault = f"The field {name!r} must hold up to {_MOST:,} images. Make an array one with PIL.Image.fromarray."
             listed.fault = InputError(fault)
         return rest, dataclasses.replace(listed, sources=[]) if listed.fault else listed
+
+    def report_others(self, value: Any) -> None:
+        """Warn of a field that seems to hold the images of a record which has none."""
+        self._count += 1
+        if self._processor and self._count <= _LOOKED_AT and isinstance(value, dict) and not self.pictures:
+            for key, each in value.items():
+                if field_name(key) not in KNOWN_FIELDS and _seems_an_image(str(key), each):
+                    advice = f"If it holds images, pass columns={{'image': {key!r}}} (--column image={key})."
+                    report_field(self._log, str(key), advice)
 
     def placed(self, sides: list[Side]) -> list[Side]:
         """`sides` with a mark wherever an image goes. Their pictures stay loaded until the next record is read."""
@@ -215,6 +226,14 @@ class ImageReader:
         if unused := set(given) - set(found):
             raise InputError(_miscounted(len(given) - len(unused), len(given), self.listed.field))
         return found
+
+
+def _seems_an_image(key: str, value: Any) -> bool:
+    value = value[0] if isinstance(value, list) and value else value
+    if isinstance(value, str):
+        is_named = not {"img", "photo", "picture", "screenshot", "figure", "png", "jpg"}.isdisjoint(words_in(key))
+        return is_named or value.startswith("data:image/") or bool(IMAGE_NAME.fullmatch(value[-20:]))
+    return is_pillow_image(value) or (isinstance(value, dict) and bool(value.keys() & {"bytes", "path"}))
 
 
 def _is_absent(value: Any) -> bool:
