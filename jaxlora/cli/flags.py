@@ -199,6 +199,7 @@ LORA = {
     "target_parameters": flag(
         list[str], "Experts or a router to adapt, such as experts.down_proj. Repeatable.", "--target-parameter"
     ),
+    "adapt_vision": flag(str, "projector, or all for the vision tower too. Default: both stay frozen."),
     "lora_dropout": flag(float, "Dropout on the adapter's input. Default: 0.", "--dropout"),
     "use_dora": switch("Train a magnitude too (DoRA).", "dora"),
     "use_rslora": switch("Scale by alpha / sqrt(rank).", "rslora"),

@@ -88,10 +88,11 @@ def _continued(adapter: Any, lora: Flags) -> Any:
     if own := adapter.config.trainable_token_indices:
         lora = {**lora, "trainable_token_indices": own}
     wanted = dataclasses.replace(adapter, config=dataclasses.replace(adapter.config, **lora))
-    if (wanted.targets, wanted.config.use_dora) != (adapter.targets, adapter.config.use_dora):
+    adds_vision = lora.get("adapt_vision") and not adapter.adapts_tower
+    if adds_vision or (wanted.targets, wanted.config.use_dora) != (adapter.targets, adapter.config.use_dora):
         raise InputError(
             f"--adapter is {adapter!r}, and training cannot change its shape or scale. "
-            "Leave out --rank, --alpha, --targets, --dora and --rslora."
+            "Leave out --rank, --alpha, --targets, --adapt-vision, --dora and --rslora."
         )
     from jaxlora.lora.chat_format import format_of, with_format  # It imports JAX.
 

@@ -66,17 +66,15 @@ def bind(base: Base, adapter: Adapter | None) -> dict[str, dict[str, jax.Array]]
     """What `adapter` adds to or replaces in each site's module.
 
     The result is arrays alone, so a function compiled for it serves every adapter of the same shape. A site is
-    empty if the base leaves its part out, which is the tower until that is loaded, or the text model of a tower alone.
+    empty if it needs frozen weights that the base leaves out, as DoRA does on a vision tower that is not loaded.
     """
     if adapter is None:
         return {}
     check_fits(base, adapter)
-    holds = getattr(base, "holds", lambda site: True)
     bound = {
-        each.site.name: _bind_site(base, each, adapter.weights[each.site.name]) if holds(each.site) else {}
-        for each in adapter.targets
+        target.site.name: _bind_site(base, target, adapter.weights[target.site.name]) for target in adapter.targets
     }
-    if head_follows(adapter.config, adapter.sites) and holds(adapter.sites[0]):
+    if head_follows(adapter.config, adapter.sites):
         embedding, head = adapter.targets[0], adapter.sites[-1]
         as_head = dataclasses.replace(embedding, site=head)
         own = _bind_site(base, as_head, adapter.weights[embedding.site.name])
@@ -92,7 +90,10 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
     def by_layer(values: Any, like: jax.Array) -> np.ndarray:
         return np.reshape(values, (-1,) + (1,) * (like.ndim - 1))
 
-    frozen = jax.lax.stop_gradient(base.module(site.name))
+    is_held = getattr(base, "holds", lambda site: True)(site)
+    if not is_held and ("magnitude" in own or len(set(target.replaced)) > 1):
+        return {}
+    frozen = jax.lax.stop_gradient(base.module(site.name)) if is_held else {}
     if site.padding is not None:  # As in torch, the pad token's embedding gets no gradient.
         is_pad = np.arange(site.shape[0]) == site.padding
         masks = {"weight": is_pad[:, None], "A": is_pad, "rows": is_pad[list(target.tokens), None]}
