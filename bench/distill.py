@@ -131,7 +131,9 @@ def _contestants(case: str) -> list[Contestant]:
 
     return [
         Contestant(f"jaxlora-{case}", with_jaxlora, {"sampled": sampled}, case=case, default=sampled),
-        Contestant(f"jaxlora-{case}-lean", with_jaxlora, {"sampled": sampled, "remat": "full"}, case=case, default=False),
+        Contestant(
+            f"jaxlora-{case}-lean", with_jaxlora, {"sampled": sampled, "remat": "full"}, case=case, default=False
+        ),
         peer("fastest", default=sampled),
         peer("lean", micro_batch=1, keep_memory=False, checkpointing=True),
         peer("try-compiled", compile="layers"),

@@ -22,7 +22,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 DOCS = PINNED.parents[1] / "docs"
 # Users make these themselves. Other classes come from functions, and their constructors are private.
 MADE = re.compile(
-    r"Config$|ValueFunction$|^(Batch|Layout|Loader|Loss|Trainer|Trajectory|SFT|DPO|Reward|KTO|Classify|GRPO)$"
+    r"Config$|ValueFunction$|^(Batch|Layout|Loader|Loss|Trainer|Trajectory|SFT|DPO|Reward|KTO|Classify|GRPO|Distill|Teacher)$"
 )
 
 

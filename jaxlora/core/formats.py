@@ -14,6 +14,7 @@ from jaxlora.lora.folders import as_reference
 from jaxlora.models.model import Model
 from jaxlora.objectives import SFT, Objective
 from jaxlora.objectives.named import built_in_name
+from jaxlora.objectives.teacher import teacher_of
 
 
 def run_format(model: Any, adapter: Any, data: Any, objective: Objective | None = None) -> ChatFormat | None:
@@ -42,7 +43,7 @@ def _settings_of(objective: Any) -> dict[str, Any]:
     values = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
     values = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
     plain: dict[str, Any] = {key: value for key, value in values.items() if isinstance(value, str | int | float | None)}
-    return {"name": name} | plain
+    return {"name": name} | plain | ({"teacher": teacher.recorded} if (teacher := teacher_of(objective)) else {})
 
 
 def _is_base_alone(adapter: Adapter) -> bool:

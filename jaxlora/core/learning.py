@@ -29,6 +29,7 @@ from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.objectives import ClassObjective, Objective, ScoreObjective
 from jaxlora.objectives.base import as_given
 from jaxlora.objectives.named import checked_objective
+from jaxlora.objectives.teacher import teacher_of, with_loaded_teacher
 from jaxlora.parallel.group import Group
 from jaxlora.planning import memory, occupancy
 from jaxlora.planning.choices import Plan, Work
@@ -49,7 +50,7 @@ class Learning(Policy):
     ) -> None:
         check_base(model, config)
         super().__init__(model, adapter, adapter, config, group)
-        self.objective = None if objective is None else checked_objective(objective)
+        self.objective = None if objective is None else with_loaded_teacher(checked_objective(objective), model, group)
         self.given_adapter, self._trained_with = adapter, self.objective
         optimizer = make_optimizer(config, config.steps or 1, adapter, optimizer)
         self.rule = UpdateRule(optimizer, first_scale=first_scale(model))
@@ -136,7 +137,7 @@ class Learning(Policy):
         return self.plans.get(data.fingerprint, self.plan)
 
     def work_for(self, source: Source) -> Work:
-        return Work(self.model, self.start, source, self.config, self.group)
+        return Work(self.model, self.start, source, self.config, self.group, teacher_of(self._trained_with))
 
     @property
     def work(self) -> Work:
@@ -155,7 +156,7 @@ class Learning(Policy):
         objective = checked_objective(self.objective if given is None else given, update.data, self.start)
         if (key := (objective, getattr(update.data, "fingerprint", None))) not in self._checked:
             if objective is not self.objective:
-                objective = objective.for_data(self.start, update.data)
+                objective = with_loaded_teacher(objective, self.model, self.group).for_data(self.start, update.data)
                 prepared = objective.prepare(self.model, self.start, self.config.seed)
                 if prepared is not self.start and store.hash_tree(prepared) != store.hash_tree(self.start):
                     raise InputError("This objective changes the starting adapter. Give it to Trainer(objective=...).")

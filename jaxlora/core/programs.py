@@ -4,12 +4,13 @@ Differentiating is one program, in which a device sees only its own examples. Ad
 small programs of their own. Adapters, learners and results are stacked, with a slice for each device.
 """
 
+import copy
 import dataclasses
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jaxlora.core.loss_scale import LossScale, check_forward
 from jaxlora.core.step import Learner, Sums, UpdateRule
 from jaxlora.data.arrays import Blocks
 from jaxlora.data.pack.images import with_patches
+from jaxlora.errors import InputError
 from jaxlora.inference.images import ImageEncoder, adapts_tower, grain_of
 from jaxlora.kernels import kernels_for
 from jaxlora.kernels.cpu import workspace
@@ -29,10 +31,22 @@ from jaxlora.kernels.gpu.cards import offline_options
 from jaxlora.kernels.record import Options
 from jaxlora.models.model import Model
 from jaxlora.models.schedule import outer_loops
-from jaxlora.objectives import Loss, Objective, label_logprobs
+from jaxlora.objectives import Loss, Objective, Teacher, label_logprobs
+from jaxlora.objectives.teacher import teacher_of
 from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group, local_part
 from jaxlora.parallel.placement import Replicated, ShardedBase
+
+
+class Taught(NamedTuple):
+    """What a program is given in place of the model, if its objective has a teacher."""
+
+    model: Any
+    teacher: Teacher
+
+
+def _unpacked(objective: Any, model: Any) -> tuple[Any, Any]:
+    return (objective.with_teacher(model.teacher), model.model) if isinstance(model, Taught) else (objective, model)
 
 
 def gradients(
@@ -49,6 +63,7 @@ def gradients(
 
     In place of an objective it takes a function that gives the sums itself, as that of a sweep does.
     """
+    objective, model = _unpacked(objective, model)
     if buffers:  # pmap drops an argument that nothing reads, and its donation with it.
         batch, _ = jax.lax.optimization_barrier((batch, buffers))
     key = step.dropout_key(seed, done, batch.row[0])
@@ -59,10 +74,11 @@ def gradients(
 
 
 def losses(objective: Objective, model: Any, adapter: Any, batch: Any) -> Loss:
-    return _unless_idle(batch, step.loss_sums(objective, model, adapter, contents(batch)))
+    return _unless_idle(batch, step.loss_sums(*_unpacked(objective, model), adapter, contents(batch)))
 
 
 def references(objective: Objective, model: Any, adapter: Any, batch: Any) -> jax.Array:
+    objective, model = _unpacked(objective, model)
     return objective.reference(model, adapter, batch)
 
 
@@ -82,6 +98,7 @@ def _unless_idle(batch: Any, sums: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def _saved(objective: Objective, model: Any, adapter: Any, batch: Any) -> Buffers:
     """Only its shapes are asked for, and jit remembers them."""
+    objective, model = _unpacked(objective, model)
     backward = jax.vjp(lambda own: step.loss_sums(objective, model, own, batch, jax.random.key(0)).total, adapter)[1]
     return _activations(backward, model, adapter)
 
@@ -128,6 +145,7 @@ class PlacedModel:
             )
         is_sharded = self._is_decoder and model.mesh is not None
         self._placement = ShardedBase(group, model) if is_sharded else Replicated(group, model, reproducible)
+        self._teachers: dict[Teacher, Teacher] = {}  # Each as it was given, and as it is placed.
 
     @property
     def model(self) -> Any:
@@ -159,10 +177,29 @@ class PlacedModel:
 
     def start(self, program: Callable[..., Any], static: Any, *args: Any) -> Any:
         """Start `program(static, model, *args)` on every device."""
-        return self._placement.run(program, static, *args, **self._settings(program))
+        placement, static = self._placement_for(static)
+        result = placement.run(program, static, *args, **self._settings(program))
+        return result if type(placement) is type(self._placement) else jax.block_until_ready(result)
 
     def lower(self, program: Callable[..., Any], static: Any, *args: Any) -> Any:
-        return self._placement.lower(program, static, *args, **self._settings(program))
+        placement, static = self._placement_for(static)
+        return placement.lower(program, static, *args, **self._settings(program))
+
+    def _placement_for(self, static: Any) -> tuple[Replicated | ShardedBase, Any]:
+        """A teacher's weights go beside the base's, and the objective that programs are kept by goes without them."""
+        if (teacher := teacher_of(static)) is None:
+            return self._placement, static
+        if teacher.is_sharded and self._reproducible:
+            raise InputError("reproducible cannot be used with a sharded teacher. Leave one of them out.")
+        if teacher not in self._teachers:
+            model = teacher.model and teacher.model.for_device(self.group.local[0])
+            parts = model if teacher.is_sharded else self.group.share(model), self.group.share(teacher.adapter)
+            self._teachers[teacher] = Teacher.tree_unflatten(None, parts)
+        both, placement = Taught(self.model, self._teachers[teacher]), copy.copy(self._placement)
+        placement.model = both
+        if teacher.is_sharded or self.model.mesh is not None:
+            placement = ShardedBase(self.group, self.group.across_processes(both))
+        return placement, static.with_teacher(None)
 
     def _each(self, start: Callable[[Any], Any], batches: Sequence[Any], adapter: Any) -> Iterator[Any]:
         """The results of `start`. The host stays one micro-batch ahead of the devices, so that a hang shows in time."""
@@ -253,7 +290,10 @@ class PlacedModel:
         if slots * config.hidden_size * config.num_hidden_layers < workspace.LEAST_STATES:
             return ()
         own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (adapter, batch))
-        return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _saved.eval_shape(objective, self.model, *own))
+        placement, objective = self._placement_for(objective)
+        return tuple(
+            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _saved.eval_shape(objective, placement.model, *own)
+        )
 
     def compile_step(self, objective: Any, learner: Learner, batch: Any) -> Any:
         """The program that `sum_gradients` runs for a micro-batch."""

@@ -79,7 +79,7 @@ class PromptLoader:
         """For planning: the rows that the step would have if every answer ran to its limit."""
         sampler, groups = self._source.sampler, []
         for index in self.prompts(step).indices:
-            prompt = self._source.dataset[index].tokens[0]
+            prompt = sampler.data[index].tokens[0]
             sampled = np.arange(len(prompt) + sampler.max_new_tokens) >= len(prompt)
             answers = (np.full(sampler.max_new_tokens, n, np.int32) for n in range(sampler.generations))
             groups.append([(np.concatenate([prompt, answer]), sampled) for answer in answers])

@@ -34,6 +34,7 @@ from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO, KTO
 from jaxlora.objectives.base import Loss, as_given
 from jaxlora.objectives.named import checked_objective
+from jaxlora.objectives.teacher import teacher_of
 from jaxlora.parallel import all_reduce
 from jaxlora.storage import checkpoint_files, store
 from jaxlora.storage.files import PathLike
@@ -102,6 +103,8 @@ def init_state(
         raise InputError("This schedule depends on the length of the run; set steps in the TrainConfig.")
     check_trainable(adapter)
     objective = checked_objective(objective, data, adapter).for_data(adapter, data)
+    if teacher_of(objective):
+        raise InputError("train_step cannot place a teacher's weights. Use train, or a Trainer for your own loop.")
     if isinstance(objective, KTO | GRPO):
         raise InputError("For KTO and GRPO, an update's examples depend on the adapter. Use train, or a Trainer.")
     adapter = with_token_rows(model, objective.prepare(model, adapter, config.seed), data)

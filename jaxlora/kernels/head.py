@@ -107,3 +107,34 @@ def _backward(*arguments: Any) -> tuple[Any, ...]:
 
 
 label_logprobs.defvjp(functools.partial(_over_vocabulary, with_grads=True), _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def logits(multiplier: Multiplier, block: int, weight: Weight, states: jax.Array) -> jax.Array:
+    """Float32 logits [size, vocabulary] of states [size, hidden]. The weight is read a block at a time."""
+    vocabulary = weight.shape[0]
+    block = _even_block(vocabulary, block)
+
+    def write(b: jax.Array, found: jax.Array) -> jax.Array:
+        start = jnp.minimum(b * block, vocabulary - block)
+        return jax.lax.dynamic_update_slice_in_dim(found, multiplier(weight, start, block)(states, True), start, 1)
+
+    return jax.lax.fori_loop(0, -(-vocabulary // block), write, jnp.zeros((len(states), vocabulary), jnp.float32))
+
+
+def _logits_backward(multiplier: Multiplier, block: int, saved: Any, d_logits: jax.Array) -> tuple[None, jax.Array]:
+    (weight, states), vocabulary = saved, d_logits.shape[1]
+    block = _even_block(vocabulary, block)
+
+    def add(b: jax.Array, total: jax.Array) -> jax.Array:
+        start = jnp.minimum(b * block, vocabulary - block)
+        own = jax.lax.dynamic_slice_in_dim(d_logits, start, block, 1)
+        return total + multiplier(weight, start, block)(
+            jnp.where(start + jnp.arange(block) >= b * block, own, 0), False
+        )
+
+    total = jax.lax.fori_loop(0, -(-vocabulary // block), add, jnp.zeros(states.shape, jnp.float32))
+    return None, total.astype(states.dtype)
+
+
+logits.defvjp(lambda *arguments: (logits(*arguments), arguments[2:]), _logits_backward)

@@ -182,6 +182,10 @@ class Kernels:
         block = self.head_tile[1]
         return head.label_logprobs(self._times_rows, block, softcap, weight, states, labels, chunks, left_out)
 
+    def logits(self, weight: Weight, states: jax.Array) -> jax.Array:
+        """Float32 logits [size, vocabulary] under a frozen head, of which only a block is expanded at a time."""
+        return head.logits(self._times_rows, self.head_tile[1], weight, states)
+
     def _times_rows(self, weight: Weight, start: jax.Array, count: int) -> head.Times:
         return head.times_rows(weight, start, count)
 

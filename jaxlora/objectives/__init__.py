@@ -3,6 +3,7 @@
 from jaxlora.objectives.balance import LoadBalance, logprobs_and_balance
 from jaxlora.objectives.base import Loss, Objective
 from jaxlora.objectives.classify import Classify
+from jaxlora.objectives.distill import Distill
 from jaxlora.objectives.dpo import DPO
 from jaxlora.objectives.grpo import GRPO
 from jaxlora.objectives.heads import ClassObjective, ScoreObjective, head_outputs
@@ -12,6 +13,8 @@ from jaxlora.objectives.named import OBJECTIVES
 from jaxlora.objectives.pairs import bradley_terry, pair_loss, pair_sides
 from jaxlora.objectives.reward import Reward
 from jaxlora.objectives.sft import SFT
+from jaxlora.objectives.teacher import Teacher
+from jaxlora.objectives.two_heads import compare_logits
 from jaxlora.other_names import naming_ours
 
 for _kind in OBJECTIVES.values():
@@ -24,12 +27,15 @@ __all__ = [
     "SFT",
     "ClassObjective",
     "Classify",
+    "Distill",
     "LoadBalance",
     "Loss",
     "Objective",
     "Reward",
     "ScoreObjective",
+    "Teacher",
     "bradley_terry",
+    "compare_logits",
     "for_each_label",
     "head_outputs",
     "hidden_states",

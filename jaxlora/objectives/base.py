@@ -1,6 +1,7 @@
 """What the training step asks of an objective."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -94,6 +95,12 @@ class Objective(abc.ABC):
     def prepare_data(self, data: Any) -> Any:
         """The data as its batches are to be drawn from it."""
         return data
+
+    def with_teacher(self, teacher: Any) -> "Objective":
+        """A copy with another value in its field `teacher`, which is how a step is given the placed weights."""
+        other = copy.copy(self)
+        object.__setattr__(other, "teacher", teacher)
+        return other
 
     def check_number(self, name: str, **limits: Any) -> None:
         """Refuse a setting that is not a number, or not `whole`, `above`, at `least` or at `most` as `limits` say."""

@@ -155,6 +155,39 @@ def decode(
     return bound, run_batch(model, bound, batch, dropout=_dropout(adapter), key=key, with_routing=with_routing)
 
 
+class LabelChunks:
+    """The labels of all rows, brought to the front of chunks of up to `size`. Only the first `needed` hold any."""
+
+    def __init__(self, batch: Batch, size: int) -> None:
+        self._slots = batch.label_slot
+        self._rows, self._capacity = map(int, batch.label_slot.shape)
+        self._total, used = self._rows * self._capacity, jnp.ravel(batch.label_weight) != 0
+        size = min(size, max(self._total, 1))
+        self._shape, self.needed = (max(-(-self._total // size), 1), size), -(-used.sum() // size)
+        self._order = jnp.flatnonzero(used, size=self._shape[0] * size, fill_value=self._total)
+
+    def of(self, array: Any) -> jax.Array:
+        """An array [R, L, ...] as [chunks, size, ...]."""
+        flat = jnp.asarray(array).reshape(self._total, *array.shape[2:])
+        return flat.at[self._order].get(mode="clip").reshape(*self._shape, *flat.shape[1:])
+
+    def inputs(self, model: Model, states: jax.Array) -> jax.Array:
+        """What the model's head reads for each label, from its final hidden states [R, T, hidden]."""
+        slots = self.of(self._slots + states.shape[1] * jnp.arange(self._rows)[:, None])
+        return head_inputs(model.config, states.reshape(-1, states.shape[-1])[slots.ravel()].reshape(*self._shape, -1))
+
+    def in_rows(self, found: jax.Array) -> jax.Array:
+        flat = found.reshape(len(self._order), *found.shape[2:])
+        spread = jnp.zeros((self._total, *flat.shape[1:]), flat.dtype).at[self._order].set(flat, mode="drop")
+        return spread.reshape(self._rows, self._capacity, *flat.shape[1:])
+
+
+def whole_head(model: Model, bound: Bound) -> Module:
+    """It is gathered ahead, since devices would wait for each other forever in a loop over their own chunks."""
+    head = module_of(model, bound, model.config.head)
+    return {**head, "weight": gathered(head["weight"])}
+
+
 @stage("head")
 def _read_head(
     model: Model,
@@ -166,34 +199,14 @@ def _read_head(
     function: Callable[..., Any] | None = None,
     arrays: tuple[Any, ...] = (),
 ) -> Any:
-    rows, capacity = batch.label_slot.shape
-    size = min(model.kernels.head_tile[0], max(rows * capacity, 1))
-    chunks = max(-(-rows * capacity // size), 1)
-
-    # Bring the labels of all rows to the front, so that the chunks after them can be skipped.
-    used = jnp.ravel(batch.label_weight) != 0
-    order = jnp.flatnonzero(used, size=chunks * size, fill_value=rows * capacity)
-
-    def chunked(array: Any) -> jax.Array:
-        flat = jnp.asarray(array).reshape(rows * capacity, *array.shape[2:])
-        return flat.at[order].get(mode="clip").reshape(chunks, size, *flat.shape[1:])
-
-    def in_rows(found: jax.Array) -> jax.Array:
-        flat = found.reshape(chunks * size, *found.shape[2:])
-        spread = jnp.zeros((rows * capacity, *flat.shape[1:]), flat.dtype).at[order].set(flat, mode="drop")
-        return spread.reshape(rows, capacity, *flat.shape[1:])
-
-    slots = chunked(batch.label_slot + states.shape[1] * jnp.arange(rows)[:, None])
-    inputs = states.reshape(-1, states.shape[-1])[slots.ravel()].reshape(chunks, size, -1)
-    targets, needed, config = chunked(batch.label_token), -(-used.sum() // size), model.config
-    head, inputs = dict(module_of(model, bound, config.head)), head_inputs(config, inputs)
-    # It is gathered now, since devices would wait for each other forever in the loops below.
-    head["weight"] = gathered(head["weight"])
+    chunks, config, head = LabelChunks(batch, model.kernels.head_tile[0]), model.config, whole_head(model, bound)
+    inputs, targets = chunks.inputs(model, states), chunks.of(batch.label_token)
+    needed, in_rows = chunks.needed, chunks.in_rows
     if function is None and "rows" in head:
         return in_rows(_head_with_rows(model, head, inputs, targets, needed))
     if function is None and config.head not in bound:
         return in_rows(model.kernels.label_logprobs(head["weight"], inputs, targets, needed, config.logit_softcap))
-    parts = inputs, targets, *map(chunked, arrays)
+    parts = inputs, targets, *map(chunks.of, arrays)
     return jax.tree.map(in_rows, _each_chunk(function or _picked, model, head, parts, needed, dropout, key))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from jaxlora.errors import InputError, check_choice
 from jaxlora.objectives.base import CustomObjective, Objective
 from jaxlora.objectives.classify import Classify
+from jaxlora.objectives.distill import Distill
 from jaxlora.objectives.dpo import DPO
 from jaxlora.objectives.grpo import GRPO
 from jaxlora.objectives.kto import KTO
@@ -20,6 +21,7 @@ OBJECTIVES: dict[str, Callable[[], Any]] = {
     "kto": KTO,
     "classify": Classify,
     "grpo": GRPO,
+    "distill": Distill,
 }
 _BY_KIND = {"preference": "dpo", "unpaired": "kto", "classes": "classify", "prompts": "grpo"}
 

@@ -16,6 +16,7 @@ from jaxlora.data import Tokenizer, load_tokenizer
 from jaxlora.data.text.vocabularies import has_tokenizer
 from jaxlora.errors import InputError, check_choice, logger
 from jaxlora.inference.checks import can_share_prefixes
+from jaxlora.inference.images import adapts_tower
 from jaxlora.inference.tuned import Tuned, base_of, precision_of
 from jaxlora.kernels.quantize import SCHEMES
 from jaxlora.lora.adapter import Adapter, vocabulary_of
@@ -181,6 +182,11 @@ class Teacher:
                 f"The teacher {self._title} changes its RoPE after {own.config.long_after} tokens, and the student "
                 "does not. Keep sequences within that, with max_length and max_new_tokens."
             )
+        if data.pictures and (self.model or (adapts_tower(self.adapter) and not adapts_tower(adapter))):
+            raise InputError(
+                f"The data has images, which the teacher {self._title} would see through another vision tower than "
+                "the student's. Use an adapter for the student's base that leaves the tower frozen."
+            )
         tokenizer = data.tokenizer or _tokenizer_of(student, adapter)
         theirs = self._tokenizer or (None if self.model else _tokenizer_of(student, None))
         size, own_size = vocabulary_of(student, adapter), vocabulary_of(own, self.adapter)
@@ -247,3 +253,11 @@ def _tokenizer_in(source: PathLike, revision: str | None) -> Tokenizer | None:
 def teacher_of(objective: Any) -> Teacher | None:
     teacher = getattr(objective, "teacher", None)
     return teacher if isinstance(teacher, Teacher) else None
+
+
+def with_loaded_teacher(objective: Any, student: Any, group: Any, *, outline: bool = False) -> Any:
+    if (teacher := teacher_of(objective)) is None or (
+        found := teacher.beside(student, group, outline=outline)
+    ) is teacher:
+        return objective
+    return objective.with_teacher(found)

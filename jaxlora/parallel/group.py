@@ -184,6 +184,13 @@ class Group:
         sharding = NamedSharding(self.mesh, PartitionSpec())
         return jax.tree.map(lambda array: _view(array, (1, *array.shape[1:]), sharding), tree)
 
+    def across_processes(self, tree: Any) -> Any:
+        """The arrays of `tree` that came from `share`, as those of the whole job. The others already are."""
+        if not self.spans_processes:
+            return tree
+        sharding = NamedSharding(self.mesh, PartitionSpec())
+        return jax.tree.map(lambda x: self.viewed(x, sharding) if x.is_fully_addressable else x, tree)
+
     def whole(self, program: Program, args: Sequence[Any], first: int = 0) -> list[Any]:
         """The program's arguments from number `first` on, as arrays of the whole job."""
         return [

@@ -41,6 +41,7 @@ class Work:
     source: Source
     config: TrainConfig
     group: Group
+    teacher: Any = None  # The objective's, whose weights are on the devices too.
 
     @functools.cached_property
     def tower_bytes(self) -> tuple[int, int]:

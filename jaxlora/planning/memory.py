@@ -87,9 +87,8 @@ def search(
     config, group, plan = work.config, work.group, work.first_plan(earlier)
     plan = plan if earlier else filled(plan, work)
     limit = kernels_for(group.local[0]).usable_memory * _capacity(group)
-    resident = (
-        _bytes(work.model) + ADAPTER_COPIES * _bytes(work.adapter) + work.source.resident_bytes + work.tower_bytes[0]
-    )
+    resident = _bytes((work.model, work.teacher)) + ADAPTER_COPIES * _bytes(work.adapter)
+    resident += work.source.resident_bytes + work.tower_bytes[0]
 
     def too_large(subject: str, need: float, advice: list[str]) -> str:
         amount = spelt_size(need) if math.isfinite(need) else "more memory than it could be compiled with"
@@ -268,6 +267,8 @@ def _smaller_weights(work: Work, group: Group) -> list[str]:
         advice.append(SHARDING_ADVICE if work.model.mesh is None else "shard it over more devices")
     if isinstance(work.model, Model) and work.model.quantization != "nf4":
         advice.append('load the model with quantize="nf4"')
+    if work.teacher is not None and work.teacher.model is not None:
+        advice.append("quantise or shard the teacher (--teacher-quantize, --teacher-shard)")
     if work.source.resident_bytes:
         advice.append("use a smaller reward model, or one that you have loaded with quantize or shard")
     if group.devices[0].platform == "cpu" and len(group.local) > 1:

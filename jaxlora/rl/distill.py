@@ -45,7 +45,8 @@ class DistillSource(PromptSource):
         """Its rows also have room for the data's own answers."""
         loader, new = super().loader(order, layout), self.sampler.max_new_tokens
         most = int(self.dataset.each("sequences").max()) * min(order.batch_size, len(self))
-        loader.packer = group_packer(self.slots - new, 1, new, loader.layout, most)
+        packer = group_packer(self.slots - new, 1, new, loader.layout, most)
+        loader.packer = dataclasses.replace(packer, images=loader.packer.images)
         loader.row_lengths = loader.packer.usual[::-1]
         return loader
 

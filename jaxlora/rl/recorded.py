@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxlora.errors import InputError
 from jaxlora.lora.chat_format import FORMAT_FILE, ChatFormat
+from jaxlora.objectives import Teacher
 from jaxlora.objectives.named import resolve
 from jaxlora.rl.matching import BUILT_IN, built_in
 
@@ -26,6 +27,11 @@ def trained_objective(settings: Mapping[str, Any]) -> Any:
         raise InputError(f"The objective in {FORMAT_FILE} has the unknown setting {unknown[0]!r}. Upgrade jaxlora.")
     if "reward" in values and not _built_in_rewards(values["reward"]):  # A folder never says what code to run.
         raise InputError(f"The objective in {FORMAT_FILE} has a reward that is not built in. Remove it there.")
+    if (teacher := values.get("teacher")) is not None:
+        is_whole = isinstance(teacher, dict) and teacher.keys() == {"source", "quantize", "revision"}
+        if not (is_whole and isinstance(teacher["revision"], str | None)):
+            raise InputError(f"The objective in {FORMAT_FILE} has the teacher {teacher!r:.80}. Remove it there.")
+        values["teacher"] = Teacher(**teacher)
     return dataclasses.replace(default, **values)
 
 

@@ -14,6 +14,7 @@ from jaxlora.core.policy import Policy
 from jaxlora.core.step import Stats
 from jaxlora.data import Update
 from jaxlora.inference.checks import NotFinite
+from jaxlora.rl.distill import DistillSource
 from jaxlora.rl.grpo import Answers, RolloutSource
 from jaxlora.runs.checkpoints import Progress
 from jaxlora.runs.run import Run
@@ -78,7 +79,7 @@ class SweepJob(Job):
         if not objective.added_extras:
             trainer.rule = dataclasses.replace(trainer.rule, active=active)  # type: ignore[call-arg]
             return Answers(dataclasses.replace(update, batches=[for_trials(each, active) for each in update.batches]))
-        # With KTO and GRPO, what an update holds depends on the adapter, so each trial has rows of its own.
+        # With KTO and sampled answers, what an update holds depends on the adapter, so each trial has rows of its own.
         own = {}
         for number in np.flatnonzero(active).tolist():
             with contextlib.suppress(NotFinite, ForwardOverflow):  # Its update is skipped, and the others go on.
@@ -100,7 +101,7 @@ class SweepJob(Job):
 
     def _answered_by(self, number: int, update: Update, pending: Mapping[str, np.ndarray]) -> Answers:
         policy, prefix = self.trainer.trial(number), f"{number}/"
-        if not isinstance(self.source, RolloutSource):
+        if not isinstance(self.source, RolloutSource | DistillSource):
             return Answers(policy.with_extras(update, self.objective))
         own = {name.removeprefix(prefix): x for name, x in pending.items() if name.startswith(prefix)}
         if update.step % self.source.iterations and not own:

@@ -78,6 +78,13 @@ class EachTrial:
     factors: Factors
     together: int
 
+    @property
+    def teacher(self) -> Any:
+        return getattr(self.objective, "teacher", None)
+
+    def with_teacher(self, teacher: Any) -> "EachTrial":
+        return dataclasses.replace(self, objective=self.objective.with_teacher(teacher))
+
     def __call__(self, model: Any, stack: Adapter, batch: Any, key: jax.Array, scales: LossScale | None) -> Sums:
         extras = dict(batch.extras)
         chosen, batch = extras.pop(_MARKS)[0] > 0, programs.contents(dataclasses.replace(batch, extras=extras))

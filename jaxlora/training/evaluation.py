@@ -19,10 +19,12 @@ from jaxlora.errors import InputError
 from jaxlora.lora.adapter import init_adapter, labels_of
 from jaxlora.lora.chat_format import ChatFormat, format_of
 from jaxlora.lora.folders import reference_of
-from jaxlora.objectives import GRPO, ClassObjective, Loss, Objective, ScoreObjective
+from jaxlora.objectives import GRPO, ClassObjective, Distill, Loss, Objective, ScoreObjective
 from jaxlora.objectives.named import checked_objective
+from jaxlora.objectives.teacher import with_loaded_teacher
 from jaxlora.parallel.group import Devices
 from jaxlora.planning.choices import Work
+from jaxlora.rl.distill import DistillSource
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.recorded import trained_objective
 from jaxlora.training.task_metrics import Metrics, TaskMetrics, read_metrics
@@ -77,6 +79,7 @@ def evaluate(
     config = TrainConfig(batch_size=_ARRAY_EXAMPLES, row_length=row_length, devices=devices, seed=seed)
     check_base(model, config)
     policy = Policy(model, adapter, None, config, devices_for(model, config))
+    objective = with_loaded_teacher(objective, model, policy.group)
     source = checked_source(policy, objective, data, "data")
     if reference is None and objective.needs_reference:
         policy.reference = reference_of(adapter, model)
@@ -116,7 +119,8 @@ def _as_trained(given: Any, adapter: Any, data: Any) -> Objective:
     settings = (format_of(adapter) or ChatFormat()).objective
     if settings and (given is None or (isinstance(given, str) and given == settings.get("name"))):
         trained = trained_objective(settings)
-        given = trained if given or trained.kind == getattr(data, "kind", None) else None
+        kinds = trained.kind, "sft" if isinstance(trained, Distill) else trained.kind
+        given = trained if given or getattr(data, "kind", None) in kinds else None
     return checked_objective(given, data, adapter)
 
 
@@ -124,6 +128,8 @@ def checked_source(policy: Policy, objective: Objective, data: Any, name: str = 
     objective.check(policy.model, policy.start, data)
     if isinstance(objective, GRPO):
         return RolloutSource(objective, policy.model, policy.start, data)
+    if isinstance(objective, Distill) and objective.on_policy:
+        return DistillSource(objective, policy.model, policy.start, data)
     return source_of(policy.model, objective, data, name)
 
 
@@ -156,10 +162,14 @@ def _one_pass(
     """The loss and the objective's metrics, with every example counted once."""
     if isinstance(source, RolloutSource):
         return source.measure(policy)
-    source, order = source.for_evaluation(policy.config.batch_size)
-    loader = source.loader(order, policy.plan.layout(policy.config, policy.group.size))
+    if isinstance(source, DistillSource):
+        updates = source.held_out(policy)
+    else:
+        source, order = source.for_evaluation(policy.config.batch_size)
+        loader = source.loader(order, policy.plan.layout(policy.config, policy.group.size))
+        updates = source.updates(loader, range(loader.steps_per_epoch))
     parts, examples, labels = [], 0, 0
-    with contextlib.closing(source.updates(loader, range(loader.steps_per_epoch))) as updates:
+    with contextlib.closing(updates):
         for update in updates:
             parts += policy.losses(update, objective, table)
             examples, labels = examples + update.examples, labels + update.labels

@@ -12,6 +12,7 @@ from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import as_given
+from jaxlora.objectives.teacher import teacher_of
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.rewards import RewardModel, Term
 from jaxlora.storage import store
@@ -53,6 +54,7 @@ def fingerprints(job: Job) -> dict[str, Any]:
         "evaluation_data": " ".join(sets) or None,
         **fingerprint.recipe(job.trainer.start, as_given(job.objective), job.trainer.rule.optimizer.custom),
         "config": _with_direction(settings),
+        **({"teacher": teacher.fingerprint} if (teacher := teacher_of(job.objective)) else {}),
         **({"metric_function": fingerprint.of_function(job.metric_functions[judge])} if judge else {}),
         **(_of_rewards(job.source.rewards.terms) if isinstance(job.source, RolloutSource) else {}),
     }

@@ -13,6 +13,7 @@ from jaxlora.lora import Adapter
 from jaxlora.lora.chat_format import ChatFormat
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import as_given
+from jaxlora.objectives.teacher import teacher_of
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.matching import BUILT_IN
 from jaxlora.training.identity import is_users
@@ -53,11 +54,14 @@ def describe_inputs(job: Job, data: Any, eval_data: Any, adapter: Any) -> dict[s
         names = [name for term in terms for name, built_in in BUILT_IN.items() if term.judge is built_in]
         if len(names) == len(terms):
             flags |= {"reward": names, "reward_weights": ",".join(str(term.weight) for term in terms)}
+    if (teacher := teacher_of(job.objective)) and teacher.name:
+        flags |= {"teacher": teacher.name, "teacher_quantize": teacher.quantize, "teacher_shard": teacher.shard}
     has_paths = any(flags.get(name) for name in ("eval_data", "eval_sets", "eval_fraction"))
     unknown = {
         "adapter": "the trained adapter that it started from" if _is_trained(job.trainer.start) else None,
         "eval_data": "its validation data" if eval_data is not None and not has_paths else None,
         "reward": "its own rewards" if isinstance(job.source, RolloutSource) and "reward" not in flags else None,
+        "teacher": "its teacher" if teacher and not teacher.name else None,
         "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(job.metric_functions) else None,
     }
     return {

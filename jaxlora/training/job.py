@@ -15,8 +15,9 @@ from jaxlora.data.read.splits import check_apart
 from jaxlora.errors import InputError
 from jaxlora.inference import decoding
 from jaxlora.lora.chat_format import ChatFormat
-from jaxlora.objectives import GRPO
+from jaxlora.objectives import GRPO, Distill
 from jaxlora.planning.choices import Plan
+from jaxlora.rl.distill import DistillSource
 from jaxlora.rl.grpo import Answers, RolloutSource
 from jaxlora.rl.recorded import with_rewards
 from jaxlora.runs.checkpoints import Progress, Snapshot
@@ -40,6 +41,8 @@ class Job:
         if isinstance(self.objective, GRPO):
             source = RolloutSource(self.objective, self.model, trainer.start, trainer.source.dataset)
             trainer.prepare(source, fit=False)
+        elif isinstance(self.objective, Distill) and self.objective.on_policy:
+            trainer.prepare(DistillSource(self.objective, self.model, trainer.start, trainer.source.dataset), fit=False)
         self.source, self.steps, sets = trainer.source, int(trainer.steps or 0), _named(eval_data)
         self.steps_per_epoch = self.source.steps_per_epoch(config.batch_size)
         self.eval_sets = {name: checked_source(trainer, self.objective, each) for name, each in sets.items()}
@@ -94,12 +97,12 @@ class Job:
 
     def compile_ahead(self) -> None:
         """Sampled answers may first need a row's length at any step, so all are compiled at the start."""
-        if isinstance(self.source, RolloutSource):
+        if isinstance(self.source, RolloutSource | DistillSource):
             trainer, loader = self.trainer, self.source.loader_for(self.trainer)
             batches = [loader.empty_batch(length) for length in loader.row_lengths]
             blanks = [trainer.blank(batch, self.objective) for batch in batches]
             trainer.placed.compile_ahead(trainer.differentiated(self.objective), trainer.learner, blanks)
-            if self.objective.compares_passes:
+            if isinstance(self.source, RolloutSource) and self.objective.compares_passes:
                 self.source.compile_logprobs(self.policy(), batches)
 
     def validated(self, policy: Policy) -> dict[str, float]:
@@ -110,8 +113,8 @@ class Job:
         return self.trainer
 
     def answered(self, update: Update, state: Any) -> Answers:
-        """For GRPO, the rows of scored answers to an update's prompts. Other updates are trained on as they are."""
-        if isinstance(self.source, RolloutSource):
+        """The rows of sampled answers to an update's prompts. Other updates are trained on as they are."""
+        if isinstance(self.source, RolloutSource | DistillSource):
             return self.source.answered(self.trainer, update, state.pending_rollout)
         return Answers(update)
 

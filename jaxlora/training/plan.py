@@ -27,6 +27,7 @@ from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO, ClassObjective, ScoreObjective
 from jaxlora.objectives.base import Objective
 from jaxlora.objectives.named import checked_objective
+from jaxlora.objectives.teacher import with_loaded_teacher
 from jaxlora.parallel.group import Group, OutlineGroup
 from jaxlora.planning import memory
 from jaxlora.planning.occupancy import larger_batch_advice, occupancy, useful_slots
@@ -123,7 +124,7 @@ def _trainer(base: Model, lora: LoraConfig, objective: Objective, data: Any, con
         lora = dataclasses.replace(lora, task_type="SEQ_CLS")
     if new_tokens := getattr(getattr(data, "tokenizer", None), "new_tokens", None):
         lora = config_with_rows(lora, adaptable_sites(base, lora), list(new_tokens))
-    objective = objective.for_data(None, data)
+    objective = with_loaded_teacher(objective, base, group, outline=True).for_data(None, data)
     adapter = outline_adapter(base, lora, len(getattr(objective, "classes", ())) or 1)
     trainer = _OutlineTrainer(base, adapter, config.for_trainer(), group, objective, None)
     trainer.prepare(data, fit=False)
@@ -138,7 +139,9 @@ def _compile(job: Job) -> RunPlan:
         fits=fit.problem is None,
         device_bytes=int(fit.need),
         available_bytes=int(fit.limit) if math.isfinite(fit.limit) else None,
-        weight_bytes=bytes_of(jax.tree.leaves(work.model)) + work.source.resident_bytes + work.tower_bytes[0],
+        weight_bytes=bytes_of(jax.tree.leaves((work.model, work.teacher)))
+        + work.source.resident_bytes
+        + work.tower_bytes[0],
         device=group.devices[0].device_kind,
         devices=group.size,
         sharded=base.mesh is not None,

@@ -20,6 +20,7 @@ KINDS = {
     "kto": "unpaired",
     "classify": "classes",
     "grpo": "prompts",
+    "distill": "prompts",
 }
 _CLASS_FIELDS = ("label", "class", "category", "sentiment", "labels")
 _BESIDE_A_PROMPT = frozenset({"prompt", "system", "system_prompt", "history", "tools", "chat_template_kwargs"})
