@@ -37,8 +37,9 @@ def evaluate(
     given = f.given(context)
     loading.start_devices(given)
     flags = loading.as_trained(loading.with_base(given))
-    # The two flags for answers are the objective's own under GRPO, and otherwise the metrics'.
-    answering = {} if flags.get("objective") == "grpo" else loading.chosen(flags, f.ROLLOUTS)
+    # The two flags for answers are the objective's own if it samples, and otherwise the metrics'.
+    does_sample = flags.get("objective") == "grpo" or (flags.get("objective") == "distill" and not metrics)
+    answering = {} if does_sample else loading.chosen(flags, f.ROLLOUTS)
     objective = loading.objective({name: x for name, x in flags.items() if name not in answering}, _trained(flags))
     tokenizer = loading.tokenizer(flags)
     read = functools.partial(jl.load_data, loading.source(flags), tokenizer)

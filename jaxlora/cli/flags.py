@@ -83,7 +83,7 @@ AnswerLength = Annotated[int | None, option("The most tokens in an answer for --
 AnswerTemperature = Annotated[float | None, option("The temperature of answers for --metric. Default: 0.")]
 AnswerCount = Annotated[int | None, option("How many examples --metric answers. Default: all.")]
 
-Objective = Annotated[str | None, option("sft (default), dpo, reward, kto, classify or grpo.")]
+Objective = Annotated[str | None, option("sft (default), dpo, reward, kto, classify, grpo or distill.")]
 
 RANK = 16
 
@@ -158,12 +158,21 @@ REWARDS = {
     ),
     "reward_weights": flag(str, "A weight for each --reward, such as 1,0.5. Default: 1 each."),
 }
+TEACHER = {
+    "teacher": flag(str, "distill: a model with the student's tokens, or an adapter for its base.", metavar="MODEL"),
+    "teacher_quantize": flag(str, "distill: hold the teacher's layers as nf4 or int8."),
+    "teacher_shard": switch("distill: divide the teacher among the devices. Default: as --shard.", "teacher-shard"),
+}
 OBJECTIVE = {
     "objective": Objective,
     "loss": flag(
         str, "For DPO: sigmoid (default), ipo, hinge, simpo or orpo. For GRPO: dapo (default), grpo or dr_grpo."
     ),
-    "beta": flag(float, "DPO's or KTO's beta (0.1, or 2 for simpo), or the weight of GRPO's KL term (0)."),
+    "beta": flag(
+        float,
+        "DPO's or KTO's beta (0.1, or 2 for simpo), or the weight of GRPO's KL term (0). For distill, from 0, the "
+        "forward KL, to 1 (default), the reverse.",
+    ),
     "gamma": flag(float, "SimPO's target margin. Default: 0.5."),
     "router_aux_loss_coef": flag(float, "The weight of the experts' load-balancing loss. Default: usually 0."),
     "center": flag(float, "How strongly a reward model's scores are pulled to 0. Default: 0."),
@@ -172,20 +181,22 @@ OBJECTIVE = {
     "classes": flag(list[str], "Each class, in order. Default: those of the data.", "--class"),
     **REWARDS,
     "generations": flag(int, "GRPO: answers to each prompt. Default: 8."),
-    "top_k": flag(int, "GRPO: sample from this many of the likeliest tokens."),
-    "top_p": flag(float, "GRPO: sample from the likeliest tokens with this much probability."),
+    "top_k": flag(int, "GRPO, distill: sample from this many of the likeliest tokens."),
+    "top_p": flag(float, "GRPO, distill: sample from the likeliest tokens with this much probability."),
     "epsilon_low": flag(float, "GRPO: clip the ratio at 1 minus this. Default: 0.2."),
     "epsilon_high": flag(float, "GRPO: clip the ratio at 1 plus this. Default: the same."),
     "ratio": flag(str, "GRPO: a ratio for each token (default) or sequence."),
     "scale_rewards": flag(str, "GRPO: by the deviation of the group (default), batch or none."),
     "leave_one_out": switch("GRPO: compare each reward with the others' mean.", "leave-one-out"),
-    "sampled_at_once": flag(int, "GRPO: answers that a device samples at a time. Default: automatic."),
+    "sampled_at_once": flag(int, "GRPO, distill: answers that a device samples at a time. Default: automatic."),
     "iterations": flag(int, "GRPO: updates on each batch of answers. Default: 1."),
     "mask_truncated": switch("GRPO: learn nothing from answers that were cut off.", "mask-truncated"),
+    **TEACHER,
+    "on_policy": flag(float, "distill: the share of examples that the student answers. Default: 1.", metavar="SHARE"),
 }
 ROLLOUTS = {  # `eval` has these two for its metrics as well.
-    "max_new_tokens": flag(int, "GRPO: the most tokens in an answer. Default: 256."),
-    "temperature": flag(float, "GRPO: the temperature of sampling. Default: 1."),
+    "max_new_tokens": flag(int, "GRPO, distill: the most tokens in an answer. Default: 256."),
+    "temperature": flag(float, "GRPO, distill: the temperature of sampling. Default: 1."),
 }
 LORA = {
     "r": flag(int, f"The adapter's rank. Default: {RANK}.", "--rank"),

@@ -14,7 +14,11 @@ from jaxlora.errors import InputError
 Flags = Mapping[str, Any]
 
 MODEL_FLAGS, DATA_FLAGS = tuple(f.MODEL), tuple(f.DATA)
-OBJECTIVE_FLAGS = tuple(name for name in (*f.OBJECTIVE, *f.ROLLOUTS) if name not in ("objective", "reward_weights"))
+OBJECTIVE_FLAGS = tuple(
+    name
+    for name in (*f.OBJECTIVE, *f.ROLLOUTS)
+    if name not in ("objective", "reward_weights", "teacher_quantize", "teacher_shard")
+)
 
 
 def chosen(flags: Flags, names: Iterable[str]) -> dict[str, Any]:
@@ -113,11 +117,12 @@ def as_trained(flags: Flags) -> dict[str, Any]:
         return dict(flags)
     name = recorded.objective.get("name", "sft")
     # Metrics compare answers with references, which the data of these two does not have.
-    chosen_name = flags.get("objective", "sft" if "metrics" in flags and name in ("kto", "grpo") else name)
+    chosen_name = flags.get("objective", "sft" if "metrics" in flags and name in ("kto", "grpo", "distill") else name)
     names = ("max_length", "overlong", "labels") if chosen_name == name else ()
     is_new_head = chosen_name != name and chosen_name in ("reward", "classify")
     reading = {} if is_new_head else chosen(recorded.reading, ("keep_reasoning", *names))
-    return {**reading, "objective": chosen_name, **flags}
+    share = chosen(recorded.objective, ["on_policy"]) if chosen_name == name else {}  # It says how data is read.
+    return {**reading, **share, "objective": chosen_name, **flags}
 
 
 def tokenizer(flags: Flags, *, required: bool = False) -> Any:
@@ -181,6 +186,8 @@ def with_commits(flags: Flags) -> dict[str, Any]:
 
 def data_options(flags: Flags) -> dict[str, Any]:
     options = chosen(flags, (*DATA_FLAGS, "objective"))
+    if options.get("objective") == "distill" and (flags.get("on_policy", 1) < 1 or "metrics" in flags):
+        del options["objective"]  # The records' answers are needed too.
     if "columns" in options:
         if wrong := [text for text in options["columns"] if "=" not in text]:
             raise InputError(f"--column is {wrong[0]!r}; write FIELD=NAME, such as --column question=Q.")
@@ -223,6 +230,13 @@ def objective(flags: Flags, trained: Any = None) -> Any:
         raise InputError(f"--{flag} belongs to --objective {owners}, and the objective is {name}.")
     if "reward" in flags or "reward_weights" in flags:
         settings["reward"] = _weighted(flags)
+    options = {name.removeprefix("teacher_"): x for name, x in chosen(flags, f.TEACHER).items()}
+    if "teacher" in options:
+        settings["teacher"] = jl.objectives.Teacher(options.pop("teacher"), **options)
+    elif options:
+        raise InputError(f"--teacher-{next(iter(options))} needs --teacher.")
+    elif name == "distill" and default.teacher is None:
+        raise InputError("--objective distill needs --teacher: a model, or an adapter for the student's base.")
     return dataclasses.replace(default, **settings)
 
 

@@ -13,7 +13,7 @@ from jaxlora.cli.loading import DATA_FLAGS, OBJECTIVE_FLAGS, Flags, chosen, fiel
 from jaxlora.errors import InputError, check_choice, logger, suggest
 
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
-_PATHS = ("data", "eval_data", "adapter", "chat_template")
+_PATHS = ("data", "eval_data", "adapter", "chat_template", "teacher")
 SEEDS = ("split_seed", "adapter_seed")  # Python can give these apart from the run's own seed.
 _ELSEWHERE = ("model", "objective", *fields_of(jl.TrainConfig), *f.LORA, *f.UNRECORDED)
 _NOTED = (*(name for name in f.TRAIN if name not in _ELSEWHERE), *SEEDS)
@@ -22,7 +22,7 @@ _SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template
 _SHAPING += ("max_image_tokens", "model", "revision", "adapter", "objective", *f.SPLITS, *f.EVAL_SPLITS)
 _LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
 _WEIGHTS = ("weights", "reward_weights")  # Each is one text, such as "3,1".
-_TEXTS = ("model", "revision", "adapter", "objective", "chat_template", "encoding", "text_as", *_WEIGHTS)
+_TEXTS = ("model", "revision", "adapter", "objective", "chat_template", "encoding", "text_as", "teacher", *_WEIGHTS)
 _PATTERNS = ("rank_pattern", "alpha_pattern")
 _FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.json that set no flag.
 # A flag on the command line also displaces these recorded ones.
@@ -86,10 +86,11 @@ def over(recorded: Flags, flags: Flags) -> dict[str, Any]:
     """`flags`, with the settings of a file that they neither give nor displace."""
     displaced = [rival for name, rivals in _RIVALS.items() if name in flags for rival in rivals]
     displaced += ["revision"] if flags.get("model", recorded.get("model")) != recorded.get("model") else []
+    displaced += f.TEACHER if flags.get("teacher", recorded.get("teacher")) != recorded.get("teacher") else []
     if any(map(os.path.isfile, flags.get("data", ()))):
         displaced += [*f.SPLITS, *(() if chosen(recorded, VALIDATION) else f.EVAL_SPLITS)]
     if flags.get("objective", (name := recorded.get("objective", "sft"))) != name:
-        displaced += [*OBJECTIVE_FLAGS, "reward_weights"]
+        displaced += [*OBJECTIVE_FLAGS, *f.TEACHER, "reward_weights"]
     if "adapter" in flags:  # It brings its own.
         displaced += fields_of(jl.LoraConfig)
     kept = {name: value for name, value in recorded.items() if name not in displaced}

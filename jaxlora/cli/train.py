@@ -63,6 +63,8 @@ def _run(flags: Flags, typed: Flags) -> Any:
     loading.start_devices(flags)
     flags = loading.with_commits(loading.with_base(flags))
     tokenizer = loading.tokenizer(flags)
+    if "teacher" in flags:
+        objective.teacher.check_tokens(tokenizer)
     data, eval_data = loading.training_data(flags, tokenizer), loading.validation_data(flags, tokenizer)
     if "eval_fraction" in flags:
         data, eval_data = recorded.split(data, flags, flags.get("split_seed", settings.seed))
