@@ -70,6 +70,7 @@ _NAMES = {
         "columns": "dataset_text_field",
         "system": "default_system_message system_prompt",
     },
+    "push_to_hub": {"push_to_hub": "hub_model_id", "public": "hub_private_repo"},
     "Dataset.split": {"eval_fraction": "val_set_size"},
     "train": {
         "objective": "rl",

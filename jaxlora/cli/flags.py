@@ -285,6 +285,14 @@ RUN = {
     ),
     "all_reduce": flag(str, "How gradients are summed: xla (default) or ring."),
 }
+PUBLISHING = {
+    "push_to_hub": flag(str, "Upload the result to this repository of the Hub.", metavar="OWNER/NAME"),
+    "public": switch("Let that repository be public. Default: it is private.", "public"),
+}
+SHIPPING = {
+    "gguf": flag(str, "End by merging into OUT/model.gguf, in f16, bf16, q8_0 or f32.", metavar="TYPE"),
+    **PUBLISHING,
+}
 # All the flags of `train`. They are the keys of its YAML files, and a run records each one that is not in UNRECORDED.
-TRAIN = RUN | OBJECTIVE | ROLLOUTS | LORA | DATA | SPLITS | EVAL_SPLITS | TEMPLATE | MODEL | ROWS | JOB
-UNRECORDED = ("config", "branch_from", "train_tokens", "data_revision", *JOB)
+TRAIN = RUN | OBJECTIVE | ROLLOUTS | LORA | DATA | SPLITS | EVAL_SPLITS | TEMPLATE | MODEL | ROWS | JOB | SHIPPING
+UNRECORDED = ("config", "branch_from", "train_tokens", "data_revision", *PUBLISHING, *JOB)

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 import jaxlora as jl
-from jaxlora.cli import config_file, loading, recorded
+from jaxlora.cli import config_file, loading, recorded, shipping
 from jaxlora.cli import flags as f
 from jaxlora.cli.loading import Flags
 from jaxlora.errors import InputError, logger
@@ -32,13 +32,15 @@ def train(context: typer.Context) -> None:
     needed = ("data", "out") if flags.get("adapter") else ("model", "data", "out")
     if missing := [f"--{name}" for name in needed if not flags.get(name)]:
         raise InputError(f"train needs {' and '.join(missing)}.")
-    run = _run(flags, typed)
+    shipping.check_flags(flags)
+    run, model = _run(flags, typed)
     if run.status == "interrupted":
         raise typer.Exit(_INTERRUPTED)
     from jaxlora.lora.portable import serving_advice  # It imports JAX.
 
-    advice = serving_advice(run.adapter, Path(flags["out"]) / "adapter")
+    advice = None if "gguf" in flags else serving_advice(run.adapter, Path(flags["out"]) / "adapter")
     logger.info("%r\n%s%s", run, _where(run, Path(flags["out"])), f" {advice}" if advice else "")
+    shipping.finish_run(flags, model, run.adapter)
 
 
 def _where(run: Any, out: Path) -> str:
@@ -53,7 +55,8 @@ def _where(run: Any, out: Path) -> str:
     )
 
 
-def _run(flags: Flags, typed: Flags) -> Any:
+def _run(flags: Flags, typed: Flags) -> tuple[Any, Any]:
+    """The run, and its base."""
     # Whatever can be refused without the weights is refused before they are fetched.
     settings, objective, config = loading.train_config(flags), loading.objective(flags), loading.lora_config(flags)
     if len(given := [spelt for name, spelt in recorded.VALIDATION.items() if name in flags]) > 1:
@@ -80,9 +83,9 @@ def _run(flags: Flags, typed: Flags) -> Any:
         adapter = jl.init_adapter(model, recorded.with_default_targets(config, flags, model), seed=seed)
     options = loading.chosen(flags, ("metrics", "branch_from"))
     options["notes"] = recorded.notes(flags)
-    return jl.train(
-        model, adapter, data, settings, objective=loading.with_rewards(objective, flags), eval_data=eval_data, **options
-    )
+    objective = loading.with_rewards(objective, flags)
+    shipping.check_run(flags, model, adapter, data)
+    return jl.train(model, adapter, data, settings, objective=objective, eval_data=eval_data, **options), model
 
 
 def _continued(adapter: Any, lora: Flags) -> Any:

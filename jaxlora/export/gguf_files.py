@@ -9,14 +9,14 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from jaxlora.data import Dataset
 from jaxlora.data.text.tokenizer import Tokenizer, load_tokenizer
-from jaxlora.errors import InputError, check_choice, logger
+from jaxlora.errors import InputError, check_choice, import_extra, logger
 from jaxlora.export.architectures import Architecture, architecture_of
 from jaxlora.export.modelfile import write_modelfile
 from jaxlora.export.vocabulary import STOP_KEYS, Vocabulary, vocabulary_of
@@ -24,7 +24,7 @@ from jaxlora.kernels import default_device
 from jaxlora.kernels.weights import dense
 from jaxlora.lora.adapter import Adapter, base_array, entries
 from jaxlora.lora.apply import check_fits, site_mergers
-from jaxlora.lora.chat_format import format_of, write_format
+from jaxlora.lora.chat_format import format_of, with_format, write_format
 from jaxlora.lora.portable import whole_features
 from jaxlora.lora.sites import Site
 from jaxlora.models.decoder import check_model
@@ -35,8 +35,8 @@ from jaxlora.storage import files
 from jaxlora.storage.hub import hub_id
 
 SUFFIX = ".gguf"
-_TYPES = {"f16": "F16", "bf16": "BF16", "q8_0": "Q8_0", "f32": "F32"}
-_TYPES |= {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+TYPES = {"f16": "F16", "bf16": "BF16", "q8_0": "Q8_0", "f32": "F32"}
+TYPES |= {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 _SOURCE_KEY = "jaxlora.source"
 
 
@@ -191,12 +191,20 @@ def _factors(architecture: Architecture, adapter: Adapter) -> Iterator[_Tensor]:
 
 def checked_path(path: files.PathLike, dtype: str) -> Path:
     """Refuse what is wrong with a request whatever the model is."""
-    check_choice("dtype", str(dtype).lower(), _TYPES)
+    check_choice("dtype", str(dtype).lower(), TYPES)
     _gguf()
     path = Path(path).expanduser()
     if path.suffix.lower() != SUFFIX or path.is_dir():
         raise InputError(f"{path} must be the name of a file, and end in {SUFFIX}.")
     return path
+
+
+def check_merge(model: Model, adapter: Adapter, data: Dataset) -> None:
+    """Refuse now what `save_gguf` would refuse once `adapter` has been trained on `data`."""
+    architecture_of(model)
+    _checked_hash(model, adapter)
+    tokenizer = _trained_tokenizer(model, with_format(adapter, data.format_to_save()))
+    vocabulary_of(tokenizer, max(model.config.vocab_size, tokenizer.vocab_size))
 
 
 def source_of(path: Path) -> Source | None:
@@ -206,19 +214,15 @@ def source_of(path: Path) -> Source | None:
     return Source(*json.loads(found[1])) if found else None
 
 
-def _gguf() -> ModuleType:
-    try:
-        import gguf
-    except ImportError as error:
-        raise InputError("Writing GGUF needs jaxlora's extra gguf. In its clone: pip install '.[gguf]'.") from error
-    return gguf
+def _gguf() -> Any:
+    return import_extra("gguf", "gguf", "Writing GGUF")
 
 
 def _checked_hash(model: Model, adapter: Adapter) -> str:
     check_fits(model, adapter)
     if adapter.has_head:
         raise InputError("This adapter has a reward or classifier head, which no GGUF file from jaxlora can hold.")
-    if getattr(adapter, "adapts_tower", False):
+    if adapter.adapts_tower:
         raise InputError("This adapter changes the vision tower, which a GGUF file leaves out. Merge into a folder.")
     return hash_of(adapter)
 
@@ -272,7 +276,7 @@ def _write(
     overwrite: bool,
 ) -> bool:
     """Write one tensor at a time. It gives whether this is the process that wrote."""
-    gguf, wanted = _gguf(), _TYPES[dtype.lower()]
+    gguf, wanted = _gguf(), TYPES[dtype.lower()]
     group = Group(tuple(model.mesh.devices.flat) if model.mesh is not None else (default_device(),))
     with group.together():
         if group.leads and not overwrite and files.is_present(path) and source_of(path) != source:

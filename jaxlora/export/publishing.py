@@ -57,12 +57,9 @@ def push_to_hub(source: files.PathLike, repository: str, *, public: bool = False
         is_gguf = path.suffix.lower() == gguf_files.SUFFIX
         upload = _of_gguf(path, Path(scratch)) if is_gguf else _of_folder(path, repository, Path(scratch))
         _check_no_paths(upload, path)
-        held = open_repository(repository, public=public)
-        if rivals := [name for name in _RIVALS if name in held and name not in upload and not is_gguf]:
-            raise InputError(
-                f"{repository} holds {', '.join(rivals)} from another model or adapter, which loaders would read with "
-                "these files. Choose another repository."
-            )
+        kind = "gguf" if is_gguf else "adapter" if CONFIG_FILE in upload else "model"
+        held = open_repository(repository, kind, public=public)
+        _check_rivals(repository, [name for name in _RIVALS if name in held and name not in upload and not is_gguf])
         with _reporting(repository):
             if CARD_FILE in held and card.is_unedited(_text(upload[CARD_FILE])):
                 theirs = HfApi().hf_hub_download(repository, CARD_FILE, cache_dir=scratch)
@@ -80,8 +77,16 @@ def check_repository(repository: str) -> None:
         raise InputError(f"The repository is {repository!r}; give its owner and its name, such as 'me/tuned'.")
 
 
-def open_repository(repository: str, *, public: bool) -> list[str]:
-    """Create the repository unless it exists, and give the names of its files."""
+def _check_rivals(repository: str, rivals: list[str]) -> None:
+    if rivals:
+        raise InputError(
+            f"{repository} holds {', '.join(rivals)} from another model or adapter, which loaders would read with "
+            "these files. Choose another repository."
+        )
+
+
+def open_repository(repository: str, kind: str, *, public: bool) -> list[str]:
+    """Create the repository unless it exists, and give its files' names. `kind` is "adapter", "model" or "gguf"."""
     from huggingface_hub import HfApi
 
     check_repository(repository)
@@ -96,7 +101,9 @@ def open_repository(repository: str, *, public: bool) -> list[str]:
         )
     if found.private and public:
         logger.warning("%s exists and is private, which it stays. Its settings on the Hub can change that.", repository)
-    return [each.rfilename for each in found.siblings or ()]
+    held = [each.rfilename for each in found.siblings or ()]
+    _check_rivals(repository, [name for name in (_MODEL_CONFIG, SINGLE, INDEX) if name in held and kind == "adapter"])
+    return held
 
 
 @contextlib.contextmanager
