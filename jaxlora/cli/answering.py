@@ -16,7 +16,7 @@ from jaxlora.cli.loading import Flags
 from jaxlora.display import printable
 from jaxlora.errors import InputError, logger
 
-_CHAT_COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D leaves."
+_CHAT_COMMANDS = "/image FILE adds an image to your next line, /clear starts again, and /exit or Ctrl-D leaves."
 
 
 @f.taking(f.GENERATION, f.REWARDS, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
@@ -24,6 +24,7 @@ def generate(
     context: typer.Context,
     model: f.ModelOfAdapter = None,
     prompts: Annotated[list[str] | None, option("Repeatable. Default: standard input, as one.", "--prompt")] = None,
+    images: Annotated[list[str] | None, option("A file to show with each prompt. Repeatable.", "--image")] = None,
     adapter: f.Adapter = None,
     references: Annotated[
         list[str] | None, option("The right answer to each --prompt, for a --reward that needs one.", "--answer")
@@ -37,7 +38,12 @@ def generate(
         raise InputError("--best-of needs --reward, which picks the best answer. So do --answer and --reward-weights.")
     flags, tokenizer = _started(flags)
     texts = prompts or [_standard_input()]
-    inputs = [[*_opening(flags), _turn("user", text)] for text in texts] if _is_chat(flags, tokenizer) else texts
+    inputs: list[Any] = (
+        [[*_opening(flags), _turn("user", text)] for text in texts] if _is_chat(flags, tokenizer) else texts
+    )
+    if images:
+        inputs = [{"text" if isinstance(each, str) else "messages": each, "images": images} for each in inputs]
+        tokenizer.encode_prompt(inputs[0])  # A bad file is refused before the model is loaded.
     options, base = _options(flags), loading.model(flags)
     options["adapter"] = loading.adapter(flags, base, reader=tokenizer)
 
@@ -61,9 +67,15 @@ def generate(
 
 
 @f.taking(f.GENERATION, f.TEMPLATE, f.MODEL, {"devices": f.SHARDED_ONLY["devices"]})
-def chat(context: typer.Context, model: f.ModelOfAdapter = None, adapter: f.Adapter = None) -> None:
+def chat(
+    context: typer.Context,
+    model: f.ModelOfAdapter = None,
+    adapter: f.Adapter = None,
+    images: Annotated[list[str] | None, option("A file to show with your first line. Repeatable.", "--image")] = None,
+) -> None:
     """Talk with a model, a line at a time. /clear starts again, and Ctrl-C cuts an answer short."""
     flags, tokenizer = _started(f.given(context))
+    shown = [_image(tokenizer, each) for each in images or ()]
     options, base = _options(flags), loading.model(flags)
     options["adapter"] = loading.adapter(flags, base, reader=tokenizer)
     if not (has_turns := _is_chat(flags, tokenizer)):
@@ -75,14 +87,21 @@ def chat(context: typer.Context, model: f.ModelOfAdapter = None, adapter: f.Adap
     messages, seed, count = _opening(flags), options.pop("seed", 0), 0
     while (line := _next_line()) not in (None, "/exit"):
         if line == "/clear":
-            messages = _opening(flags)
+            messages, shown = _opening(flags), []
+        elif line.split()[:1] == ["/image"]:
+            try:
+                shown.append(_image(tokenizer, line.removeprefix("/image").strip().strip("\"'")))
+            except InputError as error:
+                logger.error("%s", error)
         elif line:
-            messages.append(_turn("user", line))
+            plain = {"text": line, "images": [each["image"] for each in shown]} if shown else line
+            messages.append(_turn("user", [*shown, {"type": "text", "text": line}] if shown else line))
+            shown = []
             # The same seed at every turn would draw the same words again.
             options["seed"], count = (seed + count) % 2**32 if count else seed, count + 1
             pieces: list[str] = []
             try:
-                _show(jl.stream(base, tokenizer, messages if has_turns else line, **options), pieces)
+                _show(jl.stream(base, tokenizer, messages if has_turns else plain, **options), pieces)
             except KeyboardInterrupt:
                 print()
             messages.append(_turn("assistant", "".join(pieces)))
@@ -102,8 +121,15 @@ def _is_chat(flags: Flags, tokenizer: Any) -> bool:
     return next((choice for choice in choices if choice is not None), tokenizer.has_chat_template)
 
 
-def _turn(role: str, text: str) -> dict[str, str]:
-    return {"role": role, "content": text}
+def _turn(role: str, content: Any) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _image(tokenizer: Any, path: str) -> dict[str, Any]:
+    """A part of a message, with an image that has been read and checked."""
+    if not path:
+        raise InputError("Give the image's file, as in /image chart.png.")
+    return {"type": "image", "image": tokenizer.encode_prompt({"image": path}).pictures[0]}
 
 
 def _opening(flags: Flags) -> list[dict[str, str]]:

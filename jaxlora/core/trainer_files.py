@@ -8,6 +8,7 @@ import jax
 from jaxlora.config import FREE_SETTINGS, LOOP_SETTINGS
 from jaxlora.core import fingerprint
 from jaxlora.core.learning import Learning
+from jaxlora.data.source import has_images
 from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, as_base, outline_adapter
 from jaxlora.lora.chat_format import ChatFormat, with_format
@@ -26,7 +27,7 @@ def save(trainer: Learning, folder: PathLike) -> None:
     """Every process must call it, and the first writes."""
     start, chat_format = trainer.start, trainer.format
     metadata = {
-        "fingerprints": _fingerprints(trainer),
+        "fingerprints": _fingerprints(trainer, has_images(trainer.sources.values())),
         "lora_config": start.config.to_dict() if isinstance(start, Adapter) else None,
         "outputs": start.sites[-1].shape[0] if isinstance(start, Adapter) and start.has_head else 1,
         "positions": trainer.positions,
@@ -44,7 +45,8 @@ def save(trainer: Learning, folder: PathLike) -> None:
 def load(trainer: Learning, folder: PathLike) -> None:
     """The trainer changes only once every check has passed."""
     arrays, metadata = store.load(folder, **_FORMAT)
-    if changed := fingerprint.differences(metadata["fingerprints"], _fingerprints(trainer)):
+    saved = metadata["fingerprints"]
+    if changed := fingerprint.differences(saved, _fingerprints(trainer, "vision_tower" in saved)):
         raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
     like, chat_format = trainer.start, metadata["format"] and ChatFormat.from_json(metadata["format"])
     if metadata["lora_config"] and LoraConfig(**metadata["lora_config"]) != like.config:
@@ -66,11 +68,16 @@ def load(trainer: Learning, folder: PathLike) -> None:
     trainer.set_schedule(metadata["steps_per_epoch"])
 
 
-def _fingerprints(trainer: Learning) -> dict[str, Any]:
+def _fingerprints(trainer: Learning, with_tower: bool) -> dict[str, Any]:
     model, settings = trainer.model, trainer.config.to_dict()
     lora = trainer.start.config.to_dict() if isinstance(trainer.start, Adapter) else {}
     return {
         "base_model": model.fingerprint if isinstance(model, Model) else store.hash_tree(model),
+        **(
+            {"vision_tower": model.tower_fingerprint}
+            if with_tower and isinstance(model, Model) and model.tower_sites
+            else {}
+        ),
         "lora_config": {name: value for name, value in lora.items() if name not in _FROM_THE_DATA},
         "optimizer": fingerprint.of_optimizer(trainer.rule.optimizer.custom, trainer.given_adapter),
         "config": {name: value for name, value in settings.items() if name not in (*FREE_SETTINGS, *LOOP_SETTINGS)},

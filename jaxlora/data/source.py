@@ -73,6 +73,10 @@ class Source(abc.ABC):
         return prefetch(loader, steps)
 
 
+def has_images(sources: Iterable[Source]) -> bool:
+    return any(getattr(each.dataset, "pictures", ()) for each in sources)
+
+
 class TextSource(Source):
     """Tokenised examples, packed into rows."""
 

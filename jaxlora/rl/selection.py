@@ -56,7 +56,7 @@ def best_of_n(
     """Draw `n` answers to each prompt, and keep the one that `reward` scores highest.
 
     Args:
-        prompts: Strings or lists of messages, as for `generate`. Token ids are refused.
+        prompts: Strings, lists of messages or records with images, as for `generate`. Token ids are refused.
         reward: A function with TRL's signature, "exact_match", "last_number", "math", a whole reward model, a reward
             adapter for the same base, a value function, or a list of these with optional weights, as for `GRPO`. A
             value function is given
@@ -113,7 +113,8 @@ def best_of_n(
     )
     groups, template = [], {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
     for number, prompt in enumerate(listed):
-        own = Fields(prompt, {"prompt": prompt, **template}, {name: values[number] for name, values in fields.items()})
+        context = {**(prompt if isinstance(prompt, Mapping) else {"prompt": prompt}), **template}
+        own = Fields(prompt, context, {name: values[number] for name, values in fields.items()})
         groups.append(Answered(own, drawn[number * n : (number + 1) * n]))
     rewards, results = Rewards(terms, model, tokenizer, tuple(fields), pooling), []
     for group, scores in zip(groups, rewards.total(rewards.of(groups)).reshape(-1, n) if groups else (), strict=True):

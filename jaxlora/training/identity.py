@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlora.config import FREE_SETTINGS, JUDGING_SETTINGS
 from jaxlora.core import fingerprint
+from jaxlora.data.source import has_images
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
@@ -54,6 +55,7 @@ def fingerprints(job: Job) -> dict[str, Any]:
         "evaluation_data": " ".join(sets) or None,
         **fingerprint.recipe(job.trainer.start, as_given(job.objective), job.trainer.rule.optimizer.custom),
         "config": _with_direction(settings),
+        **({"vision_tower": job.model.tower_fingerprint} if has_images([job.source, *job.eval_sets.values()]) else {}),
         **({"teacher": teacher.fingerprint} if (teacher := teacher_of(job.objective)) else {}),
         **({"metric_function": fingerprint.of_function(job.metric_functions[judge])} if judge else {}),
         **(_of_rewards(job.source.rewards.terms) if isinstance(job.source, RolloutSource) else {}),
