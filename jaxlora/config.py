@@ -24,10 +24,12 @@ FREE_SETTINGS: tuple[str, ...] = (
     "devices",
 )
 FREE_SETTINGS += ("all_reduce", "remat", "row_length", "rows_per_device", "hang_timeout", "raise_on_interrupt")
+_TRACKING = ("report_to", "project", "run_name")
+FREE_SETTINGS += _TRACKING
 # How the best step is chosen, and with that all that `train` does and a `Trainer` leaves to the user's loop.
 JUDGING_SETTINGS: tuple[str, ...] = ("eval_every", "patience", "min_delta", "best_metric", "greater_is_better")
 JUDGING_SETTINGS += ("eval_max_new_tokens", "eval_temperature", "eval_samples")
-LOOP_SETTINGS = (*JUDGING_SETTINGS, "out", "save_every", "tensorboard", "hang_timeout", "max_skipped")
+LOOP_SETTINGS = (*JUDGING_SETTINGS, "out", "save_every", "tensorboard", "hang_timeout", "max_skipped", *_TRACKING)
 
 
 @naming_ours
@@ -74,7 +76,11 @@ class TrainConfig:
         row_length: The usual number of tokens in a row of a micro-batch. A longer example gets a longer row.
         rows_per_device: The number of rows that each device takes at once.
         progress: Show a progress bar.
-        tensorboard: Write TensorBoard event files in the folder "tensorboard" inside `out`.
+        report_to: Trackers that get the settings, metrics and samples: "wandb", "mlflow", "trackio" or "tensorboard",
+            or a list of them.
+        project: Their project or experiment. The default is what their own variables say, or else "jaxlora".
+        run_name: The run's name there. The default is that of `out`.
+        tensorboard: Report to TensorBoard as well. Its files go in the folder "tensorboard" inside `out`.
         hang_timeout: End the run after this many seconds without a sign of life. None means 30 minutes, or no limit
             for a single process on a CPU.
         raise_on_interrupt: After a Ctrl-C, save and then raise KeyboardInterrupt, so that a loop over runs stops too.
@@ -125,8 +131,13 @@ class TrainConfig:
     eval_temperature: float = 0.0
     eval_samples: int | None = None
 
+    report_to: str | Sequence[str] | None = ()
+    project: str | None = None
+    run_name: str | None = None
+
     def __post_init__(self) -> None:
         self._check_numbers()
+        self._check_trackers()
         check_choice("schedule", self.schedule, ["constant", "cosine", "linear"])
         check_choice("all_reduce", self.all_reduce, ["xla", "ring"])
         check_choice("remat", self.remat, [None, "none", "matmuls", "full", "offload"])
@@ -141,8 +152,8 @@ class TrainConfig:
             raise InputError("Both epochs and steps are set; give one of them.")
         if self.out is not None and not (isinstance(self.out, str | os.PathLike) and os.fspath(self.out)):
             raise InputError(f"out is {self.out!r}; give the path of a folder.")
-        for name in ("save_every", "tensorboard"):
-            if getattr(self, name) and self.out is None:
+        for name, is_on in (("save_every", self.save_every), ("tensorboard", "tensorboard" in self.trackers)):
+            if is_on and self.out is None:
                 raise InputError(f"{name} needs a folder to write to; set out.")
         if self.reproducible and (self.all_reduce != "xla" or self.rows_per_device not in (None, 1)):
             raise InputError(
@@ -161,6 +172,20 @@ class TrainConfig:
     def needs_length(self) -> bool:
         """Whether the learning rate depends on the number of steps in the run."""
         return self.schedule != "constant" or 0 < self.warmup < 1
+
+    @property
+    def trackers(self) -> list[str]:
+        return list(dict.fromkeys([*(self.report_to or ()), *["tensorboard"] * self.tensorboard]))
+
+    def _check_trackers(self) -> None:
+        given = self.report_to if isinstance(self.report_to, list | tuple) else [self.report_to or "none"]
+        names = [name for each in given for name in str(each).replace(",", " ").split()]
+        for name in names:
+            check_choice("report_to", name, ["wandb", "mlflow", "trackio", "tensorboard", "none"])
+        object.__setattr__(self, "report_to", [name for name in names if name != "none"])
+        for name in ("project", "run_name"):
+            if not isinstance(getattr(self, name), str | None):
+                raise InputError(f"{name} is {getattr(self, name)!r}; it must be text.")
 
     def for_trainer(self) -> "TrainConfig":
         return dataclasses.replace(self, **{name: getattr(TrainConfig, name) for name in LOOP_SETTINGS})
@@ -205,6 +230,7 @@ class TrainConfig:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return values | {
             "betas": list(self.betas),
+            "report_to": list(self.report_to or ()),
             "out": None if self.out is None else os.fspath(self.out),
             "devices": len(self.devices) if isinstance(self.devices, tuple) else self.devices,
         }

@@ -277,7 +277,10 @@ RUN = {
     "eval_samples": AnswerCount,
     "save_every": flag(int, "Steps between checkpoints. Default: every five minutes."),
     "keep": flag(int, "How many checkpoints to keep. Default: 3."),
-    "tensorboard": switch("Log to OUT/tensorboard.", "tensorboard"),
+    "report_to": flag(list[str], "wandb, mlflow, trackio, tensorboard or none (default). Repeatable."),
+    "project": flag(str, "The trackers' project or experiment. Default: jaxlora."),
+    "run_name": flag(str, "The run's name in the trackers. Default: that of --out."),
+    "tensorboard": switch("The same as --report-to tensorboard.", "tensorboard"),
     "progress": switch("Default: show a bar.", "progress"),
     "devices": Devices,
     "hang_timeout": flag(

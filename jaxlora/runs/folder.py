@@ -24,6 +24,7 @@ from jaxlora.runs.run import Run
 from jaxlora.storage import files
 
 _FORMAT, _VERSION = "jaxlora run", 1
+_PRIVATE = ("out", "report_to", "project", "run_name")
 _USE_THE_SAME = "Use the same model, data and settings to resume it, or choose another out."
 
 
@@ -191,7 +192,7 @@ class Folder:
             return
         # A card gets published, so it names no folders of this machine.
         settings = run.settings
-        train = {name: value for name, value in settings["train"].items() if name != "out"}
+        train = {name: value for name, value in settings["train"].items() if name not in _PRIVATE}
         card = {"objective": settings["objective"], "trained_steps": run.adapter_step, **train}
         export = Export(run.step, ended, {}, run.best_step, cost)
         with self._writing():

@@ -1,12 +1,10 @@
-"""Showing a run as it goes: a bar in a terminal, a bar and a loss curve in a notebook, and TensorBoard."""
+"""Showing a run as it goes: a bar in a terminal, or a bar and a loss curve in a notebook."""
 
 import contextlib
-import importlib
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxlora.display import ForgivingStream, escaped
-from jaxlora.errors import InputError, TrainingError, logger
+from jaxlora.errors import logger
 from jaxlora.lora.adapter import Adapter
 from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
@@ -145,49 +143,3 @@ def _draw(run: Run, caption: str) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">{"".join(parts)}</svg>'
     )
-
-
-def tensorboard_writer() -> Any:
-    try:
-        return importlib.import_module("tensorboardX").event_file_writer.EventsWriter
-    except ImportError as error:
-        raise InputError("TensorBoard logging needs tensorboardX: pip install tensorboardX.") from error
-
-
-@contextlib.contextmanager
-def tensorboard(folder: Path, run: Run) -> Iterator[Watcher]:
-    """Events are written at once. SummaryWriter's thread would die on a full disk, and its queue then block the run."""
-    from tensorboardX.proto.event_pb2 import Event, SessionLog
-    from tensorboardX.summary import scalar
-
-    def write(record: dict[str, Any]) -> None:
-        with _writing_events(folder):
-            for name, value in record.items():
-                if name != "step" and math.isfinite(value):
-                    tag = f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
-                    writer.write_event(Event(wall_time=time.time(), step=record["step"], summary=scalar(tag, value)))
-            writer.flush()
-
-    with _writing_events(folder):
-        folder.mkdir(exist_ok=True)
-        writer = tensorboard_writer()(str(folder / "events"))
-        # This hides what an earlier process logged after its last checkpoint.
-        restart = SessionLog(status=SessionLog.START)
-        writer.write_event(Event(wall_time=time.time(), step=len(run.history) + 1, session_log=restart))
-    try:
-        yield write
-    finally:
-        with contextlib.suppress(OSError):  # Each step's events were flushed, so any failure has been reported.
-            writer.close()
-
-
-@contextlib.contextmanager
-def _writing_events(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TrainingError(
-            f"Cannot write TensorBoard's events in {folder} ({error.strerror}). "
-            "Free some space or turn tensorboard off, and run it again to resume.",
-            recoverable=True,
-        ) from error

@@ -28,6 +28,7 @@ from jaxlora.training.evaluation import checked_source, validate
 from jaxlora.training.task_metrics import Metric, Metrics, TaskMetrics, read_metrics
 
 _HANG_SECONDS = 1800
+_SHOWN = 8
 
 
 class Job:
@@ -86,6 +87,16 @@ class Job:
         """A lone CPU never waits for another device, and one long example can keep it busy for an hour."""
         can_hang = self.trainer.group.spans_processes or self.trainer.group.local[0].platform != "cpu"
         return self.config.hang_timeout or (_HANG_SECONDS if can_hang else None)
+
+    def latest_answers(self) -> dict[str, list[dict[str, Any]]]:
+        """For trackers, the first few answers that the metrics saw in each validation set."""
+        tables = {}
+        for name, measure in self.metrics.items():
+            if seen := next((each["arguments"] for each in measure.latest.values()), None):
+                columns = {column: seen[f"{column}s"][:_SHOWN] for column in ("prompt", "completion", "reference")}
+                rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+                tables[f"eval/{name}_samples" if name else "eval/samples"] = rows
+        return tables
 
     def trained_format(self) -> ChatFormat | None:
         return with_rewards(self.trainer.format, self.objective)

@@ -23,6 +23,8 @@ from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.runs.signals import StopRequest
+from jaxlora.runs.trackers import TRACKERS
+from jaxlora.runs.tracking import tracking
 from jaxlora.storage import files
 from jaxlora.training.best import Criterion, unclear_direction
 from jaxlora.training.earlier_tokens import as_begun
@@ -122,8 +124,9 @@ def launch(
             loop.watchers.append(learning.IdleWarning(run.history))
             if config.progress:
                 loop.watchers.append(stack.enter_context(report.progress(run)))
-            if config.tensorboard and folder is not None and not job.ended:
-                loop.watchers.append(stack.enter_context(report.tensorboard(folder.path / "tensorboard", run)))
+            if config.trackers:
+                trackers = tracking(config, run, folder and folder.identity, job.latest_answers, ended=job.ended)
+                loop.watchers.append(stack.enter_context(trackers))
         try:
             _export(state, Recovery(loop).complete())
         except JaxloraError as error:
@@ -167,8 +170,8 @@ def _check_options(job: Job, callbacks: Any) -> None:
             raise InputError(f"{name} needs data to evaluate on; pass eval_data.")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each of which takes the run.")
-    if job.config.tensorboard:
-        report.tensorboard_writer()
+    for name in job.config.trackers:
+        TRACKERS[name].imported()
 
 
 def _check_best_metric(job: Job, *, may_be_logged: bool) -> None:

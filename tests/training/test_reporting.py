@@ -1,9 +1,8 @@
-"""Progress, displays, plots, TensorBoard and recorded settings."""
+"""Progress, displays, plots and recorded settings."""
 
 import errno
 import io
 import json
-import struct
 import sys
 import types
 from xml.etree import ElementTree
@@ -64,38 +63,6 @@ def test_the_recorded_settings_make_the_same_config(tmp_path):
     assert run.settings.items() <= settings.items() and settings["notes"] == {"data": f"{tmp_path}/é.jsonl"}
     config = jl.TrainConfig(**settings["train"])
     assert (config.betas, config.to_dict()) == ((0.8, 0.9), settings["train"])
-
-
-def test_tensorboard(tmp_path):
-    events = pytest.importorskip("tensorboardX.proto.event_pb2")
-    run = toy.train(out=tmp_path, tensorboard=True, eval_data=toy.HELD_OUT)
-    (path,) = (tmp_path / "tensorboard").iterdir()
-    data, found = path.read_bytes(), {}
-    while data:  # Each record is a length, a checksum, an event and another checksum.
-        (size,) = struct.unpack_from("<Q", data)
-        event, data = events.Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        for value in event.summary.value:
-            found.setdefault(value.tag, {})[event.step] = value.simple_value
-    assert list(found["train/loss"].values()) == toy.column(run) and list(found["eval/loss"]) == [3, 5]
-
-
-def test_a_missing_extra_is_named_before_anything_is_written(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(jl.InputError, match="pip install tensorboardX"):
-        toy.train(out=tmp_path, tensorboard=True)
-    assert not list(tmp_path.iterdir())
-
-
-def test_events_that_cannot_be_written_end_the_run_with_its_work_saved(tmp_path, monkeypatch):
-    writer = pytest.importorskip("tensorboardX.record_writer").RecordWriter
-
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    fill = toy.at(2, lambda _: monkeypatch.setattr(writer, "write", full))
-    with pytest.raises(jl.TrainingError, match=r"TensorBoard's events.*No space left"):
-        toy.train(out=tmp_path, tensorboard=True, callbacks=fill)
-    assert (tmp_path / "checkpoints" / "step-00000003").exists()
 
 
 def test_a_bar_whose_reader_has_gone_does_not_end_the_run(monkeypatch):
