@@ -18,6 +18,9 @@ class Answer:
     `finish_reason` is "stop" if a stop token or a stop string ended it, and "length" if `max_new_tokens` did.
     `token_ids` leaves out the stop token, and `text` is None without a tokenizer. `reasoning` is what the model thought
     before `text`, or None. `written` is `text` with any reasoning that the model wrote between <think> tags left in.
+
+    With tools or an environment, `messages` has every turn and result after the prompt, `token_ids` has all their
+    tokens, and the texts are those of the last turn. `finish_reason` is "tool_calls" if `max_turns` left a call unmade.
     """
 
     text: str | None
@@ -25,6 +28,7 @@ class Answer:
     token_ids: list[int]
     reasoning: str | None = None
     written: str | None = None
+    messages: list[dict[str, Any]] | None = dataclasses.field(default=None, kw_only=True)
 
 
 def answer_text(
@@ -116,6 +120,10 @@ class Transcript:
         """The answer, without its reasoning."""
         return self._before_stop(self._parts(self.tokens, self.hidden, is_whole=True)[1])
 
+    def unhidden_text(self) -> str:
+        """The same with its special tokens."""
+        return self._parts(self.tokens, frozenset(), is_whole=True)[1]
+
     def settled(self) -> tuple[str, str]:
         """As much of the reasoning and of the answer as later tokens cannot change."""
         thought, text = self._parts(self.tokens, self.hidden)
@@ -149,7 +157,10 @@ class Stream(Iterator[Any]):
     """The pieces of one answer. Once they have all been read, `finish_reason` is "stop" or "length".
 
     `reasoning` is what the model has thought so far, or None. `with_reasoning()` gives that in pieces too.
+    With tools, it also gives ("message", message) for each turn and result before the answer. `messages` has them all.
     """
+
+    messages: Any = None
 
     def __init__(self, transcript: Transcript, tokens: Iterator[int]) -> None:
         self.finish_reason: str | None = None

@@ -58,7 +58,9 @@ def empty_state(weights: Weights, rules: Rules, rows: int, capacity: int, sharin
     return State(empty_cache(weights, rows, capacity, sharing), last, numbers, made, seen)
 
 
-def _draw(logits: jax.Array, state: State, rules: Rules, going: jax.Array) -> tuple[State, Drawn]:
+def _draw(
+    logits: jax.Array, state: State, rules: Rules, going: jax.Array, given: jax.Array | None = None
+) -> tuple[State, Drawn]:
     """The next token of the rows that are `going`. It depends on the answer's number, and not on its row."""
     key = jax.random.key(rules.seed, impl="threefry2x32")
     key = key if rules.round is None else jax.random.fold_in(key, rules.round)
@@ -70,6 +72,8 @@ def _draw(logits: jax.Array, state: State, rules: Rules, going: jax.Array) -> tu
         tokens, logprobs, entropies = pick_and_score(logits, keys, rules.sampling)
     else:
         tokens = pick(penalised(logits, seen, rules.sampling), keys, rules.sampling)
+    tokens = tokens if given is None else jnp.where(given >= 0, given, tokens)
+    if seen is not None:
         seen = seen.at[jnp.arange(len(tokens)), tokens].max(going, unique_indices=True)
     state = state._replace(last=jnp.where(going, tokens, state.last), made=state.made + going, seen=seen)
     tokens = jnp.where(going, jnp.where(jnp.isfinite(logits.sum(-1)), tokens, NOT_FINITE), NO_TOKEN)
@@ -102,16 +106,27 @@ def admit(
 
 @functools.partial(KernelJit, donate_argnums=1, static_argnums=6)
 def advance_rows(
-    weights: Weights, state: State, rules: Rules, left: jax.Array, count: jax.Array, fewest: jax.Array, reach: Any
+    weights: Weights,
+    state: State,
+    rules: Rules,
+    left: jax.Array,
+    count: jax.Array,
+    fewest: jax.Array,
+    reach: Any,
+    given: jax.Array | None = None,
 ) -> tuple[State, Drawn]:
-    """Up to `count` more tokens a row, and at most its `left`. It ends early when only `fewest` rows go on."""
+    """Up to `count` more tokens a row, and at most its `left`. It ends early when only `fewest` rows go on.
+
+    Where `given` [R, STRIDE] has a token, that is taken in place of a draw. A row that stops can then go on later.
+    """
 
     def one_more(carry: Any) -> Any:
         n, going, state, drawn = carry
-        logits, cache = advance(weights, state.cache, state.last, reach)
+        logits, cache = advance(weights, state.cache, state.last, reach, None if given is None else going)
         cache = dataclasses.replace(cache, lengths=state.cache.lengths + going)
-        state, new = _draw(logits, state._replace(cache=cache), rules, going)
-        going &= (new.tokens >= 0) & ~rules.stops[new.tokens] & (n + 1 < left)
+        state, new = _draw(logits, state._replace(cache=cache), rules, going, None if given is None else given[:, n])
+        stops = rules.stops[new.tokens] if given is None else rules.stops[new.tokens] & (given[:, n] < 0)
+        going &= (new.tokens >= 0) & ~stops & (n + 1 < left)
         return n + 1, going, state, jax.tree.map(lambda into, each: into.at[:, n].set(each), drawn, new)
 
     scores = None if rules.round is None else jnp.zeros((len(left), STRIDE), jnp.float32)

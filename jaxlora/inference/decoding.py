@@ -90,7 +90,7 @@ def continuations(
     batches = [order[start : start + rows] for start in range(0, len(order), rows)]
 
     def kind(batch: list[int]) -> tuple[Shapes, int]:
-        shapes = _shapes(model, rows, len(prompts[batch[-1]]), request.max_new_tokens, is_mixed)
+        shapes = shapes_for(model, rows, len(prompts[batch[-1]]), request.max_new_tokens, is_mixed)
         return shapes, batch[0] if is_mixed else 0  # Where each row has its own adapter, it keeps its prompt.
 
     with advising("generating", default_device(), "lower batch_size or max_new_tokens", "quantise the model"):
@@ -106,13 +106,13 @@ def continuations(
 
 def working_bytes(model: Model, rows: int, longest: int, max_new_tokens: int) -> int:
     """The memory that `continuations` takes for so many prompts at once: their cache, the prefill's, and the logits."""
-    shapes = _shapes(model, _power_of_two(rows), longest, max_new_tokens, is_mixed=False)
+    shapes = shapes_for(model, _power_of_two(rows), longest, max_new_tokens, is_mixed=False)
     read = (1, shapes.packed) if shapes.packed else (shapes.rows, round_up(longest, _PROMPT_ROOM))
     logits = 4 * 4 * shapes.rows * model.config.vocab_size  # Sampling holds a few float32 copies.
     return cache_bytes(model, shapes.rows, shapes.capacity) + cache_bytes(model, *read, windowed=False) + logits
 
 
-def _shapes(model: Model, rows: int, longest: int, max_new_tokens: int, is_mixed: bool) -> Shapes:
+def shapes_for(model: Model, rows: int, longest: int, max_new_tokens: int, is_mixed: bool) -> Shapes:
     room = round_up(longest, _PROMPT_ROOM * min(rows, _ROOMY_ROWS) // rows)
     shapes = Shapes(rows, room + round_up(max_new_tokens, _ANSWER_ROOM), rows)
     if is_mixed or not can_pack(model.config):

@@ -1,5 +1,6 @@
 """`generate` and `stream`: from prompts as people write them to text."""
 
+import collections
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,9 @@ from jaxlora.inference.checks import check_characters, check_images, check_reada
 from jaxlora.inference.decoding import Request, continuations, most_tokens
 from jaxlora.inference.images import adapts_tower
 from jaxlora.inference.sampling import Sampling, sampling
+from jaxlora.inference.tools.toolbox import TIMEOUT, toolbox_for
 from jaxlora.inference.tuned import as_trained, warn_of_another_template
+from jaxlora.inference.with_tools import Conversations, EpisodeStream
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter, as_base, vocabulary_of
 from jaxlora.lora.apply import check_fits
@@ -55,6 +58,10 @@ def generate(
     tools: Any = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     details: bool = False,
+    environment: Any = None,
+    max_turns: int | None = None,
+    tool_timeout: float | None = TIMEOUT,
+    tool_threads: int | None = None,
 ) -> Any:
     """Write an answer to each prompt.
 
@@ -75,9 +82,12 @@ def generate(
         min_p: Draw only from tokens that are at least this share as likely as the likeliest. It needs a temperature.
         repetition_penalty: Above 1, tokens that are already in the prompt or the answer become less likely.
         stop_strings: Texts that end an answer and are left out of it, in place of any that the adapter records.
-        tools: JSON schemas of tools, for the chat template to describe.
+        tools: Functions that the model may call, as for `GRPO`. Their results count in `max_new_tokens`. Given JSON
+            schemas instead, the chat template describes them, and nothing is called.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
         details: Give an `Answer` for each prompt, with its `text`, `reasoning`, `finish_reason` and `token_ids`.
+        environment, max_turns, tool_timeout, tool_threads: As for `GRPO`. For `reset`, a prompt may be a record with
+            its messages under "prompt".
 
     Returns:
         A list with the new text for each prompt, in order. One prompt that is not in a list gives one answer.
@@ -86,11 +96,20 @@ def generate(
         >>> jl.generate(model, tokenizer, [{"role": "user", "content": "Name three rivers."}], adapter=adapter)
     """
     check_number("batch_size", batch_size, whole=True, least=1)
-    listed, single = list_prompts(prompts)
-    settings = sampling(temperature, top_k, top_p, min_p, repetition_penalty)
-    template = _template_options(tokenizer, listed, tools, chat_template_kwargs)
-    request = make_request(model, tokenizer, listed, adapter, max_new_tokens, settings, stop_tokens, seed, template)
-    found = answers_to(request, tokenizer, stop_strings, batch_size)
+    toolbox = toolbox_for(tools, environment, max_turns, tool_timeout, tool_threads)
+    listed, single = list_prompts(prompts, takes_records=toolbox is not None)
+    options = adapter, max_new_tokens, sampling(temperature, top_k, top_p, min_p, repetition_penalty), stop_tokens, seed
+    if toolbox:
+        talks = Conversations(model, tokenizer, listed, adapter, toolbox, chat_template_kwargs, seed)
+        request = make_request(model, tokenizer, talks.prompts, *options)
+        _check_cache_size(request, min(batch_size, len(listed)))
+        collections.deque(talks.play(request, _transcripts(request, tokenizer, stop_strings), batch_size), 0)
+        found = [each.exchange.answer() for each in talks.episodes]
+    else:
+        template = _template_options(tokenizer, listed, tools, chat_template_kwargs)
+        found = answers_to(
+            make_request(model, tokenizer, listed, *options, template), tokenizer, stop_strings, batch_size
+        )
     results = found if details else [each.text if tokenizer else each.token_ids for each in found]
     return results[0] if single else results
 
@@ -128,6 +147,10 @@ def stream(
     stop_strings: StopStrings = None,
     tools: Any = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    environment: Any = None,
+    max_turns: int | None = None,
+    tool_timeout: float | None = TIMEOUT,
+    tool_threads: int | None = None,
 ) -> Stream:
     """Give the answer to one prompt in pieces, as it is made.
 
@@ -136,6 +159,7 @@ def stream(
         adapter: The adapter to answer with, or None for the base alone.
         model, tokenizer, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed: As for `generate`.
         min_p, repetition_penalty, stop_strings, tools, chat_template_kwargs: As for `generate`.
+        environment, max_turns, tool_timeout, tool_threads: As for `generate`. With tools, a turn comes in one piece.
 
     Returns:
         An iterator over the pieces. Joined, they are what `generate` gives for the same options. After the last,
@@ -145,27 +169,35 @@ def stream(
         >>> for piece in jl.stream(model, tokenizer, "Once upon a time", adapter=adapter):
         ...     print(piece, end="", flush=True)
     """
-    listed, _ = list_prompts(prompt)
+    toolbox = toolbox_for(tools, environment, max_turns, tool_timeout, tool_threads)
+    listed, _ = list_prompts(prompt, takes_records=toolbox is not None)
     if len(listed) != 1:
         raise InputError(f"stream takes one prompt, and this is a list of {len(listed)}. For several, use generate.")
-    settings = sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    options = adapter, max_new_tokens, sampling(temperature, top_k, top_p, min_p, repetition_penalty), stop_tokens, seed
+    if toolbox:
+        talks = Conversations(model, tokenizer, listed, adapter, toolbox, chat_template_kwargs, seed)
+        _check_cache_size(request := make_request(model, tokenizer, talks.prompts, *options), 1)
+        return EpisodeStream(talks.episodes[0], talks.play(request, _transcripts(request, tokenizer, stop_strings), 1))
     template = _template_options(tokenizer, listed, tools, chat_template_kwargs)
-    request = make_request(model, tokenizer, listed, adapter, max_new_tokens, settings, stop_tokens, seed, template)
-    _check_cache_size(request, 1)
+    _check_cache_size(request := make_request(model, tokenizer, listed, *options, template), 1)
     tokens = (token for _, made in continuations(request, batch_size=1, stride=1) for token in made)
     return Stream(_transcripts(request, tokenizer, stop_strings)[0], tokens)
 
 
-def list_prompts(prompts: Any) -> tuple[list[Any], bool]:
+def list_prompts(prompts: Any, *, takes_records: bool = False) -> tuple[list[Any], bool]:
     """The prompts in a list, and whether what was given is a single prompt."""
-    if isinstance(prompts, str) or _has_images(prompts):
+
+    def is_record(prompt: Any) -> bool:
+        return _has_images(prompt) or (takes_records and isinstance(prompt, Mapping) and "prompt" in prompt)
+
+    if isinstance(prompts, str) or is_record(prompts):
         return [prompts], True
     if isinstance(prompts, Mapping | bytes | set) or not isinstance(prompts, Iterable):
         raise InputError(
             f"prompts is a {type(prompts).__name__}; give a string, a list of messages or a list of those."
         )
     items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    single = bool(items) and isinstance(items[0], Mapping | numbers.Number) and not any(map(_has_images, items))
+    single = bool(items) and isinstance(items[0], Mapping | numbers.Number) and not any(map(is_record, items))
     return [items] if single else items, single
 
 

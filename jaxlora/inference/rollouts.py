@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ _LEAST_CACHE = 2**31  # Bytes that keys and values may take, or else half as man
 
 
 @KernelJit
-def _bind(model: Model, stacked: Any) -> Any:
+def bind_placed(model: Model, stacked: Any) -> Any:
     return bind(model, jax.tree.map(lambda leaf: leaf[0], stacked))
 
 
@@ -45,6 +45,10 @@ class Draws(NamedTuple):
     lengths: np.ndarray  # [B, G] int32
     entropy: np.ndarray  # [B, G] float32: the sum over an answer's draws
 
+    @classmethod
+    def empty(cls, *size: int) -> "Draws":
+        return cls(*(np.zeros(shape, kind) for shape in (size, size[:2]) for kind in (np.int32, np.float32)))
+
 
 class Rollout(list[list[Trajectory]]):
     """What `Trainer.sample` gives: a list with a group of trajectories for each prompt.
@@ -53,10 +57,15 @@ class Rollout(list[list[Trajectory]]):
     """
 
     origin: tuple[str, int] | None = None  # That of the update of its prompts.
+    hosts: np.ndarray | None = None  # With environments, the rank of a device whose process has each group's.
 
     def __init__(self, sampler: "Sampler", indices: Sequence[int], draws: Draws) -> None:
         self.sampler, self.indices, self.draws, self.lengths = sampler, indices, draws, draws.lengths
         super().__init__(map(self._group, indices, draws.tokens, draws.logprobs, draws.lengths))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What `Sampler.rollout` makes it again from."""
+        return self.draws._asdict()
 
     def _group(self, index: int, tokens: np.ndarray, logprobs: np.ndarray, lengths: np.ndarray) -> list[Trajectory]:
         example, fields, group = self.sampler.data[index], self.sampler.data.fields(index).others, []
@@ -69,6 +78,8 @@ class Rollout(list[list[Trajectory]]):
 
 class Sampler:
     """Draws `generations` answers to prompts of `data`. `rows` is the most that a device samples at once."""
+
+    has_equal_prompts = True  # Within a group.
 
     def __init__(
         self,
@@ -99,6 +110,9 @@ class Sampler:
         reason = "stop" if has_stop_token or transcript.stopped else "length"
         return dataclasses.replace(transcript.answer(), finish_reason=reason, token_ids=ids)
 
+    def rollout(self, indices: Sequence[int], arrays: Mapping[str, np.ndarray]) -> Rollout:
+        return Rollout(self, indices, Draws(*(arrays[name] for name in Draws._fields)))
+
     def shapes(self, batch_size: int, group: Group, *, reproducible: bool) -> tuple[Shapes, int]:
         """The shapes of decoding, and how many prompts one device takes at a time."""
         longest, kernels = int(self.prompt_lengths.max()), self.model.for_device(group.local[0]).kernels
@@ -113,7 +127,7 @@ class Sampler:
             prompts * self.generations, self.max_new_tokens, 1, widths, Sharing(self.generations, widths[-1])
         )
         fits = shared.rows <= most and (self.rows or self.cache_bytes(shared) <= room)
-        if fits and can_share_prefixes(self.model, capacity):
+        if fits and self.has_equal_prompts and can_share_prefixes(self.model, capacity):
             return shared, prompts
         fitting = 1 << max(room // max(cache_bytes(self.model, 1, capacity), 1), 1).bit_length() - 1
         return Shapes(min(shared.rows, self.rows or min(most, fitting)), capacity, 1, widths), prompts
@@ -140,13 +154,7 @@ class Sampler:
         """`places` has a device, its base and its adapter. A prompt's draws depend on its index and on `key` alone."""
         prompts = [(index, self.data[index].tokens[0].tolist()) for index in indices]
         shapes, together = self.shapes(batch_size, group, reproducible=reproducible)
-        size = (batch_size, self.generations, self.max_new_tokens)
-        found = Draws(
-            np.zeros(size, np.int32),
-            np.zeros(size, np.float32),
-            np.zeros(size[:2], np.int32),
-            np.zeros(size[:2], np.float32),
-        )
+        found = Draws.empty(batch_size, self.generations, self.max_new_tokens)
         owners = np.arange(batch_size) // together % (group.size if self.model.mesh is None else 1)
         rules, given_up = Rules(self.sampling, self.stops, np.uint32(key[0]), np.uint32(key[1])), threading.Event()
 
@@ -158,7 +166,7 @@ class Sampler:
         def on_device(device: Any, model: Model, adapter: Any) -> None:
             rank = group.devices.index(device) if self.model.mesh is None else 0
             with jax.default_device(device):
-                bound = _bind(model, adapter)
+                bound = bind_placed(model, adapter)
                 decoder = Decoder(model, bound, lay_out(model, bound), shapes, rules)
                 if compile_all:
                     decoder.compile()

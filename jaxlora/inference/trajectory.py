@@ -21,6 +21,7 @@ class Trajectory:
         answer: The answer's `text`, `reasoning` and `finish_reason`.
         fields: The other fields of the prompt's record, such as its right answer.
         extras: Numbers by name, which `pack` puts in `batch.extras`. Those of `sample` are the prompt's.
+        environment: The object that it was played in, if any, until that is reset for the next batch.
 
     Example:
         >>> own = jl.Trajectory(prompt_ids + answer_ids, [False] * len(prompt_ids) + [True] * len(answer_ids))
@@ -32,6 +33,7 @@ class Trajectory:
     answer: Answer | None = None
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     extras: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    environment: Any = None
 
     def __post_init__(self) -> None:
         tokens, sampled = np.asarray(self.tokens), np.asarray(self.sampled, bool)

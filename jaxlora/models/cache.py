@@ -277,11 +277,11 @@ def replace_rows(weights: Weights, kv_cache: KVCache, states: Any, prompts: Prom
 
 
 def advance(
-    weights: Weights, kv_cache: KVCache, tokens: jax.Array, reach: int | None = None
+    weights: Weights, kv_cache: KVCache, tokens: jax.Array, reach: int | None = None, going: jax.Array | None = None
 ) -> tuple[jax.Array, KVCache]:
     """The logits [R, vocabulary] after one more token [R] in each row, which must then hold no more than `reach`."""
     model, bound, positions = weights.model, weights.bound, kv_cache.lengths[:, None]
-    rows = Rows(positions, starts=kv_cache.starts, reach=reach, shifts=kv_cache.shifts)
+    rows = Rows(positions, starts=kv_cache.starts, reach=reach, shifts=kv_cache.shifts, going=going)
     states, cache, _ = run_decoder(model, bound, tokens[:, None], rows, kv_cache.states, unrolled=weights.layers)
     slots = positions if kv_cache.starts is None else positions - kv_cache.starts[:, None]
     logits = jnp.where(slots < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)

@@ -27,7 +27,7 @@ def draw(histories: Mapping[str | None, History], metric: str | Sequence[str] | 
     except ImportError as error:
         raise InputError("Plotting needs matplotlib: pip install matplotlib.") from error
     metric = main_figure(next(iter(histories.values()))) if metric is None else metric
-    names = list(metric) if isinstance(metric, list | tuple) else [metric]
+    names: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric]
     if not names or not all(isinstance(name, str) for name in names):
         raise InputError(f"metric is {metric!r}; give the name of a column of the history, or a list of names.")
     known = {name for history in histories.values() for record in history for name in record}

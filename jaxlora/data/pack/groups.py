@@ -41,7 +41,9 @@ def pack_groups(step: int, groups: Sequence[Sequence[Labelled | None]], packer: 
         used = room
         for tokens, trained in filter(None, group):
             prompt = int(trained.argmax()) if layout.share_prefixes else 0
-            if used + len(tokens) - prompt > room or len(parts[-1]) == packer.capacity(room).sequences:
+            # An environment may give the answers of one group different prompts.
+            is_shared = parts and np.array_equal(tokens[:prompt], parts[-1][-1][0][:prompt])
+            if not is_shared or used + len(tokens) - prompt > room or len(parts[-1]) == packer.capacity(room).sequences:
                 parts.append([])
                 used = prompt
             parts[-1].append((tokens, trained))

@@ -63,6 +63,7 @@ class Rows(NamedTuple):
     reach: int | None = None  # In a cache, no row goes past this many slots.
     images: Images | None = None
     shifts: jax.Array | None = None  # [R]: in a cache, how far images have put RoPE's positions behind `positions`.
+    going: jax.Array | None = None  # [R]: in a cache, the other rows keep their states, and read their token again.
 
     @property
     def is_decoding(self) -> bool:
@@ -170,6 +171,8 @@ class Layer:
     def remember(self, number: int, value: jax.Array, *where: Any) -> None:
         """Replace one of the arrays of this layer's state or, given `where`, that part of its group's."""
         group, index = self.place
-        state = list(self.cache[group])
+        state, going = list(self.cache[group]), self.rows.going
+        if going is not None and not where:  # A key or a value in a slot of its own is simply written again.
+            value = jnp.where(going.reshape(-1, *[1] * (value.ndim - 1)), value, self.remembered(number))
         state[number] = state[number].at[where or index].set(value, unique_indices=True)
         self.cache[group] = tuple(state)

@@ -1,0 +1,162 @@
+"""Decoding episodes. A row keeps its cache while it waits for a reply, and then reads the reply as it would its own.
+
+Nothing that is computed may depend on when a reply comes. So an episode has one row throughout, every step is the same
+program, a prompt is read again only by itself, and a draw's key comes from its place in its episode. A row's arithmetic
+is then its own, whichever other rows are moving. That is not so where experts take the rows in shared tiles, and
+processes that hold one model between them must make the same calls. There, replies are taken when no row can go on.
+"""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from typing import Any
+
+import numpy as np
+
+from jaxlora.inference import decode_loop
+from jaxlora.inference.checks import not_finite
+from jaxlora.inference.decode_loop import NO_TOKEN, NOT_FINITE, STRIDE, Drawn
+from jaxlora.inference.decoding import Decoder, Waiting
+from jaxlora.inference.episodes import Episode
+from jaxlora.inference.tools.running import Runner
+from jaxlora.models.cache import round_up
+from jaxlora.parallel.group import Group
+
+_POLL = 4  # Tokens between two looks at the replies that are awaited.
+_GRACE_SECONDS = 0.005  # A quick tool is waited for, since its row would otherwise idle for several tokens.
+# Reading a prompt is at least this much faster than decoding as many tokens. It is worth a new shape for this many.
+_READING_SPEED, _LONG_REPLY = 16, 128
+
+
+def from_all(group: Group, value: Any) -> list[Any]:
+    """For each device, the JSON `value` of its process."""
+    written = json.dumps(value).encode()
+    longest = int(group.fetch_all(group.replicate(np.int32(len(written)))).max())
+    padded = np.frombuffer(written.ljust(round_up(longest, 4096)), np.uint8)
+    return [json.loads(each.tobytes()) for each in group.fetch_all(group.replicate(padded))]
+
+
+def first_decides(group: Group | None, function: Callable[[], Any]) -> Any:
+    """The JSON value that `function` gives in the first process of `group`. The others do not call it."""
+    if group is None or not group.spans_processes:
+        return function()
+    with group.together():
+        value = function() if group.leads else None
+    return from_all(group, value)[0]
+
+
+@dataclasses.dataclass
+class TurnDecoder(Decoder):
+    """The `holders` are the devices of a sharded base. Only the first of their processes calls tools."""
+
+    holders: Group | None = None
+
+    def converse(self, episodes: Sequence[Episode], runner: Runner, stride: int = STRIDE) -> Iterator[Episode]:
+        """Play episodes to their ends, a row each at a time. One is given whenever it has gained something."""
+        self._own_rows, self._runner, rows = {}, runner, self.shapes.rows
+        for start in range(0, len(episodes), rows):
+            yield from self._play(episodes[start : start + rows], stride)
+
+    def _play(self, episodes: Sequence[Episode], stride: int) -> Iterator[Episode]:
+        shapes, self._episodes = self.shapes, episodes
+        self._state = decode_loop.empty_state(self.weights, self.rules, shapes.rows, shapes.capacity, shapes.sharing)
+        self._left = np.zeros(shapes.rows, np.int32)  # The tokens that each row may yet add, given ones among them.
+        self._given: list[list[int]] = [[] for _ in episodes]
+        self._awaited: dict[int, futures.Future[Any] | None] = {}
+        self._outgrown: list[int] = []  # The rows that are to be read again.
+        is_eager = not (self.model.config.experts or (self.holders and self.holders.spans_processes))
+        yield from self._start(range(len(episodes)))
+        self.shapes = shapes._replace(packed=None)  # What is read again may be longer than any prompt.
+        while self._left.any() or self._awaited or self._outgrown:
+            if self._outgrown:
+                yield from self._start([self._outgrown.pop(0)])
+                continue
+            if self._awaited and (is_eager or not self._left.any()):
+                for row, reply in self._quick_replies() if is_eager else self._all_replies():
+                    self._resume(row, reply)
+                    yield episodes[row]
+            if self._left.any():
+                yield from self._note(self._step(min(stride, _POLL) if self._awaited and is_eager else stride))
+        del self._state
+        self.shapes = shapes
+
+    def _start(self, rows: Sequence[int]) -> Iterator[Episode]:
+        """Read all that these rows' episodes have so far, and draw the next token of each."""
+        episodes, waiting = self._episodes, iter(rows)
+        self._unread = collections.deque(
+            Waiting(episodes[row].number, tuple(episodes[row].ids), len(episodes[row].exchange.tokens)) for row in rows
+        )
+        while self._unread:
+            self._ready = collections.deque()
+            self._read()
+            sources, numbers, made = np.full((3, self.shapes.rows), -1, np.int32)
+            for (each, _, source), row in zip(self._ready, waiting, strict=False):
+                sources[row], numbers[row], made[row] = source, each.number, each.made
+                self._left[row] = self._allowed_now(episodes[row])
+            arguments = self._ready.pop()[1], sources, numbers, made
+            self._ready.clear()
+            self._state, drawn = decode_loop.admit(self.weights, self._state, self.rules, *arguments)
+            yield from self._note(drawn)
+
+    def _allowed_now(self, episode: Episode) -> int:
+        """Past `long_after` tokens, long RoPE turns every earlier one in another way, so they are all read again."""
+        long_after, length = self.model.config.long_after or 0, len(episode.ids)
+        return min(episode.room, long_after - length + 1) if length <= long_after else episode.room
+
+    def _step(self, stride: int) -> Drawn:
+        """It returns as soon as a turn ends, so that the turn's tools can start."""
+        given = np.full((self.shapes.rows, STRIDE), NO_TOKEN, np.int32)
+        for row, ids in enumerate(self._given):
+            given[row, : len(ids[:STRIDE])] = ids[:STRIDE]
+        limits = self._left.copy(), np.int32(stride), np.int32(np.count_nonzero(self._left) - 1)
+        self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits, None, given)
+        return drawn
+
+    def _note(self, drawn: Drawn) -> Iterator[Episode]:
+        tokens, *scores = (np.asarray(each) for each in drawn if each is not None)
+        if (tokens == NOT_FINITE).any():
+            raise not_finite(self.model, "logits")
+        counts, called, leads = (tokens >= 0).sum(-1), [], self.holders is None or self.holders.leads
+        for row in np.flatnonzero(counts).tolist():
+            episode, count = self._episodes[row], int(counts[row])
+            own = slice(len(self._given[row]), count)
+            del self._given[row][:count]
+            self._left[row] -= count
+            if new := tokens[row, own].tolist():
+                if episode.add(new, [each[row, own] for each in scores], stops=bool(self.rules.stops[new[-1]])):
+                    self._awaited[row] = self._runner.start(episode.reply(self._runner)) if leads else None
+                    called.append(self._awaited[row])
+                if row in self._awaited or episode.exchange.finish_reason:
+                    self._left[row] = 0
+                elif not self._left[row]:
+                    self._outgrown.append(row)
+            yield episode
+        futures.wait(filter(None, called), _GRACE_SECONDS)
+
+    def _quick_replies(self) -> list[tuple[int, Any]]:
+        """Those that have come. If no row can go on without one, it waits for the first."""
+        awaited = {row: each for row, each in self._awaited.items() if each}
+        while not (self._left.any() or any(each.done() for each in awaited.values())):
+            futures.wait(awaited.values(), 1, futures.FIRST_COMPLETED)  # A cancelled one does not end this wait.
+        return [(row, each.result()) for row, each in awaited.items() if each.done()]
+
+    def _all_replies(self) -> list[tuple[int, Any]]:
+        def results() -> list[Any]:
+            return [each.result() for each in self._awaited.values() if each]
+
+        return list(zip(list(self._awaited), first_decides(self.holders, results), strict=True))
+
+    def _resume(self, row: int, reply: Any) -> None:
+        episode = self._episodes[row]
+        del self._awaited[row]
+        if not (ids := episode.take(reply)):
+            return
+        length, long_after = len(episode.ids), self.model.config.long_after or 0
+        # A rollout compiles its shapes once, and has rows enough to make a step worth its cost.
+        is_long = not self.shapes.widths and len(ids) >= max(_LONG_REPLY, length * self.shapes.rows / _READING_SPEED)
+        if is_long or length - len(ids) - 1 <= long_after < length:
+            self._outgrown.append(row)
+        else:
+            self._given[row], self._left[row] = list(ids), len(ids) + self._allowed_now(episode)
