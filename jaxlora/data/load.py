@@ -213,7 +213,7 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
             also += [*IMAGE_FIELDS, *["file_name", "file_names"] * any(x.stem == "metadata" for x in paths or ())]
         numbers = [field_name(part) for name in settings.extras for part in (name, name.partition(".")[0])]
         records = (
-            read_objects(source)
+            read_objects(source, log)
             if paths is None
             else read_files(paths, *options, log, every_column=bool(settings.kind), also=also, numbers=numbers)
         )

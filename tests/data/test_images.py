@@ -169,6 +169,13 @@ def test_the_images_of_datasets_are_read_as_they_are_stored(tokenizer):
         assert texts(load_data(source.to_iterable_dataset(), tokenizer)) == [exchange("@What?")]
 
 
+def test_paths_in_a_folder_of_splits_start_at_that_folder(tokenizer, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_list([PAIR | {"image": "a.png"}]).save_to_disk(tmp_path)
+    noise().save(tmp_path / "a.png")
+    assert texts(load_data(tmp_path, tokenizer)) == [exchange("@What?")]
+
+
 def _turned(kind, orientation):
     """The picture as a camera stores it, which the tag tells a viewer to turn back."""
     pixels = np.asarray(UPRIGHT)

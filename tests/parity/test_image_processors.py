@@ -12,8 +12,10 @@ pytest.importorskip("trl")
 import transformers
 import trl
 
+import jaxlora as jl
 from jaxlora.data import load_data, load_tokenizer
 from jaxlora.data.images.picture import picture_of
+from jaxlora.inference.tuned import as_trained
 from jaxlora.lora.chat_format import write_format
 from tests.parity import vision
 
@@ -131,6 +133,32 @@ def test_the_saved_files_give_transformers_the_same_limit(tmp_path, family, limi
     write_format(data.format_to_save(), saved := tmp_path / "adapter")
     found = check(load_tokenizer(saved), vision.load_processor(saved), images)
     assert found == data.pictures and most <= max(each.tokens for each in found) <= limit
+
+
+def test_an_adapter_and_its_merge_prepare_images_as_training_did(tmp_path, caplog):
+    vision.write_checkpoint(base := tmp_path / "base", "idefics3")
+    model, record = jl.load_model(base), {"image": vision.picture(30, 30)}
+    data = load_data([record | {"question": "?", "answer": "!"}], load_tokenizer(base, max_image_tokens=9))
+    jl.save_adapter(jl.init_adapter(model), saved := tmp_path / "adapter", data=data)
+
+    def tokens(tokenizer):
+        return tokenizer.encode_prompt(record).pictures[0].tokens
+
+    _, tokenizer, adapter = jl.load_tuned(saved, model=model)
+    jl.save_merged(model, adapter, tmp_path / "merged")
+    assert tokens(tokenizer) == tokens(load_tokenizer(tmp_path / "merged")) == 9
+    assert tokens(as_trained(load_tokenizer(base), adapter)) == 9 and tokens(load_tokenizer(base)) == 45
+    assert "max_image_tokens" not in caplog.text
+    assert tokens(jl.load_tuned(saved, model=model, max_image_tokens=45).tokenizer) == 45
+    assert "max_image_tokens is not the one" in caplog.text
+
+    # An adapter without the processor's files takes its base's.
+    recorded = json.loads((saved / "chat_format.json").read_text())
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        del recorded["sha256"][name]
+        (saved / name).unlink()
+    (saved / "chat_format.json").write_text(json.dumps(recorded))
+    assert tokens(jl.load_tuned(saved, model=model).tokenizer) == 45
 
 
 @pytest.mark.hub

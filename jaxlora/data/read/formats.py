@@ -116,10 +116,10 @@ def _read_parquet(path: Path, fields: Collection[str], every_column: bool) -> Re
         raise InputError(f"{path} is not a readable Parquet file ({error}). Copy or download it again.") from error
 
 
-def read_objects(source: Any) -> Records:
+def read_objects(source: Any, log: Log | None = None) -> Records:
     """The rows of a pandas or Polars DataFrame, an Arrow table or a `datasets.Dataset`, or any iterable's items."""
     if hasattr(source, "placed_records"):  # A `Split`.
-        return source.placed_records()
+        return source.placed_records(log or Log())
     if isinstance(source, Mapping):
         raise InputError(
             f"The data is a mapping with the keys {', '.join(map(repr, list(source)[:6]))}. Pass one split, as in "

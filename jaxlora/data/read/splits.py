@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxlora.data.events import Log
 from jaxlora.data.read.formats import Records, converted, with_images_as_stored
 from jaxlora.data.read.paths import HELD_OUT, PROSE, SUFFIXES, suffix
 from jaxlora.errors import HubError, InputError, JaxloraError, first_line, import_extra, logger, suggest
@@ -56,8 +57,9 @@ class Split:
     def __str__(self) -> str:
         return ", ".join(f"{part.name}, {part.split}[{part.rows.start}:{part.rows.stop}]" for part in self.parts)
 
-    def placed_records(self) -> Records:
+    def placed_records(self, log: Log) -> Records:
         for part in self.parts:
+            log.file = Path(part.name, "README.md") if os.path.isdir(part.name) else None  # Images' paths start there.
             rows = zip(part.rows, with_images_as_stored(part.table.select(part.rows)), strict=True) if part.rows else ()
             with _explaining(part.name):
                 yield from converted(rows, f"{part.name.partition('@')[0]}, split {part.split}, index", columnar=True)
