@@ -16,6 +16,7 @@ from jaxlora.cli.loading import Flags
 from jaxlora.display import printable
 from jaxlora.errors import InputError, logger
 
+_CALLING = ("functions", "environment")
 _CHAT_COMMANDS = "/image FILE adds an image to your next line, /clear starts again, and /exit or Ctrl-D leaves."
 
 
@@ -36,6 +37,8 @@ def generate(
     flags = f.given(context)
     if "reward" not in flags and (n is not None or references or "reward_weights" in flags):
         raise InputError("--best-of needs --reward, which picks the best answer. So do --answer and --reward-weights.")
+    if "reward" in flags and loading.chosen(flags, _CALLING):
+        raise InputError("--reward picks among answers of one turn. To score tools' use, give eval --objective grpo.")
     flags, tokenizer = _started(flags)
     texts = prompts or [_standard_input()]
     inputs: list[Any] = (
@@ -59,6 +62,7 @@ def generate(
         for text, answer in zip(texts, found, strict=True):
             line = {"prompt": text} | ({"reasoning": answer.reasoning} if answer.reasoning else {})
             line |= {"completion": answer.text, "finish_reason": answer.finish_reason}
+            line |= {"messages": answer.messages} if getattr(answer, "messages", None) else {}
             print(json.dumps(line | ({"score": answer.score} if "reward" in flags else {})))
         return
     print("\n\n".join(printable(answer.text) for answer in found))
@@ -100,11 +104,23 @@ def chat(
             # The same seed at every turn would draw the same words again.
             options["seed"], count = (seed + count) % 2**32 if count else seed, count + 1
             pieces: list[str] = []
+            stream = None
             try:
-                _show(jl.stream(base, tokenizer, messages if has_turns else plain, **options), pieces)
+                _show(stream := jl.stream(base, tokenizer, messages if has_turns else plain, **options), pieces)
             except KeyboardInterrupt:
                 print()
+            messages += _answered(getattr(stream, "messages", None) or [])
             messages.append(_turn("assistant", "".join(pieces)))
+
+
+def _answered(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The calls and their results, and the answers and their replies. A template cannot write a malformed call."""
+    kept, starts = [], [number for number, each in enumerate(turns) if each["role"] == "assistant"]
+    for start, end in zip(starts, [*starts[1:], len(turns)], strict=False):
+        turn, *replies = turns[start:end]
+        if replies and (replies[0]["role"] == "user" or len(replies) == len(turn.get("tool_calls", ()))):
+            kept += [turn, *replies]
+    return kept
 
 
 def _started(flags: Flags) -> tuple[dict[str, Any], Any]:
@@ -117,7 +133,7 @@ def _started(flags: Flags) -> tuple[dict[str, Any], Any]:
 
 def _is_chat(flags: Flags, tokenizer: Any) -> bool:
     """What the flags say, or else how the model was trained, or else whether it has a template."""
-    choices = flags.get("chat"), bool(flags.get("system") or flags.get("tools")) or None, tokenizer.format.chat
+    choices = flags.get("chat"), any(map(flags.get, ("system", "tools", *_CALLING))) or None, tokenizer.format.chat
     return next((choice for choice in choices if choice is not None), tokenizer.has_chat_template)
 
 
@@ -145,6 +161,10 @@ def _options(flags: Flags) -> dict[str, Any]:
             options["tools"] = Path(options["tools"]).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"--tools must be a JSON list or a UTF-8 file that holds one: {error}.") from error
+    if "functions" in options:
+        if "tools" in options:
+            raise InputError("--tool describes its function to the model by itself. Leave out --tools.")
+        options["tools"] = options.pop("functions")
     source: Any = flags.get("source")
     if (recorded := source and source.format) and recorded.stop_token_ids and "stop_tokens" in options:
         logger.warning("--stop-token takes the place of the stop tokens that %s was trained with.", source.path)
@@ -154,8 +174,12 @@ def _options(flags: Flags) -> dict[str, Any]:
 
 
 def _show(stream: Any, pieces: list[str]) -> None:
-    """Reasoning goes to standard error, so that standard output holds the answer alone."""
+    """Reasoning, calls and results go to standard error, so that standard output holds the answer alone."""
+    from jaxlora.inference.episodes import spelt_message  # It imports JAX.
+
     for kind, piece in stream.with_reasoning():
+        if kind == "message":
+            piece = "\n" * bool(stream.reasoning) + spelt_message(piece) + "\n"
         if kind == "text":
             if stream.reasoning and not pieces:
                 print("\n", file=sys.stderr)
@@ -164,6 +188,8 @@ def _show(stream: Any, pieces: list[str]) -> None:
     print(flush=True)
     if stream.finish_reason == "length":
         logger.warning("The answer did not stop, and was cut at --max-new-tokens.")
+    elif stream.finish_reason == "tool_calls":
+        logger.warning("The model was still calling tools at --max-turns.")
 
 
 def _next_line() -> str | None:

@@ -134,6 +134,13 @@ EVAL_SPLITS = {
     "eval_split": flag(str, "The split to validate on: of --eval-data if that is given, or else of --data."),
     "eval_subset": flag(str, "The subset that it belongs to. Default, without --eval-data: --subset."),
 }
+TOOLS = {
+    "tools": flag(list[str], "A function that the model may call. Repeatable.", "--tool", metavar="FILE.py:FUNCTION"),
+    "environment": flag(str, "A class whose methods are tools, or that answers as the user.", metavar="FILE.py:CLASS"),
+    "max_turns": flag(int, "The most turns that the model takes in an answer. Default: no limit."),
+    "tool_timeout": flag(float, "Seconds until a call becomes an error that the model reads. Default: 60."),
+    "tool_threads": flag(int, "How many plain functions may run at once. Default: one, on the main thread."),
+}
 GENERATION = {
     "chat": switch(
         "Answer a prompt as a user's turn, or continue it. Default: as trained, or else chat, given a template.", "chat"
@@ -147,7 +154,8 @@ GENERATION = {
     "repetition_penalty": flag(float, "Above 1, tokens seen so far are less likely. Default: 1."),
     "stop_tokens": flag(list[str], "A token that ends an answer, in place of the model's. Repeatable.", "--stop-token"),
     "stop_strings": flag(list[str], "Text that ends an answer. Repeatable.", "--stop"),
-    "tools": flag(str, "A JSON list of tools' schemas, or a file of one.", metavar="FILE"),
+    "tools": flag(str, "A JSON list of tools' schemas, or a file of one. They are only described.", metavar="FILE"),
+    **{"functions" if name == "tools" else name: kind for name, kind in TOOLS.items()},
     "seed": flag(int, "Default: 0."),
 }
 REWARDS = {
@@ -191,6 +199,7 @@ OBJECTIVE = {
     "sampled_at_once": flag(int, "GRPO, distill: answers that a device samples at a time. Default: automatic."),
     "iterations": flag(int, "GRPO: updates on each batch of answers. Default: 1."),
     "mask_truncated": switch("GRPO: learn nothing from answers that were cut off.", "mask-truncated"),
+    **TOOLS,
     **TEACHER,
     "on_policy": flag(float, "distill: the share of examples that the student answers. Default: 1.", metavar="SHARE"),
 }

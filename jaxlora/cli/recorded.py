@@ -20,7 +20,7 @@ _NOTED = (*(name for name in f.TRAIN if name not in _ELSEWHERE), *SEEDS)
 # With another value of one of these, the data is meant to differ from the recorded run's.
 _SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template_kwargs", "add_tokens", "seed")
 _SHAPING += ("max_image_tokens", "model", "revision", "adapter", "objective", *f.SPLITS, *f.EVAL_SPLITS)
-_LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes")
+_LISTS = ("data", "eval_data", "eval_sets", "columns", "metrics", "add_tokens", "reward", "classes", "tools")
 _WEIGHTS = ("weights", "reward_weights")  # Each is one text, such as "3,1".
 _TEXTS = ("model", "revision", "adapter", "objective", "chat_template", "encoding", "text_as", "teacher", *_WEIGHTS)
 _PATTERNS = ("rank_pattern", "alpha_pattern")
@@ -45,9 +45,10 @@ def notes(flags: Flags) -> dict[str, Any]:
     noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
     if sets := [text.split("=", 1) for text in flags.get("eval_sets", ())]:
         noted["eval_sets"] = [f"{name}={absolute([path])[0]}" for name, path in sets]
-    for key in chosen(flags, ("metrics", "reward")):
-        split = [text.rpartition(":") for text in flags[key]]
+    for key in chosen(flags, ("metrics", "reward", "tools", "environment")):
+        split = [text.rpartition(":") for text in ([flags[key]] if key == "environment" else flags[key])]
         noted[key] = [f"{absolute([file])[0]}:{name}" if file else absolute(name) for file, _, name in split]
+        noted[key] = noted[key][0] if key == "environment" else noted[key]
     return noted | {FROM_COMMAND: True}
 
 
@@ -181,7 +182,7 @@ def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str,
     if lora.get("task_type") == "SEQ_CLS":  # The reward objective adds its head again.
         del lora["task_type"]
     found = {key: value for key, value in found.items() if value is not None} | lora | train
-    for key, value in chosen(found, _TEXTS).items():
+    for key, value in chosen(found, (*_TEXTS, "environment")).items():
         if not isinstance(value, str):
             raise InputError(f"{key} is {value!r}; it must be text.")
     for key, value in chosen(found, _LISTS).items():

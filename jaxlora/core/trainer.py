@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import jax
@@ -20,8 +20,10 @@ from jaxlora.data import Update
 from jaxlora.errors import InputError, check_number, logger
 from jaxlora.inference import Rollout
 from jaxlora.inference.checks import check_inputs
+from jaxlora.inference.episode_rollouts import EpisodeSampler
 from jaxlora.inference.rollouts import Sampler
 from jaxlora.inference.sampling import sampling
+from jaxlora.inference.tools.toolbox import toolbox_for
 from jaxlora.lora.chat_format import with_format
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.parallel.startup import fix_cpu_threads
@@ -171,6 +173,9 @@ class Trainer(Learning):
         top_k: int | None = None,
         top_p: float | None = None,
         draw: int | None = None,
+        tools: Any = (),
+        environment: Any = None,
+        max_turns: int | None = None,
     ) -> Rollout:
         """Answer an update's prompts with the adapter as it is, on every device.
 
@@ -180,6 +185,7 @@ class Trainer(Learning):
             max_new_tokens, temperature, top_k, top_p: As for `generate`.
             draw: With the config's seed, this number sets the random draws. By default it is the update's step, so
                 give another for a second, different set of answers.
+            tools, environment, max_turns: As for `GRPO`. Only the tokens that the model drew are `sampled`.
 
         Returns:
             A list with a group of trajectories for each prompt, for `pack`.
@@ -191,14 +197,18 @@ class Trainer(Learning):
         if not isinstance(update, Update) or getattr(data := update.data, "kind", None) != "prompts":
             raise InputError("sample takes an update of prompts. Read them with load_data(..., objective='grpo').")
         check_number("draw", draw := update.step if draw is None else draw, whole=True, least=0, below=2**32)
-        if (key := (data.fingerprint, generations, max_new_tokens, temperature, top_k, top_p)) not in self._samplers:
+        listed = tools if isinstance(tools, list | tuple) else [tools]
+        named = environment.items() if isinstance(environment, Mapping) else [environment]
+        key: Any = data.fingerprint, generations, max_new_tokens, temperature, top_k, top_p, max_turns, *named
+        if (key := (*key, *(each if callable(each) else str(each) for each in listed))) not in self._samplers:
             check_number("generations", generations, whole=True, least=1, most=1024)
             check_number("max_new_tokens", max_new_tokens, whole=True, least=1, most=2**17)
             check_inputs("prompts", self.model, self.start, data)
             check_predicts_tokens(self.start)
-            sampler = Sampler(
-                self.model, self.start, data, generations, max_new_tokens, sampling(temperature, top_k, top_p)
-            )
+            given = self.model, self.start, data, generations, max_new_tokens, sampling(temperature, top_k, top_p)
+            if (toolbox := toolbox_for(tools, environment, max_turns)) is None and tools:
+                raise InputError("tools must hold functions, or name them as FILE.py:FUNCTION.")
+            sampler = EpisodeSampler(toolbox, *given) if toolbox else Sampler(*given)
             if not isinstance(
                 self.sources.get(data.fingerprint), PromptSource
             ):  # Only now is it known how long the rows must be.

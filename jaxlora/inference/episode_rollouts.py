@@ -54,7 +54,8 @@ class Episodes(Rollout):
 
     def arrays(self) -> dict[str, np.ndarray]:
         written = json.dumps([[each.as_json() for each in group] for group in self.exchanges])
-        return super().arrays() | {"exchanges": np.frombuffer(written.encode(), np.uint8)}
+        counts = np.array([[each.counts() for each in group] for group in self.exchanges], np.int32)
+        return super().arrays() | {"counts": counts, "exchanges": np.frombuffer(written.encode(), np.uint8)}
 
 
 class EpisodeSampler(Sampler):

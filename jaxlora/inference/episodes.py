@@ -41,10 +41,22 @@ class Exchange:
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "environment"}
 
+    def counts(self) -> list[int]:
+        """The model's turns, its calls, and those that failed in each way."""
+        turns = sum(each["role"] == "assistant" for each in self.messages)
+        return [turns, self.calls, *map(self.failures.count, FAILURES)]
+
     def answer(self) -> Answer:
         last = next((each for each in self.messages[::-1] if each["role"] == "assistant"), {"content": ""})
         text, reasoning = last["content"], last.get("reasoning_content")
         return Answer(text, self.finish_reason or "length", self.tokens, reasoning, text, messages=self.messages)
+
+
+def spelt_message(message: Mapping[str, Any]) -> str:
+    """A turn or a result for people to read, with each call as Python would write it."""
+    calls = [each["function"] for each in message.get("tool_calls", ())]
+    spelt = [f"{x['name']}({', '.join(f'{key}={value!r}' for key, value in x['arguments'].items())})" for x in calls]
+    return f"{message['role']}: {' '.join(filter(None, [message['content'], *spelt]))}"
 
 
 def observed(prompt: Any, observation: str) -> Any:

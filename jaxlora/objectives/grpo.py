@@ -28,8 +28,16 @@ class GRPO(Objective):
         reward: A function with TRL's signature, "exact_match", "last_number", "FILE.py:FUNCTION", a whole reward model
             or a reward adapter, or the folder or Hub id of one, or a value function. Give several in a list or a dict,
             each alone or as (reward, weight).
+        tools: Functions that the model may call, plain or async, each with type hints and a Google-style docstring.
+            One may be named as "FILE.py:FUNCTION".
+        environment: A class, or "FILE.py:CLASS", with an instance for each answer. `reset(**record)` starts it, and its
+            other public methods are tools. `get_reply(text)` may answer as the user, and `get_reward()` may score it.
+            A dict holds several, by the name in each record's field `environment`.
+        max_turns: The most turns that the model takes in an answer. Calls in the last are not made.
+        tool_timeout: The seconds after which a call becomes an error that the model reads, or None for no limit.
+        tool_threads: How many plain functions may run at once. By default, one at a time on the caller's thread.
         generations: How many answers to sample for each prompt.
-        max_new_tokens: The most tokens in an answer.
+        max_new_tokens: The most tokens in an answer, with any results and replies between its turns.
         temperature: The temperature of sampling, and of the log-probabilities in the loss.
         top_k, top_p: As for `generate`. They narrow the sampling only.
         loss: "dapo" is a mean over all tokens, and "grpo" over answers of each one's mean. "dr_grpo" divides by the
@@ -64,6 +72,11 @@ class GRPO(Objective):
     }
 
     reward: Any = dataclasses.field(default=(), compare=False)  # No compiled program depends on it.
+    tools: Any = dataclasses.field(default=(), compare=False)
+    environment: Any = dataclasses.field(default=(), compare=False)
+    max_turns: int | None = None
+    tool_timeout: float | None = 60.0
+    tool_threads: int | None = None
     generations: int = 8
     max_new_tokens: int = 256
     temperature: float = 1.0
@@ -85,8 +98,9 @@ class GRPO(Objective):
         self.check_number("generations", whole=True, least=2, most=_MOST_GENERATIONS)
         self.check_number("max_new_tokens", whole=True, least=1, most=_MOST_TOKENS)
         self.check_number("iterations", whole=True, least=1)
-        if self.sampled_at_once is not None:
-            self.check_number("sampled_at_once", whole=True, least=1)
+        for name in ("sampled_at_once", "max_turns", "tool_threads"):
+            if getattr(self, name) is not None:
+                self.check_number(name, whole=True, least=1)
         if self.temperature == 0:
             raise InputError("At temperature 0 all answers to a prompt are the same. Set a temperature such as 1.")
         self.check_number("temperature", above=0)
@@ -105,8 +119,9 @@ class GRPO(Objective):
         self.check_choice("scale_rewards", ("group", "batch", "none"))
         for name in ("leave_one_out", "mask_truncated"):
             self.check_choice(name, (False, True))
-        if self.reward is None or isinstance(self.reward, str):  # So that it is not recorded as one of the settings.
-            object.__setattr__(self, "reward", [self.reward] if self.reward else ())
+        for name in ("reward", "tools", "environment"):  # So that none is recorded as one of the settings.
+            if (given := getattr(self, name)) is None or isinstance(given, str):
+                object.__setattr__(self, name, () if not given else {None: given} if name == "environment" else [given])
 
     @property
     def compares_passes(self) -> bool:

@@ -17,17 +17,18 @@ import numpy as np
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, TrainingError, first_line
 from jaxlora.inference.answers import Answer
+from jaxlora.inference.episodes import observed
 from jaxlora.inference.functions import arguments_of, calling, started
 from jaxlora.rl import matching
 
 ARGUMENTS = ["prompts", "completions", "completion_ids", "finish_reasons", "final_answers", "reasonings"]
-ARGUMENTS += ["trainer_state", "log_metric", "log_extra"]
+ARGUMENTS += ["trainer_state", "log_metric", "log_extra", "turns"]
 _LARGEST = float(np.finfo(np.float32).max)
 _MOST_METRICS, _LONGEST_NAME = 100, 100
 # The history's own columns. A reward's metric with one of these names gets "_metric" after it.
 _TAKEN = {"step", "epoch", "loss", "grad_norm", "skipped", "learning_rate", "examples", "seconds", "tokens", "labels"}
 _TAKEN |= {"reward", "reward_std", "flat_groups", "answer_length", "truncated", "entropy", "kl", "clipped"}
-_TAKEN |= {"logprob_gap", "tokens_per_second", "sampling_seconds", "sync_seconds", "sync_share", "devices"}
+_TAKEN |= {"logprob_gap", "tokens_per_second", "sampling_seconds", "sync_seconds", "sync_share", "devices", "turns"}
 
 
 class Answered(NamedTuple):
@@ -35,6 +36,8 @@ class Answered(NamedTuple):
 
     fields: Fields
     answers: list[Answer]
+    observations: Sequence[str] = ()  # With an environment, what it added to the prompt for each answer.
+    environments: Sequence[Any] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +60,11 @@ class Logs:
     def __init__(self) -> None:
         self._metrics: dict[str, list[float]] = {}
         self._columns: dict[tuple[str, str], list[Any]] = {}
+        self.rows: list[int] = []  # The groups that they scored.
+        self.readers: set[str] = set()  # The rewards that have looked at `environments`.
 
     def log_metric(self, name: str, value: float) -> None:
-        name = f"{name}_metric" if name in _TAKEN or str(name).startswith("eval_") else str(name)
+        name = f"{name}_metric" if name in _TAKEN or str(name).startswith(("eval_", "tools/")) else str(name)
         if len(json.dumps(name)) > 6 * _LONGEST_NAME or len(self._metrics.keys() | {name}) > _MOST_METRICS:
             raise InputError(f"log_metric takes up to {_MOST_METRICS} names of up to {_LONGEST_NAME} characters")
         self._metrics.setdefault(name, []).append(float(value))
@@ -75,6 +80,20 @@ class Logs:
         found = {column: values[answer] for (_, column), values in self._columns.items() if answer < len(values)}
         written = json.dumps(found, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
         return json.loads(written, parse_constant=str)
+
+
+class _Watched(list[Any]):
+    """A list that says when it is read. What a reward makes of an environment cannot be asked again after a resume."""
+
+    on_read: Callable[[], None]
+
+    def __iter__(self) -> Iterator[Any]:
+        self.on_read()
+        return super().__iter__()
+
+    def __getitem__(self, index: Any) -> Any:
+        self.on_read()
+        return super().__getitem__(index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,19 +145,25 @@ class Calls:
         lists: dict[str, Any] = {
             "final_answers": [answer.text for answer in answers],
             "reasonings": [answer.reasoning for answer in answers],
+            "turns": [answer.messages or _as_given([{}], answer) for answer in answers],
             **{field: [fields.others.get(field) for fields, _ in pairs] for field in self.fields},
-            "prompts": [fields.prompt for fields, _ in pairs],
+            "prompts": [
+                observed(x.fields.prompt, text) for x in groups for text in x.observations or [""] * len(x.answers)
+            ],
             "completions": [_as_given(fields.prompt, answer) for fields, answer in pairs],
             "completion_ids": [answer.token_ids for answer in answers],
             "finish_reasons": [answer.finish_reason for answer in answers],
         }
         if matching.built_in(function) and answers[0].text is not None:
             lists["completions"] = lists["final_answers"] = [answer.text for answer in answers]
-        others = {
+        others: dict[str, Any] = {
             "trainer_state": self.state,
             "log_metric": self.logs.log_metric,
             "log_extra": functools.partial(self.logs.log_extra, name),
         }
+        if any(group.observations for group in groups):
+            others["environments"] = _Watched(each for group in groups for each in group.environments)
+            others["environments"].on_read = functools.partial(self.logs.readers.add, name)
         taken = arguments_of(f"The reward {name!r}", function, lists | others)
         # Copies, so that a function which changes its arguments cannot change the data.
         result = function(**{key: others[key] if key in others else copy.deepcopy(lists[key]) for key in taken})
@@ -156,12 +181,14 @@ def _finished(result: Any) -> Any:
 
 
 def _as_given(prompt: Any, answer: Answer) -> Any:
-    """As in TRL, the answer to a conversation is a list of one message."""
+    """As in TRL, the answer to a conversation is a list of messages."""
     if answer.text is None:
         return answer.token_ids
     written, reasoning = answer.written or answer.text, answer.reasoning
     if not (isinstance(prompt, list) and isinstance(prompt[0], dict)):
         return written
+    if answer.messages is not None:
+        return answer.messages
     return [{"role": "assistant", "content": written} | ({} if reasoning is None else {"reasoning_content": reasoning})]
 
 

@@ -150,6 +150,14 @@ def references_in(fields: Mapping[str, Sequence[Any]]) -> list[Any]:
     return [_first(zip(keys, row, strict=True)) for row in zip(*(fields[key] for key in keys), strict=True)]
 
 
+def reference_in(record: Mapping[str, Any]) -> Any:
+    """The right answer among one record's fields, or None."""
+    try:
+        return _first((key, record[key]) for key in reference_fields(record))
+    except InputError:
+        return None
+
+
 def _first(record: Iterable[tuple[str, Any]]) -> Any:
     for key, value in record:
         if value is None:  # The record lacks this field. If it has a blank one, no other stands in for that.

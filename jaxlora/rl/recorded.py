@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlora.errors import InputError
@@ -11,9 +11,13 @@ from jaxlora.objectives import Teacher
 from jaxlora.objectives.named import resolve
 from jaxlora.rl.matching import BUILT_IN, built_in
 
+PLAYED_WITH = "played_with"  # In the record, the names of the tools and environments. They are only for messages.
 
-def with_rewards(chat_format: ChatFormat | None, objective: Any) -> ChatFormat | None:
+
+def with_rewards(chat_format: ChatFormat | None, objective: Any, played_with: Sequence[str] = ()) -> ChatFormat | None:
     """`chat_format` with the objective's rewards, if all are built in."""
+    if chat_format and chat_format.objective and played_with:
+        chat_format = dataclasses.replace(chat_format, objective={**chat_format.objective, PLAYED_WITH: [*played_with]})
     if chat_format and chat_format.objective and (rewards := _built_in_rewards(getattr(objective, "reward", None))):
         return dataclasses.replace(chat_format, objective={**chat_format.objective, "reward": rewards})
     return chat_format
@@ -21,10 +25,12 @@ def with_rewards(chat_format: ChatFormat | None, objective: Any) -> ChatFormat |
 
 def trained_objective(settings: Mapping[str, Any]) -> Any:
     """The objective that `ChatFormat.objective` describes."""
-    values = dict(settings)
+    values = {name: value for name, value in settings.items() if name != PLAYED_WITH}
     default = resolve(values.pop("name", "sft"))
     if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(default)}):
         raise InputError(f"The objective in {FORMAT_FILE} has the unknown setting {unknown[0]!r}. Upgrade jaxlora.")
+    if named := sorted(values.keys() & {"tools", "environment"}):
+        raise InputError(f"The objective in {FORMAT_FILE} names {named[0]}, and a folder never says what code to run.")
     if "reward" in values and not _built_in_rewards(values["reward"]):  # A folder never says what code to run.
         raise InputError(f"The objective in {FORMAT_FILE} has a reward that is not built in. Remove it there.")
     if (teacher := values.get("teacher")) is not None:

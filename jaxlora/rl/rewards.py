@@ -57,13 +57,16 @@ class Term(NamedTuple):
         return isinstance(self.judge, Adapter | RewardModel) or hasattr(self.judge, "score_many")
 
 
-def read_rewards(model: Model, given: Any, fields: Iterable[str] = ()) -> tuple[Term, ...]:
+def read_rewards(
+    model: Model, given: Any, fields: Iterable[str] = (), more: Mapping[str, Any] = {}
+) -> tuple[Term, ...]:
     """Rewards as users give them, checked against the model and the records' `fields`.
 
     Those are names, or a value for each prompt by name, in which case the right answers are checked as well.
+    `more` has the environments' own rewards.
     """
     terms: dict[str, Term] = {}
-    for name, each, weight in _entries(given):
+    for name, each, weight in _entries(given) + _entries(more):
         judge = _judge(model, each)
         name = name or _name_of(each if names_a_function(each) else judge)
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
@@ -241,18 +244,23 @@ class Rewards:
         state: TrainerState | None = None,
         logs: Logs | None = None,
         *,
-        only_models: bool = False,
+        chosen: Sequence[int] | None = None,
     ) -> np.ndarray:
-        """[answers, terms] in float32, with NaN where a function gave None or was left out."""
+        """[answers, terms] in float32, with NaN where a function gave None. Functions score only `chosen` groups."""
         # Models go first, since with a sharded base all processes take part, and a function may raise in one.
         found = {
             term.name: calls.checked(term.name, self._with_model(term, groups), groups)
             for term in self.terms
             if term.uses_model
         }
-        found |= {} if only_models else self.of_functions(groups, state, logs)
-        absent = [np.nan] * sum(len(group.answers) for group in groups)
-        return np.array([found.get(term.name, absent) for term in self.terms], np.float32).T.copy()
+        owners = np.repeat(np.arange(len(groups)), [len(group.answers) for group in groups])
+        table = np.array([found.get(term.name, [np.nan] * len(owners)) for term in self.terms], np.float32).T.copy()
+        if chosen := range(len(groups)) if chosen is None else chosen:
+            found = self.of_functions([groups[number] for number in chosen], state, logs)
+            for column, term in enumerate(self.terms):
+                if term.name in found:
+                    table[np.isin(owners, chosen), column] = found[term.name]
+        return table
 
     def of_functions(
         self, groups: Sequence[Answered], state: TrainerState | None = None, logs: Logs | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxlora.display import html_table, printable, shortened
 from jaxlora.errors import StorageError
+from jaxlora.inference.episodes import spelt_message
 from jaxlora.rl.matching import text_of
 from jaxlora.storage import files
 
@@ -55,12 +56,23 @@ class Samples(Sequence[dict[str, Any]]):
     def _rows(self) -> Iterator[tuple[str, str]]:
         latest = self._samples[-1]
         yield f"step {latest['step']}", shortened(text_of(latest["prompt"]), _SHOWN)
+        if "reference" in latest:
+            yield "reference", shortened(str(latest["reference"]), _SHOWN)
         for each in sorted(latest["answers"], key=lambda answer: -answer["advantage"]):
-            cut = " [cut off]" * (each["finish_reason"] == "length")
-            yield "none" if each["reward"] is None else f"{each['reward']:.3g}", shortened(each["text"], _SHOWN) + cut
+            scores = [f"{name} {_number(score)}" for name, score in each.get("rewards", {}).items()]
+            lines = [f"observation: {each['observation']}"] if "observation" in each else []
+            lines += map(spelt_message, each["messages"]) if "messages" in each else [each["text"]]
+            text = "\n".join(shortened(line, _SHOWN) for line in lines) + " [cut off]" * (
+                each["finish_reason"] == "length"
+            )
+            yield _number(each["reward"]) + f" ({', '.join(scores)})" * (len(scores) > 1), text
 
     def __repr__(self) -> str:
         return printable("\n".join(f"{left}: {right}" for left, right in self._rows())) if self else "No samples."
 
     def _repr_html_(self) -> str:
         return html_table(self._rows() if self else ())
+
+
+def _number(score: float | None) -> str:
+    return "none" if score is None else f"{score:.3g}"

@@ -13,6 +13,7 @@ from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import as_given
+from jaxlora.objectives.named import OBJECTIVES
 from jaxlora.objectives.teacher import teacher_of
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.rewards import RewardModel, Term
@@ -22,6 +23,9 @@ from jaxlora.training.job import Job
 
 # A branch may change these too, and how the best step is chosen.
 _STEPPING = {"learning_rate", "schedule", "warmup", "weight_decay", "betas", "epsilon", "lr_ratio", "max_grad_norm"}
+# And these of an objective that samples. Validation then draws other answers too.
+_SAMPLING = {"generations", "max_new_tokens", "temperature", "top_k", "top_p", "sampled_at_once", "max_turns"}
+_SAMPLING |= {"tool_timeout", "tool_threads"}
 
 
 def describe(job: Job, notes: Mapping[str, Any] | None, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -59,6 +63,7 @@ def fingerprints(job: Job) -> dict[str, Any]:
         **({"teacher": teacher.fingerprint} if (teacher := teacher_of(job.objective)) else {}),
         **({"metric_function": fingerprint.of_function(job.metric_functions[judge])} if judge else {}),
         **(_of_rewards(job.source.rewards.terms) if isinstance(job.source, RolloutSource) else {}),
+        **({"list_of_tools": box.described()} if (box := getattr(job.source, "toolbox", None)) else {}),
     }
 
 
@@ -105,11 +110,19 @@ def as_saved(found: Mapping[str, Any]) -> dict[str, Any]:
     return {**found, "config": _with_direction({"best_metric": None, **found["config"]})}
 
 
-def for_branching(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def sampling_in(found: Mapping[str, Any]) -> dict[str, Any]:
+    """Among fingerprints, the settings of sampling and the tools."""
+    own = found["objective"] if found["objective"].get("name") in OBJECTIVES else {}
+    own = fingerprint.described(OBJECTIVES[own["name"]]()) | own if own else {}
+    return {name: value for name, value in own.items() if name in _SAMPLING} | {"tools": found.get("list_of_tools")}
+
+
+def for_branching(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of a run's fingerprints that a branch must share, and those that it must share to keep the best step."""
-    free = ("evaluation_data", "metric_function", "list_of_rewards", "reward ")
+    free = ("evaluation_data", "metric_function", "list_of_rewards", "reward ", "list_of_tools")
     judging = {name: value for name, value in saved.items() if name.startswith(free)}
     fixed = {name: value for name, value in saved.items() if name not in judging}
+    fixed["objective"] = saved["objective"] | {k: x for k, x in sampling_in(given).items() if k in _SAMPLING}
     if saved["optimizer"]:  # A user's own holds its learning rate. Restoring its state checks the rest.
         del fixed["optimizer"]
     fixed["config"] = {

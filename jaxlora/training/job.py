@@ -99,7 +99,8 @@ class Job:
         return tables
 
     def trained_format(self) -> ChatFormat | None:
-        return with_rewards(self.trainer.format, self.objective)
+        box = getattr(self.source, "toolbox", None)
+        return with_rewards(self.trainer.format, self.objective, box.names if box else ())
 
     def fit(self, earlier: Plan | None = None) -> None:
         """Find a plan that fits in memory. That compiles the step, so a finished run is left as it is."""

@@ -123,7 +123,7 @@ def score_differences(probes: Probes, job: Job, beat: Callable[[], None]) -> lis
         batches = batches[:1] if batches[0] == batches[1] else batches
 
         def joined(parts: Sequence[Mapping[str, Scores]]) -> dict[str, Scores]:
-            names = _users_rewards(source)
+            names = [name for name in _users_rewards(source) if all(name in each["rewards"] for each in batches)]
             return {f"reward {name}": [score for part in parts for score in part[name]] for name in names}
 
         def scored(batch: Mapping[str, Any]) -> Mapping[str, Scores]:

@@ -21,7 +21,7 @@ from jaxlora.storage import checkpoint_files, files, store
 from jaxlora.training import probes
 from jaxlora.training.best import Criterion
 from jaxlora.training.earlier_tokens import why_data_changed
-from jaxlora.training.identity import as_saved, for_branching
+from jaxlora.training.identity import as_saved, for_branching, sampling_in
 from jaxlora.training.job import Job
 
 History = list[dict[str, Any]]
@@ -177,7 +177,7 @@ def _branch(job: Job, folder: Folder, source: files.PathLike) -> History:
     arrays, metadata = checkpoint_files.read(checkpoint)
     if "progress" not in metadata:
         raise InputError(f"{checkpoint} was written by save_state, not by train. Give one of a run's checkpoints.")
-    fixed, judging = for_branching(as_saved(metadata["fingerprints"]))
+    fixed, judging = for_branching(as_saved(metadata["fingerprints"]), folder.identity)
     if changed := fingerprint.differences(fixed, folder.identity):
         raise _cannot_branch(checkpoint, changed)
     progress = Progress(**metadata["progress"])
@@ -191,7 +191,13 @@ def _branch(job: Job, folder: Folder, source: files.PathLike) -> History:
             f"{checkpoint} lies between two updates on one batch, which was scored by other rewards. Keep their names "
             "and weights, or branch from a step that is a multiple of iterations."
         )
-    if judges_otherwise := fingerprint.differences(judging, folder.identity):
+    samples_otherwise = sampling_in(metadata["fingerprints"]) != sampling_in(folder.identity)
+    if "rollout/rewards" in arrays and samples_otherwise:
+        raise InputError(
+            f"{checkpoint} lies between two updates on one batch, which was sampled with other settings. Keep those, "
+            "or branch from a step that is a multiple of iterations."
+        )
+    if judges_otherwise := samples_otherwise or fingerprint.differences(judging, folder.identity):
         progress = dataclasses.replace(progress, best_step=None)  # The checkpoint may hold no best adapter.
         arrays |= {f"reference/{name}": table for name, table in job.references.items() if name != "data"}
         known = {f"reference/{name}" for name in job.references}
@@ -209,5 +215,6 @@ def _branch(job: Job, folder: Folder, source: files.PathLike) -> History:
 def _cannot_branch(source: object, changed: list[str]) -> InputError:
     return InputError(
         f"Cannot branch from {source}: {'; '.join(changed)}. A branch may change the optimiser's settings, the "
-        "length, the rewards and the evaluation. For anything else, start a new run from that checkpoint's adapter."
+        "length, the rewards, the sampling and the evaluation. For anything else, start a new run from that "
+        "checkpoint's adapter."
     )

@@ -100,6 +100,10 @@ class Toolbox:
         kinds: Iterable[Any] = dict.fromkeys(kit.kind for kit in self.kits.values() if hasattr(kit.kind, "get_reward"))
         return {kind.__name__: _reward_of(kind) for kind in kinds}
 
+    @property
+    def names(self) -> list[str]:
+        return [*self.functions, *(kit.kind.__name__ for kit in self.kits.values() if kit.make)]
+
     def described(self) -> list[Any]:
         """What the model is told, and what must be the same for a run to resume."""
         return [[name, kit.make and kit.kind.__name__, kit.schemas] for name, kit in self.kits.items()]
