@@ -17,6 +17,7 @@ from jaxlora.data import load_data, load_tokenizer
 from jaxlora.data.images.picture import picture_of
 from jaxlora.inference.tuned import as_trained
 from jaxlora.lora.chat_format import write_format
+from jaxlora.models.saving import save_merged
 from tests.parity import vision
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -145,7 +146,7 @@ def test_an_adapter_and_its_merge_prepare_images_as_training_did(tmp_path, caplo
         return tokenizer.encode_prompt(record).pictures[0].tokens
 
     _, tokenizer, adapter = jl.load_tuned(saved, model=model)
-    jl.save_merged(model, adapter, tmp_path / "merged")
+    save_merged(model, adapter, tmp_path / "merged")
     assert tokens(tokenizer) == tokens(load_tokenizer(tmp_path / "merged")) == 9
     assert tokens(as_trained(load_tokenizer(base), adapter)) == 9 and tokens(load_tokenizer(base)) == 45
     assert "max_image_tokens" not in caplog.text
