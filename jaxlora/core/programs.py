@@ -165,7 +165,9 @@ class PlacedModel:
         """Each of this process's devices with its base and its slice of `adapter`, or the first with a sharded base."""
         if self.model.mesh is not None:
             return [(self.group.local[0], self.model, self.group.as_shared(adapter))]
-        return [(device, *local_part((self.model, adapter), device)) for device in self.group.local]
+        # A lone device's part of a step's result still names the mesh, for which sampling would be compiled again.
+        parts = [(device, *local_part((self.model, adapter), device)) for device in self.group.local]
+        return [(device, model, jax.device_put(own, device)) for device, model, own in parts]
 
     def _settings(self, program: Callable[..., Any]) -> dict[str, Any]:
         options = self._options
