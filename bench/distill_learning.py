@@ -35,7 +35,9 @@ def learn(job: Job) -> dict:
 
     work, steps, found = shared.load(job), job.updates or (1 if job.quick else 16), {}
     model, tokenizer = jl.load_model(work.model, dtype=work.dtype), jl.load_tokenizer(work.model)
-    teacher, length = jl.load_model(shared.load(job, "teacher").model, dtype=work.dtype), 4 if job.quick else NEW_TOKENS
+    # A quick run has one model, which differs from itself once it is quantised.
+    teacher = jl.load_model(shared.load(job, "teacher").model, dtype=work.dtype, quantize="int8" if job.quick else None)
+    length = 4 if job.quick else NEW_TOKENS
     data, held_out = (
         jl.load_data([{"prompt": each} for each in _questions(part)], tokenizer, objective="distill")
         for part in (SUBJECTS, HELD_OUT)

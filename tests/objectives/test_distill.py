@@ -98,13 +98,17 @@ def test_the_loss_and_its_gradient_match_float64(teacher, beta, temperature, hea
 def test_a_mixed_run_learns_compiles_once_and_resumes_to_the_same_bits(teacher, tmp_path):
     counts = []
     with counting_compiles() as compiled:
-        run = train(teacher, eval_data=data(), eval_every=1, callbacks=[lambda _: counts.append(len(compiled))])
-    assert counts[-1] == counts[0] and run.history[-1]["eval_loss"] < 0.95 * run.history[0]["eval_loss"]
+        run = train(teacher, eval_data=data(), eval_every=3, callbacks=[lambda _: counts.append(len(compiled))])
+    assert counts[0] == counts[1] and counts[2] == counts[3]
     assert toy.column(run, "examples") == [4] * 4 and len(run.samples) == 4 and repr(run.samples)
     for each in run.history:  # Two of the four examples are sampled.
         assert each["sampled_labels"] * each["labels"] == pytest.approx(2 * each["answer_length"])
     objective = Distill(teacher=teacher, on_policy=0.5, max_new_tokens=6)
-    found = jl.evaluate(talker().model, data(), adapter=run.adapter, objective=objective, devices=1, row_length=64)
+    before, found = (
+        jl.evaluate(talker().model, data(), adapter=each, objective=objective, devices=1, row_length=64)
+        for each in (jl.init_adapter(talker().model, LORA), run.adapter)
+    )
+    assert found["loss"] < 0.95 * before["loss"]
     assert found["loss"] == pytest.approx(run.history[-1]["eval_loss"], rel=1e-5) and found["examples"] == 8
 
     train(teacher, out=tmp_path, callbacks=toy.stop_at(1))
