@@ -34,6 +34,8 @@ from .inference import generate as generate
 from .inference import load_tuned as load_tuned
 from .inference import score as score
 from .inference import stream as stream
+from .inference.records import generate_records as generate_records
+from .inference.records import score_records as score_records
 from .lora import Adapter as Adapter
 from .lora import LoraConfig as LoraConfig
 from .lora import combine_adapters as combine_adapters

@@ -10,17 +10,24 @@ import typer
 
 import jaxlora as jl
 from jaxlora.cli import flags as f
-from jaxlora.cli import loading
+from jaxlora.cli import loading, output
 from jaxlora.cli.flags import option
 from jaxlora.cli.loading import Flags
 from jaxlora.display import printable
 from jaxlora.errors import InputError, logger
 
 _CALLING = ("functions", "environment")
+_FOR_A_FILE = {
+    "data": f.flag(list[str], f"Answer each record, and write it with its answer as a JSON line. {f.DATA_HELP}"),
+    "out": output.Out,
+    "batch_size": f.flag(int, "How many records are answered at once. Default: 16."),
+    **{name: f.READING[name] for name in ("columns", "encoding", "text_as")},
+    **f.SPLITS,
+}
 _CHAT_COMMANDS = "/image FILE adds an image to your next line, /clear starts again, and /exit or Ctrl-D leaves."
 
 
-@f.taking(f.GENERATION, f.REWARDS, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
+@f.taking(f.GENERATION, _FOR_A_FILE, f.REWARDS, f.TEMPLATE, f.MODEL, f.SHARDED_ONLY)
 def generate(
     context: typer.Context,
     model: f.ModelOfAdapter = None,
@@ -35,6 +42,12 @@ def generate(
 ) -> None:
     """Answer or continue prompts, with or without an adapter."""
     flags = f.given(context)
+    if "data" in flags:
+        if prompts or images or references or loading.chosen(flags, ("n", *f.REWARDS)):
+            raise InputError("--data brings its own prompts and images, and goes with no --reward. Leave those out.")
+        return _answer_file(flags)
+    if loading.chosen(flags, _FOR_A_FILE):
+        raise InputError("--out, --batch-size and the flags for reading records need --data.")
     if "reward" not in flags and (n is not None or references or "reward_weights" in flags):
         raise InputError("--best-of needs --reward, which picks the best answer. So do --answer and --reward-weights.")
     if "reward" in flags and loading.chosen(flags, _CALLING):
@@ -68,6 +81,18 @@ def generate(
     print("\n\n".join(printable(answer.text) for answer in found))
     if cut := sum(answer.finish_reason == "length" for answer in found):
         logger.warning("%d of the %d answers did not stop, and were cut at --max-new-tokens.", cut, len(found))
+
+
+def _answer_file(flags: Flags) -> None:
+    from jaxlora.inference.record_prompts import read_prompts
+
+    output.check_free(flags.get("out"))
+    flags, tokenizer = _started(flags)
+    reading = {name: value for name, value in loading.data_options(flags).items() if value}
+    data = read_prompts(loading.source(flags), tokenizer, None, **reading | {"chat": _is_chat(flags, tokenizer)})
+    options, base = _options(flags) | loading.chosen(flags, ["batch_size"]), loading.model(flags)
+    adapter = loading.adapter(flags, base, reader=tokenizer)
+    output.write_lines(jl.generate_records(base, tokenizer, data, adapter=adapter, **options), flags.get("out"))
 
 
 @f.taking(f.GENERATION, f.TEMPLATE, f.MODEL, {"devices": f.SHARDED_ONLY["devices"]})

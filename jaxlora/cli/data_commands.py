@@ -9,9 +9,11 @@ import typer
 
 import jaxlora as jl
 from jaxlora.cli import flags as f
-from jaxlora.cli import loading
+from jaxlora.cli import loading, output
 from jaxlora.cli.flags import option
-from jaxlora.display import json_line
+from jaxlora.display import json_line, printable
+
+_SHOWN_CLASSES = 20  # --json has the confusion matrix of more.
 
 
 @f.taking(f.OBJECTIVE, f.DATA, f.SPLITS, f.TEMPLATE, f.MODEL, f.JOB)
@@ -56,8 +58,24 @@ def evaluate(
     if as_json:
         print(json_line(result))
         return
+    classes, confusion = result.pop("classes", {}), result.pop("confusion", None)
     for name, value in result.items():
         print(f"{name}: {value:.5f}" if isinstance(value, float) else f"{name}: {value:,}")
+    if classes:
+        rows = [
+            [name, *(f"{x:.3f}" if isinstance(x, float) else x for x in own.values())] for name, own in classes.items()
+        ]
+        _print_table([["class", *next(iter(classes.values()))], *rows])
+    if confusion and len(classes) <= _SHOWN_CLASSES:
+        _print_table([["true \\ predicted", *classes], *([x, *row] for x, row in zip(classes, confusion, strict=True))])
+
+
+def _print_table(rows: list[list[Any]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print()
+    for first, *others in cells:
+        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
 
 
 def _format(flags: loading.Flags) -> Any:
@@ -78,27 +96,19 @@ def score(
     data: f.Data,
     adapter: Annotated[str | None, option("A reward adapter or a classifier, unless --model is a whole one.")] = None,
     model: f.ModelOfAdapter = None,
+    out: output.Out = None,
     max_length: Annotated[
         int | None, option("Read only this many tokens of each record. Default: all, or a classifier's limit.")
     ] = None,
 ) -> None:
-    """Score records with a reward model or adapter, or classify them. It writes a JSON line for each, in order."""
-    from jaxlora.data import load_inputs
-    from jaxlora.inference.scoring import Prediction, reading_for
-    from jaxlora.inference.tuned import as_trained, with_trained_columns
-
+    """Score records with a reward model or adapter, or classify them. It writes each with its result, in order."""
     flags = f.given(context)
+    output.check_free(out)
     loading.start_shards(flags)
     flags = loading.with_base(flags)
-    tokenizer, base = loading.tokenizer(flags), loading.model(flags)
+    source, tokenizer, base = loading.source(flags), loading.tokenizer(flags), loading.model(flags)
     judge = loading.adapter(flags, base, reader=tokenizer)
-    options = reading_for(judge, tokenizer) | loading.data_options(flags)
-    read = functools.partial(load_inputs, loading.source(flags), tokenizer and as_trained(tokenizer, judge))
-    inputs = with_trained_columns(_format(flags), read, **options)
-    for index, each in enumerate(jl.score(base, None, inputs, adapter=judge, progress=sys.stderr.isatty())):
-        is_class = isinstance(each, Prediction)
-        found = {"label": each.label, "probabilities": each.probabilities} if is_class else {"score": float(each)}
-        print(json_line({"index": index, **found}))
+    output.write_lines(jl.score_records(base, tokenizer, source, adapter=judge, **loading.data_options(flags)), out)
 
 
 @f.taking(f.DATA, f.SPLITS, f.EVAL_SPLITS, f.TEMPLATE)

@@ -50,6 +50,7 @@ class Settings:
     ending: str = "eos"  # As for `Encoder`, like the next.
     for_head: bool = False
     extras: tuple[str, ...] = ()
+    reads_context: bool = False  # A prompt is read as in SFT data, with the fields that go with it there.
 
 
 class _Pending(NamedTuple):
@@ -57,6 +58,7 @@ class _Pending(NamedTuple):
     record: Record
     sides: list[Rendered | Tokens]
     extras: dict[str, Numbers]
+    number: int = 0  # Its place among the records.
 
 
 def build(
@@ -80,7 +82,7 @@ def build(
             work.keep(waiting[0], waiting[1].result())
         work.finish()
         origin = dataclasses.replace(log.origin(dict(work.parser.seen)), classes=list(work.classes), pieces=work.pieces)
-        origin = dataclasses.replace(origin, extras=work.units)
+        origin = dataclasses.replace(origin, extras=work.units, dropped=sorted(work.dropped))
         if work.images.were_named:
             origin.prompts["images"] = True
         if settings.ending != "eos":
@@ -108,13 +110,16 @@ class _Pass:
         columns, for_training = TaskParser.columns_for_parser(settings.kind, named), settings.labels is not None
         self.parser = Parser(columns, settings.system, settings.chat, for_training, log, trained, self.images)
         self.reader = (
-            TaskParser(settings.kind, named, settings.class_names, self.parser) if settings.kind else self.parser
+            TaskParser(settings.kind, named, settings.class_names, self.parser, settings.reads_context)
+            if settings.kind
+            else self.parser
         )
         self.nested = [column for column in named.values() if "." in column]
         self.records_of: Counter[str] = Counter()  # By their kind, whether they are kept or not.
         self.classes: dict[str, int] = {}
         self.choices = left_out.Choices(settings.columns)
         self.pieces: list[list[int]] = []
+        self.dropped: list[int] = []
         self.units: dict[str, str] = {}  # Whether each extra is for a "sequence" or for each "label".
         self.count = log.count
         self.unknown_id = tokenizer and tokenizer.unknown_id
@@ -123,9 +128,9 @@ class _Pass:
 
     def chunks(self, records: Iterable[tuple[str, Any]]) -> Iterator[list[_Pending]]:
         chunk, size = [], 0
-        for where, value in records:
+        for number, (where, value) in enumerate(records):
             try:
-                chunk.append(self.prepare(where, value))
+                chunk.append(self.prepare(where, value)._replace(number=number))
             except (SetupFault, FieldFault) as error:
                 raise InputError(f"{where}: {error}") from error
             except InputError as error:
@@ -134,6 +139,7 @@ class _Pass:
                     skip = " To leave out bad records, pass skip_bad=True (--skip-bad)." if can_skip else ""
                     raise InputError(f"{where}: {error}{skip}") from error
                 self.count("bad_records", f"{where}: {error}")
+                self.dropped.append(number)
                 continue
             size += sum([len(side[0]) + 20 for side in chunk[-1].sides])
             if size >= _CHUNK:
@@ -203,7 +209,7 @@ class _Pass:
 
     def keep(self, chunk: list[_Pending], encoded: list[Tokens]) -> None:
         start = 0
-        for where, record, sides, numbers in chunk:
+        for where, record, sides, numbers, place in chunk:
             whole, first = encoded[start : (start := start + len(sides))], self.builder.count
             if record.pairs is not None and self.settings.labels != "all":
                 start_together(sides, whole)
@@ -215,6 +221,7 @@ class _Pass:
                 if not self.settings.skip_bad:
                     raise InputError(f"{where}: {error}") from error
                 self.count("bad_records", f"{where}: {error}")
+                self.dropped.append(place)
                 continue
             # In runs of version 2, each copy of a conversation is an example.
             if record.pairs is not None or (self.kind == "sft" and not self.settings.for_head):
@@ -225,6 +232,8 @@ class _Pass:
                     self.keep_one(where, own, [side], [sequence], [[each[number]] for each in extras])
             if self.builder.count > first + 1:
                 self.pieces.append([first, self.builder.count - first])
+            elif self.builder.count == first:
+                self.dropped.append(place)
         self.builder.flush()
 
     def check_cuts(self, whole: list[Tokens]) -> None:

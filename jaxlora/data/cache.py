@@ -23,7 +23,7 @@ from jaxlora.data.events import Provenance
 from jaxlora.errors import StorageError, logger
 from jaxlora.storage import files
 
-VERSION = 4  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
+VERSION = 5  # Raise it when the layout changes, or the tokens, labels or warnings that a record gives.
 WORTH_KEEPING = 1 << 20  # Bytes of source. Less is tokenised in a second or two.
 MOST_BYTES = 10**10  # Beyond this, the entries that were used longest ago are removed.
 _MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ import itertools
 import json
 import mmap
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,8 @@ class Dataset(Summarised, Formatted):
     # Where the chat template alone would give other tokens: reads it so, given keep_reasoning, for a run that began so.
     read_again: "Callable[[bool], Dataset] | None" = None
 
+    read_records: Callable[[], Iterator[tuple[str, Any]]] | None = None  # Reads its source again, if that can be done.
+
     def __init__(self, store: Store, origin: Provenance, rows: np.ndarray | None = None) -> None:
         self.store, self.origin, self._rows = store, origin, rows
         self.kind, mark = store.kind, _MARKS.get(store.kind)
@@ -102,6 +104,11 @@ class Dataset(Summarised, Formatted):
 
     def __len__(self) -> int:
         return len(self._first_sequence) - 1
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Its examples' places in the store, in rising order."""
+        return np.arange(len(self)) if self._rows is None else self._rows
 
     @property
     def sources(self) -> tuple["Dataset", ...]:
@@ -204,7 +211,7 @@ class Dataset(Summarised, Formatted):
         if len(self) < 2:
             raise InputError("One example cannot be split into training and validation data. Add more.")
         count = min(max(round(fraction * len(self)), 1), len(self) - 1)
-        rows = np.arange(len(self)) if self._rows is None else self._rows
+        rows = self.rows
         records = np.arange(len(self.store.facts["tokens"]))
         for first, size in self.origin.pieces if whole_records else ():
             records[first : first + size] = first
@@ -220,7 +227,7 @@ class Dataset(Summarised, Formatted):
         training, validation = (Dataset(self.store, self.origin, rows[part]) for part in (~held, held))
         training.tokenizer = validation.tokenizer = self.tokenizer
         for name, part in (("training", training), ("validation", validation)):
-            part.read_again = self.read_again
+            part.read_again, part.read_records = self.read_again, self.read_records
             splits = [*self.made_with.get("splits", ()), [name, float(fraction), int(seed)]]
             part.made_with = {**self.made_with, "splits": splits}
         return training, validation

@@ -57,6 +57,7 @@ class Provenance:
     # The first example and the number of examples, of each record that gave several.
     pieces: list[list[int]] = dataclasses.field(default_factory=list)
     extras: dict[str, str] = dataclasses.field(default_factory=dict)  # Whether each is for a "sequence" or a "label".
+    dropped: list[int] = dataclasses.field(default_factory=list)  # The places of the records that gave no example.
 
     def warnings(self) -> list[str]:
         return [*self.notes, *(self._line(event) for event in self.first if event not in _ASKED_FOR)]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxlora.data.build import Settings, build
@@ -11,7 +11,7 @@ from jaxlora.data.cache import cached
 from jaxlora.data.dataset import Dataset
 from jaxlora.data.events import REWRITTEN, Log
 from jaxlora.data.extras import check_names
-from jaxlora.data.read.formats import read_files, read_objects
+from jaxlora.data.read.formats import Records, read_files, read_objects
 from jaxlora.data.read.paths import find_files
 from jaxlora.data.read.shapes import IMAGE_FIELDS, check_columns
 from jaxlora.data.read.splits import Split, open_split
@@ -179,6 +179,30 @@ def load_inputs(
     return _load(source, tokenizer, settings, False, progress)
 
 
+def load_prompts(
+    source: Any,
+    tokenizer: Tokenizer | None,
+    *,
+    reads_context: bool,
+    columns: Mapping[str, str] | None = None,
+    system: str | None = None,
+    chat: bool = False,
+    encoding: str | None = None,
+    text_as: str | None = None,
+    **chosen: Any,
+) -> Dataset:
+    """The prompt of every record, to be answered. None is cut or left out. `chosen` is for `open_split`."""
+    source = list(source) if isinstance(source, Iterator) else source
+    if isinstance(source, list | tuple):
+        source = [{"prompt": each} if isinstance(each, str) else each for each in source]
+    fixed: dict[str, Any] = {"kind": "prompts", "ending": "prompt", "overlong": "error", "labels": None}
+    fixed |= {"max_length": None, "skip_bad": False, "keep_reasoning": True, "reads_context": reads_context}
+    settings = Settings(
+        columns=check_columns(columns), system=system, chat=chat, encoding=encoding, text_as=text_as, **fixed
+    )
+    return _load(open_split(source, **chosen, default=None), tokenizer, settings, False, True)
+
+
 def answers_as_inputs(records: list[dict[str, Any]], tokenizer: Tokenizer, *, add_eos: bool = True) -> Dataset:
     """`load_inputs` for a model's own answers, of whose oddities the user need not be warned."""
     unset: dict[str, Any] = dict.fromkeys(("max_length", "labels", "system", "encoding", "text_as"))
@@ -191,6 +215,21 @@ def _as_template_writes(
     source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, keep: bool
 ) -> Dataset:
     return _load(source, tokenizer, dataclasses.replace(settings, keep_reasoning=keep, for_head=True), cache, False)
+
+
+def _records(
+    source: Any, paths: Any, tokenizer: Tokenizer | None, settings: Settings, log: Log, *, every_column: bool
+) -> Records:
+    options = settings.columns, settings.encoding, settings.text_as
+    also = [*HEADER_FIELDS.get(settings.kind or "", ())]
+    if tokenizer and tokenizer.reads_images:
+        also += [*IMAGE_FIELDS, *["file_name", "file_names"] * any(x.stem == "metadata" for x in paths or ())]
+    numbers = [field_name(part) for name in settings.extras for part in (name, name.partition(".")[0])]
+    return (
+        read_objects(source, log)
+        if paths is None
+        else read_files(paths, *options, log, every_column=every_column, also=also, numbers=numbers)
+    )
 
 
 def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, progress: bool) -> Dataset:
@@ -207,16 +246,7 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
 
     def make() -> Dataset:
         log = Log()
-        options = settings.columns, settings.encoding, settings.text_as
-        also = [*HEADER_FIELDS.get(settings.kind or "", ())]
-        if tokenizer and tokenizer.reads_images:
-            also += [*IMAGE_FIELDS, *["file_name", "file_names"] * any(x.stem == "metadata" for x in paths or ())]
-        numbers = [field_name(part) for name in settings.extras for part in (name, name.partition(".")[0])]
-        records = (
-            read_objects(source, log)
-            if paths is None
-            else read_files(paths, *options, log, every_column=bool(settings.kind), also=also, numbers=numbers)
-        )
+        records = _records(source, paths, tokenizer, settings, log, every_column=bool(settings.kind))
         try:
             return build(records, tokenizer, settings, log, progress=progress)
         except InputError:
@@ -232,6 +262,8 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
     read, rows = (source.files, [str(source)]) if isinstance(source, Split) else (paths, [])
     data = cached(read, describe, make) if cache and read else make()
     data.tokenizer = tokenizer
+    if not isinstance(source, Iterator):
+        data.read_records = lambda: _records(source, paths, tokenizer, settings, Log(), every_column=True)
     given = source if isinstance(source, list | tuple) else [source]
     data.made_with = vars(settings) | {"paths": paths and [os.path.abspath(os.path.expanduser(x)) for x in given]}
     if isinstance(source, Split):
@@ -240,7 +272,7 @@ def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: b
         data.read_again = functools.partial(_as_template_writes, source, tokenizer, settings, cache)
     origin, listed = data.origin, listing.origin({})
     data.origin = dataclasses.replace(origin, notes=listed.notes + origin.notes, asides=listed.asides + origin.asides)
-    if unused := origin.unused_fields:
+    if (unused := origin.unused_fields) and not settings.reads_context:
         logger.info("Read as %s. Fields not used: %s", "; ".join(origin.shapes), ", ".join(unused))
     for remark in data.origin.information():
         logger.info("%s", remark)

@@ -19,6 +19,7 @@ from jaxlora.inference.answers import Answer, Stream, Transcript
 from jaxlora.inference.checks import check_characters, check_images, check_readable
 from jaxlora.inference.decoding import Request, continuations, most_tokens
 from jaxlora.inference.images import adapts_tower
+from jaxlora.inference.record_prompts import holds_records, prompts_in, read_prompts
 from jaxlora.inference.sampling import Sampling, sampling
 from jaxlora.inference.tools.toolbox import TIMEOUT, toolbox_for
 from jaxlora.inference.tuned import as_trained, warn_of_another_template
@@ -69,7 +70,8 @@ def generate(
         model: From `load_model`.
         tokenizer: From `load_tokenizer`. With None, prompts and answers are lists of token ids.
         prompts: Strings, which are continued as they stand; lists of messages, which go through the chat template; or
-            lists of token ids. With images, each is a record such as `{"question": ..., "images": [...]}`.
+            lists of token ids. Or records, such as `{"question": ..., "images": [...]}`, in a list, a table, a data set
+            or a `pathlib.Path`. A record's own answer is left out of its prompt.
         adapter: One adapter, or a list with an adapter or None for each prompt.
         max_new_tokens: The most tokens in an answer.
         temperature: 0 is greedy. Above 0 tokens are drawn, from those that `top_k` and then `top_p` leave.
@@ -97,6 +99,10 @@ def generate(
     """
     check_number("batch_size", batch_size, whole=True, least=1)
     toolbox = toolbox_for(tools, environment, max_turns, tool_timeout, tool_threads)
+    if holds_records(prompts, calls_tools=toolbox is not None):
+        data = read_prompts(prompts, tokenizer, adapter)
+        rewrites = tools or environment or chat_template_kwargs or isinstance(adapter, list | tuple)
+        prompts = list(prompts_in(data, calls_tools=toolbox is not None, as_text=bool(rewrites)))
     listed, single = list_prompts(prompts, takes_records=toolbox is not None)
     options = adapter, max_new_tokens, sampling(temperature, top_k, top_p, min_p, repetition_penalty), stop_tokens, seed
     if toolbox:

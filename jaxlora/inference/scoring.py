@@ -65,10 +65,28 @@ def score(
     Example:
         >>> jl.score(model, tokenizer, [{"prompt": "2 + 2 =", "completion": " 4"}], adapter=reward)
     """
-    if not (classes := _classes(model, adapter)):
-        check_scores(adapter, model)
-        return _read_each(model, tokenizer, inputs, adapter, read_scores, progress)
-    logits = _read_each(model, tokenizer, inputs, adapter, read_logits, progress)
+    found = _read_each(model, tokenizer, inputs, adapter, _head_of(model, adapter), progress)
+    return _predictions(found, classes) if (classes := _classes(model, adapter)) else found
+
+
+def scores_in_turn(
+    model: Model, tokenizer: Tokenizer | None, inputs: Any, adapter: Adapter | None, **options: Any
+) -> tuple[Dataset, Iterator[Any]]:
+    """The inputs as they are read with `options`, and what `score` gives for each, as soon as that is known."""
+    reader, classes = _head_of(model, adapter), _classes(model, adapter)
+    data = _checked_inputs(model, tokenizer, inputs, adapter, reader, **options)
+    parts = _read_in_turn(model, adapter, data, reader, _room_for(model, adapter, data, reader))
+    return data, (each for part in parts for each in (_predictions(part, classes) if classes else part))
+
+
+def _head_of(model: Model, adapter: Adapter | None) -> Reader:
+    if _classes(model, adapter):
+        return read_logits
+    check_scores(adapter, model)
+    return read_scores
+
+
+def _predictions(logits: np.ndarray, classes: tuple[str, ...]) -> list[Prediction]:
     odds = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
     return [
         Prediction(classes[own.argmax()], dict(zip(classes, shares.tolist(), strict=True)), own)
@@ -166,16 +184,25 @@ def _read_each(
     reader: Reader,
     progress: bool,
 ) -> np.ndarray:
+    data = _checked_inputs(model, tokenizer, inputs, adapter, reader, progress=progress)
+    return read_packed(model, adapter, data, reader, progress)
+
+
+def _checked_inputs(
+    model: Model, tokenizer: Tokenizer | None, inputs: Any, adapter: Adapter | None, reader: Reader, **options: Any
+) -> Dataset:
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs  # They may be read more than once.
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping) and "role" in inputs[0]:
         inputs = [inputs]
     is_scored = reader in (read_logits, read_scores)
     if isinstance(data := inputs, Dataset):
+        if given := options.keys() - {"progress"}:
+            raise InputError(f"The data is already loaded, so {', '.join(given)} cannot apply. Pass its source.")
         tokenizer = data.tokenizer
     else:
-        read = functools.partial(load_inputs, inputs, tokenizer and as_trained(tokenizer, adapter), progress=progress)
-        options = reading_for(adapter, tokenizer)
-        data = with_trained_columns(format_of(adapter), read, **options) if is_scored else read()
+        read = functools.partial(load_inputs, inputs, tokenizer and as_trained(tokenizer, adapter))
+        options = reading_for(adapter, tokenizer) | options if is_scored else options
+        data = with_trained_columns(format_of(adapter) if is_scored else None, read, **options)
     if len(data) and data.kind != "inputs":
         raise InputError("This data was prepared for training. Pass its source, or read that with load_inputs.")
     check_inputs(data.kind, model, adapter, data)
@@ -187,7 +214,7 @@ def _read_each(
         )
     if is_scored and tokenizer:
         _check_prompted_as_trained(adapter, tokenizer, prompts.get("forms", ()))
-    return read_packed(model, adapter, data, reader, progress)
+    return data
 
 
 def _check_prompted_as_trained(adapter: Adapter | None, tokenizer: Tokenizer, forms: Sequence[str]) -> None:
@@ -211,19 +238,25 @@ def read_packed(
 ) -> np.ndarray:
     """`score` or `embed` in rows whose length suits the inputs."""
     results = _room_for(model, adapter, data, reader)
+    with tqdm(total=len(data), unit=" inputs", disable=not progress, leave=False) as bar:
+        for part in _read_in_turn(model, adapter, data, reader, results):
+            bar.update(len(part))
+    return results
+
+
+def _read_in_turn(
+    model: Model, adapter: Adapter | None, data: Dataset, reader: Reader, results: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Fill `results` from the start, and give each stretch of them as it is filled."""
     if not len(data):
-        return results
+        return
     loader = Loader(data, batch_size=_PACKED_TOGETHER, layout=_layout(model, data), shuffle=False, pixels=False)
-    with (
-        tqdm(total=len(data), unit=" inputs", disable=not progress, leave=False) as bar,
-        contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates,
-    ):
+    with contextlib.closing(prefetch(loader, range(loader.steps_per_epoch))) as updates:
         model = model.with_tower() if data.pictures and adapts_tower(adapter) else model
-        bound = bind(model, adapter)
+        bound, done = bind(model, adapter), 0
         for update in updates:
             _read_into(results, model, bound, update.batches, reader)
-            bar.update(update.examples)
-    return results
+            yield results[done : (done := done + update.examples)]
 
 
 def read_steadily(model: Model, adapter: Adapter | None, data: Dataset, reader: Reader) -> np.ndarray:

@@ -31,7 +31,10 @@ class Classify(ClassObjective):
     def __call__(self, model: Model, adapter: Adapter, batch: Batch, key: jax.Array | None) -> Loss:
         if not adapter.classes:
             raise InputError("The adapter is no classifier yet. Give the objective as Classify(classes=data.classes).")
-        logits, labels = head_outputs(model, adapter, batch, key), batch.extras["label"].astype(jnp.int32)
+        return self.loss_of(head_outputs(model, adapter, batch, key), batch)
+
+    def loss_of(self, logits: jax.Array, batch: Batch) -> Loss:
+        labels = batch.extras["label"].astype(jnp.int32)
         losses, is_real = optax.softmax_cross_entropy_with_integer_labels(logits, labels), batch.sequence_id >= 0
         accuracy = jnp.sum((logits.argmax(-1) == labels) & is_real)
         return Loss(jnp.sum(losses * is_real), jnp.sum(is_real), {"accuracy": accuracy})

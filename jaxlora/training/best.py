@@ -88,7 +88,7 @@ class Judge:
         """The objective's own metrics are known only once an update has been made."""
         if self.is_logged is None:
             job = self.job
-            names = ["loss", *(name for name in record if name not in _COLUMNS), *job.metric_functions]
+            names = [*job.measured, *(name for name in record if name not in _COLUMNS)]
             self.is_logged = bool(job.config.best_metric) and not self.criterion.is_among(names, job.eval_sets)
             if self.is_logged and not self._may_be_logged:
                 state.is_hopeless = True

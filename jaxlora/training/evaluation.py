@@ -27,6 +27,7 @@ from jaxlora.planning.choices import Work
 from jaxlora.rl.distill import DistillSource
 from jaxlora.rl.grpo import RolloutSource
 from jaxlora.rl.recorded import trained_objective
+from jaxlora.training.class_metrics import ClassMetrics, for_history
 from jaxlora.training.task_metrics import Metrics, TaskMetrics, read_metrics
 
 _ARRAY_EXAMPLES = 64  # At a time, over all devices.
@@ -66,7 +67,8 @@ def evaluate(
         samples: Answer only this many of the examples. The loss is over all of them either way.
 
     Returns:
-        A dict with `loss`, the objective's metrics, `metrics`, and the numbers of `examples` and `labels`.
+        A dict with `loss`, the objective's metrics, `metrics`, and the numbers of `examples` and `labels`. For a
+        classifier it also has `precision`, `recall` and `f1`, each of the `classes` with its own, and the `confusion`.
 
     Example:
         >>> jl.evaluate(model, held_out, adapter=run.adapter, metrics=["exact_match", "stop_rate"])
@@ -88,20 +90,31 @@ def evaluate(
             raise InputError("This objective uses no reference policy; leave reference out.")
         objective.check(model, reference, data)
         policy.reference = reference
-    answering = TaskMetrics(read_metrics(metrics), data, max_new_tokens, temperature, samples, seed)
-    if answering.functions:
-        answering.check(model, adapter)
-    elif (max_new_tokens, temperature, samples) != (None, 0, None):
-        raise InputError("The settings for generating answers have no effect without metrics (--metric). Add one.")
+    measures = task_metrics(objective, metrics, {"": data}, model, adapter, max_new_tokens, temperature, samples, seed)
     policy.plan = Work(model, adapter, source, config, policy.group).first_plan()
     with (
         advising("evaluating", policy.group.local[0], "lower row_length or max_length", "quantise the model"),
         tqdm(total=len(source), unit=" examples", disable=not progress, leave=False) as bar,
     ):
-        found = _one_pass(
-            policy, objective, source, new_table(source.dataset) if objective.needs_reference else None, bar.update
-        )
-    return _joined(found, answering.measure(model, adapter)) if answering.functions else found
+        table = new_table(source.dataset) if objective.needs_reference else None
+        found = _one_pass(policy, objective, source, table, measure := measures.get(""), bar.update)
+    return _joined(found, measure.measure(model, adapter)) if measure and measure.sizes else found
+
+
+def task_metrics(
+    objective: Objective, metrics: Metrics, sets: Mapping[str, Any], model: Any, adapter: Any, *options: Any
+) -> dict[str, TaskMetrics]:
+    """What is measured on each data set besides the loss. `options` are the last four fields of `TaskMetrics`."""
+    functions, classifies = read_metrics(metrics), isinstance(objective, ClassObjective)
+    if not functions and any(options[:3]):
+        raise InputError("The settings for generating answers have no effect without metrics (--metric). Add one.")
+    if functions and not sets:
+        raise InputError("metrics need data to evaluate on; pass eval_data (--eval-data or --eval-fraction).")
+    kind = ClassMetrics if classifies else TaskMetrics
+    measures = {name: kind(functions, data, *options) for name, data in sets.items() if functions or classifies}
+    for each in measures.values():
+        each.check(model, adapter)
+    return measures
 
 
 def _check_ending(data: Any) -> None:
@@ -141,8 +154,8 @@ def validate(
     tables: Mapping[str, np.ndarray | None],
 ) -> dict[str, float]:
     """The loss and metrics as means over the validation sets, and each named set's own as NAME_loss and so on."""
-    found = {name: _one_pass(policy, objective, source, tables[name]) for name, source in sets.items()}
-    for name, answering in metrics.items():
+    found = {n: for_history(_one_pass(policy, objective, x, tables[n], metrics.get(n))) for n, x in sets.items()}
+    for name, answering in [(name, each) for name, each in metrics.items() if each.sizes]:
         with jax.default_device(policy.group.local[0]):
             own = jax.device_put(policy.group.fetch(policy.placed_adapter))
             found[name] = _joined(found[name], answering.measure(policy.model, own, policy.placed.beat))
@@ -157,6 +170,7 @@ def _one_pass(
     objective: Objective,
     source: Source,
     table: np.ndarray | None,
+    measure: TaskMetrics | None,
     on_examples: Callable[[int], object] = lambda count: None,
 ) -> dict[str, Any]:
     """The loss and the objective's metrics, with every example counted once."""
@@ -169,12 +183,17 @@ def _one_pass(
         loader = source.loader(order, policy.plan.layout(policy.config, policy.group.size))
         updates = source.updates(loader, range(loader.steps_per_epoch))
     parts, examples, labels = [], 0, 0
+    classifying = measure if isinstance(measure, ClassMetrics) else None
     with contextlib.closing(updates):
         for update in updates:
-            parts += policy.losses(update, objective, table)
+            parts += (classifying.losses if classifying else Policy.losses)(policy, update, objective, table)
             examples, labels = examples + update.examples, labels + update.labels
             on_examples(update.examples)
-    return _means(parts) | {"examples": examples, "labels": labels}
+    found = _means(parts) | {"examples": examples, "labels": labels}
+    if not classifying:
+        return found
+    figures = classifying.figures(policy.start.classes)  # An objective's own figure of one of these names stays.
+    return _joined(found, {x: y for x, y in figures.items() if x not in found or x in classifying.functions})
 
 
 def _joined(found: dict[str, Any], measured: dict[str, float]) -> dict[str, Any]:

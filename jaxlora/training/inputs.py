@@ -29,7 +29,7 @@ _NO_FLAGS: tuple[str, ...] = (
     "for_head",
     "kept_by_default",
 )
-_NO_FLAGS += ("objective", "extras", "spans")
+_NO_FLAGS += ("objective", "extras", "spans", "reads_context")
 
 
 def data_hashes(data: Any, eval_data: Any) -> dict[str, Any]:

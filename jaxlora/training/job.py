@@ -24,8 +24,9 @@ from jaxlora.runs.checkpoints import Progress, Snapshot
 from jaxlora.runs.folder import Folder
 from jaxlora.runs.run import Run
 from jaxlora.training.best import Judge
-from jaxlora.training.evaluation import checked_source, validate
-from jaxlora.training.task_metrics import Metric, Metrics, TaskMetrics, read_metrics
+from jaxlora.training.class_metrics import FIGURES, ClassMetrics
+from jaxlora.training.evaluation import checked_source, task_metrics, validate
+from jaxlora.training.task_metrics import Metric, Metrics
 
 _HANG_SECONDS = 1800
 _SHOWN = 8
@@ -53,7 +54,8 @@ class Job:
                 getattr(self.source.dataset, "extras", {}).keys() - getattr(each, "extras", {}).keys()
             ):
                 raise InputError(f"eval_data lacks the extra {missing[0]!r}. Read it with the same extras as data.")
-        self.metrics = _task_metrics(metrics, sets, trainer, config)
+        options = config.eval_max_new_tokens, config.eval_temperature, config.eval_samples, config.seed
+        self.metrics = task_metrics(self.objective, metrics, sets, self.model, trainer.start, *options)
         for each in (self.source, *self.eval_sets.values()):
             if isinstance(each, RolloutSource):
                 each.max_steps = self.steps
@@ -74,8 +76,15 @@ class Job:
         return next((each.functions for each in self.metrics.values()), {})
 
     @property
+    def measured(self) -> list[str]:
+        """The names of what an evaluation gives besides the objective's own metrics."""
+        classifies = any(isinstance(each, ClassMetrics) for each in self.metrics.values())
+        return list(dict.fromkeys(["loss", *self.metric_functions, *FIGURES * classifies]))
+
+    @property
     def answering_bytes(self) -> int:
-        return max((decoding.working_bytes(self.model, *each.sizes) for each in self.metrics.values()), default=0)
+        sizes = filter(None, (each.sizes for each in self.metrics.values()))
+        return max((decoding.working_bytes(self.model, *each) for each in sizes), default=0)
 
     @property
     def ended(self) -> bool:
@@ -93,7 +102,7 @@ class Job:
         tables = {}
         for name, measure in self.metrics.items():
             if seen := next((each["arguments"] for each in measure.latest.values()), None):
-                columns = {column: seen[f"{column}s"][:_SHOWN] for column in ("prompt", "completion", "reference")}
+                columns = {key.removesuffix("s"): x[:_SHOWN] for key, x in seen.items() if key != "probabilities"}
                 rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
                 tables[f"eval/{name}_samples" if name else "eval/samples"] = rows
         return tables
@@ -153,20 +162,3 @@ def _named(eval_data: Any) -> Mapping[str, Any]:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
             raise InputError(f"A validation set has the name {name!r}; use letters, digits, '_', '-' and '.'.")
     return eval_data
-
-
-def _task_metrics(
-    metrics: Metrics, sets: Mapping[str, Any], trainer: Trainer, config: TrainConfig
-) -> dict[str, TaskMetrics]:
-    """What is to be measured on the answers to each validation set."""
-    options = config.eval_max_new_tokens, config.eval_temperature, config.eval_samples
-    if not (functions := read_metrics(metrics)):
-        if any(options):
-            raise InputError("The settings for generating answers have no effect without metrics (--metric). Add one.")
-        return {}
-    if not sets:
-        raise InputError("metrics need data to evaluate on; pass eval_data (--eval-data or --eval-fraction).")
-    measures = {name: TaskMetrics(functions, data, *options, config.seed) for name, data in sets.items()}
-    for each in measures.values():
-        each.check(trainer.model, trainer.start)
-    return measures

@@ -1,17 +1,20 @@
 """Measuring the task itself: answering the prompts of validation data, and scoring the answers."""
 
+import copy
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxlora.data import Dataset
 from jaxlora.data.dataset import permutation
+from jaxlora.data.records import prompt_and_answer, records_of
 from jaxlora.errors import InputError, check_number, suggest
 from jaxlora.inference.answers import Transcript
 from jaxlora.inference.functions import arguments_of, calling, function_in_file, names_a_function
@@ -24,7 +27,6 @@ from jaxlora.models.model import Model
 Metric = Callable[..., Any]
 Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]
 
-_ARGUMENTS = ("prompts", "completions", "references", "finish_reasons")
 _TAKEN = ("loss", "examples", "labels")
 _BATCH_SIZE = 16
 
@@ -54,7 +56,6 @@ def read_metrics(metrics: Metrics) -> dict[str, Metric]:
                 f"A metric has the name {name!r}, which is taken or is not a plain word. Name it in a dict, as in "
                 "metrics={'valid_json': function}."
             )
-        _arguments_of(name, function)
         found[name] = function
     return found
 
@@ -72,13 +73,11 @@ def _function(given: object) -> Metric:
     return function_in_file(str(given), "metric")
 
 
-def _arguments_of(name: str, function: Metric) -> list[str]:
-    return arguments_of(f"The metric {name!r}", function, _ARGUMENTS)
-
-
 @dataclasses.dataclass(frozen=True)
 class TaskMetrics:
     """Metrics of the answers to one data set's prompts. A prompt is all that comes before an example's last answer."""
+
+    arguments: ClassVar[tuple[str, ...]] = ("prompts", "completions", "references", "finish_reasons")
 
     functions: Mapping[str, Metric]
     data: Dataset
@@ -100,6 +99,7 @@ class TaskMetrics:
             raise InputError(
                 "metrics need reference answers, as in SFT or preference data. With GRPO, add a reward of weight 0."
             )
+        self.check_arguments()
         check_predicts_tokens(adapter)
         sampling(self.temperature, None, None)
         for name in ("max_new_tokens", "samples"):
@@ -111,26 +111,41 @@ class TaskMetrics:
                 "prompts and answers, read with labels='answers'."
             )
 
+    def check_arguments(self) -> None:
+        for name in self.functions:
+            self._taken(name)
+
+    def _taken(self, name: str) -> list[str]:
+        return arguments_of(f"The metric {name!r}", self.functions[name], [*self.arguments, *self._fields])
+
+    @functools.cached_property
+    def _indices(self) -> list[int]:
+        return np.sort(permutation(len(self.data), 0, 5)[: self.samples]).tolist()
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, list[Any]]:
+        """Each field of the records, by example. They are read only for a metric that may take one."""
+        parameters = [x for each in self.functions.values() for x in inspect.signature(each).parameters.values()]
+        others = [each for each in parameters if each.name not in self.arguments]
+        is_needed = any(each.default is each.empty and each.kind is not each.VAR_KEYWORD for each in others)
+        if not (is_needed or (others and all(source.read_records for source in self.data.sources))):
+            return {}
+        wanted = set(self._indices)
+        records = [record for index, record in enumerate(records_of(self.data)) if index in wanted]
+        names = dict.fromkeys(name for record in records for name in record if name not in self.arguments)
+        return {str(name): [record.get(name) for record in records] for name in names}
+
     @functools.cached_property
     def _examples(self) -> list[tuple[list[int], list[int]]]:
-        """The tokens of each prompt and of its reference answer, which in preference data is a chosen one."""
-        found = []
-        for index in np.sort(permutation(len(self.data), 0, 5)[: self.samples]):
-            example = self.data[index]
-            wins = [np.bincount(side, minlength=len(example.tokens)) for side in example.pairs.T]
-            side = int((wins[0] - wins[1]).argmax()) if len(example.pairs) else -1
-            tokens, trained = example.tokens[side].tolist(), example.trained[side].tobytes()
-            end = trained.rfind(1) + 1
-            start = trained.rfind(0, 0, end) + 1
-            found.append((tokens[:start], tokens[start:end]))
-        return found
+        """The tokens of each prompt and of its reference answer."""
+        return [prompt_and_answer(self.data[index]) for index in self._indices]
 
     @property
     def _limit(self) -> int:
         return self.max_new_tokens or 2 * max(len(answer) for _, answer in self._examples)
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
+    def sizes(self) -> tuple[int, int, int] | None:
         """For the memory plan: the answers that are made at once, the longest prompt, and the most new tokens."""
         return min(_BATCH_SIZE, len(self._examples)), max(len(prompt) for prompt, _ in self._examples), self._limit
 
@@ -156,15 +171,19 @@ class TaskMetrics:
             "references": references,
             "finish_reasons": [answer.finish_reason for answer in answers],
         }
+        return self.scored(arguments)
+
+    def scored(self, arguments: dict[str, list[Any]]) -> dict[str, float]:
         for name in self.functions:
             self.latest[name] = {"arguments": arguments, "scores": self.scores(name, arguments)}
         return {name: _mean(each["scores"]) for name, each in self.latest.items()}
 
     def scores(self, name: str, arguments: Mapping[str, list[Any]]) -> list[float | None]:
         """A metric's one number, or its number or None for each answer."""
-        function, count = self.functions[name], len(arguments["completions"])
+        function, count = self.functions[name], len(arguments["references"])
+        offered = {**self._fields, **arguments}
         with calling(f"the metric {name!r}"):
-            result = function(**{each: list(arguments[each]) for each in _arguments_of(name, function)})
+            result = function(**{each: copy.deepcopy(offered[each]) for each in self._taken(name)})
         values = result.tolist() if hasattr(result, "tolist") else result
         if isinstance(values, numbers.Real):
             return [float(values)]

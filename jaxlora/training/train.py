@@ -67,8 +67,9 @@ def train(
         callbacks: Functions that are given the run after each update. They can `log` figures and `stop` it.
         notes: JSON values to record with the settings.
         metrics: What to measure on answers generated for `eval_data`: "exact_match", "stop_rate", or a function that
-            takes any of `prompts`, `completions`, `references` and `finish_reasons`, and returns a number for each
-            answer or one for all. Give a list, or a dict by name.
+            takes any of `prompts`, `completions`, `references` and `finish_reasons` or a field of the records, and
+            returns a number for each answer or one for all. Give a list, or a dict by name. For a classifier, the
+            arguments are `predictions`, `references` and `probabilities`.
         branch_from: Another run's folder, or one of its checkpoints. This run goes on from there in its own `out`, with
             that optimiser state, step and place in the data. The optimiser's settings and the evaluation may differ.
 
@@ -175,7 +176,7 @@ def _check_options(job: Job, callbacks: Any) -> None:
 
 
 def _check_best_metric(job: Job, *, may_be_logged: bool) -> None:
-    criterion, names, sets = Criterion.of(job.config), ["loss", *job.metric_functions], job.eval_sets
+    criterion, names, sets = Criterion.of(job.config), job.measured, job.eval_sets
     if job.config.best_metric and not may_be_logged and not criterion.is_among(names, sets):
         reported = _objectives_metrics(job)
         if reported is not None and not criterion.is_among(reported, sets):

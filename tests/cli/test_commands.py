@@ -54,7 +54,8 @@ def test_generate_writes_json_lines_and_picks_the_best(cli, at):
 def test_score_writes_a_line_for_each_record_in_order(cli, at):
     t, found = talker(), lines(cli("score", model=at.model, adapter=at.reward, data=at.sft).out)
     expected = jl.score(t.model, t.tokenizer, lines(at.sft.read_text()), adapter=t.reward)
-    assert found == [{"index": n, "score": value} for n, value in enumerate(expected.tolist())] and len(found) == 8
+    own = lines(at.sft.read_text())
+    assert found == [own[n] | {"index": n, "score": x} for n, x in enumerate(expected.tolist())] and len(found) == 8
 
 
 def test_merge_rounds_once_and_keeps_the_tokenizer(cli, at, tmp_path):

@@ -34,8 +34,14 @@ class TaskParser:
     """Takes out what a `Parser` does not know, and has it read the rest."""
 
     def __init__(
-        self, kind: str, columns: Mapping[str, str], class_names: Mapping[str, list[str]], parser: Parser
+        self,
+        kind: str,
+        columns: Mapping[str, str],
+        class_names: Mapping[str, list[str]],
+        parser: Parser,
+        reads_context: bool,
     ) -> None:
+        self._reads_context = reads_context
         self._kind, self._columns, self._class_names, self._parser = kind, columns, class_names, parser
         self._marks, self._second_fields = verdicts.Marks(), left_out.SecondFields()
         self._classes: dict[str, str] = {}  # Where each label was first met, unless a ClassLabel named it.
@@ -142,12 +148,19 @@ class TaskParser:
         by_name, mapped = {field_name(name): each for name, each in value.items()}, self._parser.columns
         # As in TRL, a field named prompt is the whole prompt, and the others are for the rewards.
         usual = _BESIDE_A_PROMPT if by_name.get("prompt") is not None else PROMPT_FIELDS - {"source", "src"}
+        if self._reads_context:
+            is_paired = by_name.keys() & {"source", "src"} and by_name.keys() & {"target", "tgt"}
+            usual = PROMPT_FIELDS | {"target", "tgt"} if is_paired else PROMPT_FIELDS - {"source", "src"}
         own = usual | set(mapped.values())
         prompting = {key: each for key, each in value.items() if field_name(key) in own and each is not None}
         if len(prompting) > 1 and "text" not in mapped:
             prompting = {key: each for key, each in prompting.items() if field_name(key) != "text"}
         (side,) = self._parser.parse(prompting or value).sides
         shape, where = self._parser.shape, self._parser.log.where
+        if shape.form == "pair" and isinstance(side, Plain):
+            side = Plain(side.text[: side.answer], 0)
+        elif shape.form == "pair" and isinstance(side, Chat):
+            side = side._replace(messages=side.messages[: side.answer])
         key = next(shape.keys[role] for role in ("prompt", "messages", "text", "input_ids") if role in shape.keys)
         others = {str(name): each for name, each in value.items() if name != key}
         for name, column in self._columns.items():
