@@ -162,6 +162,9 @@ class Learning(Policy):
                     raise InputError("This objective changes the starting adapter. Give it to Trainer(objective=...).")
             if update.data is not None:
                 check_data(self.model, self.start, objective, update.data)
+            elif teacher := teacher_of(objective):
+                source = self.source
+                teacher.check(self.model, self.start, source and source.dataset, source.longest if source else 0)
             self._checked[key] = objective
             if len(self._checked) == _MANY_OBJECTIVES:
                 logger.warning(

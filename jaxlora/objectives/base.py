@@ -14,6 +14,7 @@ from jaxlora.data import Update
 from jaxlora.inference.checks import check_inputs
 from jaxlora.models.decoder import check_predicts_tokens
 from jaxlora.objectives.logprobs import label_logprobs, sum_by_sequence
+from jaxlora.objectives.teacher import teacher_of
 from jaxlora.storage.stored_names import stored_as
 
 
@@ -83,6 +84,8 @@ class Objective(abc.ABC):
         if self.kind is not None:
             check_inputs(self.kind, model, adapter, data)
             check_predicts_tokens(adapter)
+        if teacher := teacher_of(self):
+            teacher.check(model, adapter, data, getattr(data, "longest", 0))
 
     def for_data(self, adapter: Any, data: Any) -> "Objective":
         """This objective, with any settings that it takes from the adapter or the training data."""

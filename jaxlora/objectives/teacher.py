@@ -182,12 +182,12 @@ class Teacher:
                 f"The teacher {self._title} changes its RoPE after {own.config.long_after} tokens, and the student "
                 "does not. Keep sequences within that, with max_length and max_new_tokens."
             )
-        if data.pictures and (self.model or (adapts_tower(self.adapter) and not adapts_tower(adapter))):
+        if getattr(data, "pictures", ()) and (self.model or (adapts_tower(self.adapter) and not adapts_tower(adapter))):
             raise InputError(
                 f"The data has images, which the teacher {self._title} would see through another vision tower than "
                 "the student's. Use an adapter for the student's base that leaves the tower frozen."
             )
-        tokenizer = data.tokenizer or _tokenizer_of(student, adapter)
+        tokenizer = getattr(data, "tokenizer", None) or _tokenizer_of(student, adapter)
         theirs = self._tokenizer or (None if self.model else _tokenizer_of(student, None))
         size, own_size = vocabulary_of(student, adapter), vocabulary_of(own, self.adapter)
         if tokenizer and theirs:
@@ -197,7 +197,7 @@ class Teacher:
                 f"The teacher {self._title} has a vocabulary of {own_size:,} and the student one of {size:,}, and "
                 "without both tokenizers their tokens cannot be compared. Put each model's tokenizer in its folder."
             )
-        if data.max_token_id >= own_size:
+        if getattr(data, "max_token_id", 0) >= own_size:
             raise InputError(
                 f"The data holds token id {data.max_token_id}, outside the vocabulary of {own_size} of the teacher "
                 f"{self._title}. Choose a teacher with the student's tokens."

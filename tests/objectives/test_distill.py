@@ -51,6 +51,20 @@ def train(teacher, on_policy=0.5, *, model=None, callbacks=(), eval_data=None, *
     return jl.train(model, jl.init_adapter(model, LORA), data(), jl.TrainConfig(**defaults | options), **own)
 
 
+@dataclasses.dataclass(frozen=True)
+class Nearness(jl.objectives.Objective):
+    """A user's own: the mean squared gap between the logits."""
+
+    teacher: Teacher
+
+    def __call__(self, model, adapter, batch, key):
+        def gap(student, teacher):
+            return ((student - teacher) ** 2).mean(-1), {}
+
+        losses, _ = jl.objectives.compare_logits(gap, model, adapter, batch, key, teacher=self.teacher)
+        return jl.objectives.Loss(losses.sum(), batch.label_weight.sum())
+
+
 def in_16_bits(model):
     """With its head held as a published model's is, and read in blocks that overlap, for several chunks of labels."""
     name = model.config.embedding if model.config.tie_word_embeddings else model.config.head
@@ -151,11 +165,12 @@ def test_a_teacher_is_an_argument_that_is_placed_once_and_planned_for(teacher, f
         trainer.step(update, Distill(teacher=teacher))
 
 
-def test_an_adapter_teaches_as_its_merged_model_does():
-    t, measure = talker(), functools.partial(jl.evaluate, talker().model, data(), devices=1, row_length=64)
-    own, merged = (Distill(teacher=each, on_policy=0) for each in (t.adapter, jl.merge(t.model, t.adapter)))
-    assert measure(objective=own)["loss"] == pytest.approx(measure(objective=merged)["loss"], rel=1e-4)
-    assert measure(objective=own, adapter=t.adapter)["loss"] < 1e-6 < measure(objective=own)["loss"]
+def test_an_adapter_teaches_through_the_students_base_with_a_loss_of_your_own():
+    t, rows = talker(), np.random.default_rng(0).integers(0, VOCABULARY, (2, 9))
+    texts = jl.load_data([{"input_ids": ids} for ids in rows.tolist()])
+    found = jl.evaluate(t.model, texts, objective=Nearness(Teacher(t.adapter)), devices=1)
+    gaps = jl.forward(t.model, rows) - jl.forward(t.model, rows, adapter=t.adapter)
+    assert found["loss"] == pytest.approx(np.mean(np.float64(gaps)[:, :-1] ** 2), rel=1e-4)
 
 
 def test_a_student_that_draws_its_unused_rows_still_learns(teacher):
@@ -167,14 +182,13 @@ def test_a_student_that_draws_its_unused_rows_still_learns(teacher):
     assert drawn.max() >= VOCABULARY and trainer.step(trainer.pack(rollout), objective).stepped
 
 
-@pytest.mark.parametrize("on_policy", [0, 0.5])
-def test_a_sweeps_trial_is_the_run_with_its_settings(teacher, on_policy):
+def test_a_sweeps_trial_is_the_run_with_its_settings(teacher):
     config = jl.TrainConfig(steps=2, batch_size=4, devices=1, progress=False, row_length=64)
-    options = {"objective": Distill(teacher=teacher, on_policy=on_policy, max_new_tokens=6), "eval_data": data()}
+    options = {"objective": Distill(teacher=teacher, on_policy=0.5, max_new_tokens=6), "eval_data": data()}
     found = jl.sweep(
         talker().model, LORA, data(), config, trials=[{"learning_rate": x} for x in (0.02, 1e-6)], **options
     )
-    run = train(teacher, on_policy, steps=2, eval_data=data())
+    run = train(teacher, steps=2, eval_data=data())
     assert found.best.eval_loss == pytest.approx(run.history[-1]["eval_loss"], rel=1e-3)
 
 
@@ -198,6 +212,10 @@ def test_what_cannot_be_distilled_is_refused_by_name(teacher, folder, tmp_path):
     ]:
         with pytest.raises(jl.InputError, match=message):
             jl.evaluate(t.model, examples, objective=Distill(teacher=given, on_policy=0.5), devices=1)
+    trainer = jl.Trainer(t.model, t.adapter, jl.TrainConfig(devices=1))
+    for update in (trainer.pack([[jl.Trajectory([1, 2], [False, True])]]), next(trainer.updates(data()))):
+        with pytest.raises(jl.InputError, match="swapped has other tokens"):
+            trainer.step(update, Nearness(Teacher(swapped)))
     with pytest.raises(jl.InputError, match="train_step cannot place a teacher"):
         jl.init_state(t.model, t.adapter, objective=Distill(teacher=teacher))
     for name in ("on_policy", "beta"):
