@@ -1,26 +1,22 @@
-"""The recipes of docs/shipping.md with real models, from the adapter's folder to PEFT, transformers and llama.cpp.
+"""A real base model that is taught a template answers alike in PEFT, transformers and llama.cpp.
 
-They run only if LLAMA_CPP names a folder with llama.cpp's converters, and llama-server is on the PATH.
+It takes minutes, so it runs only if SLOW_TESTS is set.
 """
 
-import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxlora as jl
+from tests.export.servers import llama_cpp
 from tests.parity.extraction import CHATML, SYSTEM, records
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
-pytestmark = [pytest.mark.hub, pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="set LLAMA_CPP to run it")]
+pytestmark = [pytest.mark.hub, pytest.mark.skipif("SLOW_TESTS" not in os.environ, reason="set SLOW_TESTS to run it")]
 
 BASE, LONGEST = "HuggingFaceTB/SmolLM2-135M", 24
 
@@ -28,37 +24,6 @@ BASE, LONGEST = "HuggingFaceTB/SmolLM2-135M", 24
 def run(*command):
     done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-
-
-def convert(script, folder, out, *options):
-    run(Path(os.environ["LLAMA_CPP"], script), folder, "--outtype", "f32", "--outfile", out, *options)
-    return out
-
-
-@contextlib.contextmanager
-def served(*options):
-    """Gives a function from a conversation to the server's choice."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    opener, address = urllib.request.build_opener(urllib.request.ProxyHandler({})), f"http://127.0.0.1:{port}"
-
-    def answer(messages):
-        body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": LONGEST, "logprobs": True})
-        request = urllib.request.Request(f"{address}/v1/chat/completions", body.encode())
-        return json.load(opener.open(request))["choices"][0]
-
-    command = ["llama-server", "--host", "127.0.0.1", "--port", str(port), "--threads", "1", *map(str, options)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(600):
-                with contextlib.suppress(OSError):
-                    opener.open(f"{address}/health")
-                    break
-                assert server.poll() is None
-                time.sleep(0.1)
-            yield answer
-        finally:
-            server.terminate()
 
 
 def questions(examples):
@@ -93,34 +58,7 @@ def test_a_taught_base_answers_alike_everywhere(tmp_path, new_tokens):
     run("-m", "jaxlora", "merge", "--adapter", folder, "--out", merged)
     pipeline = transformers.pipeline("text-generation", str(merged))
     assert [pipeline(each, do_sample=False)[0]["generated_text"][-1]["content"] for each in asked] == ours
-    with served("--model", convert("convert_hf_to_gguf.py", merged, tmp_path / "merged.gguf")) as answer:
-        choices = list(map(answer, asked))
+    run("-m", "jaxlora", "merge", "--adapter", folder, "--out", tmp_path / "merged.gguf")
+    with llama_cpp(tmp_path / "merged.gguf", "--ctx-size", 512) as server:
+        choices = [server.answer(each, max_tokens=LONGEST) for each in asked]
     assert [(each["message"]["content"], each["finish_reason"]) for each in choices] == [(x, "stop") for x in ours]
-
-
-def test_llama_cpp_gives_an_exported_rslora_adapter_its_right_scale(tmp_path):
-    (examples, held_out), name = records(), f"{BASE}-Instruct"
-    model, tokenizer = jl.load_model(name), jl.load_tokenizer(name)
-    lora = jl.LoraConfig(r=16, target_modules="all-linear", use_rslora=True, rank_pattern={"v_proj": 4})
-    config = jl.TrainConfig(steps=15, devices=1, progress=False, out=tmp_path / "run")
-    adapter = jl.train(
-        model, jl.init_adapter(model, lora), jl.load_data(examples, tokenizer, chat=True), config
-    ).adapter
-    run("-m", "jaxlora", "export", "--adapter", tmp_path / "run" / "adapter", "--out", tmp_path / "portable")
-    asked = questions(held_out[:8])
-    ours = jl.generate(model, tokenizer, asked, adapter=adapter, max_new_tokens=LONGEST)
-    logits = jl.prefill(model, [tokenizer.encode_prompt(each) for each in asked], adapter=adapter)[0]
-    expected = -np.log(np.exp(logits - logits.max(-1, keepdims=True)).sum(-1))
-
-    base = convert("convert_hf_to_gguf.py", model.origin.folder, tmp_path / "base.gguf")
-
-    def through_llama_cpp(folder):
-        lora = convert("convert_lora_to_gguf.py", folder, tmp_path / "lora.gguf", "--base", model.origin.folder)
-        with served("--model", base, "--lora", lora) as answer:
-            choices = list(map(answer, asked))
-        firsts = [each["logprobs"]["content"][0]["logprob"] for each in choices]
-        return [each["message"]["content"] for each in choices], np.abs(firsts - expected).max()
-
-    answers, gap = through_llama_cpp(tmp_path / "portable")
-    assert answers == ours and gap < 0.02
-    assert through_llama_cpp(tmp_path / "run" / "adapter")[1] > 0.2  # It knows nothing of use_rslora.
