@@ -211,7 +211,9 @@ def source_of(path: Path) -> Source | None:
     """None for a file that jaxlora did not write. gguf's reader would take many seconds over the vocabulary."""
     with files.reading(path), path.open("rb") as file:
         found = re.match(rb"GGUF.*?%b.{12}(\[.*?\])" % _SOURCE_KEY.encode(), file.read(1024), re.DOTALL)
-    return Source(*json.loads(found[1])) if found else None
+    with contextlib.suppress(ValueError, TypeError):
+        return Source(*json.loads(found[1])) if found else None
+    return None
 
 
 def _gguf() -> Any:

@@ -25,7 +25,7 @@ def _places(gguf: Path) -> tuple[Path, Path]:
 
 def _read(path: Path) -> str:
     with files.reading(path):
-        return path.read_text(encoding="utf-8", errors="replace")
+        return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
 def modelfile_of(gguf: Path) -> Path | None:

@@ -119,7 +119,10 @@ def _reporting(repository: str) -> Iterator[None]:
 
 def _text(path: Path) -> str:
     with files.reading(path):
-        return path.read_text(encoding="utf-8", errors="replace")
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise InputError(f"{path} is not UTF-8 text, which the Hub needs. Save it as that.") from error
 
 
 def _written(path: Path, text: str) -> Path:
