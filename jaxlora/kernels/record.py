@@ -82,6 +82,10 @@ class Kernels:
         """This record, for a base that is divided among devices like `device`."""
         return self
 
+    def for_heads(self, device: Any, heads: Heads) -> Self:
+        """This record, for a model that also has attention of this shape."""
+        return self
+
     def for_decoding(self) -> Self:
         """This record, for programs that add one token a row."""
         return self

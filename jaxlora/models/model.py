@@ -135,7 +135,13 @@ class Model(Summarised):
             return self
         model = copy.copy(self)  # With its format, and its fingerprint if that is known.
         object.__setattr__(model, "weights", self.weights | self._tower_weights)
+        object.__setattr__(model, "kernels", self.kernels.for_heads(self._device, self.config.tower.encoder.heads))
         return model
+
+    @property
+    def _device(self) -> Any:
+        leaf = jax.tree.leaves(self.weights)[0]
+        return leaf.addressable_data(0).device if isinstance(leaf, jax.Array) else default_device()
 
     @functools.cached_property
     def _tower_weights(self) -> dict[str, dict[str, Any]]:
@@ -149,10 +155,9 @@ class Model(Summarised):
         checkpoint = Checkpoint(self.origin.folder, config, tower=True)
         if checkpoint.stamps() != self.origin.stamps:
             raise InputError(f"The weights in {self.origin.folder} changed after loading. Load them again.")
-        device = leaf.addressable_data(0).device if isinstance(leaf, jax.Array) else default_device()
         with (
-            advising("loading the vision tower", device, "quantise the model"),
-            jax.default_device(device),
+            advising("loading the vision tower", self._device, "quantise the model"),
+            jax.default_device(self._device),
             jax.ensure_compile_time_eval(),
         ):
             return {s.name: {part: read_site(checkpoint, s, part, holding) for part in s.parts} for s in sites}
@@ -163,7 +168,7 @@ class Model(Summarised):
         weights = {site.name: whole.weights[site.name] for site in self.tower_sites}
         if self.mesh is not None:
             weights = jax.tree.map(lambda x: x.addressable_data(0) if hasattr(x, "addressable_shards") else x, weights)
-        return dataclasses.replace(self, weights=weights)
+        return dataclasses.replace(whole, weights=weights)
 
     def module(self, name: str) -> dict[str, Any]:
         config = self.config
@@ -192,6 +197,7 @@ class Model(Summarised):
         if self.kernels.platform in (kind.platform, Kernels.platform):
             return self
         kernels = kind.choose(device, self.config.heads, self.dtype, deterministic=self.kernels.deterministic)
+        kernels = kernels.for_heads(device, self.config.tower.encoder.heads) if self.has_tower else kernels
         return dataclasses.replace(self, kernels=kernels)
 
     def parameter_count(self) -> int:

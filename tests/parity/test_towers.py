@@ -17,13 +17,14 @@ from safetensors.numpy import load_file, save_file
 
 import jaxlora as jl
 from jaxlora.batch import Patches
-from jaxlora.kernels import Kernels
+from jaxlora.kernels import Kernels, gpu
 from jaxlora.kernels.cpu import CpuKernels
 from jaxlora.lora.apply import bind
 from jaxlora.models.loading import outline_model
 from jaxlora.models.saving import save_merged
 from jaxlora.models.vision import encode_images
 from tests.parity import reference, vision
+from tests.parity.test_quantized_checkpoints import with_bitsandbytes
 from tests.tiny import trained_adapter
 
 KINDS = ["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4"]  # One family for each kind of tower.
@@ -262,6 +263,24 @@ def test_beside_a_quantised_sharded_base_the_tower_is_whole_as_its_outline_says(
         assert (real.shape, real.dtype, real.sharding) == (planned.shape, planned.dtype, planned.sharding)
     assert {len(leaf.devices()) for leaf in jax.tree.leaves(model.tower_only())} == {1}
     assert_same_features(jl.merge(model, tuned("gemma4").adapter).tower_only(), None, tuned("gemma4").theirs)
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("idefics3", "load_in_4bit"), ("gemma4", "load_in_8bit")])
+def test_a_tower_that_the_files_hold_quantised_is_expanded_and_merged(written, family, scheme, tmp_path):
+    expanded = with_bitsandbytes(written(family).folder, tmp_path / "base", **{scheme: True})
+    stored = load_file(tmp_path / "base/model.safetensors")
+    assert any("vision" in key and x.dtype.kind in "iu" for key, x in stored.items())
+    model = jl.load_model(tmp_path / "base")
+    assert_same_features(model, None, expanded)
+    adapter = trained_adapter(model, adapt_vision="projector")
+    save_merged(model, adapter, tmp_path / "merged")
+    assert_same_features(model, adapter, reference.load_reference(tmp_path / "merged"))
+
+
+def test_a_tower_whose_heads_cudnn_cannot_take_gets_portable_attention(written, monkeypatch):
+    model = written("gemma4").model.replace(kernels=gpu.GpuKernels(attention="cudnn"))
+    monkeypatch.setattr(gpu, "_capability", lambda device: 9.0)
+    assert model.tower_only().kernels.unfused == (model.config.vision.encoder.heads,)
 
 
 def test_in_float16_the_residual_stream_may_outgrow_that_type(tmp_path):

@@ -78,6 +78,12 @@ class GpuKernels(Kernels):
         )
         return dataclasses.replace(self, compiler_options=options, head_tile=(1024, self.head_tile[1]))
 
+    def for_heads(self, device: Any, heads: Heads) -> Self:
+        is_fused = self.attention == "cudnn" and heads not in self.unfused and _capability(device)
+        if is_fused and not _can_fuse(device, _capability(device), heads, self.compiler_options):
+            return dataclasses.replace(self, unfused=(*self.unfused, heads))
+        return self
+
     def for_decoding(self) -> Self:
         """XLA would pad the few queries of each head of keys to eight, and so double the traffic of their scores."""
         options = (
