@@ -265,9 +265,12 @@ def test_beside_a_quantised_sharded_base_the_tower_is_whole_as_its_outline_says(
     assert_same_features(jl.merge(model, tuned("gemma4").adapter).tower_only(), None, tuned("gemma4").theirs)
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("idefics3", "load_in_4bit"), ("gemma4", "load_in_8bit")])
-def test_a_tower_that_the_files_hold_quantised_is_expanded_and_merged(written, family, scheme, tmp_path):
-    expanded = with_bitsandbytes(written(family).folder, tmp_path / "base", **{scheme: True})
+@pytest.mark.parametrize(("family", "scheme"), [("idefics3", "load_in_4bit"), ("gemma3", "load_in_8bit")])
+def test_a_tower_that_the_files_hold_quantised_is_expanded_and_merged(family, scheme, tmp_path):
+    config = vision.FAMILIES[family]["config"]  # On a CPU, bitsandbytes expands a matrix of width 16 wrongly.
+    wider = config["vision_config"] | {"hidden_size": 64, "intermediate_size": 64}
+    reference.write_reference(tmp_path / "plain", family, **config | {"vision_config": wider})
+    expanded = with_bitsandbytes(tmp_path / "plain", tmp_path / "base", **{scheme: True})
     stored = load_file(tmp_path / "base/model.safetensors")
     assert any("vision" in key and x.dtype.kind in "iu" for key, x in stored.items())
     model = jl.load_model(tmp_path / "base")
