@@ -49,6 +49,7 @@ class Images:
     reach: Array  # [R, T] int32: the last slot of each slot's tile, or else that slot itself
     features: Array | None = None  # [R, T, width]
     patches: Patches | None = None  # With a first axis of rows, and a row's image slots in order.
+    is_adapted: bool = struct.field(default=False, pytree_node=False)  # Whether an adapter's tower made `features`.
 
 
 @struct.dataclass

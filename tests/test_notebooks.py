@@ -1,5 +1,6 @@
 """Every notebook runs in a real kernel, at its small size and on a tiny model."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -33,7 +34,12 @@ def test_is_valid_and_can_be_read_without_running_it(path):
 @each_notebook
 def test_runs_quietly_with_each_training_cell_twice(path, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXLORA_SMALL", "1")
-    monkeypatch.setenv("JAXLORA_MODEL", str(write_talker(tmp_path / "model")))
+    if path.stem == "receipts":
+        pytest.importorskip("peft")
+        importlib.import_module("tests.parity.vision").write_checkpoint(tmp_path / "model", "qwen2_5_vl")
+    else:
+        write_talker(tmp_path / "model")
+    monkeypatch.setenv("JAXLORA_MODEL", str(tmp_path / "model"))
     monkeypatch.setenv("JUPYTER_PATH", str(Path(sys.prefix, "share", "jupyter")))  # Not a user's own "python3" kernel.
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     work = tmp_path / "work"

@@ -5,6 +5,7 @@ small programs of their own. Adapters, learners and results are stacked, with a 
 """
 
 import copy
+import copy
 import dataclasses
 import functools
 import math
@@ -164,10 +165,10 @@ class PlacedModel:
     def copies(self, adapter: Any) -> list[tuple[Any, Any, Any]]:
         """Each of this process's devices with its base and its slice of `adapter`, or the first with a sharded base."""
         if self.model.mesh is not None:
-            return [(self.group.local[0], self.model, self.group.as_shared(adapter))]
-        # A lone device's part of a step's result still names the mesh, for which sampling would be compiled again.
-        parts = [(device, *local_part((self.model, adapter), device)) for device in self.group.local]
-        return [(device, model, jax.device_put(own, device)) for device, model, own in parts]
+            places = [(self.group.local[0], copy.copy(self.model), self.group.as_shared(adapter))]
+        else:
+            places = [(device, *local_part((self.model, adapter), device)) for device in self.group.local]
+        return [(device, model.as_copy_of(self._given), own) for device, model, own in places]
 
     def _settings(self, program: Callable[..., Any]) -> dict[str, Any]:
         options = self._options

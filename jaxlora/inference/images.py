@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxlora
-from jaxlora.batch import Array, Batch, Patches
+from jaxlora.batch import Array, Batch, Images, Patches
 from jaxlora.data.images.picture import Picture
 from jaxlora.data.pack.images import image_slots, images_of, room_for
 from jaxlora.device_memory import bytes_of
@@ -49,7 +49,7 @@ class ImageEncoder:
     """
 
     def __init__(self, model: Model, bound: Mapping[str, Any] = {}, devices: Sequence[Any] = ()) -> None:
-        self._model, self._devices = model, devices or [default_device()]
+        self._model, self._devices = model.original or model, devices or [default_device()]
         self._vision, self._dtype = model.config.tower, residual_dtype(model.dtype)
         self._bound = {site.name: bound[site.name] for site in self._vision.sites if site.name in bound}
         self._copies: dict[Any, Any] = {}
@@ -105,9 +105,12 @@ class ImageEncoder:
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
     def attach(self, batch: Batch, rows: Collection[int] | None = None) -> Batch:
-        assert batch.images is not None
-        images = dataclasses.replace(batch.images, features=self.features(batch.tokens, rows), patches=None)
+        images = _with_features(batch.images, self.features(batch.tokens, rows), self._bound)
         return dataclasses.replace(batch, images=images)
+
+
+def _with_features(images: Any, features: np.ndarray, changes: Collection[str]) -> Images:
+    return dataclasses.replace(images, features=features, patches=None, is_adapted=bool(changes))
 
 
 def tower_bytes(model: Model, pictures: Sequence[Picture], device: Any) -> tuple[int, int]:
@@ -141,4 +144,4 @@ def prompts_with_images(model: Model, bound: Mapping[str, Any], prompts: PromptR
         else ImageEncoder(model, bound).features(tokens)
     )
     images = images_of(tokens, prompts.positions, prompts.end)
-    return prompts._replace(images=dataclasses.replace(images, features=features))
+    return prompts._replace(images=_with_features(images, features, names))

@@ -33,7 +33,7 @@ class ImageInputs(NamedTuple):
                 return encode_images(model, bound, patches, dropout=dropout, key=own_key)[jnp.cumsum(is_own) - 1]
 
             features = jax.lax.map(of_row, (jnp.arange(len(tokens)), images.patches, is_image))
-        elif features is None or any(site.name in bound for site in model.tower_sites):
+        elif features is None or any(site.name in bound for site in model.tower_sites) != images.is_adapted:
             raise InputError(
                 "This batch lacks the pixels of its images. A trainer adds them only if its own adapter changes the "
                 "vision tower. For other uses, take batches from jaxlora.batches."

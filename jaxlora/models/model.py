@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -62,6 +62,7 @@ class Model(Summarised):
     origin: Origin | None = struct.field(pytree_node=False, default=None)
     remat: str = struct.field(pytree_node=False, default="matmuls")  # What the backward pass recomputes.
     kernels: Kernels = struct.field(pytree_node=False, default=Kernels())
+    original: ClassVar["Model | None"] = None  # See `as_copy_of`.
 
     @property
     def name(self) -> str | None:
@@ -161,6 +162,11 @@ class Model(Summarised):
             jax.ensure_compile_time_eval(),
         ):
             return {s.name: {part: read_site(checkpoint, s, part, holding) for part in s.parts} for s in sites}
+
+    def as_copy_of(self, original: "Model") -> "Model":
+        """Note that this holds the weights of `original` on another device, so that one reads and hashes the tower."""
+        object.__setattr__(self, "original", original)
+        return self
 
     def tower_only(self) -> "Model":
         """With only what `encode_images` needs. Beside a sharded base, that is this process's first copy of it."""

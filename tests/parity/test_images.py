@@ -129,7 +129,9 @@ def test_smolvlm_matches_transformers_before_and_after_training(tmp_path):
     model, tokenizer = jl.load_model(name), jl.load_tokenizer(name, max_image_tokens=64)
     data, prompt = jl.load_data(records, tokenizer), records[0] | {"messages": records[0]["messages"][:1]}
     adapter = jl.init_adapter(model, jl.LoraConfig(r=4, target_modules="all-linear"))
-    run = jl.train(model, adapter, data, jl.TrainConfig(steps=3, batch_size=1, learning_rate=1e-3, out=tmp_path))
+    run = jl.train(
+        model, adapter, data, jl.TrainConfig(steps=3, batch_size=1, learning_rate=1e-3, devices=1, out=tmp_path)
+    )
 
     theirs = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "adapter")
