@@ -167,7 +167,9 @@ class PlacedModel:
         if self.model.mesh is not None:
             places = [(self.group.local[0], copy.copy(self.model), self.group.as_shared(adapter))]
         else:
-            places = [(device, *local_part((self.model, adapter), device)) for device in self.group.local]
+            # A lone device's part of a step's result still names the mesh, for which sampling would be compiled again.
+            parts = [(device, *local_part((self.model, adapter), device)) for device in self.group.local]
+            places = [(device, model, jax.device_put(own, device)) for device, model, own in parts]
         return [(device, model.as_copy_of(self._given), own) for device, model, own in places]
 
     def _settings(self, program: Callable[..., Any]) -> dict[str, Any]:
