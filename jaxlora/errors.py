@@ -81,7 +81,11 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs jaxlora's extra {extra}. In its clone: pip install '.[{extra}]'.") from error
+        raise InputError(needs_extra(extra, purpose)) from error
+
+
+def needs_extra(extra: str, purpose: str) -> str:
+    return f"{purpose} needs jaxlora's extra {extra}. In its clone: pip install '.[{extra}]'."
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ _FOR_THE_RECORD = ("steps", "metrics", "branch", "inputs")  # Parts of settings.
 _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "reward": ["reward_weights"]} | {
     key: [*VALIDATION, *f.EVAL_SPLITS] for key in VALIDATION
 }
-_RIVALS |= {"eval_split": ["eval_fraction"], "report_to": ["tensorboard"]}
+_RIVALS |= {"eval_split": ["eval_fraction"], "report_to": ["tensorboard"], "seed": ["adapter_seed"]}
 
 
 def notes(flags: Flags) -> dict[str, Any]:

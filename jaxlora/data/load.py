@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxlora.data.build import Settings, build
@@ -225,11 +226,13 @@ def _records(
     if tokenizer and tokenizer.reads_images:
         also += [*IMAGE_FIELDS, *["file_name", "file_names"] * any(x.stem == "metadata" for x in paths or ())]
     numbers = [field_name(part) for name in settings.extras for part in (name, name.partition(".")[0])]
-    return (
-        read_objects(source, log)
-        if paths is None
-        else read_files(paths, *options, log, every_column=every_column, also=also, numbers=numbers)
-    )
+
+    def read(files: list[Path]) -> Records:
+        return read_files(files, *options, log, every_column=every_column, also=also, numbers=numbers)
+
+    if isinstance(source, Split):
+        return source.placed_records(log, read)
+    return read_objects(source) if paths is None else read(paths)
 
 
 def _load(source: Any, tokenizer: Tokenizer | None, settings: Settings, cache: bool, progress: bool) -> Dataset:

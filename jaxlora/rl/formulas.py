@@ -16,7 +16,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from jaxlora.data.read.values import is_missing
-from jaxlora.errors import InputError, logger
+from jaxlora.errors import InputError, logger, needs_extra
 from jaxlora.rl import numerals
 
 SECONDS = 10  # For one answer.
@@ -31,7 +31,7 @@ class Unavailable(InputError):
 def meant_by(reference: str) -> str:
     """A right answer as LaTeX. An error continues the sentence "The right answer is X, which"."""
     if importlib.util.find_spec("math_verify") is None:
-        raise Unavailable("The reward math needs the math-verify library: pip install 'jaxlora[math]'.")
+        raise Unavailable(needs_extra("math", "The reward math"))
     text = numerals.final_part(numerals.with_decimal_point(reference)).strip()
     if is_missing(text):
         raise InputError("says that there is none")
@@ -109,7 +109,9 @@ class _Worker:
         )
         assert process.stdin is not None and process.stdout is not None
         if is_new and not process.stdout.readline():
-            raise Unavailable("math-verify could not be started. Install it again: pip install 'jaxlora[math]'.")
+            raise Unavailable(
+                "math-verify could not be started. Install it again: pip install --force-reinstall math-verify."
+            )
         print(question, file=process.stdin, flush=True)
         return process.stdout.readline()
 

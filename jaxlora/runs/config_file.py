@@ -19,7 +19,7 @@ _HEADING = "# jaxlora wrote this. To repeat the run: jaxlora train --config THIS
 _KEYS = {"learning_rate": "lr", "r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
 _KEYS |= {"target_modules": "targets", "use_dora": "dora", "use_rslora": "rslora", "epsilon": "adam_epsilon"}
 _KEYS |= {"target_parameters": "target_parameter", "columns": "column", "metrics": "metric", "classes": "class"}
-_KEYS |= {"add_tokens": "add_token", "eval_sets": "eval_set"}
+_KEYS |= {"add_tokens": "add_token", "tools": "tool", "eval_sets": "eval_set"}
 _ALWAYS = ("r", "lora_alpha", "target_modules", "learning_rate", "batch_size", "seed")
 
 

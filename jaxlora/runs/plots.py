@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlora.display import printable
-from jaxlora.errors import InputError, suggest
+from jaxlora.errors import InputError, import_extra, suggest
 
 History = list[dict[str, Any]]
 
@@ -22,10 +22,7 @@ def main_figure(history: History) -> str:
 
 def draw(histories: Mapping[str | None, History], metric: str | Sequence[str] | None, ax: Any) -> Any:
     """Each history's `metric`, with its validation values. A list of several gets a list of axes, one for each."""
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise InputError("Plotting needs matplotlib: pip install matplotlib.") from error
+    pyplot = import_extra("matplotlib.pyplot", "plot", "Plotting")
     metric = main_figure(next(iter(histories.values()))) if metric is None else metric
     names: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric]
     if not names or not all(isinstance(name, str) for name in names):

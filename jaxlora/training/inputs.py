@@ -52,7 +52,7 @@ def describe_inputs(job: Job, data: Any, eval_data: Any, adapter: Any) -> dict[s
     if isinstance(job.source, RolloutSource):
         terms = job.source.rewards.terms
         names = [name for term in terms for name, built_in in BUILT_IN.items() if term.judge is built_in]
-        if len(names) == len(terms):
+        if names and len(names) == len(terms):
             flags |= {"reward": names, "reward_weights": ",".join(str(term.weight) for term in terms)}
     if (teacher := teacher_of(job.objective)) and teacher.name:
         flags |= {"teacher": teacher.name, "teacher_quantize": teacher.quantize, "teacher_shard": teacher.shard}
@@ -60,7 +60,8 @@ def describe_inputs(job: Job, data: Any, eval_data: Any, adapter: Any) -> dict[s
     unknown = {
         "adapter": "the trained adapter that it started from" if _is_trained(job.trainer.start) else None,
         "eval_data": "its validation data" if eval_data is not None and not has_paths else None,
-        "reward": "its own rewards" if isinstance(job.source, RolloutSource) and "reward" not in flags else None,
+        "reward": "its own rewards" if getattr(job.objective, "reward", None) and "reward" not in flags else None,
+        **{name: f"its {name}" if getattr(job.objective, name, None) else None for name in ("tools", "environment")},
         "teacher": "its teacher" if teacher and not teacher.name else None,
         "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(job.metric_functions) else None,
     }

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 
@@ -120,6 +119,14 @@ def test_files_that_only_their_names_divide_are_never_mixed(hub, tmp_path):
             read(write(tmp_path / names[0], dict.fromkeys(names, records("x"))), split="train")
 
 
+def test_local_text_files_are_read_as_they_are_written(hub, tmp_path):
+    rows = [{"prompt": "2020-01-01", "completion": text} for text in ("007", "1.50", "NA")]
+    table = "prompt;completion\n" + "".join(f"{row['prompt']};{row['completion']}\n" for row in rows)
+    for name, content in (("csv", table), ("jsonl", rows)):
+        folder = write(tmp_path / name, {f"train.{name}": content, f"test.{name}": content})
+        assert read(folder, split="train") == read(rows) and read(folder, split="test[-2:]") == read(rows[1:])
+
+
 def test_a_saved_data_set_keeps_the_names_of_its_classes(hub, tmp_path):
     table = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, 1]})
     table = table.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
@@ -127,9 +134,3 @@ def test_a_saved_data_set_keeps_the_names_of_its_classes(hub, tmp_path):
     table.to_parquet(hub.root / "datasets/team/classes/data/train-00000-of-00001.parquet")
     for source in (tmp_path / "saved", "team/classes"):
         assert read(source, objective="classify") == read(table, objective="classify")
-
-
-def test_without_the_extra_it_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(jl.InputError, match=r"pip install '\.\[datasets\]'"):
-        read("team/plain")

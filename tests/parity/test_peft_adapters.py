@@ -1,6 +1,7 @@
 """Adapters against PEFT: which modules they adapt, what they compute, and their files in both directions."""
 
 import copy
+import dataclasses
 import functools
 import random
 import types
@@ -112,6 +113,15 @@ def test_drawn_configs_compute_train_save_and_merge_as_in_peft(bases, tmp_path, 
 )
 def test_tied_embeddings_and_whole_modules_as_in_peft(bases, tmp_path, family, config):
     assert_agrees_with_peft(bases(family), {"r": 3, "lora_alpha": 5} | config, tmp_path)
+
+
+def test_every_field_of_pefts_config_is_accepted_at_its_default():
+    made = peft.LoraConfig()
+    defaults = {
+        field.name: field.default_factory() if field.default is dataclasses.MISSING else field.default
+        for field in dataclasses.fields(made)
+    }
+    assert jl.LoraConfig(**defaults) == jl.LoraConfig()
 
 
 def test_drawn_configs_start_with_the_tensors_and_scales_of_peft(bases):

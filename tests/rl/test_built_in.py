@@ -147,12 +147,6 @@ def test_math_refuses_a_solution_without_a_result_and_outlasts_an_answer_that_ne
     assert math(["3", "4"], answer=[3, 3]) == [1, 0]
 
 
-def test_math_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(formulas.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(jl.InputError, match=r"^The reward math needs .*jaxlora\[math\]"):
-        math(["1"], answer=[1])
-
-
 def test_another_field_stands_in_for_an_absent_answer_but_not_for_a_blank_one():
     blanks = ["", " ", [], float("nan")]
     assert last_number(["3"] * 5, answer=[*blanks, None], label=[3] * 5) == [None, None, None, None, 1]

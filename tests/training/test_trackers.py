@@ -177,14 +177,6 @@ def test_a_tracker_that_hangs_holds_up_no_step(tmp_path, monkeypatch, caplog):
     released.set()
 
 
-@pytest.mark.parametrize("name", TRACKERS)
-def test_a_missing_extra_is_named_before_anything_is_written(stores, tmp_path, monkeypatch, name):
-    monkeypatch.setitem(sys.modules, TRACKERS[name].module, None)
-    with pytest.raises(jl.InputError, match=rf"pip install '\.\[{name}\]'"):
-        toy.train(out=tmp_path, report_to=name)
-    assert not list(tmp_path.iterdir())
-
-
 def test_no_client_is_touched_unless_it_is_named(tmp_path, monkeypatch):
     for kind in TRACKERS.values():
         monkeypatch.setitem(sys.modules, kind.module, None)

@@ -16,7 +16,7 @@ from jaxlora.data.read.shapes import KNOWN_FIELDS
 from jaxlora.data.read.tables import Header, find_header, read_table
 from jaxlora.data.read.text_files import Oversize, TextFile
 from jaxlora.data.read.values import TOO_LARGE, field_name, plain_value
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, import_extra
 
 Records = Iterator[tuple[str, Any]]  # (where, record), with an InputError in place of a record that cannot be read.
 
@@ -96,13 +96,10 @@ def _read_aligned(sources: TextFile, targets: TextFile) -> Records:
 
 
 def _read_parquet(path: Path, fields: Collection[str], every_column: bool) -> Records:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise InputError(f"Reading {path} needs pyarrow: pip install pyarrow.") from error
+    pyarrow, parquet = (import_extra(name, "parquet", f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
     try:
         streamed = {"pre_buffer": False, "buffer_size": 1 << 20}  # A group of rows may hold gigabytes of images.
-        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True, **streamed) as file:
+        with parquet.ParquetFile(path, page_checksum_verification=True, **streamed) as file:
             names = file.schema_arrow.names
             flags = [column.name for column in file.schema_arrow if column.type == pyarrow.bool_()]
             flags += [column.name for column in file.schema_arrow if every_column and "binary" not in str(column.type)]
@@ -116,10 +113,8 @@ def _read_parquet(path: Path, fields: Collection[str], every_column: bool) -> Re
         raise InputError(f"{path} is not a readable Parquet file ({error}). Copy or download it again.") from error
 
 
-def read_objects(source: Any, log: Log | None = None) -> Records:
+def read_objects(source: Any) -> Records:
     """The rows of a pandas or Polars DataFrame, an Arrow table or a `datasets.Dataset`, or any iterable's items."""
-    if hasattr(source, "placed_records"):  # A `Split`.
-        return source.placed_records(log or Log())
     if isinstance(source, Mapping):
         raise InputError(
             f"The data is a mapping with the keys {', '.join(map(repr, list(source)[:6]))}. Pass one split, as in "

@@ -5,13 +5,14 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxlora.data.events import Log
-from jaxlora.data.read.formats import Records, converted, with_images_as_stored
-from jaxlora.data.read.paths import HELD_OUT, PROSE, SUFFIXES, suffix
+from jaxlora.data.read.formats import Records, converted, read_files, with_images_as_stored
+from jaxlora.data.read.paths import HELD_OUT, JSON, PROSE, SUFFIXES, TABLES, suffix
 from jaxlora.errors import HubError, InputError, JaxloraError, first_line, import_extra, logger, suggest
 from jaxlora.storage import hub
 
@@ -27,7 +28,18 @@ class Part:
     subset: str | None
     split: str
     rows: range
-    table: Any  # The whole split, as a `datasets.Dataset`.
+    table: Any  # The whole split, as a `datasets.Dataset`, or as a list of local text files.
+
+    @property
+    def features(self) -> Mapping[str, Any]:
+        return getattr(self.table, "features", {})
+
+    @property
+    def files(self) -> list[Path]:
+        return self.table if isinstance(self.table, list) else [Path(x["filename"]) for x in self.table.cache_files]
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.split}" + f"[{self.rows.start}:{self.rows.stop}]" * (self.rows.stop < sys.maxsize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +59,20 @@ class Split:
 
     @property
     def features(self) -> Mapping[str, Any]:
-        return self.parts[0].table.features
+        return self.parts[0].features
 
     @property
     def files(self) -> list[Path]:
-        """Where `datasets` keeps the rows."""
-        return [Path(each["filename"]) for part in self.parts for each in part.table.cache_files]
+        return [file for part in self.parts for file in part.files]
 
     def __str__(self) -> str:
-        return ", ".join(f"{part.name}, {part.split}[{part.rows.start}:{part.rows.stop}]" for part in self.parts)
+        return "; ".join(map(str, self.parts))
 
-    def placed_records(self, log: Log) -> Records:
+    def placed_records(self, log: Log, read_files: Callable[[list[Path]], Records]) -> Records:
         for part in self.parts:
+            if isinstance(part.table, list):
+                yield from itertools.islice(read_files(part.table), part.rows.start, part.rows.stop)
+                continue
             log.file = Path(part.name, "README.md") if os.path.isdir(part.name) else None  # Images' paths start there.
             rows = zip(part.rows, with_images_as_stored(part.table.select(part.rows)), strict=True) if part.rows else ()
             with _explaining(part.name):
@@ -148,7 +162,7 @@ def _declares_splits(folder: Path) -> bool:
 
 
 def _classes(part: Part) -> dict[str, Any]:
-    return {name: each.names for name, each in part.table.features.items() if hasattr(each, "names")}
+    return {name: each.names for name, each in part.features.items() if hasattr(each, "names")}
 
 
 def _parts(source: str, split: str | None, subset: str | None, revision: str | None, default: str | None) -> list[Part]:
@@ -164,6 +178,7 @@ def _parts(source: str, split: str | None, subset: str | None, revision: str | N
             saved = datasets.load_from_disk(path)
             tables = saved if isinstance(saved, Mapping) else {"train": saved}
             split = _chosen(source, split, list(tables), default)
+            table = tables[_name_of(split)]
         else:
             builder = datasets.load_dataset_builder(path, subset, revision=commit)
             # Offline, `datasets` takes whatever it read last, and there is no list of files.
@@ -172,12 +187,28 @@ def _parts(source: str, split: str | None, subset: str | None, revision: str | N
             files = builder.config.data_files or dict.fromkeys(builder.info.splits, ())
             split = _chosen(source, split, list(map(str, files)), default)
             _check_files(source, _name_of(split), files, is_declared=builder.config.name != "default")
-            builder.download_and_prepare()
-            tables, subset = builder.as_dataset(), builder.config.name
-        spans = datasets.ReadInstruction.from_spec(split).to_absolute({x: len(tables[x]) for x in map(str, tables)})
-    parts = [Part(name, subset, x.splitname, range(x.from_, x.to), tables[x.splitname]) for x in spans]
+            subset, table = builder.config.name, not commit and _as_named(builder, files[_name_of(split)])
+            if not table:
+                builder.download_and_prepare()
+                table = builder.as_dataset(_name_of(split))
+        spans = datasets.ReadInstruction.from_spec(split).to_absolute({_name_of(split): _count(table, split)})
+    parts = [Part(name, subset, x.splitname, range(x.from_, x.to), table) for x in spans]
     logger.info("Reading %s.", Split(parts, split, subset))
     return parts
+
+
+def _as_named(builder: Any, files: Sequence[str]) -> list[Path]:
+    """Local text files are read as if each were named, unless a card says how. `datasets` would make 7 of "007"."""
+    paths, config = list(map(Path, files)), builder.config
+    is_declared = builder.info.features or any(getattr(config, x, None) for x in ("features", "field", "column_names"))
+    is_text = all(suffix(path) in (*JSON, *TABLES, ".txt") for path in paths)
+    return paths if is_text and not is_declared else []
+
+
+def _count(table: Any, split: str) -> int:
+    if not isinstance(table, list):
+        return len(table)
+    return sum(1 for _ in read_files(table, {}, None, None, Log())) if "[" in split else sys.maxsize
 
 
 def _name_of(split: str) -> str:

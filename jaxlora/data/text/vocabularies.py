@@ -4,7 +4,6 @@ Their own libraries read them. They are then rebuilt for `tokenizers`, which giv
 by, and a tokenizer.json to save beside an adapter.
 """
 
-import importlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from jaxlora.errors import InputError, first_line
+from jaxlora.errors import InputError, first_line, import_extra
 from jaxlora.storage import files
 
 SENTENCEPIECE = "tokenizer.model"
@@ -54,12 +53,7 @@ def convert(folder: Path, config: Config, model_type: str | None) -> tuple[token
 
 
 def _library(name: str, extra: str, path: Path) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError(
-            f"Reading {path} needs jaxlora's extra {extra}. In its clone: pip install '.[{extra}]'."
-        ) from error
+    return import_extra(name, extra, f"Reading {path}")
 
 
 def _merges(ranks: Mapping[str, Any]) -> list[tuple[str, str]]:
