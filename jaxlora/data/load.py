@@ -69,8 +69,8 @@ def load_data(
         cache: Keep the tokens of large files on disk for the next run.
         progress: Show a progress bar on a terminal when reading takes a while.
         objective: "kto" reads answers with a true or false `label`, "classify" texts with a class as their `label`,
-            and "grpo" prompts with any other fields. SFT and preference data are known by their fields, but
-            "reward" keeps pairs as the chat template writes them, where they would be fitted to generation.
+            and "grpo" or "distill" prompts with any other fields. SFT and preference data are known by their fields,
+            but "reward" keeps pairs as the chat template writes them, where they would be fitted to generation.
             `train` uses this objective unless it is given another.
         extras: Fields whose numbers your own objective reads from `batch.extras`. One number goes to each of the
             record's sequences. A list has a number for each of its labels, or for each of its tokens.
