@@ -171,3 +171,21 @@ def test_a_classifier_reports_its_figures_and_takes_metrics(cli, at, tmp_path): 
     assert [last[f"eval_f1/{name}"] for name in classes] == [found["classes"][name]["f1"] for name in classes]
     table = cli("eval", devices=2, **options).out.split("true \\ predicted")[1].splitlines()[1:]
     assert [list(map(int, line.split()[1:])) for line in table] == found["confusion"]
+
+
+def test_a_files_images_are_found_beside_it(cli, tmp_path):  # noqa: F811
+    pytest.importorskip("transformers")
+    from tests.parity import vision
+
+    vision.write_checkpoint(base := tmp_path / "base", "idefics3")
+    (folder := tmp_path / "data").mkdir()
+    rows = [{"question": "What?", "image": f"{n}.png", "answer": "x"} for n in range(3)]
+    for n in range(3):
+        vision.picture(30, 30, seed=n).save(folder / f"{n}.png")
+    options = {"max_new_tokens": 6}
+    found = lines(cli("generate", model=base, data=write(folder / "test.jsonl", rows), **options).out)
+    asked = [{"question": "What?", "image": str(folder / row["image"])} for row in rows]
+    wanted = jl.generate(jl.load_model(base), jl.load_tokenizer(base), asked, details=True, **options)
+    assert found == [row | records._of_answer(each) for row, each in zip(rows, wanted, strict=True)]
+    (folder / "2.png").unlink()
+    assert "test.jsonl, line 3" in cli("generate", model=base, data=folder / "test.jsonl", expect=2).err
