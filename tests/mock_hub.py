@@ -49,9 +49,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             folder, commit = earlier, asked["revision"]
         if asked["revision"] not in (None, "main", commit):
             return self.refuse(404, "RevisionNotFound", f"Invalid rev id: {asked['revision']}")
-        held = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        held = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
         if asked["kind"] != "resolve":
-            tree = [{"type": "file", "path": name, "size": len(x), "oid": _hash(x)} for name, x in held.items()]
+            tree = [
+                {"type": "file", "path": name, "size": x.stat().st_size, "oid": _oid(x)} for name, x in held.items()
+            ]
             folders = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_dir()]
             tree += [{"type": "directory", "path": name, "oid": _hash(name.encode())} for name in folders]
             facts = {"id": asked["name"], "sha": commit, "siblings": [{"rfilename": name} for name in held]}
@@ -66,12 +68,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(found if asked["kind"] in ("tree", "paths-info") else facts).encode(), {})
         if refusal := self.server.refusals.get(asked["name"]):
             return self.refuse(*refusal)
-        if (body := held.get(asked["file"])) is None:
+        if (path := held.get(asked["file"])) is None:
             return self.refuse(404, "EntryNotFound", "Entry not found")
         self.server.downloaded += [asked["file"]] * (self.command == "GET")
-        self.reply(200, body, {"ETag": f'"{_hash(body)}"', "X-Repo-Commit": commit})
+        self.reply(200, path.read_bytes(), {"ETag": f'"{_oid(path)}"', "X-Repo-Commit": commit})
 
     do_HEAD = do_POST = do_GET
+
+
+def _oid(path):
+    """Hashing a real model's weights at each request would take seconds."""
+    return _hash(path.read_bytes() if (found := path.stat()).st_size < 2**24 else str(found.st_mtime_ns).encode())
 
 
 def _hash(content):

@@ -82,6 +82,9 @@ def architecture_of(model: Model) -> Architecture:
     elif name == "mistral3":
         beta, period = config.blocks[0].mixer.position_scale  # type: ignore[attr-defined]
         metadata |= {"attention.temperature_scale": float(beta), "rope.scaling.original_context_length": period}
+        # Ollama has code of its own for this family, which reads these.
+        own = {key: x for key, x in values.rope_parameters().items() if key in ("mscale", "mscale_all_dim") and x}
+        metadata |= {"rope.scaling_beta": float(beta)} | {f"rope.scaling.{key}": float(x) for key, x in own.items()}
     return Architecture(name, config, metadata | rope, tensors, limit)
 
 
@@ -169,5 +172,6 @@ def _gemma_windows(config: ModelConfig, values: Values) -> dict[str, Any]:
     given = _rope_parameters(values, SLIDING)
     if not _turns_as(config.windowed_rope, {"rope_theta": given["rope_theta"]}):
         _refuse(config, f"the RoPE scaling {given} in its windowed layers")
-    keys = {"attention.sliding_window": window, "rope.freq_base_swa": float(given["rope_theta"])}
+    bases = dict.fromkeys(("rope.freq_base_swa", "rope.local.freq_base"), float(given["rope_theta"]))  # And Ollama's.
+    keys = {"attention.sliding_window": window, **bases}
     return keys if period == _GEMMA_PERIOD else keys | {"attention.sliding_window_pattern": period}

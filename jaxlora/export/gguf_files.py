@@ -135,6 +135,8 @@ def save_gguf_adapter(
             "llama.cpp takes the template, the stop tokens and the weights from the base's file, where they may not "
             "be those of training. To write the base as it was trained, pass base= (--base-out)."
         )
+    if architecture.name in ("qwen3", "gemma3", "mistral3"):
+        logger.warning("Ollama 0.24 applies no adapters to this family, though llama.cpp does. For Ollama, merge it.")
     if leads:
         write_modelfile(path, [f"FROM {_beside(path, base_path)}", f"ADAPTER {_beside(path, path)}"], vocabulary)
 

@@ -1,5 +1,6 @@
 """llama.cpp computes from each family's GGUF files what jaxlora computes."""
 
+import re
 import urllib.error
 
 import jax
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.inference.tuned import carrying
 from jaxlora.models.random_model import write_random_model
-from tests.export.servers import llama_cpp, program
-from tests.inference.talker import VOCABULARY, write_talker
+from tests.export.servers import llama_cpp, ollama, program
+from tests.inference.talker import VOCABULARY, chat, write_talker
 from tests.tiny import CONFIG, trained_adapter
 
 pytest.importorskip("gguf")
@@ -119,3 +121,25 @@ def test_each_type_of_a_merge_that_no_adapter_file_could_hold(tmp_path):
         with llama_cpp(path) as server:
             assert gap(server, logits) < tolerance
             assert server.ids("a<city>") == tokenizer.encode("a<city>")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3", "ministral3"])
+def test_ollama_gives_our_logits(tmp_path, family):
+    """It has code of its own for all but Qwen 2, which is here for an adapter's Modelfile."""
+    # Ollama's window is one token wider than that of transformers and llama.cpp, so this one holds the whole text.
+    usual = {"sliding_window": 64, "sliding_window_pattern": 6, "num_hidden_layers": 6} if family == "gemma3" else {}
+    model = model_of(tmp_path / "base", CASES[family] | usual)
+    tokenizer, adapter = jl.load_tokenizer(tmp_path / "base").with_defaults(chat=False), trained_adapter(model)
+    adapter, path = carrying(adapter, tokenizer), tmp_path / "tuned" / "a.gguf"
+    if family == "qwen2":
+        jl.save_gguf_adapter(model, adapter, path, base=tmp_path / "b.gguf", dtype="f32")
+    else:
+        jl.save_gguf(model, path, adapter=adapter, dtype="f32")
+    text = "Name a river that is far to the north!?"
+    ours = np.asarray(jax.nn.log_softmax(jl.forward(model, tokenizer.encode(text), adapter=adapter)))
+    # It reports nothing for a token that is part of a character.
+    end = max(n for n, row in enumerate(ours) if re.fullmatch("[!-~]", tokenizer.decode([row.argmax()])))
+    with ollama(tmp_path) as create:
+        reply = create(path.with_name("Modelfile"))(chat(text[:end]), logprobs=True, top_logprobs=8)
+    theirs = [each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]]
+    assert end > 10 and np.abs(theirs - np.sort(ours[end])[::-1][:8]).max() < 0.02  # Its cache is in float16.
