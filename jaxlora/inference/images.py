@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
 import platform
 import threading
@@ -71,35 +72,40 @@ class ImageEncoder:
         cache = None if self._bound else feature_cache()
         found: dict[int, Any] = {each.id: cache and cache.get(self._key(each), self._dtype) for each in pictures}
         missing = [each for each in pictures if found[each.id] is None]
-        for start in range(0, len(missing), at_once := 2 * len(self._devices)):
-            with ThreadPoolExecutor(at_once, "jaxlora-image") as readers:
-                tiles = list(readers.map(Picture.tiles, own := missing[start : start + at_once]))
-            started = [self._start(each, self._devices[n % len(self._devices)]) for n, each in enumerate(tiles)]
-            for picture, results in zip(own, started, strict=True):
-                parts = [
-                    np.asarray(x)[: rows * columns] for x, (rows, columns) in zip(results, picture.grids, strict=True)
-                ]
-                found[picture.id] = np.concatenate(parts).astype(self._dtype, copy=False)
-                if cache:
-                    cache.put(self._key(picture), found[picture.id])
+        lanes = len(self._devices) * self._model.for_device(self._devices[0]).kernels.concurrent_batches
+        for start in range(0, len(missing), 2 * lanes):
+            threads, own = ThreadPoolExecutor(2 * lanes, "jaxlora-image"), missing[start : start + 2 * lanes]
+            try:
+                tiles = [tile for each in threads.map(Picture.tiles, own) for tile in each]
+                results = threads.map(self._of_tile, tiles, map(self._copy_on, itertools.cycle(self._devices)))
+                for picture in own:
+                    found[picture.id] = np.concatenate([next(results) for _ in picture.grids])
+                    if cache:
+                        cache.put(self._key(picture), found[picture.id])
+            finally:  # Ctrl-C should not wait for the tiles that have not started.
+                threads.shutdown(wait=False, cancel_futures=True)
         return found
 
-    def _start(self, tiles: list[np.ndarray], device: Any) -> list[jax.Array]:
+    def _copy_on(self, device: Any) -> tuple[Model, Any, threading.Semaphore]:
+        """The tower and its changes on a device, and what limits the tiles that are in the device's memory at once."""
         if device not in self._copies:
-            own = self._model.tower_only().for_device(device), self._bound
-            self._copies[device] = jax.device_put(jax.tree.map(_local, own), device)
-        side, grain = self._vision.side, grain_of(self._model)
-        sizes = (room_for(tile.size // (3 * side**2), grain) for tile in tiles)
-        return [
-            _encode(*self._copies[device], Patches.of([tile], side, size))
-            for tile, size in zip(tiles, sizes, strict=True)
-        ]
+            tower = self._model.tower_only().for_device(device)
+            placed = jax.device_put(jax.tree.map(_local, (tower, self._bound)), device)
+            self._copies[device] = *placed, threading.Semaphore(tower.kernels.concurrent_batches)
+        return self._copies[device]
+
+    def _of_tile(self, tile: np.ndarray, copy: tuple[Model, Any, threading.Semaphore]) -> np.ndarray:
+        (tower, bound, turn), side = copy, self._vision.side
+        count = tile.size // (3 * side**2)
+        patches = Patches.of([tile], side, room_for(count, grain_of(tower)))
+        with turn:
+            return np.asarray(_encode(tower, bound, patches))[:count]
 
     def _key(self, picture: Picture) -> str:
         """It holds all that changes rounding too, so that a run's bits do not depend on what is cached."""
         device = self._devices[0]
         machine = device.device_kind, device.client.platform_version, platform.node(), os.cpu_count()
-        settings = jax.config.values["jax_default_matmul_precision"], *map(os.environ.get, ("XLA_FLAGS", "PJRT_NPROC"))
+        settings = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC")]
         model = self._model.tower_fingerprint, self._model.for_device(device).kernels
         facts = jaxlora.__version__, jax.__version__, machine, settings, model, picture.digest
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -120,7 +126,9 @@ def tower_bytes(model: Model, pictures: Sequence[Picture], device: Any) -> tuple
     given: Any = tower, {}, Patches.of([], model.config.tower.side, size)
     lowered = _encode.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), given))
     analysis = lowered.compile(dict(offline_options(device)) or None).memory_analysis()
-    return bytes_of(jax.tree.leaves(tower)), analysis.temp_size_in_bytes if analysis else 0
+    return bytes_of(
+        jax.tree.leaves(tower)
+    ), analysis.temp_size_in_bytes * tower.kernels.concurrent_batches if analysis else 0
 
 
 def _local(array: Any) -> Any:

@@ -43,8 +43,8 @@ def tokenizer(folder):
 def tiles_run(monkeypatch, tmp_path):
     """An empty cache, and a list that gains an entry whenever a tower runs ahead of the decoder."""
     monkeypatch.setattr(images, "feature_cache", lambda: feature_cache._in_folder(tmp_path / "features"))
-    calls, start = [], images.ImageEncoder._start
-    monkeypatch.setattr(images.ImageEncoder, "_start", lambda *args: calls.append(1) or start(*args))
+    calls, start = [], images.ImageEncoder._of_tile
+    monkeypatch.setattr(images.ImageEncoder, "_of_tile", lambda *args: calls.append(1) or start(*args))
     return calls
 
 
