@@ -6,6 +6,8 @@ import pytest
 
 pytest.importorskip("trl")
 
+from pathlib import Path
+
 import datasets
 import tokenizers
 import torch
@@ -14,6 +16,7 @@ import trl
 
 import jaxlora as jl
 from jaxlora.objectives import GRPO, KTO
+from tests.inference import player
 from tests.parity import reference
 from tests.tiny import trained_adapter
 
@@ -157,6 +160,51 @@ def test_grpo_on_the_same_answers(folder, tmp_path, settings, theirs):
         assert settings or run.history[0]["entropy"] == pytest.approx(logged[0]["entropy"], rel=1e-4)
     if "beta" in settings:
         assert run.history[3]["kl"] == pytest.approx(logged[3]["kl"], rel=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"loss": "grpo", "beta": 0.3, "iterations": 2}], ids=["dapo", "with kl"])
+def test_grpo_with_tools(tmp_path, monkeypatch, settings):
+    """TRL gets only the sampled turns. It reads the calls, runs them, joins the ids and masks results itself."""
+    folder, turns, seen = tmp_path / "base", {}, []
+    reference.write_reference(
+        folder, vocab_size=player.VOCABULARY, eos_token_id=player.END, max_position_embeddings=2048
+    )
+    player.write_words(folder, (Path(trl.__file__).parent / "chat_templates" / "qwen2_5.jinja").read_text())
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+
+    def noted(prompts, completions, completion_ids, environments, **_):
+        results = [[(x["name"], x["content"]) for x in each if x["role"] == "tool"] for each in completions]
+        seen.append(list(zip(prompts, results, completion_ids, [each.total for each in environments], strict=True)))
+        return [len(each) / 3 for each in results]
+
+    def draw(self, *args, **options):
+        rollout = own_draw(self, *args, **options)
+        for each in (each for group in rollout for each in group):
+            starts = np.flatnonzero(np.diff(each.sampled, prepend=False, append=False)).reshape(-1, 2)
+            for start, end in starts:
+                turns.setdefault(tuple(each.tokens[:start].tolist()), []).append(each.tokens[start:end].tolist())
+        return rollout
+
+    own_draw = jl.Trainer.draw
+    monkeypatch.setattr(jl.Trainer, "draw", draw)
+    tools = {"tools": [player.fail], "environment": player.Counter, "max_turns": 3}
+    objective = GRPO(reward=noted, generations=4, max_new_tokens=200, **tools, **settings)
+    start, run = ours(folder, tmp_path, player.RECORDS, "grpo", objective, 2)
+    count = len(seen)
+
+    def replay(self, prompt_ids, *args, **options):
+        return [turns[tuple(ids)].pop(0) for ids in prompt_ids], None, None
+
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", replay)
+    config = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 200}
+    config |= {"shuffle_dataset": False, "max_tool_calling_iterations": 2, "loss_type": settings.get("loss", "dapo")}
+    config |= {"beta": settings.get("beta", 0), "num_iterations": settings.get("iterations", 1)}
+    options = {"reward_funcs": noted, "tools": [player.fail], "environment_factory": player.Counter}
+    logged = assert_same_run(folder, tmp_path, start, run, player.RECORDS, "GRPO", config, **options)
+    assert seen[:count] == seen[count:] and not any(turns.values())
+    for name in ("reward", "tools/call_frequency", "tools/failure_frequency"):
+        assert 0 < run.history[0][name] == pytest.approx(logged[0][name], rel=1e-5)
+    assert max(each["logprob_gap"] for each in run.history) < 1e-5
 
 
 def test_kto(folder, tmp_path, monkeypatch):
