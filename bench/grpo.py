@@ -69,7 +69,16 @@ def with_jaxlora(job: Job, *, name: str) -> dict:
     return reward.figures(ends) | {"sampling s": float(np.mean([each["sampling_seconds"] for each in history[1:]]))}
 
 
-def with_trl(job: Job, *, name: str, micro_batch: int, compile: str | None = None, onednn: bool = False) -> dict:
+def with_trl(
+    job: Job,
+    *,
+    name: str,
+    micro_batch: int,
+    compile: str | None = None,
+    onednn: bool = False,
+    tools: Any = None,
+    changes: Any = None,
+) -> dict:
     import datasets
     import peft
     import transformers
@@ -82,8 +91,6 @@ def with_trl(job: Job, *, name: str, micro_batch: int, compile: str | None = Non
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=PROMPTS * GENERATIONS // micro_batch,
         num_generations=GENERATIONS,
-        max_completion_length=new_tokens(job),
-        generation_kwargs={"min_new_tokens": new_tokens(job)},
         max_steps=work.updates,
         shuffle_dataset=False,
         gradient_checkpointing=False,
@@ -93,6 +100,8 @@ def with_trl(job: Job, *, name: str, micro_batch: int, compile: str | None = Non
         use_cpu=device == "cpu",
         save_strategy="no",
         report_to="none",
+        **changes
+        or {"max_completion_length": new_tokens(job), "generation_kwargs": {"min_new_tokens": new_tokens(job)}},
     )
 
     class Note(transformers.TrainerCallback):
@@ -103,6 +112,7 @@ def with_trl(job: Job, *, name: str, micro_batch: int, compile: str | None = Non
         peers.load_base(work, device),
         reward_funcs=reward,
         args=config,
+        tools=tools,
         train_dataset=datasets.Dataset.from_list(shared.read_records(work.data)),
         processing_class=transformers.AutoTokenizer.from_pretrained(work.model),
         peft_config=peft.LoraConfig.from_pretrained(str(work.adapter)),
