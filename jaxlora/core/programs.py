@@ -5,7 +5,6 @@ small programs of their own. Adapters, learners and results are stacked, with a 
 """
 
 import copy
-import copy
 import dataclasses
 import functools
 import math
