@@ -1,5 +1,6 @@
 """Fine-tuning SmolVLM on generated receipts, with the tower frozen, against TRL's fastest setting."""
 
+import dataclasses
 import itertools
 import time
 from pathlib import Path
@@ -130,7 +131,9 @@ def trl(job: Job, *, data: str, micro_batch: int, onednn: bool, compile: str | N
         args=config,
         train_dataset=datasets.Dataset.from_list(records).cast_column("images", datasets.List(datasets.Image())),
         processing_class=transformers.AutoProcessor.from_pretrained(name, size={"longest_edge": LONGEST_EDGE}),
-        peft_config=peft.LoraConfig.from_pretrained(str(job.inputs / "adapter")),
+        peft_config=dataclasses.replace(
+            peft.LoraConfig.from_pretrained(str(job.inputs / "adapter")), inference_mode=False
+        ),
     )
     peft.set_peft_model_state_dict(trainer.model, peft.load_peft_weights(str(job.inputs / "adapter"), device=device))
     peers.compile_model(trainer.model, compile, dynamic=True)

@@ -1,6 +1,6 @@
 """transformers, PEFT and TRL on the benchmarks' work.
 
-Four settings recur. `compile` is "layers" (torch.compile on each decoder layer) or "model". `keep_memory` and
+Four settings recur. `compile` is "layers" (torch.compile on each layer) or "model". `keep_memory` and
 `huge_pages` tune glibc's allocator through the environment. `onednn` chooses the library for float32 products.
 """
 
@@ -115,7 +115,7 @@ def compile_model(model: Any, scope: str | None, *, dynamic: bool) -> None:
         model.compile(dynamic=dynamic)
     elif scope == "layers":
         for module in model.modules():
-            if type(module).__name__.endswith("DecoderLayer"):
+            if type(module).__name__.endswith(("DecoderLayer", "EncoderLayer")):
                 module.compile(dynamic=dynamic)
 
 
