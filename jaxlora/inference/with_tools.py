@@ -25,6 +25,8 @@ from jaxlora.models.model import Model
 from jaxlora.models.serving import adapters_by_row, bind_rows, lay_out, vocabulary_size
 from jaxlora.parallel.group import Group
 
+_PROMPTING = {"prompt", "system", "tools", "chat_template_kwargs", "image", "images"}  # The others are for `reset`.
+
 
 class Conversations:
     """An episode for each prompt, which is a list of messages or a record that has those as its `prompt`."""
@@ -60,7 +62,7 @@ class Conversations:
 
         self._observations = first_decides(self._group, reset)
         whole = [
-            each if isinstance(each, Mapping) else record["prompt"]
+            {key: x for key, x in each.items() if key in _PROMPTING} if isinstance(each, Mapping) else record["prompt"]
             for each, record in zip(prompts, records, strict=True)
         ]
         self.prompts = list(map(prompt_ids, [each.joiner for each in self.episodes], whole, self._observations))

@@ -71,12 +71,21 @@ def data_commit(repository: str, revision: str | None) -> str:
     if revision and re.fullmatch("[0-9a-f]{40}", revision):
         return revision
     try:
-        return _snapshot(repository, ["README.md"], revision, repo_type="dataset").name
+        return _snapshot(repository, ["README.md", ".gitattributes"], revision, repo_type="dataset").name
     except Exception as error:
         raise HubError(
             f"The data {repository!r} is not a local file or folder, and the Hugging Face Hub did not supply it "
             f"{_explained(error)}"
         ) from error
+
+
+def data_file(repository: str, commit: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
+    except Exception as error:
+        raise HubError(f"The Hugging Face Hub did not supply {name} of {repository} {_explained(error)}") from error
 
 
 def commit_of(folder: Path) -> str | None:

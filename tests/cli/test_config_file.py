@@ -113,6 +113,7 @@ def test_python_gives_our_names_too():
 
 def test_a_file_takes_a_hub_data_set_to_a_run_that_its_own_file_repeats(cli, at, tmp_path, monkeypatch):
     pytest.importorskip("datasets")
+    monkeypatch.setenv("JAXLORA_CACHE", str(tmp_path / "own"))
     with mock_hub.serving(tmp_path, monkeypatch) as hub:
         (folder := hub.root / "datasets/team/sums").mkdir(parents=True)
         shutil.copy(at.sft, folder / "train.jsonl")

@@ -48,6 +48,7 @@ def read(source, **options):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLORA_CACHE", str(tmp_path / "tokens"))
     with mock_hub.serving(tmp_path, monkeypatch) as hub:
         write(hub.root / "datasets/team/plain", shards())
         subsets = {f"{x}/{y}.jsonl": records(x + y) for x in ("sums", "words") for y in "ab"}
@@ -58,7 +59,6 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_local", [False, True])
 def test_each_split_and_slice_gives_its_own_records_alone(hub, is_local, monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
-    monkeypatch.setenv("JAXLORA_CACHE", str(tmp_path / "tokens"))
     plain, two = (hub.root / "datasets" / name if is_local else name for name in ("team/plain", "team/two"))
     assert read(plain) == read(records("train"))
     assert read(plain, split="test") == read(records("test"))
@@ -119,12 +119,19 @@ def test_files_that_only_their_names_divide_are_never_mixed(hub, tmp_path):
             read(write(tmp_path / names[0], dict.fromkeys(names, records("x"))), split="train")
 
 
-def test_local_text_files_are_read_as_they_are_written(hub, tmp_path):
+def test_text_files_are_read_as_they_are_written_and_then_offline(hub, monkeypatch):
+    from huggingface_hub import constants
+
     rows = [{"prompt": "2020-01-01", "completion": text} for text in ("007", "1.50", "NA")]
     table = "prompt;completion\n" + "".join(f"{row['prompt']};{row['completion']}\n" for row in rows)
     for name, content in (("csv", table), ("jsonl", rows)):
-        folder = write(tmp_path / name, {f"train.{name}": content, f"test.{name}": content})
-        assert read(folder, split="train") == read(rows) and read(folder, split="test[-2:]") == read(rows[1:])
+        folder = write(hub.root / "datasets/team" / name, {f"{x}.{name}": content for x in ("train", "dev", "test")})
+        for source in (folder, f"team/{name}"):
+            assert read(source, split="train") == read(rows) and read(source, split="test[-2:]") == read(rows[1:])
+    assert "dev.csv" not in hub.downloaded
+    for module in (constants, datasets.config):
+        monkeypatch.setattr(module, "HF_HUB_OFFLINE", True)
+    assert read("team/csv") == read(rows)
 
 
 def test_a_saved_data_set_keeps_the_names_of_its_classes(hub, tmp_path):

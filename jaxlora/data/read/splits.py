@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import os
 import re
@@ -13,10 +14,11 @@ from typing import Any
 from jaxlora.data.events import Log
 from jaxlora.data.read.formats import Records, converted, read_files, with_images_as_stored
 from jaxlora.data.read.paths import HELD_OUT, JSON, PROSE, SUFFIXES, TABLES, suffix
-from jaxlora.errors import HubError, InputError, JaxloraError, first_line, import_extra, logger, suggest
-from jaxlora.storage import hub
+from jaxlora.errors import HubError, InputError, JaxloraError, StorageError, first_line, import_extra, logger, suggest
+from jaxlora.storage import files, hub
 
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?")
+_DECLARED = ("features", "field", "column_names", "names")  # A card can say with these how its files are read.
 _SAVED = ("dataset_dict.json", "state.json")  # What `save_to_disk` leaves.
 
 
@@ -28,7 +30,7 @@ class Part:
     subset: str | None
     split: str
     rows: range
-    table: Any  # The whole split, as a `datasets.Dataset`, or as a list of local text files.
+    table: Any  # The whole split, as a `datasets.Dataset`, or as a list of text files.
 
     @property
     def features(self) -> Mapping[str, Any]:
@@ -180,29 +182,43 @@ def _parts(source: str, split: str | None, subset: str | None, revision: str | N
             split = _chosen(source, split, list(tables), default)
             table = tables[_name_of(split)]
         else:
-            builder = datasets.load_dataset_builder(path, subset, revision=commit)
-            # Offline, `datasets` takes whatever it read last, and there is no list of files.
-            if commit and not builder.config.data_files and commit not in builder.cache_dir:
-                raise HubError(f"The Hub cannot be reached, and {path} was last read at another commit.")
-            files = builder.config.data_files or dict.fromkeys(builder.info.splits, ())
-            split = _chosen(source, split, list(map(str, files)), default)
-            _check_files(source, _name_of(split), files, is_declared=builder.config.name != "default")
-            subset, table = builder.config.name, not commit and _as_named(builder, files[_name_of(split)])
-            if not table:
-                builder.download_and_prepare()
-                table = builder.as_dataset(_name_of(split))
+            subset, split, table = _from_repository(datasets, source, path, commit, subset, split, default)
         spans = datasets.ReadInstruction.from_spec(split).to_absolute({_name_of(split): _count(table, split)})
     parts = [Part(name, subset, x.splitname, range(x.from_, x.to), table) for x in spans]
     logger.info("Reading %s.", Split(parts, split, subset))
     return parts
 
 
-def _as_named(builder: Any, files: Sequence[str]) -> list[Path]:
-    """Local text files are read as if each were named, unless a card says how. `datasets` would make 7 of "007"."""
-    paths, config = list(map(Path, files)), builder.config
-    is_declared = builder.info.features or any(getattr(config, x, None) for x in ("features", "field", "column_names"))
-    is_text = all(suffix(path) in (*JSON, *TABLES, ".txt") for path in paths)
-    return paths if is_text and not is_declared else []
+def _from_repository(
+    datasets: Any, source: str, path: str, commit: str | None, subset: str | None, split: str | None, default: Any
+) -> tuple[str, str, Any]:
+    """The subset's name, the split and its table. We read text files, as `datasets` makes 7 of "007"."""
+    # Which text files a commit has is kept, so that they are found offline too.
+    kept = files.cache_folder("splits") / hashlib.sha256(repr((path, commit, subset)).encode()).hexdigest()[:32]
+    if commit and kept.is_file():
+        listing = files.read_json(kept)
+    else:
+        builder = datasets.load_dataset_builder(path, subset, revision=commit)
+        config = builder.config
+        # Offline, `datasets` takes whatever it read last, and there is no list of files.
+        if commit and not config.data_files and commit not in builder.cache_dir:
+            raise HubError(f"The Hub cannot be reached, and {path} was last read at another commit.")
+        found = config.data_files or dict.fromkeys(builder.info.splits, ())
+        listing = {"subset": config.name, "files": {str(name): list(each) for name, each in found.items()}}
+        is_declared = builder.info.features or any(getattr(config, name, None) for name in _DECLARED)
+        is_text = {suffix(Path(file)) in (*JSON, *TABLES) for each in found.values() for file in each} == {True}
+        listing["as_text"] = is_text and not is_declared
+        if commit and listing["as_text"]:
+            with contextlib.suppress(StorageError):
+                files.write_json(kept, listing)
+    split = _chosen(source, split, list(listing["files"]), default)
+    _check_files(source, name := _name_of(split), listing["files"], is_declared=listing["subset"] != "default")
+    if not listing["as_text"]:
+        builder.download_and_prepare()
+        return listing["subset"], split, builder.as_dataset(name)
+    own = listing["files"][name]
+    paths = [hub.data_file(path, commit, x.partition(f"{commit}/")[2]) if commit else Path(x) for x in own]
+    return listing["subset"], split, paths
 
 
 def _count(table: Any, split: str) -> int:
@@ -229,16 +245,16 @@ def _chosen(source: str, split: str | None, known: list[str], default: str | Non
     return split
 
 
-def _check_files(source: str, split: str, files: Mapping[str, Sequence[str]], *, is_declared: bool) -> None:
+def _check_files(source: str, split: str, splits: Mapping[str, Sequence[str]], *, is_declared: bool) -> None:
     """Without a card, `datasets` goes by the files' names, and takes all for training if it knows none of them."""
     advice = "Name the files to read, or list each split's files under configs in README.md."
-    own = files[split]
-    for other in files.keys() - {split} if not is_declared else ():
-        if shared := sorted(set(own) & set(files[other])):
+    own = splits[split]
+    for other in splits.keys() - {split} if not is_declared else ():
+        if shared := sorted(set(own) & set(splits[other])):
             raise InputError(f"In {source}, {Path(shared[0]).name} is in both {split} and {other}. {advice}")
     root = os.path.commonpath([Path(file).parent for file in own]) if own else ""
     held_out = [x for x in own if suffix(Path(x)) in SUFFIXES and HELD_OUT.search(str(Path(x).relative_to(root)))]
-    if not is_declared and len(files) == 1 and split == "train" and 0 < len(held_out) < len(own):
+    if not is_declared and len(splits) == 1 and split == "train" and 0 < len(held_out) < len(own):
         raise InputError(f"In {source}, {Path(held_out[0]).name} looks held out, and would be trained on. {advice}")
 
 
