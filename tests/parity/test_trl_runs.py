@@ -171,6 +171,7 @@ def test_grpo_with_tools(tmp_path, monkeypatch, settings):
     )
     player.write_words(folder, (Path(trl.__file__).parent / "chat_templates" / "qwen2_5.jinja").read_text())
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    monkeypatch.setitem(trl.chat_template_utils.qwen3_template, "start_anchor", "<|im_start|> assistant")  # As decoded.
 
     def noted(prompts, completions, completion_ids, environments, **_):
         results = [[(x["name"], x["content"]) for x in each if x["role"] == "tool"] for each in completions]
