@@ -138,13 +138,15 @@ class TurnDecoder(Decoder):
     def _quick_replies(self) -> list[tuple[int, Any]]:
         """Those that have come. If no row can go on without one, it waits for the first."""
         awaited = {row: each for row, each in self._awaited.items() if each}
-        while not (self._left.any() or any(each.done() for each in awaited.values())):
-            futures.wait(awaited.values(), 1, futures.FIRST_COMPLETED)  # A cancelled one does not end this wait.
+        if not self._left.any():
+            self._runner.wait(awaited.values())
         return [(row, each.result()) for row, each in awaited.items() if each.done()]
 
     def _all_replies(self) -> list[tuple[int, Any]]:
         def results() -> list[Any]:
-            return [each.result() for each in self._awaited.values() if each]
+            for each in (awaited := list(filter(None, self._awaited.values()))):
+                self._runner.wait([each])
+            return [each.result() for each in awaited]
 
         return list(zip(list(self._awaited), first_decides(self.holders, results), strict=True))
 

@@ -59,6 +59,9 @@ class RolloutSource(PromptSource):
     def __init__(self, settings: GRPO, model: Model, adapter: Any, data: Dataset) -> None:
         names = (name for source in data.sources for fields in source.store.fields for name in fields.others)
         fields, records = tuple(dict.fromkeys(names)), [data.fields(index) for index in range(len(data))]
+        used = (format_of(adapter) or ChatFormat()).objective.get(PLAYED_WITH)
+        if used and not (settings.tools or settings.environment):
+            logger.warning("The adapter was trained with %.200r, and has no tools now (--tool, --environment).", used)
         self.toolbox = box = toolbox_for(
             settings.tools, settings.environment, settings.max_turns, settings.tool_timeout, settings.tool_threads
         )
@@ -68,8 +71,6 @@ class RolloutSource(PromptSource):
         terms = read_rewards(model, settings.reward, offered, box.rewards() if box else {})
         check_references(terms, records)
         report_unseen(terms, () if box and box.has_environment else records)
-        if not box and (used := (format_of(adapter) or ChatFormat()).objective.get(PLAYED_WITH)):
-            logger.warning("The adapter was trained with %.200r, and has no tools now (--tool, --environment).", used)
         self.settings, self.rewards = settings, Rewards(terms, model, data.tokenizer, fields, in_a_run=True)
         self.resident_bytes = reward_bytes([term.judge for term in terms], default_device())
         self.latest: dict[str, Any] | None = None  # The last batch that was trained on, for `score_again`.

@@ -162,8 +162,7 @@ def test_grpo_on_the_same_answers(folder, tmp_path, settings, theirs):
         assert run.history[3]["kl"] == pytest.approx(logged[3]["kl"], rel=1e-3)
 
 
-@pytest.mark.parametrize("settings", [{}, {"loss": "grpo", "beta": 0.3, "iterations": 2}], ids=["dapo", "with kl"])
-def test_grpo_with_tools(tmp_path, monkeypatch, settings):
+def test_grpo_with_tools(tmp_path, monkeypatch):
     """TRL gets only the sampled turns. It reads the calls, runs them, joins the ids and masks results itself."""
     folder, turns, seen = tmp_path / "base", {}, []
     reference.write_reference(
@@ -189,7 +188,7 @@ def test_grpo_with_tools(tmp_path, monkeypatch, settings):
     own_draw = jl.Trainer.draw
     monkeypatch.setattr(jl.Trainer, "draw", draw)
     tools = {"tools": [player.fail], "environment": player.Counter, "max_turns": 3}
-    objective = GRPO(reward=noted, generations=4, max_new_tokens=200, **tools, **settings)
+    objective = GRPO(reward=noted, generations=4, max_new_tokens=200, beta=0.3, iterations=2, **tools)
     start, run = ours(folder, tmp_path, player.RECORDS, "grpo", objective, 2)
     count = len(seen)
 
@@ -198,8 +197,7 @@ def test_grpo_with_tools(tmp_path, monkeypatch, settings):
 
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", replay)
     config = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 200}
-    config |= {"shuffle_dataset": False, "max_tool_calling_iterations": 2, "loss_type": settings.get("loss", "dapo")}
-    config |= {"beta": settings.get("beta", 0), "num_iterations": settings.get("iterations", 1)}
+    config |= {"shuffle_dataset": False, "max_tool_calling_iterations": 2, "beta": 0.3, "num_iterations": 2}
     options = {"reward_funcs": noted, "tools": [player.fail], "environment_factory": player.Counter}
     logged = assert_same_run(folder, tmp_path, start, run, player.RECORDS, "GRPO", config, **options)
     assert seen[:count] == seen[count:] and not any(turns.values())

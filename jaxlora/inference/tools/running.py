@@ -11,7 +11,8 @@ import inspect
 import queue
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -47,6 +48,12 @@ class Runner:
         if self.is_closed:
             future.cancel()
         return future
+
+    def wait(self, awaited: Collection[Future[Any]]) -> None:
+        """Until one is done. A caller that has left, as one may who reads a stream, will call no more functions."""
+        while not futures.wait(awaited, 1, futures.FIRST_COMPLETED).done:
+            if self.is_closed or not threading.main_thread().is_alive():
+                raise futures.CancelledError
 
     async def call(self, subject: str, function: Callable[[], Any], seconds: float | None) -> Outcome:
         """What `function` gives within so many `seconds` of its start."""
@@ -105,8 +112,7 @@ class Runner:
 
     def finish(self, works: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
         """The results of coroutines that use `call`."""
-        futures = list(map(self.start, works))
-        return list(self.beside([map(Future.result, futures)]))
+        return list(self.beside([map(Future.result, list(map(self.start, works)))]))
 
 
 def _attempt(function: Callable[[], Any]) -> Outcome:
