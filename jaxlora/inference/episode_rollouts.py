@@ -90,7 +90,10 @@ class EpisodeSampler(Sampler):
 
     def _prompt(self, index: int, episode: Episode, observation: str) -> list[int]:
         context = self.data.fields(index).context
-        return prompt_ids(episode.joiner, context["prompt"], observation, context["tools"])
+        record = {name: context[name] for name in ("prompt", "images") if name in context}
+        return prompt_ids(
+            episode.joiner, record if "images" in record else record["prompt"], observation, context["tools"]
+        )
 
     def rollout(self, indices: Sequence[int], arrays: Mapping[str, np.ndarray]) -> Rollout:
         groups = json.loads(arrays["exchanges"].tobytes())

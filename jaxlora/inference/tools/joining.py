@@ -19,6 +19,7 @@ from jaxlora.inference.tools.parsing import SYNTAXES, Call, Syntax
 _QUESTION, _ANSWER, _RESULT = "97531", "8642097", "7531986"
 _CUT = "\ufdd2"  # A noncharacter. The text on either side of it is tokenised apart.
 _CUTS = re.compile(r"\ufdd2|\\ufdd2")  # A template may write a result as JSON.
+_NO_CHARACTERS = re.compile("[\ud800-\udfff\ufdd0-\ufdef]")  # Halves of pairs, and what jaxlora marks text with.
 _ANOTHER_TEMPLATE = "Use a model that was made for tools, or pass such a template as chat_template (--chat-template)."
 
 
@@ -90,7 +91,7 @@ class Joiner:
 
     def as_text(self, text: str, cut: str = _CUT) -> str:
         """`text` with a `cut` inside each control token, which is then read as plain characters."""
-        return self._starts.sub(lambda first: first[0] + cut, text.encode(errors="replace").decode())
+        return self._starts.sub(lambda first: first[0] + cut, _NO_CHARACTERS.sub("\ufffd", text))
 
     def _render(self, *messages: Message, prompt: bool = True) -> str:
         return self.template.render([{"role": "user", "content": _QUESTION}, *messages], self.schemas, prompt=prompt)
