@@ -90,10 +90,15 @@ class EpisodeSampler(Sampler):
 
     def _prompt(self, index: int, episode: Episode, observation: str) -> list[int]:
         context = self.data.fields(index).context
+<<<<<<< Updated upstream
         record = {name: context[name] for name in ("prompt", "images") if name in context}
         return prompt_ids(
             episode.joiner, record if "images" in record else record["prompt"], observation, context["tools"]
         )
+=======
+        prompt = {name: context[name] for name in ("prompt", "images")} if "images" in context else context["prompt"]
+        return prompt_ids(episode.joiner, prompt, observation, context["tools"])
+>>>>>>> Stashed changes
 
     def rollout(self, indices: Sequence[int], arrays: Mapping[str, np.ndarray]) -> Rollout:
         groups = json.loads(arrays["exchanges"].tobytes())
@@ -118,7 +123,7 @@ class EpisodeSampler(Sampler):
         rows = range(len(indices)) if is_sharded else hosted
         episodes = {row: [self._episode(indices[row], n) for n in range(self.generations)] for row in rows}
         rules = Rules(self.sampling, self.stops, np.uint32(key[0]), np.uint32(key[1]))
-        runner = Runner(self.toolbox.threads)
+        runner = Runner(self.toolbox.threads, beat)
         holders = group if is_sharded else None
 
         def reset() -> list[str]:

@@ -14,7 +14,7 @@ from jaxlora.inference.answers import Answer, Transcript, answer_text
 from jaxlora.inference.functions import arguments_of
 from jaxlora.inference.tools.joining import Joiner
 from jaxlora.inference.tools.parsing import Call
-from jaxlora.inference.tools.running import Runner
+from jaxlora.inference.tools.running import Runner, attempt
 from jaxlora.inference.tools.toolbox import EnvironmentFault, Kit, Toolbox, made
 
 FAILURES = ("malformed", "unknown", "errors", "timeouts", "overlong")
@@ -72,8 +72,19 @@ def observed(prompt: Any, observation: str) -> Any:
 
 
 def prompt_ids(joiner: Joiner, messages: Any, observation: str, tools: Any = None) -> list[int]:
-    """With the joiner's tools, or else these. A space of no width keeps a control token in the observation as text."""
-    messages, tools = observed(messages, joiner.as_text(observation, "\u200b")), joiner.schemas or tools
+    """With the joiner's tools, or else these.
+
+    A space of no width keeps a control token as text in the observation, and in the results of a chat's earlier calls.
+    """
+
+    def guarded(value: Any, is_result: bool = False) -> Any:
+        if isinstance(value, Mapping):
+            return {key: guarded(each, is_result or value.get("role") == "tool") for key, each in value.items()}
+        if isinstance(value, list):
+            return [guarded(each, is_result) for each in value]
+        return joiner.as_text(value, "\u200b") if is_result and isinstance(value, str) else value
+
+    messages, tools = observed(guarded(messages), guarded(observation, True)), joiner.schemas or tools
     return joiner.tokenizer.encode_prompt(messages, tools=tools, chat_template_kwargs=joiner.variables)
 
 
@@ -210,14 +221,16 @@ class Episode:
         if function is None:
             return _error(f"Tool {name[:64]} not found."), "unknown"
         work = functools.partial(function, **copy.deepcopy(call.arguments))
-        async with asyncio.Lock() if inspect.iscoroutinefunction(function) else in_order:
+        # An environment's methods share its state, which must not depend on which of them ends first.
+        is_free = inspect.iscoroutinefunction(function) and name not in self.kit.methods
+        async with asyncio.Lock() if is_free else in_order:
             value, error, timed_out = await runner.call(f"the tool {name!r}", work, seconds)
         if timed_out:
             self.is_spoilt = True
             return _error(f"Tool {name} took more than {seconds:g} seconds."), "timeouts"
-        if error is not None:
-            return _error(str(error) or type(error).__name__), "errors"
-        return str(_from_parts(f"The tool {name!r}", value)), None
+        if error is None:  # Even str can fail, as it does for 10**5000.
+            text, error, _ = attempt(functools.partial(str, _from_parts(f"The tool {name!r}", value)))
+        return (text, None) if error is None else (_error(str(error) or type(error).__name__), "errors")
 
 
 def reset_all(
@@ -231,6 +244,10 @@ def reset_all(
                 kit.pool.append(made(kit.make))
             each.environment = kit.pool[used[id(kit)]]
             used[id(kit)] += 1
+    if len({id(each.environment) for each in episodes if each.kit.make}) < used.total():
+        raise EnvironmentFault(
+            "The environment's factory gave the same object twice, so answers would share its state. Make a new one."
+        )
     return runner.finish(map(Episode.reset, episodes, [runner] * len(episodes), records, seeds))
 
 

@@ -23,7 +23,7 @@ from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import check_fits
 from jaxlora.lora.chat_format import format_of, write_format
 from jaxlora.lora.folders import read_adapter
-from jaxlora.lora.sources import find_source, is_whole_model
+from jaxlora.lora.sources import AdapterSource, find_source, is_whole_model
 from jaxlora.models.decoder import check_length, check_model, check_predicts_tokens
 from jaxlora.models.loading import load_model, outline_model
 from jaxlora.models.model import Model
@@ -146,16 +146,23 @@ class Teacher:
 
     def _read(self, student: Model, load: Callable[[PathLike, str | None, str | None], Model]) -> "Teacher":
         found, name = copy.copy(self), str(self.name)
-        found.is_loaded, commit = True, student.origin and student.origin.commit
+        found.is_loaded = True
+
+        def load_other(base: PathLike, revision: str | None, quantize: str | None) -> Model | None:
+            """The student's name is not enough to share its weights: it may be merged, or of another revision."""
+            model = load(base, revision, quantize)
+            is_alike = (model.name, quantize, self.shard) == (student.name, student.quantized_with, None)
+            return None if is_alike and (_is_outline(model) or model.fingerprint == student.fingerprint) else model
+
         if self.revision or is_whole_model(name):
-            is_same = name == student.name and self.revision in (None, commit) and self.shard is None
-            if not (is_same and self.quantize == student.quantized_with):
-                found.model = load(name, self.revision, self.quantize)
-                found.revision = found.model.origin.commit if found.model.origin else None
+            found.model = load_other(name, self.revision, self.quantize)
+            origin = (found.model or student).origin
+            found.revision = origin.commit if origin else None
             return found
         source = find_source(name)
-        if not _is_same_base(source.base, student):
-            found.model = load(*base_of(source, None, None), precision_of(source, None, self.quantize)["quantize"])
+        if not _is_same_base(source, student):
+            quantize = precision_of(source, None, self.quantize)["quantize"]
+            found.model = load_other(*base_of(source, None, None), quantize)
         elif self.quantize or self.shard is not None:
             raise InputError(
                 f"The teacher {name} is an adapter, which shares the student's base. Quantise or shard that, and "
@@ -192,7 +199,7 @@ class Teacher:
         size, own_size = vocabulary_of(student, adapter), vocabulary_of(own, self.adapter)
         if tokenizer and theirs:
             self._compare(tokenizer, theirs)
-        elif size != own_size and not isinstance(jax.tree.leaves(own)[0], jax.ShapeDtypeStruct):
+        elif size != own_size and not _is_outline(own):
             raise InputError(
                 f"The teacher {self._title} has a vocabulary of {own_size:,} and the student one of {size:,}, and "
                 "without both tokenizers their tokens cannot be compared. Put each model's tokenizer in its folder."
@@ -224,10 +231,15 @@ class Teacher:
             )
 
 
-def _is_same_base(recorded: str | None, student: Model) -> bool:
+def _is_outline(model: Model) -> bool:
+    return isinstance(jax.tree.leaves(model)[0], jax.ShapeDtypeStruct)
+
+
+def _is_same_base(source: AdapterSource, student: Model) -> bool:
     """A folder that is still there must be the student's own. Otherwise the student's may be a copy of the base."""
+    recorded, commit = source.base, student.origin and student.origin.commit
     if recorded in (None, student.name):
-        return True
+        return not (recorded and source.revision and commit) or source.revision == commit
     if (path := Path(str(recorded))).is_dir():
         return str(path.resolve()) == student.name
     is_local = Path(student.name or "").is_absolute()

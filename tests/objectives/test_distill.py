@@ -15,7 +15,10 @@ import jaxlora as jl
 from jaxlora.device_memory import bytes_of
 from jaxlora.inference.tuned import Tuned
 from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
+from jaxlora.lora.sources import AdapterSource
 from jaxlora.objectives import Distill, Teacher
+from jaxlora.objectives.teacher import _is_same_base
+from jaxlora.parallel.group import Group
 from tests.compiles import counting_compiles
 from tests.inference.talker import VOCABULARY, chat, talker
 from tests.objectives import packed
@@ -24,6 +27,7 @@ from tests.training import toy
 
 RECORDS = [{"messages": chat(f"{n} is", "odd." if n % 2 else "even")} for n in range(7)]
 RECORDS.append({"messages": chat("a", "b", "c", "d")})
+SHA = "01" * 20
 LORA = jl.LoraConfig(r=4, target_modules=["v_proj", "up_proj"])
 
 
@@ -171,6 +175,16 @@ def test_an_adapter_teaches_through_the_students_base_with_a_loss_of_your_own():
     found = jl.evaluate(t.model, texts, objective=Nearness(Teacher(t.adapter)), devices=1)
     gaps = jl.forward(t.model, rows) - jl.forward(t.model, rows, adapter=t.adapter)
     assert found["loss"] == pytest.approx(np.mean(np.float64(gaps)[:, :-1] ** 2), rel=1e-4)
+
+
+def test_a_teacher_with_the_students_name_shares_only_the_same_weights(tmp_path):
+    t, group = talker(), Group(tuple(jax.devices()[:1]))
+    assert Teacher(t.folder).beside(t.model, group).model is None
+    assert Teacher(t.folder).beside(jl.merge(t.model, t.adapter), group).model.fingerprint == t.model.fingerprint
+    origin = dataclasses.replace(t.model.origin, name="a/b", folder=tmp_path / "models--a--b" / "snapshots" / SHA)
+    pinned = t.model.replace(origin=origin)
+    sources = [AdapterSource(tmp_path, base="a/b", revision=each) for each in (None, SHA, SHA[::-1])]
+    assert [_is_same_base(each, pinned) for each in sources] == [True, True, False]
 
 
 def test_a_student_that_draws_its_unused_rows_still_learns(teacher):

@@ -34,10 +34,13 @@ class _Late(BaseException):
 
 
 class Runner:
-    """For one set of episodes. With `threads`, that many plain functions run at once, each on a thread of its own."""
+    """For one set of episodes. With `threads`, that many plain functions run at once, each on a thread of its own.
 
-    def __init__(self, threads: int | None = None) -> None:
-        self._threads = asyncio.Semaphore(threads) if threads else None
+    `beat` is told of each call that ends, since a long queue of slow ones is no hang.
+    """
+
+    def __init__(self, threads: int | None = None, beat: Callable[[], None] = lambda: None) -> None:
+        self._threads, self._beat = asyncio.Semaphore(threads) if threads else None, beat
         self._inbox: queue.SimpleQueue[Callable[[], Iterable[Any]]] = queue.SimpleQueue()
         self._started: list[Future[Any]] = []
         self.is_closed = False
@@ -58,7 +61,7 @@ class Runner:
     async def call(self, subject: str, function: Callable[[], Any], seconds: float | None) -> Outcome:
         """What `function` gives within so many `seconds` of its start."""
         if inspect.iscoroutinefunction(function):
-            outcome = _attempt(function)
+            outcome = attempt(function)
         elif self._threads:
             async with self._threads:
                 with calling(subject):
@@ -67,14 +70,15 @@ class Runner:
             done: Future[Outcome] = Future()
             self._inbox.put(functools.partial(_serve, subject, function, seconds, done))
             outcome = await asyncio.wrap_future(done)
-        if not inspect.isawaitable(outcome.value):
-            return outcome
-        with calling(subject):
-            try:
-                async with asyncio.timeout(seconds) as limit:
-                    return Outcome(await outcome.value)
-            except (Exception, SystemExit) as error:  # The user's function can raise anything.
-                return Outcome(error=error, timed_out=limit.expired())
+        if inspect.isawaitable(outcome.value):
+            with calling(subject):
+                try:
+                    async with asyncio.timeout(seconds) as limit:
+                        outcome = Outcome(await outcome.value)
+                except (Exception, SystemExit) as error:  # The user's function can raise anything.
+                    outcome = Outcome(error=error, timed_out=limit.expired())
+        self._beat()
+        return outcome
 
     def beside(self, works: Sequence[Iterable[Any]]) -> Iterator[Any]:
         """The items of `works`, each of which runs on a thread of its own while this thread calls the functions."""
@@ -115,7 +119,7 @@ class Runner:
         return list(self.beside([map(Future.result, list(map(self.start, works)))]))
 
 
-def _attempt(function: Callable[[], Any]) -> Outcome:
+def attempt(function: Callable[[], Any]) -> Outcome:
     try:
         return Outcome(function())
     except (Exception, SystemExit) as error:  # The user's function can raise anything.
@@ -126,7 +130,7 @@ def _serve(subject: str, function: Callable[[], Any], seconds: float | None, don
     if done.set_running_or_notify_cancel():
         with calling(subject):
             if seconds is None:
-                outcome = _attempt(function)
+                outcome = attempt(function)
             elif threading.current_thread() is threading.main_thread() and hasattr(signal, "pthread_kill"):
                 outcome = _interrupted(function, seconds)
             else:
@@ -157,7 +161,7 @@ def _interrupted(function: Callable[[], Any], seconds: float) -> Outcome:
             is_running = True
             threading.Thread(target=watch, args=[threading.get_ident()], name="jaxlora-timeout", daemon=True).start()
             try:
-                outcome = _attempt(function)
+                outcome = attempt(function)
             finally:
                 is_running = False
     finally:
@@ -172,7 +176,7 @@ def _on_a_thread(function: Callable[[], Any], seconds: float | None) -> Future[O
     outcomes: list[Outcome] = []
 
     def supervise() -> None:
-        thread = threading.Thread(target=lambda: outcomes.append(_attempt(function)), name="jaxlora-tool", daemon=True)
+        thread = threading.Thread(target=lambda: outcomes.append(attempt(function)), name="jaxlora-tool", daemon=True)
         thread.start()
         thread.join(seconds)
         done.set_result(outcomes[0] if outcomes else Outcome(timed_out=True))

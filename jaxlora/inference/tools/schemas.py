@@ -3,8 +3,8 @@
 import enum
 import inspect
 import json
+import math
 import re
-import textwrap
 import types
 import typing
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Schema = dict[str, Any]
 _SCALARS: dict[Any, str] = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _TYPES = _SCALARS | {list: "array", tuple: "array", dict: "object"}
 _SECTION = re.compile(r"\b(Args|Returns|Raises):")
-_ENTRY = re.compile(r"^(\w+)[ \t]*(?:\([^()\n]*\))?:", re.MULTILINE)
+_ENTRY = re.compile(r"([ \t]*)(\w+)[ \t]*(?:\([^()]*\))?:")
 _CHOICES = re.compile(r"\(choices:(.*)\)\Z", re.IGNORECASE)
 
 
@@ -36,10 +36,7 @@ def _described(function: Callable[..., Any]) -> Schema:
         raise InputError("Give it a docstring.")
     summary, *rest = _SECTION.split(doc)
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
-    _, *entries = _ENTRY.split(textwrap.dedent(sections.get("Args", "")))
-    texts = {
-        name: re.sub(r"\s*\n\s*", " ", text.strip()) for name, text in zip(entries[::2], entries[1::2], strict=True)
-    }
+    texts = _entries(sections.get("Args", ""))
     try:
         hints = typing.get_type_hints(function)
     except (NameError, TypeError) as error:
@@ -52,6 +49,17 @@ def _described(function: Callable[..., Any]) -> Schema:
     if "return" in hints and (returned := _of_type(hints["return"])) is not None:
         found["return"] = returned | ({"description": sections["Returns"].strip()} if "Returns" in sections else {})
     return found
+
+
+def _entries(section: str) -> dict[str, str]:
+    """The text after each "name:". It goes on to the next that is indented no deeper, such as a heading "Example:"."""
+    lines: dict[str, list[str]] = {}
+    own, depth = [""], math.inf
+    for line in section.splitlines():
+        if (entry := _ENTRY.match(line)) and len(entry[1]) <= depth:
+            own, depth, line = lines.setdefault(entry[2], []), len(entry[1]), line[entry.end() :]
+        own.append(line.strip())
+    return {name: " ".join(filter(None, each)) for name, each in lines.items()}
 
 
 def _argument(name: str, hints: dict[str, Any], texts: dict[str, str]) -> Schema:

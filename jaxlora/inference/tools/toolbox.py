@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxlora.data import Tokenizer
@@ -97,8 +97,8 @@ class Toolbox:
 
     def rewards(self) -> dict[str, Callable[..., Any]]:
         """As in TRL, each class with `get_reward` is a reward of that name, which scores only its own episodes."""
-        kinds: Iterable[Any] = dict.fromkeys(kit.kind for kit in self.kits.values() if hasattr(kit.kind, "get_reward"))
-        return {kind.__name__: _reward_of(kind) for kind in kinds}
+        kinds: list[Any] = [kit.kind for kit in self.kits.values() if hasattr(kit.kind, "get_reward")]
+        return {kind.__name__: _reward_of([x for x in kinds if x.__name__ == kind.__name__]) for kind in kinds}
 
     @property
     def names(self) -> list[str]:
@@ -141,11 +141,13 @@ def _loaded(given: Any, role: str, name: str) -> Any:
     return given
 
 
-def _reward_of(kind: Any) -> Callable[..., Any]:
+def _reward_of(kinds: list[Any]) -> Callable[..., Any]:
+    """Classes of one name, as from two files, are one reward."""
+
     def get_reward(environments: list[Any]) -> list[Any]:
-        return [each.get_reward() if type(each) is kind else None for each in environments]
+        return [each.get_reward() if type(each) in kinds else None for each in environments]
 
     async def awaited(environments: list[Any]) -> list[Any]:
-        return [await each.get_reward() if type(each) is kind else None for each in environments]
+        return [await each if inspect.isawaitable(each) else each for each in get_reward(environments)]
 
-    return awaited if inspect.iscoroutinefunction(kind.get_reward) else get_reward
+    return awaited if any(inspect.iscoroutinefunction(kind.get_reward) for kind in kinds) else get_reward
