@@ -90,15 +90,8 @@ class EpisodeSampler(Sampler):
 
     def _prompt(self, index: int, episode: Episode, observation: str) -> list[int]:
         context = self.data.fields(index).context
-<<<<<<< Updated upstream
-        record = {name: context[name] for name in ("prompt", "images") if name in context}
-        return prompt_ids(
-            episode.joiner, record if "images" in record else record["prompt"], observation, context["tools"]
-        )
-=======
         prompt = {name: context[name] for name in ("prompt", "images")} if "images" in context else context["prompt"]
         return prompt_ids(episode.joiner, prompt, observation, context["tools"])
->>>>>>> Stashed changes
 
     def rollout(self, indices: Sequence[int], arrays: Mapping[str, np.ndarray]) -> Rollout:
         groups = json.loads(arrays["exchanges"].tobytes())
