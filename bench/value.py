@@ -1,7 +1,7 @@
 """The wait for one rating of a value function of width 5120 with a full buffer, beside torch with fused Adam.
 
-A timed call takes a NumPy sample and its reward, and runs 20 Adam steps of 16 pairs for each of 3 members. The span
-method is another optimiser, so the losses are not compared here: see bench/value_accuracy.py.
+A timed call takes a NumPy sample and its reward. The networks run 20 Adam steps of 16 pairs for each of 3 members, and
+the default method fits a smaller model to every pair. So the losses are not compared here: see bench/value_accuracy.py.
 """
 
 import itertools
@@ -74,6 +74,7 @@ BENCHMARK = Benchmark(
     metric="ratings/s",
     contestants=[
         Contestant("jaxlora", with_jaxlora, {"method": "auto"}),
+        Contestant("jaxlora-span", with_jaxlora, {"method": "span"}),
         Contestant("jaxlora-dense", with_jaxlora, {"method": "dense"}),
         Contestant("torch", with_torch, {"onednn": False}, needs=["torch"]),
         Contestant("torch-onednn", with_torch, {"onednn": True}, needs=["torch"]),

@@ -1,11 +1,14 @@
 """Ratings and preferences: the pairs that an update draws from them, and the comparison to ask for next."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxlora.arrays import aligned
-from jaxlora.value.config import ValueConfig
+from jaxlora.value.config import MOST_FITTED, ValueConfig
+
+Update = tuple[np.ndarray, np.int32, np.ndarray]  # The `features`, `count` and `pairs` for `update`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Feedback:
     def has_pairs(self) -> bool:
         return bool(self.preferences) or len(set(self.rewards)) > 1
 
+    def rows(self) -> list[np.ndarray]:
+        """The rated samples, then the two of each preference."""
+        return self.samples + [sample for pair in self.preferences for sample in pair]
+
+    def pick(self, ratings: np.ndarray) -> "Feedback":
+        """The ratings at these positions, and every preference."""
+        return Feedback(
+            [self.samples[row] for row in ratings], [self.rewards[row] for row in ratings], self.preferences
+        )
+
 
 def draw_pairs(rewards: list[float], preferences: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Row numbers [*shape, 2], the better first, uniform over the unequally rated pairs and the preferences.
@@ -46,23 +59,43 @@ def draw_pairs(rewards: list[float], preferences: int, shape: tuple[int, ...], r
     return np.stack([winners[chosen], losers[beaten]], axis=-1).astype(np.int32)
 
 
-def draw_update(
-    config: ValueConfig, feedback: Feedback, rng: np.random.Generator
-) -> tuple[np.ndarray, np.int32, np.ndarray]:
-    """The `features`, `count` and `pairs` for `update`. The shapes depend on the kinds of feedback, not the amount."""
-    samples, rewards, preferences = feedback.samples, feedback.rewards, feedback.preferences
-    if len(samples) > config.buffer_size:
+def draw_update(config: ValueConfig, feedback: Feedback, rng: np.random.Generator) -> Update:
+    """A round of Adam steps on random pairs."""
+    rewards = feedback.rewards
+    if len(rewards) > config.buffer_size:
         # Picking by pairs, not by samples, cannot pick ties alone.
-        kept = np.unique(draw_pairs(rewards, 0, (config.buffer_size // 2,), rng)) if len(set(rewards)) > 1 else [0]
-        samples, rewards = [samples[row] for row in kept], [rewards[row] for row in kept]
-    rows = samples + [sample for pair in preferences for sample in pair]
-    features = aligned(
-        (config.buffer_size * (bool(samples) + bool(preferences)), config.hidden_dim), np.dtype(np.float32)
-    )
+        kept = draw_pairs(rewards, 0, (config.buffer_size // 2,), rng) if len(set(rewards)) > 1 else [0]
+        feedback = feedback.pick(np.unique(kept))
+    shape = (config.steps, config.members, config.pairs_per_step)
+    return *_padded(config, feedback), draw_pairs(feedback.rewards, len(feedback.preferences), shape, rng)
+
+
+def whole_updates(config: ValueConfig, feedback: Feedback, rng: np.random.Generator) -> Iterator[Update]:
+    """Every pair, for Newton's method. Too many ratings for one fit are dealt into parts with the same spread."""
+    count = len(feedback.rewards)
+    parts = -(-count // max(MOST_FITTED, config.buffer_size))
+    order = np.lexsort((rng.random(count), np.array(feedback.rewards)))
+    for part in [feedback.pick(order[first::parts]) for first in range(parts)] if parts > 1 else [feedback]:
+        if part.has_pairs():
+            features, used = _padded(config, part)
+            rated = np.argwhere(np.greater.outer(part.rewards, part.rewards))
+            pairs = np.concatenate([rated, np.arange(len(part.rewards), used).reshape(-1, 2)], dtype=np.int32)
+            # Repeats fill the shape, and count once.
+            yield (
+                features,
+                used,
+                np.resize(pairs, (-(-(len(features) ** 2) // (2 * config.members)), config.members, 1, 2)),
+            )
+
+
+def _padded(config: ValueConfig, feedback: Feedback) -> tuple[np.ndarray, np.int32]:
+    """The rows and their count. While the buffer holds them, the shape depends only on the kinds of feedback."""
+    rows, size = feedback.rows(), config.buffer_size
+    room = size * (-(-len(feedback.samples) // size) + bool(feedback.preferences))
+    features = aligned((room, config.hidden_dim), np.dtype(np.float32))
     np.concatenate(rows, out=features[: len(rows)].ravel())
     features[len(rows) :] = 0
-    shape = (config.steps, config.members, config.pairs_per_step)
-    return features, np.int32(len(rows)), draw_pairs(rewards, len(preferences), shape, rng)
+    return features, np.int32(len(rows))
 
 
 def most_informative_pair(scores: np.ndarray) -> tuple[int, int]:

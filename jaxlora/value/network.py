@@ -1,4 +1,4 @@
-"""The ensemble of MLPs, and the state that holds its weights."""
+"""The ensemble of MLPs, and the state that holds the weights of either model."""
 
 import functools
 from typing import Any
@@ -11,6 +11,7 @@ from flax import struct
 
 from jaxlora.display import Summarised
 from jaxlora.storage.stored_names import stored_as
+from jaxlora.value import newton
 from jaxlora.value.config import ValueConfig
 
 Params = dict[str, Any]
@@ -61,10 +62,10 @@ class Member(nn.Module):
 @stored_as(params="params", moments="moments")
 @struct.dataclass(repr=False)
 class ValueState(Summarised):
-    """Every leaf of `params` has the members as its first axis."""
+    """Every leaf of `params` has the members as its first axis. `moments` is what else training carries on."""
 
     params: Params
-    moments: optax.OptState
+    moments: Any
     config: ValueConfig = struct.field(pytree_node=False)
 
     def parameter_count(self) -> int:
@@ -91,11 +92,13 @@ def init_state(config: ValueConfig, key: jax.Array) -> ValueState:
 
     Args:
         config: A `ValueConfig`.
-        key: A JAX random key, which sets the starting weights. Each member gets its own.
+        key: A JAX random key, which sets how the members differ.
 
     Example:
         >>> state = jl.value.init_state(jl.value.ValueConfig(512), jax.random.key(0))
     """
+    if config.method == "newton":
+        return ValueState(*newton.start(config, key), config)
     blank = jnp.zeros(config.hidden_dim, jnp.float32)
     params = jax.vmap(Member(config.hidden_dim).init, (0, None))(jax.random.split(key, config.members), blank)["params"]
     moments = optax.adam(config.learning_rate).init(params if config.method == "dense" else later_layers(params))
@@ -114,4 +117,6 @@ def apply(config: ValueConfig, params: Params, inputs: jax.Array, method: str = 
 @jax.jit
 def score_features(state: ValueState, features: jax.Array) -> jax.Array:
     """Scores [members, ...] of pooled features [..., hidden_dim]."""
+    if state.config.method == "newton":
+        return newton.scores(state.params, state.moments, features)
     return jax.vmap(lambda params: apply(state.config, params, features))(state.params)

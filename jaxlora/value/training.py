@@ -1,4 +1,4 @@
-"""One update of the ensemble on ranked pairs, by dense Adam or in the span of the buffer.
+"""One update of the ensemble on ranked pairs, by Newton's method, by dense Adam or in the span of the buffer.
 
 The gradient of the first layer's weights W lies in the span of the buffered samples X. So the span method writes
 W = W0 + C^T basis, with the centred buffer as the basis, computes X W0^T and X basis^T once, runs Adam on the small C
@@ -16,6 +16,7 @@ import optax
 
 from jaxlora.errors import InputError
 from jaxlora.objectives.pairs import bradley_terry
+from jaxlora.value import newton
 from jaxlora.value.network import EXACT, Params, ValueState, apply, later_layers, score_features
 
 _SPAN_GAIN = 0.2  # How far a unit of C moves the first layer's output for its own sample.
@@ -23,17 +24,22 @@ _STANDARD_SPREAD = 0.15  # The first layer starts as if the features were centre
 
 
 @jax.jit
-def update(state: ValueState, features: jax.Array, count: jax.Array, pairs: jax.Array) -> tuple[ValueState, jax.Array]:
+def update(
+    state: ValueState, features: jax.Array, count: jax.Array, pairs: jax.Array, *, keep: float = 1.0
+) -> tuple[ValueState, jax.Array]:
     """Train the ensemble on ranked pairs of samples.
 
     Args:
         state: From `init_state` or an earlier `update`. It is not changed.
         features: The pooled samples, as an array [rows, hidden_dim].
         count: How many rows, from the first, hold samples. The rest are padding, which keeps one shape.
-        pairs: An array [steps, members, pairs a step, 2] of row numbers, the better of each pair first.
+        pairs: An array [steps, members, pairs a step, 2] of row numbers, the better of each pair first. The
+            method "newton" fits all the distinct pairs at once.
+        keep: For "newton", the share of what this update learns that later ones start from. Give 0 if they will be
+            given the same samples again.
 
     Returns:
-        The new state and the mean loss over the steps, which is NaN if a pair is out of range or training diverged.
+        The new state and the mean loss, which is NaN if a pair is out of range or training diverged.
 
     Example:
         >>> pairs = np.tile([0, 1], (20, state.config.members, 1, 1))  # For 20 steps, row 0 beats row 1.
@@ -46,12 +52,16 @@ def update(state: ValueState, features: jax.Array, count: jax.Array, pairs: jax.
             f"give [rows, {config.hidden_dim}] and [steps, {config.members}, pairs, 2]."
         )
     used = jnp.arange(len(features)) < count
+    in_range = (pairs.min() >= 0) & (pairs.max() < count)
+    if config.method == "newton":
+        params, moments, loss = newton.fit(config, state.moments, features.astype(jnp.float32), used, pairs, keep)
+        return ValueState(params, moments, config), jnp.where(in_range, loss, jnp.nan)
     train = _train_in_span if config.method == "span" else _train_densely
     params, moments, scores, losses = train(state, features.astype(jnp.float32), used, pairs)
     # The loss ignores a constant added to a member's scores. Left to drift, it would pass for disagreement.
     offsets = scores.mean(1, where=used, keepdims=True)
     params = {**params, "last": {**params["last"], "bias": params["last"]["bias"] - offsets}}
-    sound = jnp.isfinite(offsets).all() & (pairs.min() >= 0) & (pairs.max() < count)
+    sound = jnp.isfinite(offsets).all() & in_range
     return ValueState(params, moments, config), jnp.where(sound, losses.mean(), jnp.nan)
 
 

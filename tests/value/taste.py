@@ -14,7 +14,7 @@ def samples(*shape, seed=1):
 
 
 def fresh(kind=jl.OnlineValueFunction, **settings):
-    return kind(WIDTH, **{"buffer_size": BUFFER, **settings})
+    return kind(WIDTH, **{"buffer_size": BUFFER, "method": "span", **settings})
 
 
 def trained(ratings=BUFFER, **settings):

@@ -16,15 +16,17 @@ from tests.compiles import counting_compiles
 from tests.value.taste import BUFFER, TASTE, WIDTH, everything, float64_scores, fresh, samples, trained
 
 
-def test_the_default_network_and_method():
-    shapes = jax.eval_shape(lambda: jl.value.init_state(jl.value.ValueConfig(5120), jax.random.key(0)))
+def test_the_size_of_the_network_and_the_choice_of_method():
+    shapes = jax.eval_shape(lambda: jl.value.init_state(jl.value.ValueConfig(5120, steps=10), jax.random.key(0)))
     assert shapes.parameter_count() == 3 * (5121 * 256 + 257 * 64 + 65)
     assert fresh().parameter_count() == 3 * (33 * 8 + 9 * 64 + 65)
-    assert (shapes.config.method, jl.value.ValueConfig(32).method) == ("span", "dense")
+    assert (shapes.config.method, jl.value.ValueConfig(32, buffer_size=1001).method) == ("span", "dense")
+    assert jl.value.ValueConfig(5120).method == jl.value.ValueConfig(32).method == "newton"
 
 
-def test_one_sample_or_only_ties_are_kept_but_do_not_train():
-    function = fresh()
+@pytest.mark.parametrize("method", ["newton", "span"])
+def test_one_sample_or_only_ties_are_kept_but_do_not_train(method):
+    function = fresh(method=method)
     before = function.score(samples())
     assert [function.train_on(sample, 3) for sample in samples(3)] == [None] * 3
     assert (function.n_trained, function.last_train_device, function.buffer_r) == (0, None, [3, 3, 3])
@@ -34,8 +36,9 @@ def test_one_sample_or_only_ties_are_kept_but_do_not_train():
     assert all(type(leaf) is np.ndarray for leaf in jax.tree.leaves([function.params, function.buffer_c]))
 
 
-def test_the_buffer_keeps_the_latest_and_nothing_recompiles_as_it_grows():
-    function = trained(2)
+@pytest.mark.parametrize("method", ["newton", "span"])
+def test_the_buffer_keeps_the_latest_and_nothing_recompiles_as_it_grows(method):
+    function = trained(2, method=method)
     function.score(samples())
     held = function.buffer_r
     with counting_compiles() as compiles:
@@ -83,7 +86,7 @@ def test_members_trained_side_by_side_as_on_an_accelerator_learn_the_same(method
     np.testing.assert_allclose(*results, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["span", "dense"])
+@pytest.mark.parametrize("method", ["newton", "span", "dense"])
 @pytest.mark.parametrize("scale", ["as-given", "unit-norm", "x100"])
 def test_a_rated_set_larger_than_the_buffer_teaches_the_taste(method, scale):
     function, data = fresh(method=method), samples(400)
@@ -157,8 +160,9 @@ def test_one_sample_rated_twice_differently_does_no_harm():
 
 
 @pytest.mark.parametrize("change", [lambda x: x / 1000, lambda x: x * 100, lambda x: x + 10])
-def test_the_span_method_does_not_depend_on_the_scale_or_offset_of_the_features(change):
-    plain, changed, data = fresh(), fresh(), samples(20)
+@pytest.mark.parametrize("method", ["newton", "span"])
+def test_the_scale_and_offset_of_the_features_do_not_matter(change, method):
+    plain, changed, data = fresh(method=method), fresh(method=method), samples(20)
     plain.train_on_many(data[:10], range(10), rounds=2)
     changed.train_on_many(change(data[:10]), range(10), rounds=2)
     np.testing.assert_allclose(changed.score_many(change(data)), plain.score_many(data), atol=2e-3)
@@ -185,6 +189,7 @@ def test_the_span_method_does_not_depend_on_the_scale_or_offset_of_the_features(
         (lambda f: f.train_on_many(samples(3), [1, 2, np.inf]), r"rewards\[2\] is inf"),
         (lambda f: f.train_on_many(samples(2), [1, 2], rounds=0), "rounds"),
         (lambda f: fresh(step=3), "Did you mean 'steps'"),
+        (lambda f: fresh(method="newton", steps=3), "has no steps"),
         (lambda f: fresh(buffer_size=1), "buffer_size"),
         (lambda f: jax.jit(f.score)(samples()), "jaxlora.value.score"),
     ],

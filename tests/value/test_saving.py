@@ -11,7 +11,7 @@ STORED = Path(__file__).parents[1] / "stored" / "value-v1"
 SCORES = [-0.011819, 0.015679, 0.010291, -0.002332]
 
 
-@pytest.mark.parametrize(("method", "ratings"), [("span", 0), ("span", 14), ("dense", 5)])
+@pytest.mark.parametrize(("method", "ratings"), [("newton", 14), ("span", 0), ("span", 14), ("dense", 5)])
 def test_a_loaded_function_goes_on_with_the_same_bits(tmp_path, method, ratings):
     original = trained(ratings, method=method, seed=2**32 - 1)
     if ratings > 10:
@@ -28,6 +28,14 @@ def test_the_stored_sample_of_version_1_still_loads():
     function = jl.OnlineValueFunction.load(STORED)
     assert (function.buffer_r, len(function.preferences), function.n_trained) == ([0, 1, 2], 1, 3)
     np.testing.assert_allclose(function.score_many(np.eye(4)), SCORES, atol=1e-5)
+    assert function.config.method == "span" and function.train_on(np.ones(4), 3) > 0
+
+
+def test_the_stored_sample_of_version_2_still_loads():
+    function = jl.OnlineValueFunction.load(STORED.with_name("value-v2"))
+    assert (function.config.method, function.buffer_r, len(function.preferences)) == ("newton", [2, 3, 4, 5], 1)
+    np.testing.assert_allclose(function.score_many(np.eye(4)), [1.345217, 2.022171, 1.484277, 0.678976], atol=1e-5)
+    assert function.train_on(np.ones(4), 3) == pytest.approx(0.46099, abs=1e-4)
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
