@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import struct
 
 import numpy as np
 import pytest
@@ -355,3 +356,39 @@ def test_inspect_tells_images_apart_and_shows_them(tokenizer, tmp_path):
     html = report._repr_html_()
     assert html.count("<img") == 1 and "<figcaption>&lt;b&gt;.png, 8x4, 2 tokens" in html
     assert Image.open(io.BytesIO(base64.b64decode(html.split("base64,")[1].split('"')[0]))).size == (8, 4)
+
+
+@pytest.mark.parametrize("size", [(480, 6), (80, 1)])
+def test_a_thin_image_never_passes_max_image_tokens(tmp_path, size):
+    records = [PAIR | {"image": noise(size=size)}]
+    load_data(records, load_tokenizer(folder := write_model(tmp_path, min_pixels=64, max_pixels=192)))
+    with pytest.raises(InputError, match=r"index 0.* so thin .* the most is 12\..* max_image_tokens to 80 or more"):
+        load_data(records, load_tokenizer(folder, max_image_tokens=12))
+    assert load_data(records, load_tokenizer(folder, max_image_tokens=80)).pictures[0].tokens <= 80
+
+
+def test_one_large_row_group_is_never_in_memory_at_once(tmp_path, tokenizer, monkeypatch):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [PAIR | {"image": {"bytes": encoded(noise(n, (256, 256)), "BMP")}} for n in range(200)]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "a.parquet", write_batch_size=4)
+    held, before, spool = [], pyarrow.total_allocated_bytes(), originals._spooled
+    monkeypatch.setattr(originals, "_spooled", lambda x: held.append(pyarrow.total_allocated_bytes()) or spool(x))
+    load_data(path, tokenizer)
+    assert parquet.read_metadata(path).num_row_groups == 1 and len(held) == 200
+    assert max(held) - before < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_inks_get_their_colours_from_the_profile(kind):
+    """In this profile paper is white, black is black, and cyan prints as a middle grey."""
+    ramp, unit = bytes(range(256)), struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat)
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + unit + ramp * 4
+    table += bytes([255, 128, 128, 0, 128, 128] * 4 + [128, 128, 128, 0, 128, 128] * 4) + ramp * 3
+    header = struct.pack(
+        ">I4xI12s12x4s28x3i", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp", 63190, 65536, 54061
+    )
+    profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    cyan = Image.new("CMYK", (8, 8), (255, 0, 0, 0))
+    for given, expected in ((profile, [119] * 3), (b"damaged", [0, 255, 255])):
+        found = decoding.decode(encoded(cyan, kind, icc_profile=given), "a")
+        np.testing.assert_allclose(found.getpixel((4, 4)), expected, atol=3)

@@ -199,6 +199,7 @@ class Qwen(Processor):
 
     fewest: int  # Pixels.
     most: int
+    is_strict: bool = dataclasses.field(repr=False, compare=False)  # Whether `most` is from max_image_tokens.
 
     DEFAULTS: ClassVar = {
         **{"resample": 3, "patch_size": 14, "merge_size": 2, "size": {"shortest_edge": 3136, "longest_edge": 1003520}},
@@ -217,12 +218,14 @@ class Qwen(Processor):
             "side": values.count("patch_size") * values.count("merge_size"),
             "fewest": values.count("min_pixels", "size.shortest_edge"),
             "most": values.count("max_pixels", "size.longest_edge"),
+            "is_strict": values.get("max_image_tokens") is not None,
         }
 
     def within(self, tokens: int) -> dict[str, Any]:
         most = tokens * self.side**2
         fewest = min(self.fewest, most // 4)  # A small image is rounded up, which must not take it past the limit.
-        return {"size": {"shortest_edge": fewest, "longest_edge": most}, "min_pixels": fewest, "max_pixels": most}
+        size = {"shortest_edge": fewest, "longest_edge": most}
+        return {"size": size, "min_pixels": fewest, "max_pixels": most, "max_image_tokens": tokens}
 
     def grids(self, size: Size) -> tuple[Size, ...]:
         if max(size) > 200 * min(size):
@@ -234,6 +237,12 @@ class Qwen(Processor):
         elif rows * columns * self.side**2 < self.fewest:
             factor = math.sqrt(self.fewest / (size[0] * size[1]))
             rows, columns = (math.ceil(each * factor / self.side) for each in size)
+        # transformers gives a side one token at least, however many the other then gets. Squeezing it would differ.
+        if self.is_strict and min(rows, columns) == 1 and rows * columns > (most := self.most // self.side**2):
+            raise InputError(
+                f"is so thin that it would take {rows * columns} tokens, and the most is {most}. Crop or pad it, or "
+                f"set max_image_tokens to {math.ceil(max(size) / min(size))} or more."
+            )
         return ((rows, columns),)
 
     @property
