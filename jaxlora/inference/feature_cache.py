@@ -14,6 +14,7 @@ from jaxlora.errors import StorageError, logger
 from jaxlora.storage import files
 
 MOST_BYTES = 2 * 10**10
+_KEY = "[0-9a-f]" * 32
 _SHARE_OF_DISK = 0.25  # Of the room that is left. Checkpoints need the rest.
 
 
@@ -58,7 +59,7 @@ class FeatureCache:
         if self._earlier is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             entries = []
-            for entry in self._folder.glob("[0-9a-f]" * 32):
+            for entry in (*self._folder.glob(_KEY), *self._folder.glob(f".{_KEY}.*.partial")):  # A kill leaves those.
                 with contextlib.suppress(OSError):  # Another process may be removing it.
                     entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry))
             self._earlier, taken = sorted(entries, reverse=True), sum(size for _, size, _ in entries)

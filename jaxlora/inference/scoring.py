@@ -263,6 +263,7 @@ def read_steadily(model: Model, adapter: Adapter | None, data: Dataset, reader: 
     """`score` or `embed` in rows whose length does not depend on the inputs, so that a run compiles them once."""
     packer, examples = steady_packer([model.kernels.row_length], Layout(), 0), [data[n] for n in range(len(data))]
     results = _room_for(model, adapter, data, reader)
+    model = model.with_tower() if data.pictures and adapts_tower(adapter) else model
     _read_into(
         results, model, bind(model, adapter), pack_update(0, examples, packer, _layout(model, data)).batches, reader
     )

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxlora.data import Tokenizer
+from jaxlora.data.images.picture import PromptIds
 from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError, check_choice, check_number
 from jaxlora.inference.generation import StopStrings, StopTokens, generate, is_token_ids, list_prompts
+from jaxlora.inference.record_prompts import read_prompts
 from jaxlora.inference.scoring import pooling_of
 from jaxlora.lora.adapter import Adapter, as_base
 from jaxlora.models.model import Model
@@ -78,16 +80,19 @@ def best_of_n(
     """
     check_number("n", n, whole=True, least=1, most=_MOST_ANSWERS)
     as_base(model)
-    terms = read_rewards(model, reward, fields := fields or {})
+    listed, single = list_prompts(prompts)
+    if tokenizer is None or any(map(is_token_ids, listed)):
+        raise InputError("best_of_n scores text, so it needs a tokenizer, and strings or messages, not token ids.")
+    records = _as_records(listed, tokenizer, adapter)
+    names = dict.fromkeys(name for each in records for name in each.others)
+    fields = {**{name: [each.others.get(name) for each in records] for name in names}, **(fields or {})}
+    terms = read_rewards(model, reward, fields)
     value_functions = [term.judge for term in terms if hasattr(term.judge, "score_many")]
     check_choice("pooling", pooling, (None, "mean", "last") if value_functions else (None,))
     for each in value_functions:
         pooling_of(each, pooling)
     if n > 1 and temperature == 0:
         raise InputError("At temperature 0 all n answers are the same. Set a temperature such as 1.")
-    listed, single = list_prompts(prompts)
-    if tokenizer is None or any(map(is_token_ids, listed)):
-        raise InputError("best_of_n scores text, so it needs a tokenizer, and strings or messages, not token ids.")
     for name, values in fields.items():
         if not isinstance(values, list | tuple) or len(values) != len(listed):
             raise InputError(f"fields[{name!r}] must be a list with a value for each of the {len(listed)} prompts.")
@@ -112,9 +117,9 @@ def best_of_n(
         details=True,
     )
     groups, template = [], {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-    for number, prompt in enumerate(listed):
-        context = {**(prompt if isinstance(prompt, Mapping) else {"prompt": prompt}), **template}
-        own = Fields(prompt, context, {name: values[number] for name, values in fields.items()})
+    for number, record in enumerate(records):
+        context = record.context | {name: value for name, value in template.items() if value}
+        own = Fields(record.prompt, context, {name: values[number] for name, values in fields.items()})
         groups.append(Answered(own, drawn[number * n : (number + 1) * n]))
     rewards, results = Rewards(terms, model, tokenizer, tuple(fields), pooling), []
     for group, scores in zip(groups, rewards.total(rewards.of(groups)).reshape(-1, n) if groups else (), strict=True):
@@ -123,3 +128,23 @@ def best_of_n(
         won = group.answers[best]
         results.append(Best(texts[best], float(scores[best]), texts, scores.tolist(), won.finish_reason, won.reasoning))
     return results[0] if single else results
+
+
+def _as_records(prompts: list[Any], tokenizer: Tokenizer, adapter: Adapter | None) -> list[Fields]:
+    """Rewards get a record, or messages that hold images, as they do in GRPO."""
+
+    def is_read(prompt: Any) -> bool:
+        if isinstance(prompt, Mapping):
+            return True
+        has_parts = isinstance(prompt, list | tuple) and any(
+            isinstance(each, Mapping) and (len(each) > 2 or not isinstance(each.get("content"), str)) for each in prompt
+        )
+        return has_parts and tokenizer.reads_images and isinstance(tokenizer.encode_prompt(prompt), PromptIds)
+
+    found = [Fields(each, {"prompt": each}, {}) for each in prompts]
+    if numbers := [number for number, each in enumerate(prompts) if is_read(each)]:
+        records = [prompts[n] if isinstance(prompts[n], Mapping) else {"prompt": prompts[n]} for n in numbers]
+        data = read_prompts(records, tokenizer, adapter)
+        for index, number in enumerate(numbers):
+            found[number] = data.fields(index)
+    return found

@@ -13,7 +13,8 @@ pytest.importorskip("peft")
 import jaxlora as jl
 from jaxlora.cli import main
 from jaxlora.errors import InputError
-from jaxlora.inference import feature_cache, images
+from jaxlora.inference import feature_cache, images, scoring
+from jaxlora.lora.adapter import add_head
 from tests.parity import vision
 from tests.tiny import tiny_model, trained_adapter
 
@@ -84,6 +85,7 @@ def test_a_full_cache_gives_up_old_entries_and_keeps_those_in_use(tmp_path, monk
     for age, key in enumerate(keys[:3]):
         earlier.put(key, values)
         os.utime(tmp_path / key, (age, age))
+    (tmp_path / keys[1]).rename(tmp_path / f".{keys[1]}.0123abcd.partial")
 
     cache = feature_cache.FeatureCache(tmp_path)
     np.testing.assert_array_equal(cache.get(keys[0], values.dtype), values)
@@ -168,3 +170,19 @@ def test_the_commands_show_images(folder, model, tokenizer, tmp_path, capsys, mo
     printed = run("chat")
     assert printed.out == "".join(jl.display.printable(each) + "\n" for each in (seen, blind))
     assert "missing.png" in printed.err
+
+
+def test_rewards_see_the_images_in_best_of_n_and_in_a_run(model, tokenizer):
+    def reward(completions, images):
+        return [len(each or ()) for each in images]
+
+    shown = [{"role": "user", "content": [{"type": "image", "image": PICTURES[0]}, {"type": "text", "text": "?"}]}]
+    for prompts, counts in (([shown, "?"], [1, 0]), ([{"images": PICTURES[:2], "question": "?"}], [2])):
+        found = jl.best_of_n(model, tokenizer, prompts, reward=reward, n=2, max_new_tokens=6)
+        assert [each.score for each in found] == counts
+
+    # DoRA needs the tower's own weights, which the model does not hold yet.
+    judge = add_head(model, trained_adapter(model, target_modules=["q_proj"], adapt_vision="projector", use_dora=True))
+    data = jl.data.load_inputs(SFT[:2], tokenizer)
+    in_a_run = scoring.read_steadily(model, judge, data, scoring.read_scores)
+    np.testing.assert_allclose(in_a_run, jl.score(model, tokenizer, data, adapter=judge), atol=1e-5)
