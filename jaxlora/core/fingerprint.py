@@ -14,6 +14,7 @@ import optax
 from jaxlora import __version__
 from jaxlora.errors import logger
 from jaxlora.lora.adapter import Adapter
+from jaxlora.lora.earlier_towers import tower_targets
 from jaxlora.objectives.named import OBJECTIVES, built_in_name
 
 _PLAIN = bool | int | float | str | None
@@ -32,6 +33,7 @@ def recipe(adapter: Any, objective: Any, optimizer: Any) -> dict[str, Any]:
     """The fingerprints that a run and a low-level state share."""
     return {
         "lora_config": adapter.config.to_dict() if isinstance(adapter, Adapter) else None,
+        **tower_targets(adapter),
         "objective": of_objective(objective),
         "optimizer": of_optimizer(optimizer, adapter),
     }

@@ -24,11 +24,12 @@ from jaxlora.core.token_rows import with_token_rows
 from jaxlora.data import Dataset
 from jaxlora.data.pack.loader import ORIGINS
 from jaxlora.display import Summarised
-from jaxlora.errors import InputError, check_number
+from jaxlora.errors import InputError, check_number, logger
 from jaxlora.kernels import Kernels, default_device
 from jaxlora.kernels.compiling import KernelJit, is_outermost
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.chat_format import ChatFormat, with_format
+from jaxlora.lora.earlier_towers import LEFT_OUT, as_read_then, is_left_out
 from jaxlora.models.decoder import check_tokens, checked_for
 from jaxlora.models.model import Model
 from jaxlora.objectives import GRPO, KTO
@@ -310,11 +311,13 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
     if not isinstance(like, TrainState):
         raise InputError(f"Expected a state from init_state, not a {type(like).__name__}.")
     arrays, metadata = checkpoint_files.read(folder)
+    if is_left_out(like.learner.adapter, saved := metadata["fingerprints"]):
+        logger.warning(LEFT_OUT)
+        like = jax.tree.map(lambda x: as_read_then(x, saved), like, is_leaf=lambda x: isinstance(x, Adapter))
     # The model may have another dtype than it had, and then the loss scale is dropped or starts afresh.
     scale = store.flatten({"learner": {"loss_scale": like.learner.scale}})
     arrays = scale | {name: x for name, x in arrays.items() if scale or not name.startswith("learner/loss_scale/")}
     wanted = {"learner": like.learner, "pending": like.pending, "start": like.reference}
-    saved = metadata["fingerprints"]
     if "progress" in metadata:
         saved = {"lora_config": saved["lora_config"]}  # With another alpha, the same arrays are another adapter.
         found = {"learner": checkpoint_files.section(arrays, "learner", like.learner), "start": like.reference}

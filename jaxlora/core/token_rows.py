@@ -15,7 +15,7 @@ from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, from_tensors, table_rows
 from jaxlora.lora.apply import project
 from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import Site, adaptable_sites, find_targets, head_follows, listed_tokens
+from jaxlora.lora.sites import Site, adaptable_sites, find_targets, head_follows, listed_tokens, text_sites
 from jaxlora.models.model import Model
 from jaxlora.storage import files
 
@@ -75,6 +75,7 @@ def _with_rows(model: Model, adapter: Adapter, spellings: Mapping[int, Sequence[
     if (config := config_with_rows(adapter.config, adapter.sites, list(spellings))) == adapter.config:
         return adapter
     sites, tensors = adaptable_sites(model, config, labels=adapter.sites[-1].shape[0]), adapter.tensors()
+    sites = sites if adapter.adapts_tower else text_sites(sites)
     for target in find_targets(config, sites):
         if target.tokens:
             earlier = tensors.get(key := f"{PREFIX}{target.site.name}.{ROWS}", ())

@@ -9,10 +9,11 @@ from jaxlora.config import FREE_SETTINGS, LOOP_SETTINGS
 from jaxlora.core import fingerprint
 from jaxlora.core.learning import Learning
 from jaxlora.data.source import has_images
-from jaxlora.errors import InputError
+from jaxlora.errors import InputError, logger
 from jaxlora.lora.adapter import Adapter, as_base, outline_adapter
 from jaxlora.lora.chat_format import ChatFormat, with_format
 from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.earlier_towers import LEFT_OUT, as_read_then, saved_sites, tower_targets, without_tower
 from jaxlora.models.model import Model
 from jaxlora.planning.choices import Plan
 from jaxlora.storage import store
@@ -27,7 +28,7 @@ def save(trainer: Learning, folder: PathLike) -> None:
     """Every process must call it, and the first writes."""
     start, chat_format = trainer.start, trainer.format
     metadata = {
-        "fingerprints": _fingerprints(trainer, has_images(trainer.sources.values())),
+        "fingerprints": _fingerprints(trainer, trainer.start, has_images(trainer.sources.values())),
         "lora_config": start.config.to_dict() if isinstance(start, Adapter) else None,
         "outputs": start.sites[-1].shape[0] if isinstance(start, Adapter) and start.has_head else 1,
         "positions": trainer.positions,
@@ -46,11 +47,16 @@ def load(trainer: Learning, folder: PathLike) -> None:
     """The trainer changes only once every check has passed."""
     arrays, metadata = store.load(folder, **_FORMAT)
     saved = metadata["fingerprints"]
-    if changed := fingerprint.differences(saved, _fingerprints(trainer, "vision_tower" in saved)):
+    like = as_read_then(trainer.start, saved)
+    asked = {"lora_config": {"adapt_vision": None} | saved["lora_config"]}  # It is saved only where it is set.
+    if changed := fingerprint.differences(saved | asked, _fingerprints(trainer, like, "vision_tower" in saved)):
         raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
-    like, chat_format = trainer.start, metadata["format"] and ChatFormat.from_json(metadata["format"])
+    if like is not trainer.start:
+        logger.warning(LEFT_OUT)
+    chat_format = metadata["format"] and ChatFormat.from_json(metadata["format"])
     if metadata["lora_config"] and LoraConfig(**metadata["lora_config"]) != like.config:
         like = outline_adapter(as_base(trainer.model), LoraConfig(**metadata["lora_config"]), metadata["outputs"])
+        like = like if saved_sites(like.sites, arrays) == like.sites else without_tower(like)
     start = section(arrays, "start", like)
     learner = section(arrays, "learner", jax.eval_shape(trainer.rule.start, start))
     if not trainer.group.agree(int(learner.step)):
@@ -68,9 +74,10 @@ def load(trainer: Learning, folder: PathLike) -> None:
     trainer.set_schedule(metadata["steps_per_epoch"])
 
 
-def _fingerprints(trainer: Learning, with_tower: bool) -> dict[str, Any]:
+def _fingerprints(trainer: Learning, start: Any, with_tower: bool) -> dict[str, Any]:
     model, settings = trainer.model, trainer.config.to_dict()
-    lora = trainer.start.config.to_dict() if isinstance(trainer.start, Adapter) else {}
+    lora = start.config.to_dict() if isinstance(start, Adapter) else {}
+    given = trainer.given_adapter if getattr(start, "adapts_tower", True) else without_tower(trainer.given_adapter)
     return {
         "base_model": model.fingerprint if isinstance(model, Model) else store.hash_tree(model),
         **(
@@ -79,6 +86,7 @@ def _fingerprints(trainer: Learning, with_tower: bool) -> dict[str, Any]:
             else {}
         ),
         "lora_config": {name: value for name, value in lora.items() if name not in _FROM_THE_DATA},
-        "optimizer": fingerprint.of_optimizer(trainer.rule.optimizer.custom, trainer.given_adapter),
+        **tower_targets(start),
+        "optimizer": fingerprint.of_optimizer(trainer.rule.optimizer.custom, given),
         "config": {name: value for name, value in settings.items() if name not in (*FREE_SETTINGS, *LOOP_SETTINGS)},
     }

@@ -28,6 +28,7 @@ from jaxlora.lora.sites import (
     check_every_name_matches,
     find_targets,
     listed_tokens,
+    text_sites,
     with_tower_sites,
 )
 from jaxlora.parallel.sharded import Sharded
@@ -319,6 +320,7 @@ def add_head(model: Any, adapter: Adapter, *, seed: int = 0, labels: int = 1) ->
         inputs, _ = listed_tokens(config, adapter.sites[0], adapter.sites[-1])
         config = dataclasses.replace(config, trainable_token_indices=inputs or None)
     sites = adaptable_sites(as_base(model), config, labels, adapter.sites[0].shape[0])
+    sites = sites if adapter.adapts_tower else text_sites(sites)
     head = {entry.key: _draw(entry, config, seed) for entry in entries(config, sites) if entry.site.kind == "score"}
     return from_tensors(adapter.tensors() | head, config, sites, adapter.base_name)
 

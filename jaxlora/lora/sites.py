@@ -280,6 +280,10 @@ def with_tower_sites(base: Base, sites: tuple[Site, ...]) -> tuple[Site, ...]:
     return (*(site for site in sites[:-1] if not site.vision), *tower_sites(base), *sites[-1:])
 
 
+def text_sites(sites: tuple[Site, ...]) -> tuple[Site, ...]:
+    return tuple(site for site in sites if not site.vision)
+
+
 def has_tables(sites: Sequence[Site]) -> bool:
     """Whether these are a language model's sites, which start with its embedding and end with its head."""
     return bool(sites) and sites[-1].kind in ("head", "score")

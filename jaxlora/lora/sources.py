@@ -10,6 +10,7 @@ from jaxlora.errors import InputError
 from jaxlora.lora.adapter import Adapter, entries, from_tensors
 from jaxlora.lora.chat_format import PATTERNS, REFERENCE_FILE, ChatFormat, read_format
 from jaxlora.lora.config import LoraConfig
+from jaxlora.lora.earlier_towers import saved_sites
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from jaxlora.lora.sites import SCORE, Base, adaptable_sites
 from jaxlora.storage import checkpoint_files, files, hub, store
@@ -121,7 +122,7 @@ def checkpoint_adapter(folder: Path, base: Base) -> Adapter:
     config, head = LoraConfig(**settings), arrays.get(f"weights/{SCORE}/weight")
     table = arrays.get(f"weights/{base.sites[0].name}/weight")
     sites = adaptable_sites(base, config, 1 if head is None else len(head), None if table is None else len(table))
-    tensors = {}
+    sites, tensors = saved_sites(sites, arrays), {}
     for entry in entries(config, sites):
         stack, found = arrays.get(f"weights/{entry.site.name}/{entry.part}"), None
         if stack is not None and stack.ndim == len(entry.index) and (entry.layer or 0) < len(stack):

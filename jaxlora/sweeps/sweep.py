@@ -22,7 +22,7 @@ from jaxlora.runs.run import Run
 from jaxlora.sweeps.job import SweepJob
 from jaxlora.sweeps.stack import Trials
 from jaxlora.sweeps.trials import Sweep, Trial, read_trials
-from jaxlora.training.earlier_tokens import as_begun
+from jaxlora.training.earlier_tokens import adapter_as_begun, as_begun
 from jaxlora.training.identity import describe
 from jaxlora.training.resuming import with_run_kernels
 from jaxlora.training.train import launch
@@ -63,6 +63,7 @@ def sweep(
         start = init_adapter(
             model, dataclasses.replace(lora, r=own["r"], lora_alpha=own["lora_alpha"]), seed=own["seed"]
         )
+        start = adapter_as_begun(start, [config.out])
         starts.append(with_token_rows(model, objective.prepare(model, start, config.seed), data))
     trainer = Trials(model, starts[0], config.for_trainer(), objective=objective)
     trainer.prepare(data, fit=False)

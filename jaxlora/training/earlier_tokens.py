@@ -1,4 +1,4 @@
-"""A run goes on with the tokens that it began with, also where conversations are now written in another way."""
+"""A run goes on with the tokens and the adapter that it began with, also where they are now read in another way."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from jaxlora.data.events import EVENTS, REWRITTEN
 from jaxlora.data.mixture import Mixture
 from jaxlora.errors import InputError, logger
 from jaxlora.lora.chat_format import FORMAT_FILE
+from jaxlora.lora.earlier_towers import LEFT_OUT, as_read_then
 from jaxlora.lora.sources import RUN_TOKENIZER
 from jaxlora.storage import files
 
@@ -38,6 +39,16 @@ def as_begun(data: Any, eval_data: Any, runs: Sequence[files.PathLike | None]) -
         "new run trains each answer after the prompt that generation starts from, and with its reasoning."
     )
     return best[0], best[1] if isinstance(eval_data, Mapping) else best[1].get("")
+
+
+def adapter_as_begun(adapter: Any, runs: Sequence[files.PathLike | None]) -> Any:
+    """`adapter` as it is, unless the first of `runs` that has begun left out its part for a vision tower."""
+    if not getattr(adapter, "adapts_tower", False):
+        return adapter
+    found = as_read_then(adapter, next(filter(None, map(_fingerprints, filter(None, runs))), None))
+    if found is not adapter:
+        logger.warning(LEFT_OUT)
+    return found
 
 
 def _fingerprints(run: files.PathLike) -> dict[str, Any] | None:

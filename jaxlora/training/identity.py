@@ -11,6 +11,7 @@ from jaxlora.core import fingerprint
 from jaxlora.data.source import has_images
 from jaxlora.errors import InputError
 from jaxlora.lora import Adapter
+from jaxlora.lora.earlier_towers import without_tower
 from jaxlora.models.model import Model
 from jaxlora.objectives.base import as_given
 from jaxlora.objectives.named import OBJECTIVES
@@ -50,7 +51,7 @@ def describe(job: Job, notes: Mapping[str, Any] | None, inputs: Mapping[str, Any
 def fingerprints(job: Job) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
     sets = [f"{name}={data.fingerprint}".removeprefix("=") for name, data in sorted(job.eval_sets.items())]
-    judge = _metric_named(job)
+    judge, has_pictures = _metric_named(job), has_images([job.source, *job.eval_sets.values()])
     settings = {name: value for name, value in job.config.to_dict().items() if name not in FREE_SETTINGS}
     return {
         "base_model": job.model.fingerprint if isinstance(job.model, Model) else store.hash_tree(job.model),
@@ -59,10 +60,10 @@ def fingerprints(job: Job) -> dict[str, Any]:
         "evaluation_data": " ".join(sets) or None,
         **fingerprint.recipe(job.trainer.start, as_given(job.objective), job.trainer.rule.optimizer.custom),
         "config": _with_direction(settings),
-        **({"vision_tower": job.model.tower_fingerprint} if has_images([job.source, *job.eval_sets.values()]) else {}),
+        **({"vision_tower": job.model.tower_fingerprint} if has_pictures else {}),
         **({"teacher": teacher.fingerprint} if (teacher := teacher_of(job.objective)) else {}),
         **({"metric_function": fingerprint.of_function(job.metric_functions[judge])} if judge else {}),
-        **(_of_rewards(job.source.rewards.terms) if isinstance(job.source, RolloutSource) else {}),
+        **(_of_rewards(job.source.rewards.terms, has_pictures) if isinstance(job.source, RolloutSource) else {}),
         **({"list_of_tools": box.described()} if (box := getattr(job.source, "toolbox", None)) else {}),
     }
 
@@ -90,14 +91,17 @@ def _with_direction(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"greater_is_better": is_greater_better(name, settings.get("greater_is_better"))}
 
 
-def _of_rewards(terms: Sequence[Term]) -> dict[str, Any]:
+def _of_rewards(terms: Sequence[Term], has_pictures: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"list_of_rewards": [[term.name, term.weight] for term in terms]}
     for name, judge, _ in terms:
         if isinstance(judge, Adapter):
-            found[f"reward {name}"] = [store.hash_tree(judge), judge.config.to_dict()]
+            used = judge if has_pictures else without_tower(judge)
+            found[f"reward {name}"] = [store.hash_tree(used), used.config.to_dict()]
         elif isinstance(judge, RewardModel):
             own = judge.model
             found[f"reward {name}"] = [own.fingerprint, own.config.pad_token_id, judge.tokenizer.fingerprint]
+            if has_pictures and own.tower_sites:
+                found[f"reward {name}"] += [own.tower_fingerprint, repr(judge.tokenizer.image_processor())]
         elif hasattr(judge, "score_many"):
             found[f"reward {name}"] = store.hash_tree(getattr(judge, "params", None))
         else:

@@ -27,7 +27,7 @@ from jaxlora.runs.trackers import TRACKERS
 from jaxlora.runs.tracking import tracking
 from jaxlora.storage import files
 from jaxlora.training.best import Criterion, unclear_direction
-from jaxlora.training.earlier_tokens import as_begun
+from jaxlora.training.earlier_tokens import adapter_as_begun, as_begun
 from jaxlora.training.identity import describe, fingerprints
 from jaxlora.training.inputs import describe_inputs
 from jaxlora.training.job import Job
@@ -82,6 +82,7 @@ def train(
     config = checked_config(config)
     model = with_run_kernels(model, config, branch_from)
     data, eval_data = as_begun(data, eval_data, [config.out, branch_from])
+    adapter = adapter_as_begun(adapter, [config.out, branch_from])
     if branch_from is not None and not config.out:
         raise InputError("branch_from needs a new folder for the branch; set out.")
     objective = checked_objective(objective, data, adapter)
