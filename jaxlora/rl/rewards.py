@@ -1,5 +1,6 @@
 """Scoring answers with functions, reward models, reward adapters and value functions, alone or as a weighted sum."""
 
+import copy
 import dataclasses
 import numbers
 import os
@@ -292,7 +293,9 @@ class Rewards:
             check_inputs(data.kind, own, None, data)
             return read(own, None, data, scoring.read_scores)
         if isinstance(term.judge, Adapter):
-            data = answers_as_inputs(records, as_trained(self.tokenizer, term.judge))
+            tokenizer = copy.copy(self.tokenizer)  # The policy's limit on an image's tokens is not the reward's.
+            tokenizer.made_with = {**tokenizer.made_with, "max_image_tokens": None}
+            data = answers_as_inputs(records, as_trained(tokenizer, term.judge))
             return read(self.model, term.judge, data, scoring.read_scores)
         data, pooling = answers_as_inputs(records, self.tokenizer), scoring.pooling_of(term.judge, self.pooling)
         return term.judge.score_many(read(self.model, None, data, scoring.POOLS[pooling]))

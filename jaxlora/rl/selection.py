@@ -81,9 +81,7 @@ def best_of_n(
     check_number("n", n, whole=True, least=1, most=_MOST_ANSWERS)
     as_base(model)
     listed, single = list_prompts(prompts)
-    if tokenizer is None or any(map(is_token_ids, listed)):
-        raise InputError("best_of_n scores text, so it needs a tokenizer, and strings or messages, not token ids.")
-    records = _as_records(listed, tokenizer, adapter)
+    records = _as_records(listed, tokenizer, adapter) if isinstance(tokenizer, Tokenizer) else []
     names = dict.fromkeys(name for each in records for name in each.others)
     fields = {**{name: [each.others.get(name) for each in records] for name in names}, **(fields or {})}
     terms = read_rewards(model, reward, fields)
@@ -93,6 +91,8 @@ def best_of_n(
         pooling_of(each, pooling)
     if n > 1 and temperature == 0:
         raise InputError("At temperature 0 all n answers are the same. Set a temperature such as 1.")
+    if tokenizer is None or any(map(is_token_ids, listed)):
+        raise InputError("best_of_n scores text, so it needs a tokenizer, and strings or messages, not token ids.")
     for name, values in fields.items():
         if not isinstance(values, list | tuple) or len(values) != len(listed):
             raise InputError(f"fields[{name!r}] must be a list with a value for each of the {len(listed)} prompts.")

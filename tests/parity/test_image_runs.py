@@ -12,9 +12,12 @@ pytest.importorskip("peft")
 
 import jaxlora as jl
 from jaxlora.cli import main
+from jaxlora.data.text.sides import Fields
 from jaxlora.errors import InputError
-from jaxlora.inference import feature_cache, images, scoring
+from jaxlora.inference import feature_cache, images
 from jaxlora.lora.adapter import add_head
+from jaxlora.lora.chat_format import with_format
+from jaxlora.rl.rewards import Answered, Rewards, read_rewards
 from tests.parity import vision
 from tests.tiny import tiny_model, trained_adapter
 
@@ -172,7 +175,7 @@ def test_the_commands_show_images(folder, model, tokenizer, tmp_path, capsys, mo
     assert "missing.png" in printed.err
 
 
-def test_rewards_see_the_images_in_best_of_n_and_in_a_run(model, tokenizer):
+def test_rewards_see_the_images_in_best_of_n_and_in_a_run(folder, model, tokenizer):
     def reward(completions, images):
         return [len(each or ()) for each in images]
 
@@ -183,6 +186,10 @@ def test_rewards_see_the_images_in_best_of_n_and_in_a_run(model, tokenizer):
 
     # DoRA needs the tower's own weights, which the model does not hold yet.
     judge = add_head(model, trained_adapter(model, target_modules=["q_proj"], adapt_vision="projector", use_dora=True))
-    data = jl.data.load_inputs(SFT[:2], tokenizer)
-    in_a_run = scoring.read_steadily(model, judge, data, scoring.read_scores)
-    np.testing.assert_allclose(in_a_run, jl.score(model, tokenizer, data, adapter=judge), atol=1e-5)
+    judge = with_format(judge, jl.load_data(SFT, tokenizer).format_to_save())
+    asked = {"prompt": [{"role": "user", "content": "?"}], "images": PICTURES[:1]}
+    coarse = jl.load_tokenizer(folder, max_image_tokens=1)  # The policy's, which the reward must not take.
+    rewards = Rewards(read_rewards(model, judge), model, coarse, in_a_run=True)
+    found = rewards.of([Answered(Fields("?", asked, {}), [jl.Answer("a", "stop", [])])])
+    expected = jl.score(model, tokenizer, [asked | {"completion": "a"}], adapter=judge)
+    np.testing.assert_allclose(found[0], expected, atol=1e-5)
