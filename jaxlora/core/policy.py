@@ -102,12 +102,14 @@ class Policy:
         flags = np.ones(len(flat)) if keep is None else np.hstack([*keep, []]) if np.iterable(keep) else ()
         if len(flags) != len(flat):
             raise InputError(f"keep must have a value for each of the {len(flat)} trajectories.")
+        longest = max((len(each.tokens) for each in flat), default=0)
         if isinstance(groups, Rollout):
             layout = self.plan_for(groups.sampler.data).layout(self.config, self.group.size)
             loader = PromptSource(groups.sampler).loader(Order(self.config.batch_size), layout)
-            packer, layout = loader.packer, loader.layout
+            # Tools' schemas and observations can make a sequence longer than the data's prompts are.
+            shares = loader.layout.share_prefixes and can_share_prefixes(self.model, longest)
+            packer, layout = loader.packer, dataclasses.replace(loader.layout, share_prefixes=shares)
         else:
-            longest = max((len(each.tokens) for each in flat), default=0)
             check_length(self.model, longest, "A trajectory has")
             ids = np.hstack([0, *(each.tokens for each in flat)])
             check_tokens(vocabulary_of(self.model, self.start), np.maximum(ids, 0) if self.model.config.vision else ids)

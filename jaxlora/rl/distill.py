@@ -23,9 +23,7 @@ from jaxlora.inference.sampling import sampling
 from jaxlora.models.model import Model
 from jaxlora.objectives import Distill
 from jaxlora.parallel.group import Group
-from jaxlora.rl.grpo import Answers
-
-_EVALUATION_ROUND = 2**32 - 1  # Every evaluation has the same draws.
+from jaxlora.rl.grpo import EVALUATION_ROUND, Answers
 
 
 class DistillSource(PromptSource):
@@ -76,7 +74,7 @@ class DistillSource(PromptSource):
         order, size = self.dataset.unweighted().order(0, 0, shuffle=False).tolist(), policy.config.batch_size
         for first in range(0, len(order), size):
             chosen, kept = self._divided(order[first : first + size], first)
-            yield self._packed(policy, policy.draw(self.sampler, chosen, _EVALUATION_ROUND) if chosen else None, kept)
+            yield self._packed(policy, policy.draw(self.sampler, chosen, EVALUATION_ROUND) if chosen else None, kept)
 
     def _divided(self, indices: Sequence[int], first: int) -> tuple[list[int], list[int]]:
         """Those that the student answers, which are evenly spread over the places from `first` on, and the others."""

@@ -39,7 +39,7 @@ from jaxlora.rl.rewards import Rewards, check_references, read_rewards, report_u
 # known "old_logprob" and "starting_logprob" [B, G, N]. Between two updates on one batch, it is part of a checkpoint.
 Scored = dict[str, np.ndarray]
 
-_EVALUATION_ROUND = 2**32 - 1  # Every evaluation has the same draws.
+EVALUATION_ROUND = 2**32 - 1  # Every evaluation has the same draws.
 
 
 class Answers(NamedTuple):
@@ -112,7 +112,7 @@ class RolloutSource(PromptSource):
         order = self.dataset.unweighted().order(0, 0, shuffle=False).tolist()
         for start in range(0, len(order), size):
             with _ending_the_run(policy, EnvironmentFault, "environment or tool"):
-                rollout = policy.draw(self.sampler, order[start : start + size], _EVALUATION_ROUND)
+                rollout = policy.draw(self.sampler, order[start : start + size], EVALUATION_ROUND)
             parts.append(self._scored(policy, rollout, logs))
         batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         found = self._figures(batch) | _logged(logs, policy.group)

@@ -63,8 +63,6 @@ def describe_inputs(job: Job, data: Any, eval_data: Any, adapter: Any) -> dict[s
         "reward": "its own rewards" if getattr(job.objective, "reward", None) and "reward" not in flags else None,
         **{name: f"its {name}" if getattr(job.objective, name, None) else None for name in ("tools", "environment")},
         "teacher": "its teacher" if teacher and not teacher.name else None,
-        "tools": "its tools" if getattr(job.objective, "tools", None) else None,
-        "environment": "its environment" if getattr(job.objective, "environment", None) else None,
         "metrics": "its own metrics" if len(flags["metrics"] or ()) < len(job.metric_functions) else None,
     }
     return {

@@ -109,6 +109,22 @@ def test_observations_may_differ_within_a_group_and_an_environment_may_reply():
     assert {"stop", "tool_calls"} <= {each.answer.finish_reason for each in found}
 
 
+def test_an_observation_may_take_answers_past_the_length_at_which_rope_changes():
+    class Wordy(p.Counter):
+        def reset(self, **record):
+            super().reset(**record)
+            return " two" * 50
+
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    family = {"head_dim": 8, "rope_scaling": rope, "original_max_position_embeddings": 80}
+    trainer, rollout, found = sample(p.player(json.dumps(family)), environment=Wordy)
+    assert min(lengths := [len(each.tokens) for each in found]) < 80 < max(lengths)
+    together = trainer.logprobs(trainer.pack(rollout))
+    alone = trainer.logprobs(trainer.pack([[each] for each in found]))
+    for number in range(len(found)):
+        np.testing.assert_allclose(together[number], alone[number], atol=2e-5)
+
+
 def turns_taken(completions, **_):
     return [len(each) / 10 for each in completions]
 
