@@ -87,6 +87,7 @@ def over(recorded: Flags, flags: Flags) -> dict[str, Any]:
     """`flags`, with the settings of a file that they neither give nor displace."""
     displaced = [rival for name, rivals in _RIVALS.items() if name in flags for rival in rivals]
     displaced += ["revision"] if flags.get("model", recorded.get("model")) != recorded.get("model") else []
+    displaced += ["public"] if flags.get("push_to_hub", named := recorded.get("push_to_hub")) != named else []
     displaced += f.TEACHER if flags.get("teacher", recorded.get("teacher")) != recorded.get("teacher") else []
     if any(map(os.path.isfile, flags.get("data", ()))):
         displaced += [*f.SPLITS, *(() if chosen(recorded, VALIDATION) else f.EVAL_SPLITS)]

@@ -19,13 +19,15 @@ _INTERRUPTED = 130
 def train(context: typer.Context) -> None:
     """Train an adapter. The same command again resumes the run."""
     flags = typed = f.given(context)
-    if config_file.is_yaml(flags.get("config", "")):
+    is_whole = False  # A branch's own file leaves out its defaults, which its parent's settings must not fill in.
+    if config_file.is_yaml(path := flags.get("config", "")):
         flags, typed = config_file.with_file(flags, context)
+        is_whole = "branch_from" not in typed and config_file.was_recorded(path)
     if "branch_from" in flags:
         if "out" not in flags:
             raise InputError("--branch-from needs --out, a new folder for the branch.")
         flags = typed = recorded.for_branch(flags)
-    if "config" in flags:
+    if "config" in flags and not is_whole:
         flags = recorded.with_recorded(flags)
     if (train_tokens := flags.pop("train_tokens", None)) is not None:
         flags["trainable_token_indices"] = None if train_tokens else []

@@ -86,6 +86,7 @@ class Dataset(Summarised, Formatted):
         """The same examples, with each label numbered by its place in `classes`, which must have them all."""
         other = copy.copy(self)
         other._name_classes(classes)
+        vars(other).pop("fingerprint", None)  # It depends on their order.
         return other
 
     def fields(self, index: int) -> Fields:

@@ -150,7 +150,8 @@ def load_inputs(
     Args:
         source: Anything that `load_data` reads. A list of strings is a list of texts; to name several files, use
             `pathlib.Path`.
-        tokenizer, columns, system, chat, encoding, text_as, progress, split, subset, revision: As for `load_data`.
+        tokenizer, columns, system, chat, encoding, text_as, progress, subset, revision: As for `load_data`.
+        split: As for `load_data`, but needed if there are several.
         max_length: The most tokens in a sequence, or None for no limit. A longer one has its end cut off.
         keep_reasoning: Keep reasoning that the chat template leaves out.
         add_eos: End plain text with an EOS, as a reward adapter expects. A classifier expects none.
@@ -163,7 +164,7 @@ def load_inputs(
     """
     if isinstance(source, list | tuple):
         source = [{"text": each} if isinstance(each, str) else each for each in source]
-    source = open_split(source, split, subset, revision)
+    source = open_split(source, split, subset, revision, default=None)
     settings = Settings(
         max_length=max_length,
         overlong="truncate",

@@ -36,8 +36,8 @@ def as_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
         notes |= {"optimizer": UNKNOWN} if settings["fingerprints"]["optimizer"] else {}
     elif revision := inputs["flags"].get("revision"):
         notes["revision"] = revision
-    if "adapter" in notes:  # It brings its own.
-        lora = {name: x for name, x in lora.items() if name == "lora_dropout" or x == []}
+    if "adapter" in notes:  # It brings its own, and its dropout may not be the default.
+        lora = {name: x for name, x in lora.items() if x == []} | {"lora_dropout": settings["lora"]["lora_dropout"]}
     given = {"model": settings["model"] or UNKNOWN, "objective": objective.pop("name")} | objective | notes
     given = {name: value for name, value in given.items() if value not in (None, [], {})}
     train = _changed(TrainConfig(), settings["train"])

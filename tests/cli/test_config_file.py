@@ -9,7 +9,7 @@ import typer
 import yaml
 
 import jaxlora as jl
-from jaxlora.cli import config_file, flags
+from jaxlora.cli import config_file, flags, recorded
 from jaxlora.cli.app import app
 from jaxlora.runs import config_file as written
 from tests import mock_hub
@@ -47,7 +47,9 @@ def test_values_mean_what_they_do_on_the_command_line(tmp_path, encoding):
         chat-template-kwargs: {enable_thinking: false}
         no-shuffle: true
         dora: yes
-        max_grad_norm:
+        max_grad_norm: null
+        max_length: null
+        trainable_token_indices:
         system: null
         rank_pattern: {q_proj: 4}
         bias: none
@@ -65,6 +67,7 @@ def test_values_mean_what_they_do_on_the_command_line(tmp_path, encoding):
         "shuffle": False,
         "use_dora": True,
         "max_grad_norm": None,
+        "max_length": 2**31 - 1,
         "rank_pattern": {"q_proj": 4},
     }
 
@@ -80,10 +83,14 @@ def test_values_mean_what_they_do_on_the_command_line(tmp_path, encoding):
         ("bias: all", "only PEFT's default, 'none'"),
         ("epochz: 1", "Did you mean 'epochs'"),
         ("lr: 1\nlearning_rate: 2", "line 2: learning_rate is already set on line 1"),
+        ("{lr: 1, lr: 2}", "lr is already set"),
+        ("rank_pattern:\n  q_proj: 2\n  q_proj: 4", "'q_proj' twice"),
+        ("system: Rule #1 is to be brief.", "in quotes"),
         ("steps: many", "line 1: steps is 'many'; it must be a whole number"),
         ("steps: [1]", "one value"),
         ("model: {name: a}", "The file is flat"),
         ("lr: 1\nsplit: [a\nsteps: 1", "line 3: This is not valid YAML"),
+        ("lr:\xa01\nsteps: 1", "no-break space"),
         ("lr:1", "a space after the colon"),
         ("betas: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("system: é".encode("cp1252"), "UTF-8"),
@@ -92,6 +99,29 @@ def test_values_mean_what_they_do_on_the_command_line(tmp_path, encoding):
 def test_a_fault_is_named_with_its_line(tmp_path, text, said):
     with pytest.raises(jl.InputError, match=said):
         read(tmp_path, text)
+
+
+def test_public_is_for_the_files_own_repository():
+    own = {"push_to_hub": "me/a", "public": True}
+    assert recorded.over(own, {"push_to_hub": "me/b"}) == {"push_to_hub": "me/b"}
+    assert recorded.over(own, {"push_to_hub": "me/a"}) == recorded.over(own, {}) == own
+
+
+def test_a_setting_that_a_run_put_back_to_its_default_stays_there(cli, at, tmp_path):
+    cli("train", model=at.model, data=at.sft, out=tmp_path / "a", weight_decay=0.5, dropout=0.5, **QUICK)
+    started = {"adapter": tmp_path / "a/adapter", "data": at.sft, "dropout": 0, "steps": 1, "devices": 1}
+    for name, own in [("b", {"branch_from": tmp_path / "a", "weight_decay": 0, "steps": 2}), ("c", started)]:
+        cli("train", out=tmp_path / name, **own)
+        cli("train", config=tmp_path / name / "run.yaml", out=(again := tmp_path / f"{name}2"))
+        assert identity(again) == identity(tmp_path / name)
+
+
+def test_classes_in_another_order_have_one_fingerprint_whenever_it_is_first_asked_for():
+    """To resume with eval_fraction, the command asks before the objective has put them in order."""
+    records = [{"text": name, "label": name} for name in ("yes", "no")]
+    asked, fresh = (jl.load_data(records, talker().tokenizer, objective="classify") for _ in range(2))
+    assert asked.fingerprint != asked.with_classes(["yes", "no"]).fingerprint
+    assert asked.with_classes(["yes", "no"]).fingerprint == fresh.with_classes(["yes", "no"]).fingerprint
 
 
 def test_python_gives_our_names_too():
@@ -137,6 +167,9 @@ def test_a_file_takes_a_hub_data_set_to_a_run_that_its_own_file_repeats(cli, at,
         assert "Resuming from step 1" in cli("train", config=tmp_path / "b/run.yaml", steps=2).err
         said = cli("train", config=kept, out=tmp_path / "d", eval_split="train[5:]", expect=2).err
         assert "1 rows of the split train" in said
+        assert "All rows" in cli("train", config=kept, out=tmp_path / "d", split="test", expect=2).err
+        with pytest.raises(jl.InputError, match="Name one with split"):
+            jl.score_records(talker().model, talker().tokenizer, "team/sums", adapter=talker().reward)
         assert "Name one with split" in cli("eval", model=at.model, data="team/sums", expect=2).err
 
 

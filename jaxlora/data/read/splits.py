@@ -90,8 +90,9 @@ def check_apart(training: Any, validation: Any) -> None:
 
     for (name, *split, rows), (*other, others) in itertools.product(spans(training), spans(validation)):
         if [name, *split] == other and (shared := range(max(rows.start, others.start), min(rows.stop, others.stop))):
+            count = "All" if shared.stop == sys.maxsize else f"{len(shared):,}"
             raise InputError(
-                f"{len(shared):,} rows of the split {split[1]} of {name} are in both the training and the validation "
+                f"{count} rows of the split {split[1]} of {name} are in both the training and the validation "
                 "data. Take another split, or slices such as 'train[:90%]' and 'train[90%:]'."
             )
 
