@@ -42,6 +42,7 @@ def lines(text):
         {"messages": turns("a", "b", "c", "d"), "source": "web"},
         {"prompt": "c", "messages": turns("c", "d")},
         {"prompt": turns("a"), "chosen": "b", "rejected": "c"},
+        {"chosen": turns("a", "b", "c", "d"), "rejected": turns("a", "b", "c", "e")},
     ],
     ids="+".join,
 )
@@ -49,6 +50,22 @@ def test_a_records_prompt_is_the_one_that_it_is_trained_after(record):
     tokenizer = talker().tokenizer
     (prompt,) = prompts_in(read_prompts([record], tokenizer, None))
     assert prompt == prompt_and_answer(jl.load_data([record], tokenizer)[0])[0]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": turns("a", "b", "c", "old")},
+        {"messages": turns("a", "b", "c")},
+        {"prompt": "a", "messages": turns("a", "b", "c", "old")},
+        {"prompt": turns("a", "b", "c"), "completion": "old"},
+    ],
+)
+def test_an_answer_is_scored_after_the_prompt_that_it_was_made_for(record):
+    tokenizer = talker().tokenizer
+    found = jl.data.load_inputs([record | {"generated": "new"}], tokenizer, columns={"completion": "generated"})
+    assert found.fingerprint == jl.data.load_inputs([turns("a", "b", "c", "new")], tokenizer).fingerprint
+    assert not found.origin.warnings()
 
 
 def test_a_file_is_answered_in_order_with_its_own_fields(cli, at, tmp_path):  # noqa: F811

@@ -117,7 +117,10 @@ def detect(keys: Iterable[str], columns: Mapping[str, str], *, needs_answer: boo
             roles[role] = found[0]
 
     mapped = {role for role, name in roles.items() if name in columns}
-    for form, (needed, optional) in _FORMS.items():
+    forms = _FORMS
+    if not needs_answer and "messages" in roles and "answer" in mapped and "prompt" not in mapped:
+        forms = {"pair": (("messages", "answer"), _FORMS["messages"][1])}  # To score another answer than its last.
+    for form, (needed, optional) in forms.items():
         if not mapped <= {*needed, *optional}:
             continue
         if form == "preference" and len(sides := roles.keys() & set(needed)) == 1:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxlora.data.events import Log
 from jaxlora.data.read import unread, verdicts
-from jaxlora.data.read.shapes import Shape, detect
+from jaxlora.data.read.shapes import ANSWER_FIELDS, Shape, detect
 from jaxlora.data.read.values import WRITTEN_MESSAGES, describe, field_name
 from jaxlora.data.text.pictured import ImageReader
 from jaxlora.data.text.records import Reading
@@ -112,6 +112,8 @@ class Parser:
             and (unread.matters(key) or isinstance(value[key], bool) or field_name(key) in verdicts.FIELDS)
             and (self.for_training or (unread.matters(key) and not unread.is_judgement(key)))
         ]
+        if not (self.for_training or self.columns.keys().isdisjoint(ANSWER_FIELDS)):  # Nor do the answers passed over.
+            watched = [key for key in watched if field_name(key) not in (*ANSWER_FIELDS, "chosen", "rejected")]
         judged = self.for_training and shape.form in ("messages", "pair")
         marks = [key for key in watched if judged and field_name(key) in verdicts.FIELDS]
         for key in marks:

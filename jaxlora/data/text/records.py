@@ -122,7 +122,9 @@ class Reading:
             value, self.tools = value["messages"], value.get("tools") or self.tools
         if value is not None and (role == "messages" or isinstance(value, list | dict)):
             self.pass_over("The prompt is a list of messages.", "context", "history", read=value)
-            return read_messages(value, self.keys[role], self.log)
+            messages = read_messages(value, self.keys[role], self.log)
+            is_replaced = role == "messages" and "answer" in self.values and messages[-1:]
+            return messages[:-1] if is_replaced and messages[-1]["role"] == "assistant" else messages
         text, context = self.text("prompt"), self.text("context")
         if context.strip():
             text = f"{text}\n\n{context}" if text.strip() else context

@@ -155,6 +155,9 @@ class TaskParser:
         prompting = {key: each for key, each in value.items() if field_name(key) in own and each is not None}
         if len(prompting) > 1 and "text" not in mapped:
             prompting = {key: each for key, each in prompting.items() if field_name(key) != "text"}
+        if self._reads_context and not prompting and isinstance(by_name.get("chosen"), list):
+            prompting = {"messages": by_name["chosen"]}  # A pair of whole conversations.
+            value = value | prompting
         (side,) = self._parser.parse(prompting or value).sides
         shape, where = self._parser.shape, self._parser.log.where
         if shape.form == "pair" and isinstance(side, Plain):
