@@ -144,6 +144,9 @@ class Layout:
 
     A micro-batch has `devices * rows_per_device` rows of one length; device `d` takes the `d`-th block of them.
 
+    The usual lengths are chosen by packing a sample. Each row holds its own copy of a shared prompt, so a long one
+    raises `row_length` by up to four times. If over a tenth of the examples still do not fit, it may double again.
+
     Args:
         row_length: The tokens in a usual row. Shorter rows take what is left over; an example that needs more gets
             more.

@@ -71,7 +71,8 @@ class TrainConfig:
         all_reduce: How devices exchange gradients: "xla" or "ring".
         remat: What the backward pass recomputes to save memory: "none", all but the products ("matmuls"), or "full".
             "offload" is "full", with each layer's input kept in the host's memory.
-            "none" acts as "matmuls" where it would keep a copy of the weights.
+            "none" acts as "matmuls" where it would keep a copy of the weights: for bf16 ones that compute in float32 on
+            a CPU, for quantised or sharded ones, for experts, and for models with several kinds of layer.
             For this and the next two, None chooses a value that fits the device's memory.
         row_length: The usual number of tokens in a row of a micro-batch. A longer example gets a longer row.
         rows_per_device: The number of rows that each device takes at once.

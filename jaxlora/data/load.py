@@ -147,6 +147,9 @@ def load_inputs(
 
     Each is tokenised as an answer with the same content is in preference data.
 
+    A `prompt` string with `chosen` or `completion` is joined to it as it stands. A `prompt` with `response` goes
+    through the chat template, and so does any `question`.
+
     Args:
         source: Anything that `load_data` reads. A list of strings is a list of texts; to name several files, use
             `pathlib.Path`.

@@ -13,6 +13,10 @@ from jaxlora.lora.sites import Base
 def with_adapter(model: Any, adapter: Adapter, *, key: jax.Array | None = None) -> Any:
     """Give a copy of your own model that computes with an adapter. It is pure, so call it inside your loss.
 
+    A plain `nnx.Linear` keeps the factors apart from its kernel, so no full-size gradient is formed. Other matrices are
+    merged inside the step, in their own dtype, and cannot have `lora_dropout`. A layer that the module holds under two
+    names gets two independent adapters.
+
     Args:
         model: Your NNX module or pytree of parameters. For a model from `load_model`, use `forward` instead.
         adapter: An adapter for `model`. It may be traced, as it is under jit and grad.

@@ -21,6 +21,8 @@ def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | 
 
     The factors are set side by side, so the sum is exact and each module's rank is the sum of their ranks.
 
+    Adapters whose head follows the embedding (`ensure_weight_tying`), or that give one id to two tokens, are refused.
+
     Args:
         adapters: A list of adapters for one base. Their ranks, alphas and targets may differ. DoRA, `modules_to_save`
             and reward heads are refused. The rows of trained tokens are averaged, with a warning.

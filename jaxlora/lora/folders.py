@@ -111,6 +111,15 @@ def load_adapter(
 
     Every tensor must fit the config and the model; those that do not are all named in one error.
 
+    An adapter that PEFT saved after `resize_token_embeddings` loads on the original base. If the tables only grew, the
+    new rows become trained tokens. If they shrank or were adapted too, it holds them whole, as `modules_to_save`.
+
+    As in PEFT, these are passed over: the `task_type` SEQ_2_SEQ_LM or FEATURE_EXTRACTION on a decoder, Unsloth's
+    revision "unsloth", and tensors for the keys and values of Gemma 4's layers that share them. In an adapter for the
+    text model of a multimodal base, names and patterns mean the modules that they meant there. Weights for a vision
+    tower load, with those on the patches' convolution and the paths of transformers 4. Those for a tower that jaxlora
+    does not run are left out, with a warning.
+
     Args:
         source: A folder, a Hub id, a safetensors file, or a checkpoint such as "runs/a/checkpoints/step-00000040".
         model: The base that the adapter is for. To have it loaded too, use `load_tuned`.

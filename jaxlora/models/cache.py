@@ -110,6 +110,9 @@ def prefill(
 def decode_step(cache: Cache, token_ids: Any, *, donate: bool = False) -> tuple[jax.Array, Cache]:
     """Add one token to each row of a cache.
 
+    On a CPU, steps inside your own jit are slower, because JAX takes compiler options only from the outermost one. If
+    you do compile the loop there, call `prefill` outside it and pass the cache in, so that steps copy no weights.
+
     Args:
         cache: From `prefill` or an earlier step. A full cache is an error; under jit, where nothing can be raised, it
             gives NaN logits.

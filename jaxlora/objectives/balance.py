@@ -49,6 +49,14 @@ def logprobs_and_balance(
 ) -> tuple[jax.Array, LoadBalance]:
     """Compute `label_logprobs` and, in the same pass, the load-balancing loss of each sequence.
 
+    For one sequence, the loss is E * sum(f(e) * p(e)) over the E experts. f(e) is how often a token is sent to expert
+    e, and p(e) is the router's softmax for it. Both are means over the layers with experts and over the tokens that the
+    model reads, the prompt's included. A shared prefix counts in each sequence, and padding does not count, so the
+    result does not depend on how the update is cut up. The `add_to` of the result adds it to your `Loss`.
+
+    The built-in objectives take a mean over sequences. SFT weighs each by its labels, DPO by half of its pair, KTO by
+    1, and GRPO by its answer's tokens, leaving out answers that are not trained on.
+
     Args:
         model, adapter, batch, key, temperature: As for `label_logprobs`.
         coefficient: The weight of that loss. At 0 it costs nothing, and any model will do. By default, it is the

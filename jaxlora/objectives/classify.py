@@ -18,6 +18,12 @@ from jaxlora.objectives.heads import ClassObjective, head_outputs
 class Classify(ClassObjective):
     """Train a classifier. The loss is cross-entropy, as a mean over the texts of a whole update.
 
+    The labels 2 and 2.0 are one class, as are names that differ only in white space or in how an accent is encoded.
+    Names that differ only in case or punctuation are refused, and so are scores such as 3.5. An empty label or a
+    spreadsheet's error makes a bad record. N/A, NA, NaN, null, "-", "?" and -1 (except beside 1 alone or beside -2) may
+    mean that there is no label. The numbers of a `datasets.ClassLabel` are replaced by their names, and a classifier
+    from PEFT has the classes "0", "1" and so on.
+
     Args:
         classes: The names of the classes, in the order of the head's outputs. By default they are the adapter's, or
             for an adapter that is no classifier yet, those of the training data in sorted order. A label that may

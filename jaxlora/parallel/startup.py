@@ -90,6 +90,10 @@ def start_distributed(
     MASTER_PORT, WORLD_SIZE and RANK, as torchrun sets them; then from Open MPI; then from what JAX detects (Slurm,
     Kubernetes, Cloud TPU). The processes that a launcher starts on one host share its GPUs equally.
 
+    Inside a Slurm job, the ranks of mpirun are the ones that count, and Open MPI 5 needs mpi4py or `coordinator`.
+    torchrun keeps MASTER_PORT for itself, so the processes meet on that port + 222, or on JAX_COORDINATOR_PORT. XLA
+    aborts a process whose peer has died, so this installs a handler for SIGABRT, which says what happened.
+
     Args:
         coordinator: The "host:port" of process 0.
         processes: The number of processes in the job.

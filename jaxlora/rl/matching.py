@@ -38,6 +38,13 @@ def last_number(completions: Sequence[Any], **fields: Any) -> list[float | None]
 
     A right answer that is not plainly a number, such as a formula or a list, is refused.
 
+    These all mean 1250: "$1,250.00", "1 250", "1.25E+03", "1250 kg", "x = 1250", LaTeX's "1,\\!250", a sentence that
+    ends on that number, and a worked solution that has it after "####" or in a box. "3/4" and LaTeX's fractions have
+    their value, and "minus 5" and "negative 5" are -5. "2,5" is 2.5 in a table with semicolons between its cells. These
+    are refused: "2,5" elsewhere, "1,250" and "1.250" in such a table, a value partly in words ("5 lakh", "at least 5"),
+    "(3)", "n/a" and a spreadsheet's error. An answer that ends in a formula, such as "2^10", or in "2,5", has no last
+    number.
+
     Args:
         completions, fields: As for `exact_match`. A record with no right answer gets None.
 
@@ -53,6 +60,9 @@ def math(completions: Sequence[Any], **fields: Any) -> list[float | None]:
 
     The math-verify library compares them. An answer that takes it too long scores 0. The right answer may be a number,
     LaTeX, or a worked solution with its result in a box.
+
+    It reads and refuses right answers as `last_number` does, except that it takes formulas, and "2,5" as a list outside
+    a table with semicolons. It runs in a process of its own.
 
     Args:
         completions, fields: As for `exact_match`. A record with no right answer gets None.

@@ -16,6 +16,10 @@ def use_compile_cache() -> None:
     It is the cache that the commands use, in `~/.cache/jaxlora/compiled` or under `JAXLORA_CACHE`. If JAX already has a
     cache, that stays. The setting is JAX's own, so it applies to all that this process compiles.
 
+    JAX_COMPILATION_CACHE_DIR names another folder, and JAX_ENABLE_COMPILATION_CACHE=false turns the cache off. If a
+    kill or a full disk has left an entry broken, JAX warns and compiles that program at each run, until you delete the
+    folder.
+
     Example:
         >>> jl.use_compile_cache()
     """

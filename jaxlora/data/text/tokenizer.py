@@ -307,6 +307,10 @@ def load_tokenizer(
 ) -> Tokenizer:
     """Read a model's tokenizer and chat template.
 
+    The ids are those of transformers, also where it splits white space differently from a Llama's tokenizer.json or
+    from SentencePiece. A special token's text becomes that token, also with tekken.json, for which mistral-common
+    supplies any missing chat template. An adapter's folder gets the tokenizer as a tokenizer.json.
+
     Args:
         source: A folder or a Hub id, which may go on with a subfolder. It has a tokenizer.json or, with an extra, a
             tokenizer.model or a tekken.json. That of an adapter or a merged model also gives its trained format.
