@@ -75,7 +75,7 @@ def load_data(
         extras: Fields whose numbers your own objective reads from `batch.extras`. One number goes to each of the
             record's sequences. A list has a number for each of its labels, or for each of its tokens.
         split: Of a data set on the Hub, or of a folder laid out like one: the split, or a slice such as "train[:1000]".
-            The default is "train", or the only one.
+            The default is "train", or the only one unless that is held out, as "test" is.
         subset: That data set's subset, which `datasets` calls a config.
         revision: Its branch, tag or commit. "owner/name@revision" says the same.
 

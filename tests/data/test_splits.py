@@ -113,10 +113,18 @@ def test_files_that_only_their_names_divide_are_never_mixed(hub, tmp_path):
     assert read(named, split="train") == read(records("train"))
     for names, said in [
         (("sums.jsonl", "TEST.jsonl"), "TEST.jsonl looks held out"),
+        (("trainset.jsonl", "testset.jsonl"), "testset.jsonl looks held out"),
         (("train.jsonl", "train_eval.jsonl"), "train_eval.jsonl is in both"),
     ]:
         with pytest.raises(jl.InputError, match=said):
             read(write(tmp_path / names[0], dict.fromkeys(names, records("x"))), split="train")
+
+
+def test_a_lone_test_split_is_trained_on_only_by_name(hub):
+    write(hub.root / "datasets/team/lone", {"sums.jsonl": records("sums"), "test.jsonl": records("test")})
+    with pytest.raises(jl.InputError, match="only the held-out split test"):
+        read("team/lone")
+    assert read("team/lone", split="test") == read(records("test"))
 
 
 def test_text_files_are_read_as_they_are_written_and_then_offline(hub, monkeypatch):

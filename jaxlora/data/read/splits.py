@@ -237,6 +237,8 @@ def _chosen(source: str, split: str | None, known: list[str], default: str | Non
     if split is None:
         if len(known) > 1 and default not in known:
             raise InputError(f"{source} has the splits {listed}. Name one with split (--split or --eval-split).")
+        if default and len(known) == 1 and HELD_OUT.search(known[0]):
+            raise InputError(f"{source} has only the held-out split {listed}. To read it, give split (--split).")
         return known[0] if len(known) == 1 else str(default)
     name, *others = dict.fromkeys(map(_name_of, split.split("+")))
     if others:
@@ -254,7 +256,8 @@ def _check_files(source: str, split: str, splits: Mapping[str, Sequence[str]], *
         if shared := sorted(set(own) & set(splits[other])):
             raise InputError(f"In {source}, {Path(shared[0]).name} is in both {split} and {other}. {advice}")
     root = os.path.commonpath([Path(file).parent for file in own]) if own else ""
-    held_out = [x for x in own if suffix(Path(x)) in SUFFIXES and HELD_OUT.search(str(Path(x).relative_to(root)))]
+    names = {x: re.sub("(?i)set|data", "_", str(Path(x).relative_to(root))) for x in own}  # As in testset.csv.
+    held_out = [x for x in own if suffix(Path(x)) in SUFFIXES and HELD_OUT.search(names[x])]
     if not is_declared and len(splits) == 1 and split == "train" and 0 < len(held_out) < len(own):
         raise InputError(f"In {source}, {Path(held_out[0]).name} looks held out, and would be trained on. {advice}")
 
