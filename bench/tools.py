@@ -60,6 +60,9 @@ def _write_caller(source: Path, folder: Path, template: Path, words: int) -> Non
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([text for stage in stages for text in stage])
     tokenizer.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings.pop("added_tokens_decoder", None)  # transformers would take that list in place of the tokenizer's own.
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     ids = [[tokenizer.token_to_id(text) for text in stage] for stage in [*stages, ["<|im_end|>"]]]
     ids.insert(0, tokenizer.encode("assistant\n", add_special_tokens=False).ids[-1:])
 
