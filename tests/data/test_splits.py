@@ -118,6 +118,9 @@ def test_files_that_only_their_names_divide_are_never_mixed(hub, tmp_path):
     ]:
         with pytest.raises(jl.InputError, match=said):
             read(write(tmp_path / names[0], dict.fromkeys(names, records("x"))), split="train")
+    three = write(tmp_path / "three", {f"{name}.jsonl": records(name) for name in ("train", "eval", "test")})
+    with pytest.raises(jl.InputError, match="would be read as one split, test"):
+        read(three, split="test")
 
 
 def test_a_lone_test_split_is_trained_on_only_by_name(hub):

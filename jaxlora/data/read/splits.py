@@ -260,6 +260,9 @@ def _check_files(source: str, split: str, splits: Mapping[str, Sequence[str]], *
     held_out = [x for x in own if suffix(Path(x)) in SUFFIXES and HELD_OUT.search(names[x])]
     if not is_declared and len(splits) == 1 and split == "train" and 0 < len(held_out) < len(own):
         raise InputError(f"In {source}, {Path(held_out[0]).name} looks held out, and would be trained on. {advice}")
+    kinds = {word[0].lower(): Path(x).name for x in held_out if (word := HELD_OUT.search(names[x]))}
+    if not is_declared and len(kinds) > 1:
+        raise InputError(f"In {source}, {' and '.join(kinds.values())} would be read as one split, {split}. {advice}")
 
 
 @contextlib.contextmanager
