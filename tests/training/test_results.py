@@ -158,8 +158,13 @@ def test_a_finished_run_run_again_touches_no_file(out):
         return {path: path.stat().st_mtime_ns for path in toy.contents(out)}
 
     before = state()
-    toy.train(out=out, keep=1, tensorboard=True)
+    toy.train(out=out, keep=1)
     assert state() == before
+    toy.train(out=out, tensorboard=True)  # A tracker that lacks the run is given it, once.
+    tracked = state()
+    assert before.items() < tracked.items()
+    toy.train(out=out, keep=1, tensorboard=True)
+    assert state() == tracked
     (out / WEIGHTS).unlink()
     toy.train(out=out)
     assert (out / WEIGHTS).exists()
