@@ -168,7 +168,7 @@ def test_running_out_of_memory_at_any_stage_gives_advice(tmp_path, monkeypatch):
     model, data = tiny_model(), jl.load_data(TEXTS)
     adapter, folder = trained_adapter(model), write_model(tmp_path)
     stages = {
-        "loading": ("jaxlora.models.loading._read_stack", lambda: jl.load_model(folder)),
+        "loading": ("jaxlora.models.loading.read_site", lambda: jl.load_model(folder)),
         "making the optimiser": ("jaxlora.core.step.UpdateRule.start", lambda: jl.train(model, adapter, data)),
         "evaluating": ("jaxlora.parallel.group.Group.share", lambda: jl.evaluate(model, data)),
         "generating": ("jaxlora.inference.decoding.read_prompts", lambda: jl.generate(model, None, [1, 2])),
