@@ -15,8 +15,6 @@ from jaxlora.errors import InputError, check_choice, logger, suggest
 VALIDATION = {"eval_data": "--eval-data", "eval_sets": "--eval-set", "eval_fraction": "--eval-fraction"}
 _PATHS = ("data", "eval_data", "adapter", "chat_template", "teacher")
 SEEDS = ("split_seed", "adapter_seed")  # Python can give these apart from the run's own seed.
-_ELSEWHERE = ("model", "objective", *fields_of(jl.TrainConfig), *f.LORA, *f.UNRECORDED)
-_NOTED = (*(name for name in f.TRAIN if name not in _ELSEWHERE), *SEEDS)
 # With another value of one of these, the data is meant to differ from the recorded run's.
 _SHAPING = (*DATA_FLAGS, *VALIDATION, "weights", "chat_template", "chat_template_kwargs", "add_tokens", "seed")
 _SHAPING += ("max_image_tokens", "model", "revision", "adapter", "objective", *f.SPLITS, *f.EVAL_SPLITS)
@@ -32,6 +30,12 @@ _RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "data": ["weights"], "rewar
 _RIVALS |= {"eval_split": ["eval_fraction"], "report_to": ["tensorboard"], "seed": ["adapter_seed"]}
 
 
+def _noted() -> tuple[str, ...]:
+    """The flags that a run's settings hold nowhere else. It is a function so that --help does not import NumPy."""
+    elsewhere = ("model", "objective", *fields_of(jl.TrainConfig), *f.LORA, *f.UNRECORDED)
+    return *(name for name in f.TRAIN if name not in elsewhere), *SEEDS
+
+
 def notes(flags: Flags) -> dict[str, Any]:
     """The flags that `train` does not record by itself. Paths are absolute, to be found from any folder."""
     from jaxlora.data.read.splits import is_on_hub
@@ -42,7 +46,7 @@ def notes(flags: Flags) -> dict[str, Any]:
             return [each if is_on_hub(each, False) else os.path.abspath(os.path.expanduser(each)) for each in value]
         return os.path.abspath(value) if os.path.exists(value) else value
 
-    noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _NOTED).items()}
+    noted = {name: absolute(value) if name in _PATHS else value for name, value in chosen(flags, _noted()).items()}
     if sets := [text.split("=", 1) for text in flags.get("eval_sets", ())]:
         noted["eval_sets"] = [f"{name}={absolute([path])[0]}" for name, path in sets]
     for key in chosen(flags, ("metrics", "reward", "tools", "environment")):
@@ -146,7 +150,7 @@ def _of_a_script(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[s
             if not chosen(flags, VALIDATION if name in VALIDATION else [name]):
                 flag = VALIDATION.get(name, f"--{name.removesuffix('s')}")
                 logger.warning("That run was made in Python, and does not record %s. Give %s.", what, flag)
-        found = chosen(_section(inputs, "flags"), _NOTED)
+        found = chosen(_section(inputs, "flags"), _noted())
         can_measure = chosen({**found, **flags}, VALIDATION)
         return {name: value for name, value in found.items() if name != "metrics" or can_measure}
     chat_format = read_format(folder / RUN_TOKENIZER) if "format" in settings else None
@@ -168,13 +172,13 @@ def _as_flags(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str,
     _check_known("lora", lora, fields_of(jl.LoraConfig))
     _check_known("train", train, fields_of(jl.TrainConfig))
     if "format" not in settings:  # A script's notes are its own business; a file written by hand has no such excuse.
-        _check_known("notes", noted, (*_NOTED, FROM_COMMAND))
+        _check_known("notes", noted, (*_noted(), FROM_COMMAND))
     if _section(settings, "fingerprints").get("optimizer"):
         raise InputError("That run had its own optimizer, and the command has only AdamW. Run it from Python.")
 
     name = objective.pop("name", None) or "sft"
     found = {} if "data" in noted else _of_a_script(settings, flags, folder)
-    found |= chosen(noted, _NOTED) | {"model": settings.get("model"), "objective": name} | objective
+    found |= chosen(noted, _noted()) | {"model": settings.get("model"), "objective": name} | objective
     if found.get("adapter"):  # The adapter brings its own.
         is_off = lora.get("trainable_token_indices") == []
         lora = chosen(lora, ["lora_dropout", *["trainable_token_indices"] * is_off])
