@@ -15,7 +15,8 @@ from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, from_tensors, table_rows
 from jaxlora.lora.apply import project
 from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import Site, adaptable_sites, find_targets, head_follows, listed_tokens, text_sites
+from jaxlora.lora.sites import Site, text_sites
+from jaxlora.lora.targets import adaptable_sites, find_targets, head_follows, listed_tokens
 from jaxlora.models.model import Model
 from jaxlora.storage import files
 

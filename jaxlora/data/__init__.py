@@ -6,7 +6,8 @@ from jaxlora.data.load import load_data, load_inputs
 from jaxlora.data.mixture import mix_data
 from jaxlora.data.pack.loader import Loader, batches, prefetch
 from jaxlora.data.pack.update import Update
-from jaxlora.data.text.tokenizer import Tokenizer, load_tokenizer
+from jaxlora.data.text.tokenizer import Tokenizer
+from jaxlora.data.text.tokenizer_loading import load_tokenizer
 
 __all__ = [
     "Dataset",

@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxlora.data import Dataset
-from jaxlora.data.text.tokenizer import Tokenizer, load_tokenizer
+from jaxlora.data.text.tokenizer import Tokenizer
+from jaxlora.data.text.tokenizer_loading import load_tokenizer, recorded_tokenizer
 from jaxlora.errors import InputError, check_choice, import_extra, logger
 from jaxlora.export.architectures import Architecture, architecture_of
 from jaxlora.export.modelfile import write_modelfile
@@ -24,7 +24,7 @@ from jaxlora.kernels import default_device
 from jaxlora.kernels.weights import dense
 from jaxlora.lora.adapter import Adapter, base_array, entries
 from jaxlora.lora.apply import check_fits, site_mergers
-from jaxlora.lora.chat_format import format_of, with_format, write_format
+from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.portable import whole_features
 from jaxlora.lora.sites import Site
 from jaxlora.models.decoder import check_model
@@ -239,9 +239,7 @@ def _beside(path: Path, other: Path) -> str:
 def _trained_tokenizer(model: Model, adapter: Adapter | None) -> Tokenizer:
     assert model.origin is not None
     if (trained := format_of(adapter) or format_of(model)) and trained.files:
-        with tempfile.TemporaryDirectory() as folder:
-            write_format(trained.without_run(), Path(folder))
-            tokenizer = load_tokenizer(folder)
+        tokenizer = recorded_tokenizer(trained)
     elif getattr(adapter, "_lacks_data", False):
         raise InputError("The chat template that this adapter was trained with is unknown. Pass tokenizer=.")
     else:

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jaxlora.data import Dataset, Tokenizer
 from jaxlora.data.images.processors import PROCESSORS, has_processor
 from jaxlora.data.text.endings import Ending, turn_ending
-from jaxlora.data.text.tokenizer import read_tokenizer
 from jaxlora.data.text.tokenizer_files import with_files
+from jaxlora.data.text.tokenizer_loading import read_tokenizer
 from jaxlora.data.trained_format import padding_for
 from jaxlora.errors import HubError, InputError, check_choice, logger
 from jaxlora.lora.adapter import Adapter

@@ -19,18 +19,8 @@ from jaxlora.kernels.weights import dense, take_layers, take_rows
 from jaxlora.lora.chat_format import ChatFormat, format_of, with_format
 from jaxlora.lora.config import LoraConfig, checked_config
 from jaxlora.lora.expert_targets import with_experts_named
-from jaxlora.lora.sites import (
-    SCORE,
-    Base,
-    Site,
-    Target,
-    adaptable_sites,
-    check_every_name_matches,
-    find_targets,
-    listed_tokens,
-    text_sites,
-    with_tower_sites,
-)
+from jaxlora.lora.sites import SCORE, Base, Site, text_sites, with_tower_sites
+from jaxlora.lora.targets import Target, adaptable_sites, check_every_name_matches, find_targets, listed_tokens
 from jaxlora.parallel.sharded import Sharded
 from jaxlora.storage.stored_names import stored_as
 

@@ -20,7 +20,8 @@ from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Compact, Weight, as_matrices, dense, layer_of, take_layers, take_rows
 from jaxlora.lora.adapter import Adapter, as_base, check_adapter
 from jaxlora.lora.chat_format import format_of, with_format
-from jaxlora.lora.sites import Base, Target, has_tables, head_follows, tower_sites
+from jaxlora.lora.sites import Base, has_tables, tower_sites
+from jaxlora.lora.targets import Target, head_follows
 from jaxlora.parallel.sharded import Sharded
 
 # One site's arrays, ready for use: the base's "weight" and "bias" (or their trained replacements), and where it is

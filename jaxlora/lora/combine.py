@@ -13,7 +13,8 @@ from jaxlora.errors import InputError, check_number, logger
 from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, check_adapter, entries, from_tensors
 from jaxlora.lora.chat_format import format_of, with_format
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import Site, head_follows, path_regex
+from jaxlora.lora.sites import Site
+from jaxlora.lora.targets import head_follows, path_regex
 
 
 def combine_adapters(adapters: Sequence[Adapter], *, weights: Sequence[float] | None = None) -> Adapter:

@@ -29,8 +29,8 @@ _LATER_FIELDS: dict[str, Any] = {
     "target_parameters": None,
     "trainable_token_indices": None,
     "ensure_weight_tying": False,
+    "adapt_vision": None,
 }
-_LATER_FIELDS |= {"adapt_vision": None}
 # PEFT adds no head for these, so on a decoder they differ from CAUSAL_LM only in name.
 _HEADLESS_TASKS = ("SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
 _INITS = (True, False, "gaussian")

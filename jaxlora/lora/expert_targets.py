@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxlora.errors import InputError
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import Site, has_suffix, selects, target_modules_of
+from jaxlora.lora.sites import Site
+from jaxlora.lora.targets import has_suffix, selects, target_modules_of
 
 
 def with_experts_named(config: LoraConfig, sites: tuple[Site, ...]) -> LoraConfig:

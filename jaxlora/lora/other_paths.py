@@ -9,7 +9,8 @@ from typing import Any
 from jaxlora.errors import logger
 from jaxlora.lora.adapter import PREFIX
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import ALL_LINEAR, IDEFICS_TEXT_MODEL, TEXT_MODEL, Site, has_suffix, path_regex
+from jaxlora.lora.sites import IDEFICS_TEXT_MODEL, TEXT_MODEL, Site
+from jaxlora.lora.targets import ALL_LINEAR, has_suffix, path_regex
 
 # Where a multimodal model's text model is when it is loaded alone, and where it was in transformers 4.
 _OTHER_ROOTS = ("model.", "language_model.model.")

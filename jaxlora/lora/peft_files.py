@@ -27,18 +27,9 @@ from jaxlora.lora.config import LoraConfig, checked_config, peft_config, read_co
 from jaxlora.lora.expert_targets import with_experts_named
 from jaxlora.lora.other_paths import for_whole_model, of_whole_model, text_root, without_shared_kv
 from jaxlora.lora.portable import plainly_scaled
-from jaxlora.lora.sites import (
-    ALL_LINEAR,
-    SCORE,
-    adaptable_sites,
-    find_targets,
-    has_suffix,
-    has_tables,
-    holder_of,
-    path_regex,
-    with_tower_sites,
-)
+from jaxlora.lora.sites import SCORE, has_tables, with_tower_sites
 from jaxlora.lora.table_files import file_tensors, read_tables
+from jaxlora.lora.targets import ALL_LINEAR, adaptable_sites, find_targets, has_suffix, holder_of, path_regex
 from jaxlora.storage import files, hub
 
 CONFIG_FILE = "adapter_config.json"

@@ -12,7 +12,8 @@ from jaxlora.lora.chat_format import PATTERNS, REFERENCE_FILE, ChatFormat, read_
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.earlier_towers import saved_sites
 from jaxlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
-from jaxlora.lora.sites import SCORE, Base, adaptable_sites
+from jaxlora.lora.sites import SCORE, Base
+from jaxlora.lora.targets import adaptable_sites
 from jaxlora.storage import checkpoint_files, files, hub, store
 
 RUN_TOKENIZER = "tokenizer"  # The folder of a run that holds the format of all its checkpoints.

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxlora.lora.adapter import PREFIX, ROWS, Adapter, base_array
 from jaxlora.lora.config import LoraConfig
-from jaxlora.lora.sites import Base, Site, Target, adaptable_sites, find_targets, head_follows
+from jaxlora.lora.sites import Base, Site
+from jaxlora.lora.targets import Target, adaptable_sites, find_targets, head_follows
 
 Tensors = dict[str, np.ndarray]
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import jax
 
 from jaxlora.data import Tokenizer, load_tokenizer
+from jaxlora.data.text.tokenizer_loading import recorded_tokenizer
 from jaxlora.data.text.vocabularies import has_tokenizer
 from jaxlora.errors import InputError, check_choice, logger
 from jaxlora.inference.checks import can_share_prefixes
@@ -21,7 +21,7 @@ from jaxlora.inference.tuned import Tuned, base_of, precision_of
 from jaxlora.kernels.quantize import SCHEMES
 from jaxlora.lora.adapter import Adapter, vocabulary_of
 from jaxlora.lora.apply import check_fits
-from jaxlora.lora.chat_format import format_of, write_format
+from jaxlora.lora.chat_format import format_of
 from jaxlora.lora.folders import read_adapter
 from jaxlora.lora.sources import AdapterSource, find_source, is_whole_model
 from jaxlora.models.decoder import check_length, check_model, check_predicts_tokens
@@ -249,9 +249,7 @@ def _is_same_base(source: AdapterSource, student: Model) -> bool:
 def _tokenizer_of(model: Model | None, adapter: Adapter | None) -> Tokenizer | None:
     """The one that the adapter was trained with, or else the model's."""
     if (trained := format_of(adapter)) and "tokenizer.json" in trained.files:
-        with tempfile.TemporaryDirectory() as folder:
-            write_format(trained, Path(folder))
-            return load_tokenizer(folder)
+        return recorded_tokenizer(trained)
     if model is None or model.origin is None:
         return None
     return _tokenizer_in(model.origin.name if model.origin.commit else model.origin.folder, model.origin.commit)
@@ -268,8 +266,6 @@ def teacher_of(objective: Any) -> Teacher | None:
 
 
 def with_loaded_teacher(objective: Any, student: Any, group: Any, *, outline: bool = False) -> Any:
-    if (teacher := teacher_of(objective)) is None or (
-        found := teacher.beside(student, group, outline=outline)
-    ) is teacher:
-        return objective
-    return objective.with_teacher(found)
+    teacher = teacher_of(objective)
+    found = teacher and teacher.beside(student, group, outline=outline)
+    return objective if found is teacher else objective.with_teacher(found)

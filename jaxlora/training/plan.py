@@ -20,7 +20,7 @@ from jaxlora.kernels.gpu.cards import compiling_offline, described_devices
 from jaxlora.lora.adapter import outline_adapter
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.config import checked_config as checked_lora
-from jaxlora.lora.sites import adaptable_sites
+from jaxlora.lora.targets import adaptable_sites
 from jaxlora.models.default_lora import default_lora
 from jaxlora.models.loading import outline_model
 from jaxlora.models.model import Model
