@@ -142,6 +142,7 @@ def note_other_data(typed: Flags, flags: Flags, data: Any, eval_data: Any) -> No
 
 def _of_a_script(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[str, Any]:
     """The flags that stand for what a run's own Python gave to `load_model`, `load_tokenizer` and `load_data`."""
+    from jaxlora.data.dataset import in_order
     from jaxlora.lora.chat_format import read_format
     from jaxlora.lora.sources import RUN_TOKENIZER
 
@@ -155,6 +156,8 @@ def _of_a_script(settings: dict[str, Any], flags: Flags, folder: Path) -> dict[s
         return {name: value for name, value in found.items() if name != "metrics" or can_measure}
     chat_format = read_format(folder / RUN_TOKENIZER) if "format" in settings else None
     known = {name: getattr(chat_format, name, None) for name in ("system", "chat", "chat_template_kwargs")}
+    if chat_format and (classes := list(chat_format.classes)) != in_order(classes):
+        known["classes"] = classes
     return {name: value for name, value in known.items() if value}
 
 

@@ -233,7 +233,7 @@ class Trainer(Learning):
         """Go on from a save, to the same bits as an unbroken loop. Call it before `updates`.
 
         Args:
-            folder: What `save` wrote, for the same model and settings. It also holds the starting adapter.
+            folder: What `save` wrote, for the same model, settings and teacher. It also holds the starting adapter.
 
         Example:
             >>> trainer.load("state")

@@ -15,6 +15,7 @@ from jaxlora.lora.chat_format import ChatFormat, with_format
 from jaxlora.lora.config import LoraConfig
 from jaxlora.lora.earlier_towers import LEFT_OUT, as_read_then, saved_sites, tower_targets, without_tower
 from jaxlora.models.model import Model
+from jaxlora.objectives.teacher import teacher_of
 from jaxlora.planning.choices import Plan
 from jaxlora.storage import store
 from jaxlora.storage.checkpoint_files import section
@@ -49,7 +50,9 @@ def load(trainer: Learning, folder: PathLike) -> None:
     saved = metadata["fingerprints"]
     like = as_read_then(trainer.start, saved)
     asked = {"lora_config": {"adapt_vision": None} | saved["lora_config"]}  # It is saved only where it is set.
-    if changed := fingerprint.differences(saved | asked, _fingerprints(trainer, like, "vision_tower" in saved)):
+    given = _fingerprints(trainer, like, "vision_tower" in saved)
+    given.setdefault("teacher", saved.get("teacher"))  # A trainer without one may be given any objective at each step.
+    if changed := fingerprint.differences(saved | asked, given):
         raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
     if like is not trainer.start:
         logger.warning(LEFT_OUT)
@@ -78,13 +81,11 @@ def _fingerprints(trainer: Learning, start: Any, with_tower: bool) -> dict[str, 
     model, settings = trainer.model, trainer.config.to_dict()
     lora = start.config.to_dict() if isinstance(start, Adapter) else {}
     given = trainer.given_adapter if getattr(start, "adapts_tower", True) else without_tower(trainer.given_adapter)
+    has_tower = with_tower and isinstance(model, Model) and model.tower_sites
     return {
         "base_model": model.fingerprint if isinstance(model, Model) else store.hash_tree(model),
-        **(
-            {"vision_tower": model.tower_fingerprint}
-            if with_tower and isinstance(model, Model) and model.tower_sites
-            else {}
-        ),
+        **({"vision_tower": model.tower_fingerprint} if has_tower else {}),
+        **({"teacher": teacher.fingerprint} if (teacher := teacher_of(trainer.objective)) else {}),
         "lora_config": {name: value for name, value in lora.items() if name not in _FROM_THE_DATA},
         **tower_targets(start),
         "optimizer": fingerprint.of_optimizer(trainer.rule.optimizer.custom, given),

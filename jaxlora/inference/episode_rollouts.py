@@ -122,7 +122,7 @@ class EpisodeSampler(Sampler):
         def reset() -> list[str]:
             """The environments of a group get one seed."""
             own = [indices[row] for row in rows for _ in range(self.generations)]
-            records = [{"prompt": each.prompt, **each.others} for each in map(self.data.fields, own)]
+            records = [each.others | {"prompt": each.context["prompt"]} for each in map(self.data.fields, own)]
             seeds = [int(np.random.SeedSequence([*key, index]).generate_state(1)[0]) for index in own]
             return reset_all([each for row in rows for each in episodes[row]], records, seeds, runner)
 

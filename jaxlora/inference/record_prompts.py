@@ -9,7 +9,7 @@ from typing import Any
 from jaxlora.data import Dataset, Tokenizer
 from jaxlora.data.images.picture import PromptIds
 from jaxlora.data.load import load_prompts
-from jaxlora.data.read.shapes import ANSWER_FIELDS, PROMPT_FIELDS
+from jaxlora.data.read.shapes import ANSWER_FIELDS, PROMPT_FIELDS, ROLE_FIELDS
 from jaxlora.data.read.values import field_name
 from jaxlora.data.records import prompt_and_answer
 from jaxlora.errors import InputError
@@ -17,14 +17,12 @@ from jaxlora.inference.tuned import as_trained, warn_of_another_template, with_t
 from jaxlora.lora.adapter import Adapter
 from jaxlora.lora.chat_format import ChatFormat, format_of
 
-_OF_A_MESSAGE = {"role", "from", "speaker"}
-
 
 def holds_records(prompts: Any, *, calls_tools: bool) -> bool:
     """Whether it is a data set, a path, a table or a list of records that `generate` cannot take as they stand."""
     if isinstance(prompts, list | tuple):
-        keys = [set(map(field_name, each)) if isinstance(each, Mapping) else _OF_A_MESSAGE for each in prompts]
-        if any(each & _OF_A_MESSAGE for each in keys) or (calls_tools and all("prompt" in each for each in keys)):
+        keys = [set(map(field_name, each)) if isinstance(each, Mapping) else ROLE_FIELDS for each in prompts]
+        if any(each & ROLE_FIELDS for each in keys) or (calls_tools and all("prompt" in each for each in keys)):
             return False
         return any(each.isdisjoint(("image", "images")) or not each.isdisjoint(ANSWER_FIELDS) for each in keys)
     return isinstance(prompts, Dataset | os.PathLike) or any(hasattr(prompts, x) for x in ("features", "columns"))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlora.data import Dataset
+from jaxlora.data.dataset import in_order
 from jaxlora.kernels import kernels_for
 from jaxlora.lora import Adapter
 from jaxlora.lora.chat_format import ChatFormat
@@ -47,7 +48,7 @@ def describe_inputs(job: Job, data: Any, eval_data: Any, adapter: Any) -> dict[s
         flags["adapter_seed"] = seed
     flags["metrics"] = [name for name, each in job.metric_functions.items() if _is_built_in(name, each)] or None
     flags["classes"] = list(getattr(as_given(job.objective), "classes", ())) or None
-    if flags["classes"] == list(data.classes):
+    if flags["classes"] == in_order(data.classes):
         del flags["classes"]
     if isinstance(job.source, RolloutSource):
         terms = job.source.rewards.terms

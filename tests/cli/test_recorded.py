@@ -77,6 +77,16 @@ def test_a_released_run_made_in_python_keeps_its_system_prompt(cli, at, tmp_path
     assert ("The training data is not that of" in said) == (max_length == 19)
 
 
+def test_a_classifier_made_in_python_resumes_with_its_order_of_classes(cli, tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,label\ngood,yes\nbad,no\n")
+    data = jl.load_data(path, talker().tokenizer, objective="classify").with_classes(["yes", "no"])
+    script(out := tmp_path / "a", data)
+    settings = json.loads((out / "settings.json").read_text())
+    assert settings.pop("inputs")["flags"]["classes"] == ["yes", "no"]
+    (out / "settings.json").write_text(json.dumps(settings))  # As a released version wrote it.
+    assert "Resuming from step 1" in cli("train", config=out, data=path, steps=2).err
+
+
 def test_a_run_that_split_its_records_apart_resumes_with_that_split(cli, at, tmp_path):
     data = jl.load_data(at.pairs, talker().tokenizer, objective="kto")
     apart, held_out = data.split(0.25, whole_records=False)

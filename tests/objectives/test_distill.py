@@ -169,6 +169,18 @@ def test_a_teacher_is_an_argument_that_is_placed_once_and_planned_for(teacher, f
         trainer.step(update, Distill(teacher=teacher))
 
 
+def test_a_saved_trainer_is_refused_with_another_teacher(teacher, tmp_path):
+    def trainer(own):
+        objective = own and Distill(teacher=own, on_policy=0)
+        return jl.Trainer(talker().model, talker().adapter, jl.TrainConfig(devices=1), objective=objective)
+
+    trainer(teacher).save(tmp_path)
+    for same in (teacher.name, None):
+        trainer(same).load(tmp_path)
+    with pytest.raises(jl.InputError, match="the teacher differs"):
+        trainer(talker().adapter).load(tmp_path)
+
+
 def test_an_adapter_teaches_through_the_students_base_with_a_loss_of_your_own():
     t, rows = talker(), np.random.default_rng(0).integers(0, VOCABULARY, (2, 9))
     texts = jl.load_data([{"input_ids": ids} for ids in rows.tolist()])

@@ -109,6 +109,21 @@ def test_observations_may_differ_within_a_group_and_an_environment_may_reply():
     assert {"stop", "tool_calls"} <= {each.answer.finish_reason for each in found}
 
 
+def test_reset_gets_a_text_prompt_as_messages_in_training_and_in_generation():
+    t, seen = p.player(), []
+
+    class Noting(p.Counter):
+        def reset(self, prompt, **record):
+            seen.append(prompt)
+            return super().reset(**record)
+
+    data = jl.load_data([{"prompt": "one", "answer": 0}] * 2, t.tokenizer, objective="grpo", chat=True)
+    trainer = jl.Trainer(t.model, t.adapter, config())
+    trainer.sample(next(trainer.updates(data)), **SIZES, environment=Noting)
+    jl.generate(t.model, t.tokenizer, data, environment=Noting, max_new_tokens=64)
+    assert seen == [[{"role": "user", "content": "one"}]] * (2 * 4 + 2)
+
+
 def test_an_observation_may_take_answers_past_the_length_at_which_rope_changes():
     class Wordy(p.Counter):
         def reset(self, **record):

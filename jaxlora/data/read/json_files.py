@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from jaxlora.data.limits import JSON_SIZE, NESTING, RECORD_CHARACTERS
+from jaxlora.data.read.shapes import ROLE_FIELDS
 from jaxlora.data.read.text_files import Oversize, TextFile
 from jaxlora.data.read.unread import matters
 from jaxlora.data.read.values import JSON, TOO_DEEP, TOO_LARGE, field_name, plain_value
@@ -20,7 +21,7 @@ _SLIPS = {
     ",[]}]|.,\\s?[]}]": "a comma with nothing after it",
 }
 _WRAPPERS = ("data", "records", "rows", "examples", "items", "train")
-_OF_ONE_RECORD = {"role", "from", "speaker", "messages"}  # The keys of a message, or of OpenAI's prompt.
+_OF_ONE_RECORD = {*ROLE_FIELDS, "messages"}  # The keys of a message, or of OpenAI's prompt.
 _LISTS = {"answers", "responses", "completions", "ranked"}  # One record holds a list of texts in these.
 
 

@@ -45,6 +45,7 @@ _NAMES = {
 KNOWN_FIELDS = frozenset(name for names in _NAMES.values() for name in names)
 IMAGE_FIELDS = tuple(f"image{kind}{s}" for kind in ("", "_path", "_file", "_url") for s in ("s", ""))
 ANSWER_FIELDS = _NAMES["answer"]
+ROLE_FIELDS = frozenset({"role", "from", "speaker"})  # An object with one of these is a message, and not a record.
 _OPTIONAL = {name for role in ("context", "system", "tools", "margin", "history", "variables") for name in _NAMES[role]}
 _PARTNERS = {"prompt": "completion", "instruction": "output", "question": "answer", "input": "output"}
 _PROMPTING = ("prompt", "context", "system", "history", "tools", "variables")

@@ -15,6 +15,7 @@ from jaxlora.data.events import Log
 from jaxlora.data.images import marks
 from jaxlora.data.images.picture import PromptIds
 from jaxlora.data.images.processors import PROCESSORS, Processor, has_processor, read_processor
+from jaxlora.data.read.shapes import ROLE_FIELDS
 from jaxlora.data.read.unread import is_media, refuse_media
 from jaxlora.data.read.values import as_text, field_name, plain_value
 from jaxlora.data.text.messages import read_messages
@@ -174,7 +175,7 @@ class Tokenizer(Summarised):
 
     def _read_prompt(self, prompt: Any) -> tuple[Side, object]:
         images = ImageReader(self.image_processor if self.reads_images else None, log := Log())
-        if isinstance(prompt, dict) and not {"role", "from", "speaker"} & set(map(field_name, prompt)):
+        if isinstance(prompt, dict) and ROLE_FIELDS.isdisjoint(map(field_name, prompt)):
             record, images.listed = images.split(prompt)
             parser = Parser({}, None, False, False, log, self.format, images)
             side = parser.parse(record or {"text": TAG * len(images.listed.sources)}).sides[0]
