@@ -5,6 +5,10 @@ determinism, in float16 and with GRPO. A mixture of experts and a hybrid have th
 Qwen3.5-9B. It needs a GPU of 80 GB, CUDA builds of JAX and torch, transformers, PEFT, pytest, nvidia-ml-py for the
 utilisation, and 27 GB in $TMPDIR. For a smaller GPU, add `--only 'tests,*-1b'`. With --quick it runs tiny shapes, on a
 CPU too.
+
+Training is timed on uneven and on dense examples, in tokens a second and as a share of the card's matmul rate. `--list`
+shows further parts, and `--seconds` allows more time. bench-results/gpu.json is rewritten after each part, and a part
+that fails does not stop the rest.
 """
 
 import dataclasses

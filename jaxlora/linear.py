@@ -57,7 +57,12 @@ class LinearState(Summarised):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class LinearFit(Summarised):
-    """`losses` has each epoch's mean squared error. `samples_per_second` leaves out `compile_seconds`."""
+    """`losses` has each epoch's mean squared error. `samples_per_second` leaves out `compile_seconds`.
+
+    `A` and `B` are NumPy arrays. The error is a mean over samples and outputs, with each batch measured before its
+    update. `compile_seconds` is near zero once the same shapes, `batch_size`, `epochs`, `shuffle` and `optimizer` have
+    been seen.
+    """
 
     A: np.ndarray
     B: np.ndarray
@@ -88,6 +93,9 @@ def fit(
     """Fit y = W x + alpha * A (B x) by training copies of `A` and `B`, all the epochs in one compiled program.
 
     The objective is half the squared error, summed over outputs and averaged over the batch.
+
+    NumPy, JAX and torch arrays are converted to float32, and are never changed. If the loss stops being finite, this
+    raises `TrainingError`. Build an optimiser once, since each new one compiles again.
 
     Args:
         base: The frozen matrix W, [out, in].
@@ -156,6 +164,8 @@ def train_batch(
     state: LinearState, indices: Any, *, alpha: float, learning_rate: float | None = None
 ) -> tuple[LinearState, jax.Array]:
     """Make one update on the samples at `indices`. Give the new state, and their mean squared error before it.
+
+    A state has `A`, `B` and `step`. A new `alpha`, a new rate or a short batch compiles nothing.
 
     Args:
         state: From `init_state` or an earlier `train_batch`. It stays usable.

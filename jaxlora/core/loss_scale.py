@@ -2,6 +2,16 @@
 
 The loss is multiplied by a power of two, and each micro-batch's float32 gradients are divided by it at once. So only
 the backward pass sees the scale. Work that overflows is done again at a lower scale, and no example is lost.
+
+The scale starts at 65,536, and each overflow takes it to a quarter, so the first update is usually computed more than
+once. That does not count as skipped, and `train_step` does the same for its micro-batch. After 100 updates without an
+overflow the scale doubles, up to 2^24. If the gradients are not finite even at 2^-16, the update is skipped with a
+warning, and the scale stays as it was. Each trial of a sweep has its own scale, and a model that is not from
+`load_model` has none.
+
+An overflow in the forward pass is an error, in training, evaluation and generation alike. A sweep goes on while any
+trial is finite, and skips the updates of the others. Inside a user's own `jit` or `pmap`, `train_step` cannot raise,
+and reports `skipped`.
 """
 
 from typing import Any

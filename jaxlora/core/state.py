@@ -300,6 +300,8 @@ def save_state(state: TrainState, folder: PathLike) -> None:
 def load_state(folder: PathLike, like: TrainState) -> TrainState:
     """Read the state of your own loop.
 
+    Of the objective, only the name and a dataclass's fields are compared with those that were saved.
+
     Args:
         folder: What `save_state` wrote, or a checkpoint that `train` wrote. A checkpoint gives its adapter and
             optimiser state, with nothing accumulated.

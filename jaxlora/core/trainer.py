@@ -35,6 +35,13 @@ class Trainer(Learning):
 
     `adapter` is the one trained so far, and `steps_done` counts the calls of `step`.
 
+    Each data set has its own place, which moves on when one of its updates is trained on. The schedule is as long as
+    the first data's `epochs`, so set `steps` if your loop makes more steps than that. In a job of several processes,
+    each must give `step` the same update.
+
+    The trainer recomputes more if a step would not fit in memory. If it has its `objective` from the start, it can also
+    choose shorter rows.
+
     Args:
         model: From `load_model`. With your own objective, it may be any pytree or NNX module.
         adapter: The adapter to start from, which is also the reference policy. It is not changed.

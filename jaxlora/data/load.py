@@ -48,6 +48,44 @@ def load_data(
 ) -> Dataset:
     """Read and tokenise training data.
 
+    A record's images are in `image`, `image_path`, `image_file` or their plurals, in `file_name` in a metadata.jsonl,
+    in the field that `columns={"image": NAME}` names, or in a message's parts. They may be JPEG, PNG, WebP, GIF, BMP,
+    TIFF, AVIF, PPM or JPEG 2000. Each is turned by its EXIF tag, put on white where it is transparent, and brought to
+    8-bit RGB. A record is bad if an image is missing, broken or too large, if the text marks another number of them, or
+    if `max_length` would cut through one. No pixels stay in memory. Images without a file of their own go to a
+    temporary file, and a file that changes during a run stops it. Parquet is read a page at a time, and pyarrow writes
+    up to 1,024 images in a page unless its `write_batch_size` is lower.
+
+    A field named `source` is a prompt only beside `target`. In a table, a title above the header is skipped, and so is
+    a last row of sums, means or counts. A cell of `prompt` and its answers, or `chosen` and `rejected` together, may
+    hold messages as JSON or as Python prints them. A `margin` may have a decimal comma. An ambiguous one such as 1,500
+    is read as 1.5 where semicolons separate the cells, and is refused elsewhere. A field of numbers that each go with
+    one answer only is taken to name classes, and not to mark answers as bad.
+
+    Pairs whose sides are identical, before or after truncation, are dropped. If the tokenizer merges the end of a
+    prompt into one answer's first token, scoring starts where the answers' tokens begin to differ.
+
+    A message may have these:
+
+    - Parts, as a list in `content`. Each has a `text` or a `value`, and the `type` text, reasoning, thinking,
+      tool_call, tool_use or image.
+    - Reasoning, as a part, as <think>...</think> at the start of the content, or in a field named `reasoning_content`,
+      `reasoning` or `thinking`. The field is renamed to whichever the template reads.
+    - Tool calls, as `tool_calls`, `function_call`, a part, or ShareGPT's `function_call` turn, in which reasoning may
+      come before the JSON. A call's `arguments`, `parameters`, `args`, `params` or `input` are an object, or JSON text
+      however often it was encoded. Arrow pads objects with null keys, so a tool's null properties are removed, and so
+      are null arguments that its schema does not list.
+    - A mask, which makes it context only: `weight: 0`; `masked: true`; or false or 0 in `train`, `training`,
+      `trainable`, `loss`, `loss_weight`, `loss_mask` or `step_loss_mask`. A single part of text or reasoning can have
+      one too.
+
+    The JSON and CSV files of a data set on the Hub are read as if you had named them, unless its card declares their
+    features. In other formats, `datasets` downloads every split of the subset, and offline it has only the commit that
+    was read last.
+
+    Cached tokens are keyed by the files' paths and contents, the tokenizer and the options, and are checked and
+    memory-mapped as they load. A large source in memory moves its tokens to a temporary file.
+
     Args:
         source: A file, a folder, a pattern, a list of files, a list of records, a DataFrame or a `datasets.Dataset`;
             or a data set's id on the Hub, such as "owner/name".

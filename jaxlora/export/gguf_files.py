@@ -67,9 +67,18 @@ def save_gguf(
 
     It needs the extra `gguf`. Only one merged matrix is held at a time.
 
+    The tokenizer must be SentencePiece's BPE, or split text as GPT-2, SmolLM, Llama 3, Qwen, Tekken or Phi-4 does.
+    llama.cpp does not normalise text to NFC, as Qwen's tokenizer does. With SentencePiece, chats get the ids of
+    training, and plain text may differ in its first space.
+
+    The file's context ends where llama.cpp would compute something else: at a sliding window other than Gemma's, or
+    where long RoPE starts. To go further, give it `--override-kv phi3.context_length=int:131072` or the like.
+
+    If the folder's Modelfile is yours or another model's, the new one is NAME.Modelfile.
+
     Args:
-        model: A Llama, Mistral, Qwen 2, Qwen 3, Gemma 3 or Phi-3 from `load_model`. Quantised layers are expanded
-            first. For one that is sharded over several processes, all must make this call, and the first writes.
+        model: A Llama, Mistral, Ministral 3, Qwen 2, Qwen 3, Gemma 3 or Phi-3 from `load_model`. Quantised layers are
+            expanded first. If it is sharded over several processes, all must make this call, and the first writes.
         path: Where to write. It ends in ".gguf".
         adapter: An adapter to merge in, in float32.
         tokenizer: In place of the format that the adapter was trained in, or else of the model's own.
@@ -97,6 +106,9 @@ def save_gguf_adapter(
     """Write an adapter as a GGUF file for llama.cpp's `--lora`, with a Modelfile beside it.
 
     It needs the extra `gguf`. Each module's scale is folded into its B, so rsLoRA and rank patterns are exact.
+
+    An adapter on a tied embedding or head must be merged. Ollama 0.24 applies no adapter to Qwen 3, Gemma 3 or
+    Ministral 3.
 
     Args:
         model: The adapter's base, of a family that `save_gguf` takes.

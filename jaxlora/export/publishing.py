@@ -39,6 +39,9 @@ def push_to_hub(source: files.PathLike, repository: str, *, public: bool = False
     Only the weights, their configs, the trained format and the card are sent, without local paths. The token is that
     of `hf auth login`, or HF_TOKEN.
 
+    A card that was edited on the Hub stays, unless you have edited yours. A GGUF adapter goes without its base, so
+    upload that file too if its users need it.
+
     Args:
         source: An adapter's folder, a merge's folder, or a GGUF file that jaxlora wrote.
         repository: "owner/name". If it does not exist, it is created as a private one.

@@ -244,6 +244,9 @@ def check_adapter(adapter: object) -> None:
 def init_adapter(model: Any, config: LoraConfig | None = None, *, seed: int = 0) -> Adapter:
     """Make a new adapter for a model.
 
+    A copy of a whole model's head passes over the same padding token as the original. As for any adapter, plain text
+    then has an EOS for a reward, and none for a classifier.
+
     Args:
         model: A model from `load_model`, an NNX module or a pytree of parameters.
         config: The rank, the modules to adapt and so on. The default is `LoraConfig()`.

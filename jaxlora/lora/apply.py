@@ -273,6 +273,9 @@ def _merge_site(frozen: Module, bound: Module, transposed: bool, wanted: DTypeLi
 def merge(model: Any, adapter: Adapter) -> Any:
     """Fold an adapter into its base's weights. The change is added in float32, then rounded once.
 
+    If the adapter changes a tied embedding or head, the two are untied, except with trained tokens or
+    `ensure_weight_tying`.
+
     Args:
         model: A model from `load_model`, an NNX module or a pytree of parameters.
         adapter: An adapter for `model`. A reward adapter or a classifier cannot be merged.

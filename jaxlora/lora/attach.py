@@ -17,6 +17,17 @@ def with_adapter(model: Any, adapter: Adapter, *, key: jax.Array | None = None) 
     merged inside the step, in their own dtype, and cannot have `lora_dropout`. A layer that the module holds under two
     names gets two independent adapters.
 
+    - The kernel of a linear or attention layer is adapted as [inputs, outputs], with several input axes or several
+      output axes flattened into one. "all-linear" includes it.
+    - A stack of linear layers, from `vmap` or `scan`, is one matrix a layer, with paths such as `0.blocks.fc` and
+      `1.blocks.fc`. "all-linear" includes it.
+    - A convolution's kernel is adapted as [window x inputs, outputs]. "all-linear" leaves it out, except for a 1-D
+      Linen convolution, whose kernel cannot be told from attention's.
+    - An array named `embedding` is adapted as an embedding. "all-linear" leaves it out.
+    - Any other matrix, or stack of matrices, is adapted as [inputs, outputs]. "all-linear" includes it only if the
+      model has no kernels.
+    - Anything else can be trained whole, through `modules_to_save`.
+
     Args:
         model: Your NNX module or pytree of parameters. For a model from `load_model`, use `forward` instead.
         adapter: An adapter for `model`. It may be traced, as it is under jit and grad.

@@ -44,6 +44,18 @@ class LoraConfig:
 
     PEFT's other fields are accepted at their defaults, as in `bias="none"`.
 
+    A new token's row starts as the mean of the rows of the tokens that its text used to be split into. `train` takes an
+    end token to be untrained if its row is nearly zero, or differs from another row by under 5% of its length. In a new
+    adapter this row starts as a copy of the EOS's, as does that of a new token that ends turns. A run that began
+    without the end token's row resumes without it. As in torch, the embedding of the config's `pad_token_id` gets no
+    gradient. Gemma 4's per-layer embeddings cannot grow, and a table with trained rows cannot also have LoRA or be in
+    `modules_to_save`.
+
+    In a multimodal model, `q_proj` and "all-linear" mean the text model. Without `adapt_vision`, the tower is reached
+    only by a name that can mean nothing else, such as `fc1`, or by a regex that spells "vision", "visual", "connector"
+    or "projector". Gemma 3's projector is a bare matrix, which is trained whole with its norm. `exclude_modules`
+    applies to the tower too. The saved config spells the modules out, so PEFT adapts the same ones.
+
     Args:
         r: The rank. A matrix W becomes W + (lora_alpha / r) B A.
         lora_alpha: Sets the scale of the adapter's change, which is lora_alpha / r.

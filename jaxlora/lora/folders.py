@@ -36,6 +36,22 @@ def save_adapter(
 ) -> None:
     """Write an adapter as PEFT's two files, with a model card and the format that it was trained in.
 
+    - adapter_config.json has the `LoraConfig`, the base and its commit on the Hub. Where one rank and one scale hold
+      for all modules, they are stated as plain `r` and `lora_alpha`.
+    - adapter_model.safetensors has the weights, with the config as metadata, so that the file loads alone.
+    - tokenizer.json and tokenizer_config.json are written so that transformers splits text as training did. The token
+      that ends an answer becomes their EOS, unless it was a stop token already.
+    - chat_template.jinja has the template. An added first line sets the system prompt, the template's variables and its
+      date, so that other programs use them too.
+    - generation_config.json has the stop tokens and the stop strings.
+    - chat_format.json says whether prompts were templated, and has the system prompt, the variables, the special tokens
+      that were trained in answers, the base's `quantize`, any `dtype` that you chose, and the objective with its
+      settings. It also has the data's `max_length`, `overlong`, `labels`, `keep_reasoning` and `columns`, and GRPO's
+      rewards if all are built in.
+    - reference_adapter.safetensors is a copy of the trained adapter from which DPO or KTO started, if there was one.
+    - head_config.json has the names and the padding token that transformers needs for a reward model or a classifier.
+    - README.md is the model card.
+
     Args:
         adapter: The adapter to save. One from `train` or `load_adapter` carries its tokenizer, chat template, system
             prompt and stop tokens, and those are saved too.

@@ -44,6 +44,23 @@ def load_model(
 ) -> Model:
     """Read a model from Hugging Face's files.
 
+    Keys that the config leaves out get transformers' defaults, and RoPE may be spelt as `rope_theta` and `rope_scaling`
+    or as `rope_parameters`. An unusable config or index is refused before any weights are downloaded, and only the
+    listed shards are fetched. With HF_HUB_OFFLINE=1, a cache that transformers filled is enough. PEFT does not read a
+    Hub id with a subfolder, so there, load such an adapter's base yourself with `subfolder=`.
+
+    The base's own dropout and `router_jitter_noise` are off. Layers that predict further tokens for speculative
+    decoding are not run, and a merge keeps them only in a multimodal checkpoint. Heads for tokens or for several labels
+    at once are refused, as are bidirectional and cross attention. Modules that a quantised checkpoint leaves
+    unquantised are held in `dtype`.
+
+    With long RoPE, a sequence that is longer than `original_max_position_embeddings` uses other frequencies. `generate`
+    reads a prompt and its answer again when they pass that length, while `decode_step` keeps its cached keys, as
+    transformers does.
+
+    A whole reward model or classifier reads its input as in transformers. Plain text gets an EOS only if the tokenizer
+    adds one, and the head sees the last token that is not the config's `pad_token_id`.
+
     Args:
         source: A Hub id or a folder. A Hub id may go on with a subfolder, as in "owner/name/checkpoint-500".
         dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU, float16 on a GPU without bfloat16,

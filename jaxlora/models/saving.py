@@ -42,6 +42,9 @@ _OLD_KEYS = {"torch_dtype": "dtype", "tie_embedding": "tie_word_embeddings"}
 def save_model(model: Model, folder: files.PathLike, *, dtype: DTypeLike | None = None) -> None:
     """Write a folder that transformers loads, with the model's tokenizer or, after `merge`, the adapter's format.
 
+    The weights are written in shards of 4 GB, under the names that the family is published with. The same model gives
+    the same bytes.
+
     Args:
         model: From `load_model` or `merge`. Quantised layers are written expanded. For one that is sharded over several
             processes, all must make this call, and the first writes.

@@ -57,6 +57,9 @@ def logprobs_and_balance(
     The built-in objectives take a mean over sequences. SFT weighs each by its labels, DPO by half of its pair, KTO by
     1, and GRPO by its answer's tokens, leaving out answers that are not trained on.
 
+    An even routing gives the number of experts that a token goes through. The reported `loss` includes this one times
+    its coefficient, also in evaluation.
+
     Args:
         model, adapter, batch, key, temperature: As for `label_logprobs`.
         coefficient: The weight of that loss. At 0 it costs nothing, and any model will do. By default, it is the

@@ -24,6 +24,9 @@ class Classify(ClassObjective):
     mean that there is no label. The numbers of a `datasets.ClassLabel` are replaced by their names, and a classifier
     from PEFT has the classes "0", "1" and so on.
 
+    With up to 20 classes, the history has `eval_f1/NAME` for each. `evaluate` gives each class's figures under
+    `classes`, and for up to 1,000 classes the `confusion` matrix, with a row for each true class.
+
     Args:
         classes: The names of the classes, in the order of the head's outputs. By default they are the adapter's, or
             for an adapter that is no classifier yet, those of the training data in sorted order. A label that may

@@ -24,10 +24,46 @@ class GRPO(Objective):
 
     `batch_size` counts prompts. The defaults are TRL's. Adapter dropout is off, since sampling has none.
 
+    The loss includes an answer's stop token. A draw depends only on the seed, the batch's number, the prompt's place in
+    the data and the answer's number.
+
+    Beside the prompts, the answers and the records' fields, a reward function may name these arguments:
+
+    - `completion_ids` has each answer's tokens. In training, they include the stop token.
+    - `finish_reasons` says why each answer ended: "stop", "length" or, with tools, "tool_calls".
+    - `trainer_state` has `global_step`, which is the number of updates so far, `max_steps`, `epoch` and
+      `num_train_epochs`.
+    - `log_metric(name, value)` adds the mean of a batch's values to the history. A name that the history already uses
+      gets "_metric" after it.
+    - `log_extra(column, values)` adds a value for each answer to the run's samples, under "extra".
+
+    In a job of several processes, only the first calls the reward functions. All `async` ones run at the same time on
+    one lasting event loop, so they can share a client. FILE.py is imported as an ordinary module, once, and again if
+    you edit it or a file that it imported. It can import the files beside it and use a process pool. A whole reward
+    model that is given by name is loaded in the default dtype, and the memory plan counts it. A run refuses to resume
+    if that model's weights or tokenizer have changed.
+
+    If a device can sample all its answers at once, a group shares its prompt's keys and values. If not, each answer
+    that ends makes room for another. With `reproducible`, a device samples one group at a time. In training, a prompt
+    and its answers share one row of up to 8,192 tokens (2,048 on a CPU), or of `row_length`. A larger group takes
+    several rows, each with a copy of the prompt.
+
+    A plain tool whose time is up is interrupted. On Windows, or on any thread but the main one, it is left running. An
+    environment's instances are made once and reset often, which in `jaxlora chat` is at each of your lines. One
+    answer's calls to them run in order. In a job of several processes, each calls the tools for its own prompts and
+    scores its own environments, except that with a sharded base the first does it all. The history's `turns` and
+    `tools/call_frequency` are means for an answer, `tools/failure_frequency` is a share of the calls, and the counts of
+    failures are for a batch.
+
+    An answer keeps its keys and values from turn to turn. It reads a tool's result one token at a time, while the other
+    answers sample. (In `generate`, a long result for a few prompts is read at once.) No draw or rounding depends on
+    when a result comes. So a model with experts, or one that is sharded over several processes, reads results only when
+    every answer has ended its turn.
+
     Args:
-        reward: A function with TRL's signature, "exact_match", "last_number", "FILE.py:FUNCTION", a whole reward model
-            or a reward adapter, or the folder or Hub id of one, or a value function. Give several in a list or a dict,
-            each alone or as (reward, weight).
+        reward: A function with TRL's signature, "exact_match", "last_number", "math", "FILE.py:FUNCTION", a whole
+            reward model or a reward adapter, or the folder or Hub id of one, or a value function. Give several in a
+            list or a dict, each alone or as (reward, weight).
         tools: Functions that the model may call, plain or async, each with type hints and a Google-style docstring.
             One may be named as "FILE.py:FUNCTION".
         environment: A class, or "FILE.py:CLASS", with an instance for each answer. `reset(**record)` starts it, and its
@@ -47,10 +83,14 @@ class GRPO(Objective):
         epsilon_high: How far it may rise. By default, as far.
         ratio: Take that ratio for each "token", or its geometric mean over each "sequence", as GSPO does.
         scale_rewards: Divide advantages by the deviation of the rewards in the "group" or the "batch", or by "none".
-        leave_one_out: Compare each reward with the mean of the others in its group, as RLOO does.
+        leave_one_out: Compare each reward with the mean of the others in its group. With
+            `scale_rewards="none"`, that is RLOO's advantage.
         iterations: How many updates to make on each batch of answers.
-        mask_truncated: Learn nothing from answers that `max_new_tokens` cut off.
+        mask_truncated: Learn nothing from answers that `max_new_tokens` cut off. Their rewards still count in their
+            groups.
         sampled_at_once: The most answers that a device samples at a time. It changes speed, memory and rounding.
+            By default it is 256, or 64 on a CPU, and is lowered until their keys and values fit in the larger of
+            2 GiB and half the size of the weights.
         router_aux_loss_coef: The weight of the experts' load-balancing loss. By default, as the model's config says.
 
     Example:

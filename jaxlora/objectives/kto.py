@@ -29,6 +29,14 @@ class KTO(Objective):
 
     The loss is a mean over the answers of a whole update, and so is the estimate of the KL divergence in it.
 
+    That estimate pairs each prompt with the answer to the nearest different prompt before it, in the update or else in
+    the data. It is the mean of those pairs' log-probabilities less the reference's, or 0 if that is negative. An
+    answer's reward is `beta` times the same difference. `margin` is the mean reward, with that of a bad answer negated,
+    and `accuracy` is the share of answers for which that value is positive.
+
+    In the data, `skip_bad` leaves out records whose mark is empty, "N/A" or "neutral". Turn ratings such as stars into
+    true and false with a threshold of your own.
+
     Args:
         beta: Scales the log-probabilities into rewards.
         desirable_weight: The weight of each good answer's loss.

@@ -3,6 +3,15 @@
 In training, each device has examples of its own and the whole step runs inside `shard_map`, so a matrix is gathered for
 each product. Anywhere else, as in generation, all devices have the same inputs. There each multiplies by its own rows,
 and only the results are gathered.
+
+Training gathers a layer's matrices in both passes, and a GPU gathers the next layer while this one computes. Quantised
+matrices are sent in their quantised form. Norms and biases are whole on every device. Scoring, `forward` and
+`train_step` work as generation does, and all of them gather the weights of experts that cannot be split evenly among
+the devices.
+
+In loading, a host reads only its own devices' rows, and quantises one layer at a time. Merging and saving gather one
+matrix at a time. The merged model is sharded too, and the host holds one file at a time: 4 GB, or one tensor if that is
+larger. `jaxlora merge --shard` holds the base in float32, and merges each matrix as it writes.
 """
 
 import functools

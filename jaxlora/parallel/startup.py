@@ -44,6 +44,8 @@ def use_deterministic_kernels() -> None:
     A CPU gets one number of threads for up to eight devices, which `reproducible` needs there. On a GPU, jaxlora's
     programs are deterministic without it, and it makes those that you compile yourself so too.
 
+    A CPU with under eight cores then runs more threads than it has cores, which is slower.
+
     Example:
         >>> jl.parallel.use_deterministic_kernels()
     """
@@ -93,6 +95,16 @@ def start_distributed(
     Inside a Slurm job, the ranks of mpirun are the ones that count, and Open MPI 5 needs mpi4py or `coordinator`.
     torchrun keeps MASTER_PORT for itself, so the processes meet on that port + 222, or on JAX_COORDINATOR_PORT. XLA
     aborts a process whose peer has died, so this installs a handler for SIGABRT, which says what happened.
+
+    Set JAX_LOCAL_DEVICE_IDS to choose a process's GPUs yourself. A process that sees only its own uses all of those.
+
+    When a peer dies, the others exit within seconds on a CPU, and otherwise within about `timeout` seconds. If an
+    exchange of gradients fails before that, the first process saves a checkpoint.
+
+    A job of several processes turns JAX's compilation cache off. Only process 0 writes the cache, so on a restart the
+    others would keep it waiting while they compile. If all GPU hosts share the cache's folder,
+    JAX_ENABLE_COMPILATION_CACHE=true keeps it. Between CPU hosts it is always off, because jax 0.12 hangs on a warm
+    cache.
 
     Args:
         coordinator: The "host:port" of process 0.

@@ -18,6 +18,8 @@ _VERL = "reward_model"  # verl keeps the right answer in this object, as ground_
 def exact_match(completions: Sequence[Any], **fields: Any) -> list[float | None]:
     """1 where an answer equals the right one, apart from space at either end, and otherwise 0.
 
+    A completion that you have edited is scored as you give it, even if you pass `final_answers` too.
+
     Args:
         completions: The answers, each a string or a list of messages. Reasoning in `<think>` tags is passed over.
         fields: The records' fields, each with a value for each answer. The right answer is in `answer`, `solution` or

@@ -1,4 +1,8 @@
-"""A run's checkpoints: what one holds, and keeping a folder of them."""
+"""A run's checkpoints: what one holds, and keeping a folder of them.
+
+Older checkpoints are removed only after a save has succeeded in every process. The first process alone writes a step
+that is saved a second time, or by a failing job.
+"""
 
 import contextlib
 import dataclasses

@@ -78,6 +78,8 @@ class Run(Summarised):
     def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
         """From a callback: add figures to this step's line of the history and of metrics.jsonl.
 
+        If a callback raises in a run that logs figures, a resume calls the callbacks again for that step.
+
         Args:
             metrics: Numbers by name. `best_metric` can name any of them.
             **named: The same, as keywords.

@@ -42,6 +42,9 @@ def sweep(
 
     Each result equals that of `train` with the same settings, up to rounding. With `out`, the same call resumes.
 
+    Lower ranks are padded to the highest. With KTO and sampled answers, each trial has rows of its own. Trials run side
+    by side if one would leave the device partly idle, and otherwise take turns in the same memory.
+
     Args:
         model, data, config, eval_data, objective: As for `train`. All trials see the data in the same order.
         lora: The adapter that the trials vary.

@@ -26,7 +26,15 @@ class Trial:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
-    """The trials, from the lowest validation loss up, with those that diverged last."""
+    """The trials, from the lowest validation loss up, with those that diverged last.
+
+    `best` is the first of `trials`, and is an error if all diverged. `run` is the run that they share. In its
+    `history`, `loss` and `eval_loss` are the lowest among the trials. Each trial also has `K/loss` and `eval_K/loss`,
+    where K is its position in the argument `trials`, from 0.
+
+    A trial has its `settings`, `adapter`, `eval_loss`, the objective's other `metrics`, its training `losses` and
+    `diverged`. It has diverged if `max_skipped` updates in a row, or its validation loss, were not finite.
+    """
 
     trials: list[Trial]
     run: Run  # Its `status`, and a `history` in which trial K's columns start with "K/" or "eval_K/".

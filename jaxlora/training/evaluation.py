@@ -51,6 +51,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure the loss and any metrics over a data set, as `train` does for its validation data.
 
+    Answers are made 16 at a time on one device, or on all if the base is sharded. In `train`, every evaluation samples
+    with the run's `seed`.
+
     Args:
         model, data: As for `train`.
         adapter: Without one, the base model is measured.

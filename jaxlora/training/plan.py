@@ -59,6 +59,16 @@ def plan(
 ) -> RunPlan:
     """Say whether a run fits, by compiling the step that `train` would run. No weights are read, and no GPU is needed.
 
+    With `gpu`, the plan assumes that cuDNN's attention passes its check on the card, and estimates cuDNN's workspace. A
+    description of a card holds XLA's GpuTargetConfigProto as text, as in xla/backends/gpu/target_config/specs of XLA's
+    repository. For a card that differs only in its memory, change `device_memory_size`. The memory includes the cache
+    with which `metrics` generate.
+
+    On a CPU, and for "offload", all the devices together may use 90% of the host's memory. Other programs are not
+    counted, so that the same run gets the same plan, and nor are Python and the compiler. To offload over 64 GiB, JAX
+    needs XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB, and a message gives the value. A single CPU device holds its working memory
+    until the run ends. Inside a `with` block that changes a setting of JAX, it runs one micro-batch at a time.
+
     Args:
         model: A Hub id or a folder. Only its config.json is read.
         data: From `load_data`. Give this or `length`.
@@ -73,7 +83,11 @@ def plan(
         dtype, quantize, revision, shard, deterministic: As for `load_model`.
 
     Returns:
-        A record with `fits`, `device_bytes`, `remat`, `attention`, the rows, and `advice` if there is any.
+        A record, whose `text()` is a report. `fits` is the answer, and `advice` says what to change, if anything.
+        `device_bytes` is what each device needs, `available_bytes` what it may use, and `host_bytes` what the host
+        keeps for it with `remat="offload"`. `weight_bytes`, `dtype`, `device`, `devices` and `sharded` say what the
+        plan is for. `remat`, `attention` ("cudnn" or "portable"), `rows_per_device` and `row_lengths` say how the step
+        would run, and `filled` is the share of the rows that is not padding.
 
     Example:
         >>> jl.plan("HuggingFaceTB/SmolLM2-360M-Instruct", length=4096, gpu="l4").fits

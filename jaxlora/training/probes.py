@@ -1,6 +1,17 @@
 """Whether a user's objective, rewards and metric still do what they did, judged by their results on saved inputs.
 
 Their code would say less: it leaves out helpers, methods and files that have changed, and counts caches that have not.
+
+- A reward is tried on the answers of the first batch and of a recent one, and must agree to 0.01% of the largest score.
+  If a score differs, it is asked up to five times in all. One whose scores vary passes if the saved ones lie within
+  four of its standard deviations.
+- The metric that is `best_metric` is tried on the answers of the last evaluation, with the same tolerance.
+- An objective is tried on one micro-batch of the first update, with the adapter moved a little off its start. Its loss
+  and gradient must agree to 0.01% on a CPU, 0.5% on a GPU, and 3% in 16 bits.
+- An optimiser is tried on fixed gradients, at 16 steps from 0 to a million. Each update must agree to 0.1%.
+
+After an upgrade of jaxlora, JAX, optax or Flax, a changed objective or optimiser brings only a warning. So does a
+checkpoint of version 1 or 2, which has no results to compare.
 """
 
 import dataclasses

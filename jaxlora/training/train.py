@@ -55,6 +55,23 @@ def train(
 ) -> Run:
     """Train a copy of `adapter`. With `config.out` set, the same call resumes from the newest checkpoint.
 
+    A restart can end behind what its folder already holds. An adapter from a later step, or the best one of a run that
+    is being extended, then stays in place until the run ends. Metrics, settings, and an adapter that is later, better,
+    edited or of an unknown step are copied to OUT/replaced before they are replaced. Those copies are never removed.
+
+    After an XLA error, the run goes on with the devices that pass a probe, from their state or else from the last save.
+    It cannot if all devices fail the probe or none does, if the base is sharded, or if the job has several processes.
+
+    `hang_timeout` counts compiling and other processes' callbacks, but not this process's own callbacks. After a hang,
+    the process exits with 1 even if you catch the error. Where a wait cannot be interrupted, it prints the message and
+    exits 15 seconds later.
+
+    After a signal, a running reward or metric has about a second to finish. After SIGTERM in a job of several processes
+    it has ten, and the job then exits with 1. The run is saved without those scores, and a resume scores the batch
+    again. If the function is stuck in C code that has released Python's global lock, another thread saves 15 seconds
+    later, and ends the process unless the signal was Ctrl-C. Processes that your code forks get back the signal
+    handlers from before `train`, so `terminate()` ends them.
+
     Args:
         model: From `load_model`. With your own objective, it may be any pytree or NNX module.
         adapter: From `init_adapter` or `load_adapter`. It is not changed.

@@ -11,6 +11,10 @@ MOST_FITTED = 1000  # Newton's method takes time cubic in the number of samples.
 class ValueConfig:
     """The settings of a value function.
 
+    With "newton", each member is the best fit under a Gaussian prior, with the ratings weighted at random. A network is
+    a SiLU MLP with the widths `hidden_dim`, min(256, `hidden_dim` / 4), 64 and 1, and each has its own start and its
+    own pairs. The overall scale and offset of the features matter only to "dense".
+
     Args:
         hidden_dim: The width of a sample once it is pooled to one vector.
         pooling: "mean" averages a sample over its tokens. "adaptive" flattens a latent of any size and averages it in

@@ -28,6 +28,15 @@ class OnlineValueFunction(Scorer):
 
     A sample is an array [D], [T, D] or [1, T, D] from NumPy, JAX or torch. It is averaged over its T tokens.
 
+    `buffer_c` (pooled samples), `buffer_r` (their rewards) and `preferences` are ordinary lists of host values. You may
+    append to them, and the next call checks what you added and trains on it. The arrays in `buffer_c` are read-only, so
+    replace one rather than writing into it.
+
+    Training runs on the sample's own GPU if it is on one, otherwise on the first accelerator, and otherwise on the CPU.
+    That choice is tested only with stand-in devices. It is logged at INFO with `parameter_count()`, and
+    `last_train_device` names the platform. The first update compiles, and so does the first that mixes ratings with
+    preferences or is given a set that outgrows the buffer.
+
     Args:
         hidden_dim: D, the width of a sample.
         seed: Sets how the members of the ensemble differ, and the pairs that are drawn for a network.
@@ -73,6 +82,10 @@ class OnlineValueFunction(Scorer):
 
     def train_on(self, sample: Any, reward: Any, *, mask: Any = None) -> float | None:
         """Keep a rating, and train on the feedback in the buffer.
+
+        A call that has nothing to learn from yet keeps its sample, and does not count in `n_trained`. NaN, a wrong
+        width or a reward that is not a number raises `InputError`, and divergence raises `TrainingError`. After either
+        error, the value function is unchanged. The other ways to train follow the same rules.
 
         Args:
             sample: An array [D], [T, D] or [1, T, D], where D is `hidden_dim`. A latent may have any shape.
@@ -243,6 +256,8 @@ class LatentValueFunction(OnlineValueFunction):
     """A value function of latents of any shape and size, flattened and averaged in `hidden_dim` windows.
 
     It has the methods of `OnlineValueFunction`, but a latent takes no mask.
+
+    The windows are those of torch's `adaptive_avg_pool1d`.
 
     Args:
         hidden_dim: How many numbers each latent is reduced to.

@@ -95,6 +95,8 @@ class Scorer(Summarised):
     def most_informative_pair(self, samples: Iterable[Any], *, masks: Any = None) -> tuple[int, int]:
         """Choose the two positions most worth asking a person about: their order says most of which members are right.
 
+        That is measured by mutual information. Memory is linear in the number of samples, and time is quadratic.
+
         Args:
             samples, masks: As for `train_on_many`. There must be two or more.
 
@@ -108,6 +110,8 @@ class Scorer(Summarised):
 
     def gradient(self, sample: Any, *, mask: Any = None) -> np.ndarray:
         """Give the gradient of `score`, shaped like `sample`, damped by how well the members' gradients agree.
+
+        Their agreement is the mean cosine between them, or 0 if that is negative. Skipped tokens get no gradient.
 
         Args:
             sample, mask: As for `train_on`.
@@ -144,6 +148,8 @@ class Scorer(Summarised):
         seed: int = 0,
     ) -> Any:
         """Score several candidates, and give the one with the highest score.
+
+        `n` may be at most 1,000,000.
 
         Args:
             source: Where the candidates come from. If it is a function, they are `source(0)` to `source(n - 1)`. If it

@@ -3,6 +3,14 @@
 Many templates write a turn in one way when they ask for it, and in another once it is there: they open the reasoning
 for the model, close it for the model, or move the system prompt. A model that is trained on the second form is served
 with a prompt that it has never seen.
+
+- DeepSeek R1 and OLMo 3 Think open the reasoning in the prompt. It is followed by the reasoning, which may be empty.
+- Gemma 4 closes the reasoning in the prompt. It is followed by the answer.
+- Qwen 3.6 ends the prompt in text that the tokenizer would join to the answer. The two are tokenised apart.
+- Qwen 3.6, and Mistral with a system prompt, rewrite a turn once a later one exists. That turn is trained in a copy of
+  the conversation that ends there.
+
+Data for a reward model or a classifier stays as the template writes it.
 """
 
 import itertools

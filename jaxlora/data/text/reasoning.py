@@ -1,4 +1,10 @@
-"""An assistant's reasoning: the tags with which a template marks it, and where a message holds it."""
+"""An assistant's reasoning: the tags with which a template marks it, and where a message holds it.
+
+Qwen 3 writes reasoning only in the latest turns, and DeepSeek R1 in none. Such reasoning is trained in a copy of the
+conversation that ends with its turn, or is put back in place where there are no copies. If the template leaves it out
+even there, it goes at the start of the answer. A template with tags of its own, such as gpt-oss's or Gemma 4's, gets
+those even if the data has <think> tags.
+"""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,9 @@
-"""Qwen4's sparse attention: a small second attention chooses the groups of earlier tokens that each query sees."""
+"""Qwen4's sparse attention: a small second attention chooses the groups of earlier tokens that each query sees.
+
+A query sees the `indexer_budget` tokens that score highest, in whole groups, and the few of the unfinished group.
+Groups are counted within each sequence, so packing works as usual. Where they tie, the earlier ones are taken, and
+transformers may take others. A row within the budget skips the indexer.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,7 @@
-"""DeepSeek's multi-head latent attention."""
+"""DeepSeek's multi-head latent attention.
+
+In training, the narrower of the keys and the values are padded with zeros, so that cuDNN can take them.
+"""
 
 import dataclasses
 from typing import Any
