@@ -1,4 +1,8 @@
-"""Bounds on what is read, set well above real use so that a wrong or hostile file is refused quickly."""
+"""Bounds on what is read, set well above real use so that a wrong or hostile file is refused quickly.
+
+A document, or a JSON file that is one object, counts as a record, and `skip_bad` skips one that is too large. The bound
+on a template's characters covers its output, its variables and its repetitions.
+"""
 
 RECORD_CHARACTERS = 16_000_000
 JSON_SIZE = 1_000_000_000  # Bytes on disk, and characters once unzipped, of a JSON file that is read whole.

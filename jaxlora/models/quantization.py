@@ -1,4 +1,11 @@
-"""What a checkpoint's `quantization_config` says: how its matrices are stored, and which of them."""
+"""What a checkpoint's `quantization_config` says: how its matrices are stored, and which of them.
+
+- bitsandbytes' NF4 takes 4.5 bits a weight, since double quantisation is undone as it loads. Its int8 has a scale for
+  each row, and takes 8.
+- `fp8` is E4M3 with a scale for each block, as Qwen publishes it, or for each tensor, as Mistral does.
+  `compressed-tensors` may also have one for each group or row. They take 8.25 bits with blocks of 128, and otherwise 8.
+- `mxfp4` is for gpt-oss's experts, and takes 4.25 bits.
+"""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -43,6 +43,9 @@ class Objective(abc.ABC):
     """A pure function of a micro-batch, with hooks. A plain function that needs no hook is an objective too.
 
     Make a subclass a frozen dataclass, so that objectives with equal settings share their compiled programs.
+
+    The hooks are `kind`, `needs_reference` with `reference`, `added_extras` with `add_extras`, `check` and `prepare`.
+    KTO, for example, computes its KL estimate in `add_extras`, before each update.
     """
 
     @abc.abstractmethod

@@ -49,7 +49,15 @@ def compare_logits(
         The losses and the dict, as arrays [R, L] that are 0 where a label has no weight.
 
     Example:
-        >>> losses, _ = jl.objectives.compare_logits(squared_gap, model, adapter, batch, key, teacher=self.teacher)
+        >>> def distance(student, teacher):
+        ...     return abs(jax.nn.softmax(student) - jax.nn.softmax(teacher)).sum(-1) / 2, {}
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class TotalVariation(jl.objectives.Objective):
+        ...     teacher: jl.objectives.Teacher
+        ...
+        ...     def __call__(self, model, adapter, batch, key):
+        ...         losses, _ = jl.objectives.compare_logits(distance, model, adapter, batch, key, teacher=self.teacher)
+        ...         return jl.objectives.Loss((losses * batch.label_weight).sum(), batch.label_weight.sum())
     """
     check_predicts_tokens(adapter)
     if not (isinstance(teacher, Teacher) and teacher.is_loaded):

@@ -2,6 +2,19 @@
 
 Older checkpoints are removed only after a save has succeeded in every process. The first process alone writes a step
 that is saved a second time, or by a failing job.
+
+The arrays have these names:
+
+- `learner/adapter/...`, `learner/moments/...`, `learner/step` and `learner/skipped` are the adapter and the optimiser's
+  state.
+- In float16, `learner/loss_scale/exponent` is the loss scale as a power of two, and `learner/loss_scale/good_steps`
+  counts the updates since it last changed.
+- Between two of GRPO's updates on one batch, `rollout/...` has its answers, rewards and log-probabilities.
+- From version 3, `probes` is JSON as bytes, with the inputs and results by which a user's own code is checked.
+- With `patience` or `best_metric`, `best/...` is the best adapter.
+- For DPO and KTO, `reference/data`, `reference/eval_data` and `reference/eval_data:NAME` have each sequence's reference
+  log-probability, or NaN until the run first meets it.
+- From `save_state` only, `pending/...` has the accumulated sums and, for DPO, `start/...` the starting adapter.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""A run's exported adapter, and OUT/replaced, which keeps whatever a restart would otherwise overwrite."""
+"""A run's exported adapter, and OUT/replaced, which keeps whatever a restart would otherwise overwrite.
+
+OUT/.jaxlora-export.json is written last in an export, and notes the adapter's step, files and checksums.
+"""
 
 import contextlib
 import hashlib

@@ -38,6 +38,14 @@ def load_tokenizer(
     from SentencePiece. A special token's text becomes that token, also with tekken.json, for which mistral-common
     supplies any missing chat template. An adapter's folder gets the tokenizer as a tokenizer.json.
 
+    `max_image_tokens` changes these settings of the image processor:
+
+    - For Idefics 3 and SmolVLM, `do_image_splitting` and `size`. SmolVLM-256M gets one tile from 64 tokens, up to 5
+      from 320, 10 from 640, and 17 from 1,088, which is its default.
+    - For the Qwen families, `max_pixels`. An image so thin that a single row of its tokens would be too long is
+      refused.
+    - For Gemma 4, `max_soft_tokens`, which is 70, 140, 280, 560 or 1,120. Gemma 3 always has 256 tokens.
+
     Args:
         source: A folder or a Hub id, which may go on with a subfolder. It has a tokenizer.json or, with an extra, a
             tokenizer.model or a tekken.json. That of an adapter or a merged model also gives its trained format.
