@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxlora.inference.sampling import Sampling, penalised, pick, pick_and_score
 from jaxlora.kernels.compiling import KernelJit
-from jaxlora.models.cache import KVCache, advance, empty_cache, replace_rows
+from jaxlora.models.cache import KVCache, advance, empty_cache, extend, extend_rows, replace_rows
+from jaxlora.models.decoder import logits_of
 from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.prompts import PromptRows
 from jaxlora.models.serving import Weights
@@ -133,3 +134,39 @@ def advance_rows(
     start = jnp.int32(0), left > 0, state, Drawn(jnp.full((len(left), STRIDE), NO_TOKEN, jnp.int32), scores, scores)
     with jax.named_scope("tokens"):
         return jax.lax.while_loop(lambda own: (own[0] < count) & (own[1].sum() > fewest), one_more, start)[2:]
+
+
+@functools.partial(KernelJit, donate_argnums=1, static_argnums=5)
+def check_guesses(
+    weights: Weights, state: State, rules: Rules, left: jax.Array, guesses: jax.Array, reach: Any
+) -> tuple[State, Drawn]:
+    """Read each row's last token and its `guesses` [R, K - 1] in one pass, and draw up to K tokens, or its `left`.
+
+    They are drawn as in `advance_rows`. A row ends with the first that was not guessed, as its later logits are wrong.
+    """
+    tokens = jnp.concatenate([state.last[:, None], jnp.maximum(guesses, 0)], 1)
+    states, cache = extend(weights, state.cache, tokens, reach)
+    logits = logits_of(weights.model, weights.bound, states)
+    guesses = jnp.pad(guesses, [(0, 0), (0, 1)], constant_values=NO_TOKEN)
+
+    def one_more(carry: Any) -> Any:
+        n, going, state, drawn = carry
+        state, (new, _, _) = _draw(logits[:, n], state, rules, going)
+        going &= (new >= 0) & (new == guesses[:, n]) & ~rules.stops[new] & (n + 1 < left)
+        return n + 1, going, state, drawn.at[:, n].set(new)
+
+    start = jnp.int32(0), left > 0, state._replace(cache=None), jnp.full(tokens.shape, NO_TOKEN, jnp.int32)  # type: ignore[arg-type]
+    after, drawn = jax.lax.while_loop(lambda own: own[1].any(), one_more, start)[2:]
+    cache = dataclasses.replace(cache, lengths=cache.lengths + after.made - state.made)
+    return after._replace(cache=cache), Drawn(drawn, None, None)
+
+
+@functools.partial(KernelJit, donate_argnums=1)
+def give_rows(weights: Weights, state: State, rows: jax.Array, given: jax.Array) -> State:
+    """Add the tokens `given` [G, K] to these `rows` in one pass, and draw nothing. `NO_TOKEN` fills each of them up."""
+    counts = (given >= 0).sum(-1)
+    tokens = jnp.concatenate([state.last[rows, None], jnp.maximum(given, 0)], 1)
+    cache = extend_rows(weights, state.cache, rows, tokens[:, :-1], counts)
+    last = state.last.at[rows].set(tokens[jnp.arange(len(rows)), counts])
+    seen = None if state.seen is None else state.seen.at[rows[:, None], tokens[:, 1:]].max(given >= 0)
+    return State(cache, last, state.numbers, state.made.at[rows].add(counts), seen)

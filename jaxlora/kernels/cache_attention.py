@@ -1,4 +1,4 @@
-"""Portable attention of one new token a row to the keys and values in a cache."""
+"""Portable attention of a few new tokens a row to the keys and values in a cache."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Cached(NamedTuple):
     keys: jax.Array  # [layers x blocks, N, slots in a block, d]
     values: jax.Array  # [layers x blocks, N, d, slots in a block]
     layer: Any
-    visible: jax.Array  # [N, 1, the slots of the blocks that are to be read]
+    visible: jax.Array  # [N, new tokens, the slots of the blocks that are to be read]
     filled: Any  # No slot from this one on is visible.
     blocks: int = 1
 
@@ -67,6 +67,7 @@ def attend(
 ) -> jax.Array:
     """Queries [R, key heads, group, d] against each row's `own` keys and values, by these two `products`.
 
+    With several new tokens a row, a group has the queries of all of them, with the tokens innermost.
     With `prompts`, the rows come in runs with one prompt, whose keys and values are read once for the run.
     """
     rows, heads, group, width = q.shape
@@ -78,9 +79,14 @@ def attend(
     def by_row(x: jax.Array) -> jax.Array:
         return x.reshape(runs, heads, rows // runs, -1).swapaxes(1, 2).reshape(rows * heads, group, -1)
 
-    parts = [jnp.where(own.visible, capped(products[0](q.reshape(-1, group, width), own), softcap), MASK_VALUE)]
+    def masked(found: jax.Array, cached: Cached) -> jax.Array:
+        tokens = cached.visible.shape[1]
+        visible = cached.visible if tokens == 1 else jnp.tile(cached.visible, (1, group // tokens, 1))
+        return jnp.where(visible, capped(found, softcap), MASK_VALUE)
+
+    parts = [masked(products[0](q.reshape(-1, group, width), own), own)]
     if prompts is not None:
-        parts.append(jnp.where(prompts.visible, capped(by_row(scores(by_prompt(q), prompts)), softcap), MASK_VALUE))
+        parts.append(masked(by_row(scores(by_prompt(q), prompts)), prompts))
     weights = jax.nn.softmax(jnp.concatenate(parts if sinks is None else [*parts, sinks[..., None]], -1))
     weights, capacity = weights.astype(q.dtype), own.visible.shape[-1]
     out = products[1](weights[..., :capacity], own)

@@ -43,6 +43,7 @@ class Kernels:
     reuses_activations: ClassVar[bool] = False  # Whether a step should overwrite the saved activations of the last.
     launch_blocks: ClassVar[bool] = True  # Whether starting a loop of data-dependent length holds up the host thread.
     rollout_rows: ClassVar[int] = 256  # The most answers that a device samples at once for training.
+    reading_rows: ClassVar[int] = 8  # The rows that read a chunk of their tools' results in one pass.
     nests_layer_loops: ClassVar[bool] = True  # See `models/schedule.py`.
     cache_by_slot: ClassVar[bool] = False  # Whether a cache has a block for each slot; see `Cached`.
     can_offload: ClassVar[bool] = False  # Whether the host's memory is apart from the device's, and can add to it.
@@ -87,8 +88,15 @@ class Kernels:
         return self
 
     def for_decoding(self) -> Self:
-        """This record, for programs that add one token a row."""
+        """This record, for programs that add tokens to a cache."""
         return self
+
+    def step_cost(self, tokens: int, *, compact: bool) -> float:
+        """About how long a decoding step takes for so many tokens in all, beside one for a single token.
+
+        It is a fixed estimate, for weights that are `compact` or not. Reading them is most of a small step.
+        """
+        return 1 + (tokens - 1) / 128
 
     @property
     def stored_name(self) -> str:

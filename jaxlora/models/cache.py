@@ -1,4 +1,4 @@
-"""The key-value cache: read the prompts once, then one token a row at a time."""
+"""The key-value cache: read the prompts once, then one token a row at a time, or a few."""
 
 import dataclasses
 import functools
@@ -289,6 +289,57 @@ def advance(
     slots = positions if kv_cache.starts is None else positions - kv_cache.starts[:, None]
     logits = jnp.where(slots < kv_cache.capacity, logits_of(model, bound, states)[:, 0], jnp.nan)
     return logits, dataclasses.replace(kv_cache, states=cache, lengths=kv_cache.lengths + 1)
+
+
+def room_for_several(config: ModelConfig, capacity: int) -> int:
+    """How many slots of a row `extend` can fill. It is 0 where a layer's state cannot take tokens back."""
+    if any(not isinstance(each.mixer, Attention) or each.mixer.indexer or each.ngrams for each in config.blocks):
+        return 0
+    return min(ring_size(capacity, window) for window in config.windows)
+
+
+def extend(
+    weights: Weights, kv_cache: KVCache, tokens: jax.Array, reach: int | None = None
+) -> tuple[jax.Array, KVCache]:
+    """The final hidden states [R, K, hidden] of K more tokens in each row, and a cache that has their keys and values.
+
+    Its lengths are as they were, for the caller to add as many tokens as it keeps. Those must lie within `reach` and
+    `room_for_several`.
+    """
+    positions = kv_cache.lengths[:, None] + jnp.arange(tokens.shape[1])
+    # A position without an embedding would leave NaN in the cache, which even a weight of zero passes on.
+    positions = jnp.minimum(positions, limit - 1) if (limit := weights.model.config.position_limit) else positions
+    rows = Rows(positions, starts=kv_cache.starts, reach=reach, shifts=kv_cache.shifts)
+    states, cache, _ = run_decoder(weights.model, weights.bound, tokens, rows, kv_cache.states, unrolled=weights.layers)
+    return states, dataclasses.replace(kv_cache, states=cache)
+
+
+def extend_rows(weights: Weights, kv_cache: KVCache, rows: jax.Array, tokens: jax.Array, counts: jax.Array) -> KVCache:
+    """`kv_cache` with the first `counts` [G] of tokens [G, K] added to these `rows`, which differ.
+
+    The other rows are not computed. One whose count is 0 stays as it was.
+    """
+    total = len(kv_cache.lengths)
+
+    def part(x: jax.Array, row: jax.Array, together: int = 1) -> tuple[jax.Array, int, int]:
+        """The start, size and axis of a row's heads in an array of which each part serves so many rows `together`."""
+        size = x.shape[1] * together // total
+        return row // together * size, size, 1
+
+    def taken(number: int, x: jax.Array) -> jax.Array:
+        together = kv_cache.sharing.rows if kv_cache.sharing and number > 1 else 1  # See `to_rings`.
+        return jnp.concatenate([jax.lax.dynamic_slice_in_dim(x, *part(x, row, together)) for row in rows], 1)
+
+    def put(x: jax.Array, new: jax.Array) -> jax.Array:
+        for row, own in zip(rows, jnp.split(new, len(rows), 1), strict=True):
+            x = jax.lax.dynamic_update_slice_in_dim(x, own, part(x, row)[0], 1)
+        return x
+
+    few = jax.tree.map(lambda x: x[rows], dataclasses.replace(kv_cache, states=()))
+    few = dataclasses.replace(few, states=tuple(tuple(map(taken, range(4), state)) for state in kv_cache.states))
+    pairs = zip(kv_cache.states, extend(weights, few, tokens)[1].states, strict=True)
+    states = tuple((*map(put, old[:2], new), *old[2:]) for old, new in pairs)
+    return dataclasses.replace(kv_cache, states=states, lengths=kv_cache.lengths.at[rows].add(counts))
 
 
 _advance = KernelJit(advance, static_argnums=3)

@@ -38,6 +38,7 @@ class CpuKernels(Kernels):
     reuses_activations: ClassVar[bool] = True
     launch_blocks: ClassVar[bool] = False
     rollout_rows: ClassVar[int] = 64
+    reading_rows: ClassVar[int] = 4
     delta_chunk: ClassVar[int] = 32
     expert_tile: ClassVar[tuple[int, int]] = (32, 128)
     expert_weights_at_once: ClassVar[int] = 1
@@ -81,6 +82,9 @@ class CpuKernels(Kernels):
 
     def for_decoding(self) -> Self:
         return dataclasses.replace(self, compiler_options=decoding.fused_sums())
+
+    def step_cost(self, tokens: int, *, compact: bool) -> float:
+        return 1 + 0.4 * (tokens - 1) if tokens <= decoding.SUMMED_ROWS else 1.7 + 0.175 * tokens
 
     def arranged(self, weight: Weight) -> Weight:
         return amx.viewed(weight) if isinstance(weight, Bfloat16Weight) and self.uses_amx else weight

@@ -83,7 +83,7 @@ def scores(q: jax.Array, cached: Cached) -> jax.Array:
 
     def add(start: jax.Array, size: int, found: jax.Array) -> jax.Array:
         keys = _slots(cached.keys, cached.layer, 2, start, size)
-        own = jax.lax.optimization_barrier((q[:, :, None] * keys[:, None]).sum(-1))
+        own = jax.lax.optimization_barrier(_by_head(q, keys, cached))
         return jax.lax.dynamic_update_slice_in_dim(found, own, start, 2)
 
     return _over_filled(add, cached, jnp.zeros((*q.shape[:2], cached.visible.shape[-1]), q.dtype))
@@ -95,9 +95,16 @@ def weighted_values(weights: jax.Array, cached: Cached) -> jax.Array:
     def add(start: jax.Array, size: int, total: jax.Array) -> jax.Array:
         own = jax.lax.dynamic_slice_in_dim(weights, start, size, 2)
         values = _slots(cached.values, cached.layer, 3, start, size)
-        return total + (own[:, :, None] * values[:, None]).sum(-1)
+        return total + _by_head(own, values, cached)
 
     return _over_filled(add, cached, jnp.zeros((*weights.shape[:2], cached.values.shape[2]), weights.dtype))
+
+
+def _by_head(x: jax.Array, block: jax.Array, cached: Cached) -> jax.Array:
+    """x [N, group, n] times a block [N, m, n] of the cache. For several tokens a row, a matrix product is faster."""
+    if cached.visible.shape[1] > 1:
+        return jnp.einsum("hgn,hmn->hgm", x, block, precision="highest")
+    return (x[:, :, None] * block[:, None]).sum(-1)
 
 
 def _over_filled(step: Callable[[jax.Array, int, jax.Array], jax.Array], cached: Cached, start: jax.Array) -> jax.Array:

@@ -92,6 +92,10 @@ class GpuKernels(Kernels):
         )
         return dataclasses.replace(self, compiler_options=tuple(options))
 
+    def step_cost(self, tokens: int, *, compact: bool) -> float:
+        """Quantised weights that are expanded for a product are written out in 16 bits, and then read again."""
+        return super().step_cost(tokens, compact=compact) * (5 if compact and tokens > _SUMMED_ROWS else 1)
+
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         if isinstance(weight, Compact) and len(weight.shape) == 2 and x.size <= _SUMMED_ROWS * x.shape[-1]:
             return _summed(x, weight, out_dtype)

@@ -133,10 +133,14 @@ class Attention:
 
     def _attend_to_cache(self, layer: Layer, q: jax.Array, own: State, chosen: Chosen | None) -> jax.Array:
         place = layer.place if own or self.kv_layer is None else layer.places[self.kv_layer]
-        count, sinks = self.heads.keys, self._sinks(layer)
-        return layer.kernels.attend_to_cache(
-            q.reshape(len(q), count, -1, self.heads.width),
+        (rows, tokens), count, sinks = layer.rows.positions.shape, self.heads.keys, self._sinks(layer)
+        if tokens > 1:  # All of a row's queries to one head of keys lie together, with the tokens innermost.
+            q = layer.rows.split(q).swapaxes(1, 2)
+            sinks = None if sinks is None else jnp.repeat(sinks, tokens, -1)
+        out = layer.kernels.attend_to_cache(
+            q.reshape(rows, count, -1, self.heads.width),
             *read_rings(layer, place, count, own, chosen),
-            None if sinks is None else sinks.reshape(len(q) * count, -1),
+            None if sinks is None else sinks.reshape(rows * count, -1),
             self.heads.softcap,
         )
+        return out if tokens == 1 else out.reshape(q.shape).swapaxes(1, 2)

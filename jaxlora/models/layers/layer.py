@@ -51,10 +51,10 @@ class Routing(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The R rows of T slots that the decoder reads. They are packed examples, prompts, or one new token each."""
+    """The R rows of T slots that the decoder reads. They are packed examples, prompts, or new tokens for a cache."""
 
     positions: jax.Array  # [R, T]
-    end: jax.Array | None = None  # [R, T], as in `Batch`. None when one token is added to a cache.
+    end: jax.Array | None = None  # [R, T], as in `Batch`. None when tokens are added to a cache.
     lengths: jax.Array | None = None  # [R], for prompts that start a cache.
     parents: jax.Array | None = None  # [R, T], if a mixer follows them.
     starts: jax.Array | None = None  # [R]: with `Sharing`, the lengths of the rows' prompts.

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlora.kernels.cache_attention import Cached
 from jaxlora.kernels.mask import Chosen
@@ -55,16 +56,27 @@ def to_rings(state: State, room: Room) -> State:
 def read_rings(
     layer: Layer, place: tuple[int, Any], count: int, own: State, chosen: Chosen | None = None
 ) -> tuple[Cached, Cached | None]:
-    """The rows' and the shared prompts' rings at `place`, with `count` heads, after adding the new token's `own`."""
-    rows, (group, index) = layer.rows, place
+    """The rows' and the shared prompts' rings at `place`, with `count` heads, after adding the new tokens' `own`.
+
+    Several tokens a row do not go round a ring, where they would replace keys that the first of them still sees.
+    Those past its end are left out.
+    """
+    rows, (group, index), width = layer.rows, place, layer.rows.positions.shape[1]
     positions = jnp.repeat(rows.positions[:, 0], count)
     slots = positions if rows.starts is None else positions - jnp.repeat(rows.starts, count)
     heads, layers = jnp.arange(len(positions)), sum(each[0] == group for each in layer.places)
+    later = np.arange(width, dtype=np.int32)[:, None]
     if own:
         blocks, size = len(layer.cache[group][0]) // layers, layer.cache[group][0].shape[2]
-        block, slot = jnp.divmod(slots % (blocks * size), size)
-        layer.remember(0, own[0].reshape(len(heads), -1), index * blocks + block, heads, slot)
-        layer.remember(1, own[1].reshape(len(heads), -1), index * blocks + block, heads, slice(None), slot)
+        if width == 1:
+            block, slot = jnp.divmod(slots % (blocks * size), size)
+            own = tuple(x.reshape(len(heads), -1) for x in own)
+        else:
+            block, slot = jnp.divmod(slots + later, size)
+            block = jnp.where(block < blocks, block, block + layers * blocks)
+            own = tuple(rows.split(x).swapaxes(0, 1).reshape(width, len(heads), -1) for x in own)
+        layer.remember(0, own[0], index * blocks + block, heads, slot)
+        layer.remember(1, own[1], index * blocks + block, heads, slice(None), slot)
     stacks = layer.cache[group]
 
     def cached(keys: jax.Array, values: jax.Array, latest: jax.Array, held: jax.Array, reach: Any = None) -> Cached:
@@ -72,6 +84,9 @@ def read_rings(
         read = min(blocks, -(-reach // size)) * size if reach else blocks * size
         places = _positions_in_ring(read, blocks * size, held[:, None, None])
         visible = places >= 0
+        if width > 1:
+            visible &= places <= latest[:, None, None] + later
+            places = places - later
         if layer.window is not None:
             visible &= latest[:, None, None] - places < layer.window
         if chosen is not None:
@@ -79,7 +94,8 @@ def read_rings(
             visible &= jnp.repeat(chosen.includes(in_sequence[::count, 0]), count, 0)
         return Cached(keys, values, index, visible, held.max(), blocks)
 
+    held = slots + 1 if width == 1 else jnp.minimum(slots + width, len(stacks[0]) // layers * stacks[0].shape[2])
     return (
-        cached(stacks[0], stacks[1], slots, slots + 1, rows.reach),
+        cached(stacks[0], stacks[1], slots, held, rows.reach),
         None if rows.starts is None else cached(stacks[2], stacks[3], positions, positions - slots),
     )
