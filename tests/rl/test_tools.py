@@ -13,7 +13,10 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.inference import decode_loop
 from jaxlora.inference.episodes import Episode
+from jaxlora.inference.turns import TurnDecoder
+from jaxlora.kernels.gpu import GpuKernels
 from jaxlora.objectives import GRPO
 from tests.cli.conftest import cli  # noqa: F401
 from tests.inference import player as p
@@ -31,7 +34,7 @@ def config(**changes):
 
 def sample(t, **options):
     trainer = jl.Trainer(t.model, t.adapter, config())
-    rollout = trainer.sample(next(trainer.updates(t.data)), **SIZES, **options)
+    rollout = trainer.sample(next(trainer.updates(t.data)), **SIZES | options)
     return trainer, rollout, [each for group in rollout for each in group]
 
 
@@ -39,12 +42,12 @@ def drawn(trajectories):
     return [(each.tokens.tobytes(), each.logprobs.tobytes()) for each in trajectories]
 
 
-def slow_add(seed):
+def slow_add(seed, words=lambda n: 1):
     delays = random.Random(seed)
 
     async def add(n: int) -> str:
         await asyncio.sleep(delays.choice([0, 0.01, 0.05]))
-        return p.add(n)
+        return " ".join(p.add((n + place) % 3) for place in range(words(n)))
 
     add.__doc__ = p.add.__doc__
     return add
@@ -65,6 +68,43 @@ def test_a_row_keeps_its_cache_and_its_bits_however_long_tools_take(family):
         assert all(turn.count(p.END) == 1 and turn[-1] == p.END for turn in turns[:-1])
     for seed in range(2):
         assert drawn(sample(t, tools=[slow_add(seed), p.fail])[2]) == drawn(found)
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """How many tokens a row has read in each chunk."""
+    sizes, original = set(), decode_loop.give_rows
+    monkeypatch.setattr(
+        decode_loop, "give_rows", lambda *args: sizes.update((args[-1] >= 0).sum(-1).tolist()) or original(*args)
+    )
+    return sizes
+
+
+def long_add(seed):
+    """With the template's five tokens, a result fills most of a chunk, or one and a little more."""
+    return slow_add(seed, lambda n: {1: 23, 2: 30}[n])
+
+
+@pytest.mark.parametrize("window", [None, 50], ids=["full", "a window that fills"])
+def test_long_results_are_read_in_chunks_with_the_same_bits_however_long_tools_take(window, chunks):
+    t = p.player(json.dumps({"model_type": "mistral", "sliding_window": window})) if window else p.player()
+    trainer, rollout, found = sample(t, tools=[long_add(0), p.fail], max_new_tokens=160)
+    assert {0, 28, 32} <= chunks and max(len(each.tokens) for each in found) > 100
+    trained = trainer.logprobs(trainer.pack(rollout))
+    for number, each in enumerate(found):
+        np.testing.assert_allclose(trained[number], each.logprobs, atol=2e-5)
+    for seed in (1, 2):
+        assert drawn(sample(t, tools=[long_add(seed), p.fail], max_new_tokens=160)[2]) == drawn(found)
+
+
+@pytest.mark.parametrize("kernels", [None, GpuKernels()], ids=["cpu", "gpu"])
+def test_generation_draws_the_same_tokens_after_chunks_as_after_single_steps(kernels, chunks, monkeypatch):
+    t, options = p.player(), {"temperature": 1, "repetition_penalty": 1.5, "max_new_tokens": 160, "details": True}
+    given = t.model.replace(kernels=kernels or t.model.kernels), t.tokenizer, [x["prompt"] for x in p.RECORDS] * 2
+    found = jl.generate(*given, tools=[long_add(0), p.fail], **options)
+    assert 32 in chunks
+    monkeypatch.setattr(TurnDecoder, "_chunk_pays", lambda *_: False)
+    assert jl.generate(*given, tools=[long_add(0), p.fail], **options) == found
 
 
 def test_other_rows_go_on_while_a_tool_runs(monkeypatch):
