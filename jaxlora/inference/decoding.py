@@ -12,14 +12,14 @@ import numpy as np
 from jaxlora.data.images.picture import Picture
 from jaxlora.device_memory import advising
 from jaxlora.errors import logger
-from jaxlora.inference import decode_loop
+from jaxlora.inference import decode_loop, guessing
 from jaxlora.inference.checks import not_finite
 from jaxlora.inference.decode_loop import NOT_FINITE, STRIDE, Drawn, Prompts, Rules
 from jaxlora.inference.images import prompts_with_images
 from jaxlora.inference.sampling import Sampling
 from jaxlora.kernels import default_device
 from jaxlora.lora.adapter import Adapter
-from jaxlora.models.cache import cache_bytes, pad_prompts, reach_for, read_prompts, round_up
+from jaxlora.models.cache import cache_bytes, pad_prompts, reach_for, read_prompts, room_for_several, round_up
 from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.model import Model
 from jaxlora.models.prompts import can_pack, packed, padded, slots_after
@@ -28,6 +28,7 @@ from jaxlora.models.serving import Weights, bind_rows, lay_out, vocabulary_size
 # A row has room for at least this long a prompt and answer, so that most calls share their shapes.
 _PROMPT_ROOM, _ANSWER_ROOM = 256, 128
 _ROOMY_ROWS = 16  # More rows than this share their room for prompts, to save memory.
+_GUESSES = True  # Tests and benchmarks turn it off, to compare with plain decoding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +109,8 @@ def working_bytes(model: Model, rows: int, longest: int, max_new_tokens: int) ->
     """The memory that `continuations` takes for so many prompts at once: their cache, the prefill's, and the logits."""
     shapes = shapes_for(model, _power_of_two(rows), longest, max_new_tokens, is_mixed=False)
     read = (1, shapes.packed) if shapes.packed else (shapes.rows, round_up(longest, _PROMPT_ROOM))
-    logits = 4 * 4 * shapes.rows * model.config.vocab_size  # Sampling holds a few float32 copies.
+    copies = 4 + guessing.WIDTH * bool(guessing.pass_cost(model, shapes.rows))  # Sampling holds a few, in float32.
+    logits = 4 * copies * shapes.rows * model.config.vocab_size
     return cache_bytes(model, shapes.rows, shapes.capacity) + cache_bytes(model, *read, windowed=False) + logits
 
 
@@ -153,6 +155,10 @@ class Decoder:
         self._rows: list[Waiting | None] = [None] * self.shapes.rows
         self._left = np.zeros(self.shapes.rows, np.int32)
         shapes, self._went_past = self.shapes, False
+        is_greedy = self.rules.round is None and not self.rules.sampling.temperature
+        cost = guessing.pass_cost(self.model, shapes.rows) if _GUESSES and is_greedy else None
+        self._guesser = guessing.Guesser(shapes.rows, cost) if cost else None
+        self._room = room_for_several(self.model.config, shapes.capacity)
         self._state = decode_loop.empty_state(self.weights, self.rules, shapes.rows, shapes.capacity, shapes.sharing)
         while self._unread or self._ready or self._left.any():
             # Rows with adapters of their own go on only together.
@@ -162,7 +168,7 @@ class Decoder:
             else:
                 # Taking prompts has a cost of its own, so it waits until a few rows are free.
                 fewest = self.shapes.rows - max(1, self.shapes.rows // 16) if can_admit else 0
-                drawn = self._advance(stride, fewest)
+                drawn = self._guess() or self._advance(stride, fewest)
             yield from self._collect(drawn, ended)
         del self._state  # The next run's cache would otherwise be made beside this one.
         if self._went_past:
@@ -175,12 +181,33 @@ class Decoder:
             prompt = (0,) * min(width, self.model.config.position_limit or width)
             list(self.run([Waiting(0, prompt)], 1))
 
+    def _guess(self) -> Drawn | None:
+        """The tokens from a pass with guesses, if one is likely to pay now."""
+        if not (guesser := self._guesser) or guesser.wait:
+            return None
+        needed = np.array([len(each.tokens) if each else 0 for each in self._rows]) * (self._left > 0)
+        if needed.max() + guessing.WIDTH > self._room and self._room < self.shapes.capacity:
+            guesser.wait = STRIDE  # A window's ring is full.
+            return None
+        guesses = guesser.guesses(self._left, is_crowded=len(self._unread) + len(self._ready) >= self.shapes.rows)
+        if guesses is None:
+            return None
+        reach = reach_for(self.model, self._state.cache, round_up(int(needed.max()) + guessing.WIDTH))
+        self._state, drawn = decode_loop.check_guesses(
+            self.weights, self._state, self.rules, self._left, guesses, reach
+        )
+        guesser.note((np.asarray(drawn.tokens) >= 0).sum(-1))
+        return drawn
+
     def _advance(self, stride: int, fewest: int) -> Drawn:
+        stride = min(stride, self._guesser.wait) if self._guesser else stride
         going = [each for each, left in zip(self._rows, self._left, strict=True) if each and left]
         needed = max(each.made if self.shapes.sharing else len(each.tokens) for each in going)
         reach = reach_for(self.model, self._state.cache, needed)
         limits = self._left, np.int32(stride if reach is None else min(stride, reach - needed + 1)), np.int32(fewest)
         self._state, drawn = decode_loop.advance_rows(self.weights, self._state, self.rules, *limits, reach)
+        if self._guesser:
+            self._guesser.wait -= int((np.asarray(drawn.tokens) >= 0).sum(-1).max())
         return drawn
 
     def _read(self) -> None:
@@ -221,6 +248,8 @@ class Decoder:
             row = self._own_rows[each.number] if self._own_rows else free.popleft()
             self._rows[row], sources[row], numbers[row], made[row] = each, source, each.number, each.made
             self._left[row] = self._allowed(each) - each.made
+            if self._guesser:
+                self._guesser.start(int(row), each.tokens, each.made)
             # Past this length long RoPE turns every earlier token in another way, so they are all read again.
             if (long_after := self.model.config.long_after) and len(each.tokens) <= long_after:
                 self._left[row] = min(self._left[row], long_after - len(each.tokens) + 1)
@@ -242,6 +271,8 @@ class Decoder:
             self._rows[row] = each = Waiting(each.number, (*each.tokens, *new), each.made + len(new))
             self._went_past |= len(each.tokens) - 1 > self.model.config.max_position_embeddings
             self._left[row] -= len(new)
+            if self._guesser:
+                self._guesser.add(row, new)
             if self.rules.stops[new[-1]] or ended(each.number):
                 self._left[row] = 0
             elif not self._left[row] and each.made < self._allowed(each):
