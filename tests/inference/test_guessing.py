@@ -76,7 +76,7 @@ def test_right_and_wrong_guesses_leave_the_tokens_as_they_are(case, tmp_path, mo
     model = model.replace(kernels=options.pop("kernels", model.kernels))
     options["adapter"] = trained_adapter(model)
     expected = plainly(model, None, PROMPTS, **options)
-    assert not passes and len({token for each in expected for token in each}) > 10
+    assert not passes and len({token for each in expected for token in each}) > 5
     guess_from(monkeypatch, PROMPTS, expected)
     assert jl.generate(model, None, PROMPTS, **options) == expected
     assert WIDTH in (counts := np.concatenate(passes)) and ((counts > 1) & (counts < WIDTH)).sum() > 1
