@@ -16,7 +16,7 @@ demo: $(VENV)/.library
 	$(BIN)/jaxlora demo
 
 test: $(VENV)/.dev
-	PATH="$$PATH:$(SERVERS)/llama.cpp/bin:$(SERVERS)/ollama/bin" $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	PATH="$$PATH:$(SERVERS)/llama.cpp/bin:$(SERVERS)/ollama/bin" $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Each has a prefix of its own, since Ollama crashes if it finds llama.cpp's libggml.
 servers:

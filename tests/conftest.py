@@ -15,6 +15,8 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tracing makes so many small objects that, at Python's default, collecting them takes a fifteenth of the time.
 gc.set_threshold(100_000, 20, 20)
+# Files that take long, often with few tests. They start first, so that no worker is left to finish alone.
+_SLOWEST = {"test_families", "test_notebooks", "test_from_yaml", "test_training_torch", "test_images", "test_llama_cpp"}
 
 
 def pytest_addoption(parser):
@@ -39,6 +41,10 @@ def pytest_configure(config):
 
 def _may_compile_quickly(config):
     return not config.getoption("optimised") and config.getoption("markexpr") not in ("gpu", "compiled")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in _SLOWEST)
 
 
 def pytest_runtest_setup(item):
