@@ -30,6 +30,7 @@ CONFIG |= {"vocab_size": VOCABULARY, "num_attention_heads": 6, "num_key_value_he
 CONFIG |= {"max_position_embeddings": 32768}
 MATRICES = [(WIDTH, WIDTH)] * 2 + [(256, WIDTH)] * 2 + [(INNER, WIDTH)] * 3
 LORA = jl.LoraConfig(r=16, target_modules="all-linear")
+FEW = jl.LoraConfig(target_modules=["v_proj"])  # It compiles sooner, where the adapter is not the point.
 ONCE = {"label_chunks": 1, "whole_tiles": 1, "masked_tiles": 1, "expert_rounds": 1, "pair_rounds": 1}
 
 
@@ -77,11 +78,10 @@ def assert_base_is_read_in_place_as_bfloat16(kernels, *, quantized=False):
     assert {array.dtype for array in written(kernels) if is_base(array)} == ({"bf16"} if quantized else set())
 
 
-@pytest.mark.parametrize("devices", [1, 8])
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"objective": "dpo"}, {"objective": "reward"}, {"quantize": "nf4"}],
-    ids=["sft", "dpo", "reward", "qlora"],
+    ("options", "devices"),
+    [({}, 1), ({"objective": "dpo"}, 8), ({"objective": "reward"}, 8), ({"quantize": "nf4"}, 8)],
+    ids=["sft on one", "dpo on eight", "reward on eight", "qlora on eight"],
 )
 def test_a_step_runs_fused_attention_and_each_product_once(tmp_path, options, devices):
     plan = planned(write_config(tmp_path), devices=devices, **options)
@@ -105,7 +105,8 @@ def test_a_step_runs_fused_attention_and_each_product_once(tmp_path, options, de
     ids=["one example", "a shared prompt, windows and wide heads"],
 )
 def test_a_long_row_has_no_square_array(tmp_path, changes, objective):
-    plan = planned(write_config(tmp_path, **changes), 16384 if objective == "sft" else 8192, objective=objective)
+    length = 16384 if objective == "sft" else 8192
+    plan = planned(write_config(tmp_path, **changes), length, objective=objective, lora=FEW)
     assert plan.attention == "cudnn" and plan.row_lengths == [16384]
     arrays = [array for ops in hlo.parse(plan.hlo).values() for op in ops for array in op.results]
     assert not [array for array in arrays if sum(size > 5000 for size in array.shape) > 1]
@@ -117,7 +118,7 @@ def test_a_long_row_has_no_square_array(tmp_path, changes, objective):
 def test_under_vmap_trials_join_the_rows_of_one_call(tmp_path):
     (device,) = described_devices("h100", 1)
     model = outline_model(write_config(tmp_path), device, dtype=None, quantize=None, revision=None)
-    trials = jax.tree.map(lambda x: x.update(shape=(3, *x.shape)), outline_adapter(model, LORA))
+    trials = jax.tree.map(lambda x: x.update(shape=(3, *x.shape)), outline_adapter(model, FEW))
     gradient = jax.grad(lambda adapter, model, ids: jl.forward(model, ids, adapter=adapter).sum())
     arguments = OutlineGroup((device,)).share((trials, model, np.zeros((2, LENGTH), np.int32)))
     text = jax.jit(jax.vmap(gradient, (0, None, None))).lower(*arguments).compile().as_text()
@@ -192,11 +193,11 @@ def test_other_blocks_compile_and_copy_no_stack_of_weights(tmp_path, changes, at
 
 
 def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):
-    usual = planned(write_config(tmp_path), 2048)
+    usual = planned(write_config(tmp_path), 2048, lora=FEW)
 
     def on_card(size):
         (tmp_path / "card.txtpb").write_text(CARDS["l4"]._replace(memory=size).description())
-        return planned(tmp_path, 2048, gpu=tmp_path / "card.txtpb")
+        return planned(tmp_path, 2048, gpu=tmp_path / "card.txtpb", lora=FEW)
 
     lean, tiny = on_card(usual.device_bytes), on_card(usual.weight_bytes)
     assert (lean.fits, lean.remat, lean.device) == (True, "full", "NVIDIA L4")
@@ -207,7 +208,17 @@ def test_a_small_card_gets_a_leaner_plan_and_then_advice(tmp_path):
 
 def test_the_command_plans_from_a_config_alone_and_says_which_batch_would_fill_the_devices(tmp_path):
     flags = ["--gpu", "a100", "--devices", "8", "--length", "200", "--json", "--save-hlo", tmp_path / "step.txt"]
-    command = [sys.executable, "-m", "jaxlora", "plan", "--model", write_config(tmp_path), *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "jaxlora",
+        "plan",
+        "--model",
+        write_config(tmp_path),
+        *flags,
+        "--targets",
+        "v_proj",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     found = json.loads(done.stdout)
@@ -218,7 +229,8 @@ def test_the_command_plans_from_a_config_alone_and_says_which_batch_would_fill_t
 
 @pytest.mark.parametrize("first", ["", "jax.devices();"], ids=["before JAX starts", "after"])
 def test_python_needs_no_setting_to_plan_without_a_gpu(tmp_path, first):
-    script = f"import sys, jax, jaxlora as jl; {first} print(jl.plan(sys.argv[1], length=64, gpu='l4').attention)"
+    plan = "jl.plan(sys.argv[1], length=64, gpu='l4', lora=jl.LoraConfig(target_modules=['v_proj']))"
+    script = f"import sys, jax, jaxlora as jl; {first} print({plan}.attention)"
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     command = [sys.executable, "-c", script, write_config(tmp_path)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)

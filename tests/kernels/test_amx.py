@@ -102,14 +102,21 @@ def test_decoding_agrees_with_the_whole_sequence(tmp_path, monkeypatch, config, 
     assert ({(32, 32), (96, 32)} <= set(used)) == present
 
 
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    jl.save_model(tiny_model(), folder := tmp_path_factory.mktemp("base"), dtype="bfloat16")
+    return folder
+
+
 @pytest.mark.parametrize(("first", "second"), ["01", "10"])
-def test_a_resume_and_a_branch_keep_the_form_that_the_run_started_with(tmp_path, monkeypatch, caplog, first, second):
-    jl.save_model(tiny_model(), tmp_path / "base", dtype="bfloat16")
+def test_a_resume_and_a_branch_keep_the_form_that_the_run_started_with(
+    base, tmp_path, monkeypatch, caplog, first, second
+):
     data = jl.load_data([{"input_ids": row} for row in np.random.default_rng(0).integers(0, 96, (2, 130)).tolist()])
 
     def train(setting, out, **options):
         pretend(monkeypatch, present=True, setting=setting)
-        model = jl.load_model(tmp_path / "base")
+        model = jl.load_model(base)
         config = jl.TrainConfig(steps=3, batch_size=2, devices=1, progress=False, out=tmp_path / out)
         run = jl.train(model, trained_adapter(model), data, config, **options)
         return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.adapter)]

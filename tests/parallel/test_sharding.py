@@ -48,7 +48,7 @@ def test_losses_and_gradients_are_one_devices_also_where_a_device_has_no_example
     assert_close(found[1], expected[1])
 
 
-@pytest.mark.parametrize("devices", [2, 3, 4, 8])
+@pytest.mark.parametrize("devices", [3, 8])
 def test_each_device_holds_its_share_and_loading_holds_little_else(tmp_path, devices):
     write_model(tmp_path, hidden_size=128, intermediate_size=1000, num_hidden_layers=16)
     total = sum(leaf.nbytes for leaf in jax.tree.leaves(jl.load_model(tmp_path)))

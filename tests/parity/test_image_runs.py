@@ -18,13 +18,15 @@ from jaxlora.inference import feature_cache, images
 from jaxlora.lora.adapter import add_head
 from jaxlora.lora.chat_format import with_format
 from jaxlora.rl.rewards import Answered, Rewards, read_rewards
+from tests import tiny
 from tests.parity import vision
-from tests.tiny import tiny_model, trained_adapter
 
 PICTURES = [vision.picture(8, 8, seed) for seed in range(3)]
 SFT = [{"image": PICTURES[n % 3], "question": f"{n}?", "answer": "ab"[n % 2]} for n in range(5)]
 SFT.append({"question": "none?", "answer": "c"})
 config = functools.partial(jl.TrainConfig, batch_size=3, learning_rate=1e-2, devices=1, row_length=128, progress=False)
+# A step with few targets compiles sooner. Those with all of them are in test_images.py.
+trained_adapter = functools.partial(tiny.trained_adapter, target_modules=["k_proj", "v_proj"])
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +154,7 @@ def test_the_plan_counts_the_tower_and_a_text_model_is_refused(folder, model, to
     tower = 4 * model.tower_only().parameter_count()
     assert with_images.fits and with_images.weight_bytes - without.weight_bytes == tower
     with pytest.raises(InputError, match="cannot read images"):
-        jl.evaluate(tiny_model(vocab_size=320), pictured)
+        jl.evaluate(tiny.tiny_model(vocab_size=320), pictured)
 
 
 def test_the_commands_show_images(folder, model, tokenizer, tmp_path, capsys, monkeypatch):

@@ -3,6 +3,7 @@
 `python -m tests.training.released FOLDER NAME [PORT RANK]` makes one with the jaxlora that is installed.
 """
 
+import functools
 import sys
 import tempfile
 from pathlib import Path
@@ -16,19 +17,23 @@ RUNS = {
     "dora": {"lora": {"use_dora": True}},
     "dpo": {"objective": "dpo"},
     "reward": {"objective": "reward"},
-    "nf4": {"load": {"quantize": "nf4"}},
-    "int8": {"load": {"quantize": "int8"}},
+    "nf4": {"quantize": "nf4"},
+    "int8": {"quantize": "int8"},
     "16-bit": {"saved_as": "bfloat16"},
     "two-processes": {},
 }
 
 
+@functools.cache
+def base(saved_as, quantize):
+    with tempfile.TemporaryDirectory() as folder:
+        jl.save_model(tiny.tiny_model(), folder, dtype=saved_as)
+        return jl.load_model(folder, quantize=quantize)
+
+
 def train(name, out, steps, devices=1):
     run = RUNS[name]
-    objective = run.get("objective", "sft")
-    with tempfile.TemporaryDirectory() as folder:
-        jl.save_model(tiny.tiny_model(), folder, dtype=run.get("saved_as"))
-        model = jl.load_model(folder, **run.get("load", {}))
+    objective, model = run.get("objective", "sft"), base(run.get("saved_as"), run.get("quantize"))
     adapter = jl.init_adapter(model, jl.LoraConfig(r=2, target_modules=["v_proj"], **run.get("lora", {})))
     data = jl.load_data(TEXTS if objective == "sft" else pairs())
     config = jl.TrainConfig(
