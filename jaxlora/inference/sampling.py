@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxlora.errors import InputError, check_number
+from jaxlora.kernels.indices import first_largest
 
 _BLOCK = 256
 
@@ -66,7 +67,7 @@ def pick(logits: jax.Array, keys: jax.Array, settings: Sampling) -> jax.Array:
 
     if settings.used is not None:
         return (draw() if "temperature" in settings.used else logits.argmax(-1)).astype(jnp.int32)
-    return jax.lax.cond(settings.temperature > 0, draw, lambda: logits.argmax(-1)).astype(jnp.int32)
+    return jax.lax.cond(settings.temperature > 0, draw, lambda: first_largest(logits)).astype(jnp.int32)
 
 
 def pick_and_score(logits: jax.Array, keys: jax.Array, settings: Sampling) -> tuple[jax.Array, jax.Array, jax.Array]:

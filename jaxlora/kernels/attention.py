@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxlora.kernels.indices import indices_of
 from jaxlora.kernels.mask import MASK_VALUE, Mask
 from jaxlora.kernels.matmul import KEEP
 
@@ -66,7 +67,7 @@ def over_pairs(step: Callable[..., Any], start: Any, mask: Mask, chosen: jax.Arr
     size, in_row = mask.end.shape[1] // per_row, per_row * (per_row + 1) // 2 if mask.reach is None else per_row**2
     at_once = min(in_row, _ROUND) if in_rounds else 1
     most_rounds, count = -(-rows * in_row // at_once), chosen.sum()
-    pairs = jnp.flatnonzero(chosen, size=most_rounds * at_once)
+    pairs = indices_of(chosen, most_rounds * at_once)
 
     def one_pair(n: jax.Array, carry: Any) -> Any:
         query, key = jnp.divmod(pairs[n], per_row)

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlora.kernels.attention import put
+from jaxlora.kernels.indices import indices_of
 from jaxlora.kernels.mask import Mask
 
 
@@ -30,7 +32,7 @@ class Links(NamedTuple):
         """The slots whose parent is in an earlier chunk, in order, and how many there are."""
         size = self.sees.shape[-1]
         enters = (self.parents >= 0) & (self.parents < jnp.arange(len(self.parents)) // size * size)
-        return jnp.flatnonzero(enters, size=len(enters)), enters.sum()
+        return indices_of(enters, len(enters)), enters.sum()
 
 
 def repeat_heads(x: jax.Array, v: jax.Array) -> jax.Array:
@@ -107,11 +109,11 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def _unit_inverse(lower: jax.Array) -> jax.Array:
     """The inverse of I + `lower`, which is zero from its diagonal up. Blocks on the diagonal double in size."""
-    slots = jnp.arange(lower.shape[-1])
+    slots = np.arange(lower.shape[-1])  # On a CPU, a kernel that works out such a mask takes seconds to compile.
     apart = slots[:, None] ^ slots  # Its highest bit is the size of the two blocks that an entry joins.
-    inverse = jnp.eye(len(slots)) - jnp.where(apart == 1, lower, 0)
+    inverse = np.eye(len(slots), dtype=np.float32) - lower * (apart == 1)
     for level in range(1, (len(slots) - 1).bit_length()):
-        inverse = inverse - _product(_product(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
+        inverse = inverse - _product(_product(inverse, lower * (apart >> level == 1)), inverse)
     return inverse
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxlora.kernels.indices import indices_of
 from jaxlora.kernels.matmul import KEEP, matmul
 
 
@@ -54,7 +55,7 @@ def of_ancestors(x: jax.Array, parents: jax.Array, count: int, sequences: int) -
         slots, above, ancestors, reached = jnp.arange(len(x)), parents, [], []
         for age in range(1, count + 1):
             exists, is_near = above >= 0, above == slots - age
-            far = jnp.flatnonzero(exists & ~is_near, size=min(age * sequences, len(x)), fill_value=len(x))
+            far = indices_of(exists & ~is_near, min(age * sequences, len(x)), fill=len(x))
             ancestors.append(_Ancestors(jnp.maximum(above, 0), exists[:, None].astype(x.dtype), is_near[:, None], far))
             reached.append(_at(above, far, -1))
             above = jnp.where(exists, parents[above], -1)

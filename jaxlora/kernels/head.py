@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlora.kernels.attention import cap_slope, capped
+from jaxlora.kernels.attention import cap_slope, capped, put
 from jaxlora.kernels.mask import MASK_VALUE
 from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Weight, slice_rows, take_rows
@@ -65,9 +65,9 @@ def _over_vocabulary(
             rescale, shares = jnp.exp(running_max[n] - new_max), jnp.exp(logits - new_max)
             if with_grads:
                 d_logits = shares if softcap is None else shares * cap_slope(logits, softcap)
-                expected = expected.at[n].set(expected[n] * rescale + times(d_logits, False))
-            total = total.at[n].set(total[n] * rescale + shares.sum(-1, keepdims=True))
-            return running_max.at[n].set(new_max), total, expected
+                expected = put(expected, n, expected[n] * rescale + times(d_logits, False))
+            total = put(total, n, total[n] * rescale + shares.sum(-1, keepdims=True))
+            return put(running_max, n, new_max), total, expected
 
         with jax.named_scope("label_chunks"):
             return jax.lax.fori_loop(0, chunks, add, sums)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxlora.batch import Batch
 from jaxlora.errors import InputError
 from jaxlora.kernels.attention import capped
+from jaxlora.kernels.indices import indices_of
 from jaxlora.kernels.scopes import stage
 from jaxlora.kernels.weights import take_rows
 from jaxlora.lora.adapter import Adapter
@@ -164,7 +165,7 @@ class LabelChunks:
         self._total, used = self._rows * self._capacity, jnp.ravel(batch.label_weight) != 0
         size = min(size, max(self._total, 1))
         self._shape, self.needed = (max(-(-self._total // size), 1), size), -(-used.sum() // size)
-        self._order = jnp.flatnonzero(used, size=self._shape[0] * size, fill_value=self._total)
+        self._order = indices_of(used, self._shape[0] * size, fill=self._total)
 
     def of(self, array: Any) -> jax.Array:
         """An array [R, L, ...] as [chunks, size, ...]."""
