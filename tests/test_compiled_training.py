@@ -44,7 +44,7 @@ class DryGroup(OutlineGroup):
     """It compiles what it is asked to run, and gives shapes for results and zeros for what is fetched."""
 
     def run(self, function, *args, threaded=False, **settings):
-        lowered = self.lower(function, *args, **settings)
+        lowered = self.trace(function, *args, **settings).lower()
         lowered.compile()
         return self.outline(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), lowered.out_info))
 

@@ -63,14 +63,31 @@ def gradients(
 
     In place of an objective it takes a function that gives the sums itself, as that of a sweep does.
     """
+    if not buffers:
+        return _differentiated(objective, model, adapter, seed, done, batch, scale)[0], ()
+    # pmap drops an argument that nothing reads, and its donation with it.
+    batch, _ = jax.lax.optimization_barrier((batch, buffers))
+    return _with_activations(objective, model, adapter, seed, done, batch, scale)
+
+
+def _differentiated(
+    objective: Any, model: Any, adapter: Any, seed: jax.Array, done: jax.Array, batch: Any, scale: LossScale | None
+) -> tuple[Sums, Any]:
     objective, model = _unpacked(objective, model)
-    if buffers:  # pmap drops an argument that nothing reads, and its donation with it.
-        batch, _ = jax.lax.optimization_barrier((batch, buffers))
     key = step.dropout_key(seed, done, batch.row[0])
     if not isinstance(objective, Objective):
-        return _unless_idle(batch, objective(model, adapter, batch, key, scale)), ()
+        return _unless_idle(batch, objective(model, adapter, batch, key, scale)), None
     sums, backward = step.differentiate(objective, model, adapter, contents(batch), key, scale)
-    return _unless_idle(batch, sums), _activations(backward, model, adapter) if buffers else ()
+    return _unless_idle(batch, sums), backward
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _with_activations(objective: Objective, model: Any, adapter: Any, *others: Any) -> tuple[Sums, Buffers]:
+    """It is traced to find the shapes of the buffers. Under jit, the step that takes them reuses that trace."""
+    sums, backward = _differentiated(objective, model, adapter, *others)
+    model = _unpacked(objective, model)[1]
+    loops = outer_loops([kind for kind, _ in model.config.places])
+    return sums, workspace.activations(backward, (model, adapter), loops)
 
 
 def losses(objective: Objective, model: Any, adapter: Any, batch: Any) -> Loss:
@@ -93,18 +110,6 @@ def contents(batch: Any) -> Any:
 
 def _unless_idle(batch: Any, sums: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.where((batch.row >= 0).any(), leaf, 0), sums)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _saved(objective: Objective, model: Any, adapter: Any, batch: Any) -> Buffers:
-    """Only its shapes are asked for, and jit remembers them."""
-    objective, model = _unpacked(objective, model)
-    backward = jax.vjp(lambda own: step.loss_sums(objective, model, own, batch, jax.random.key(0)).total, adapter)[1]
-    return _activations(backward, model, adapter)
-
-
-def _activations(backward: Any, model: Model, adapter: Any) -> Buffers:
-    return workspace.activations(backward, (model, adapter), outer_loops([kind for kind, _ in model.config.places]))
 
 
 def _zero_sums(adapter: Any) -> Sums:
@@ -176,8 +181,9 @@ class PlacedModel:
         if self.compares_passes and self._is_decoder and self.model.dtype != np.float32:
             # XLA skips a rounding where that suits its fusions, which differ from one program to the next.
             options += (("xla_allow_excess_precision", False),)
-        is_step = program is gradients  # Its seed is the same on every device, and its buffers are overwritten.
-        return {"compiler_options": options, "shared": (1, 3) if is_step else (1,), "donate": (6,) if is_step else ()}
+        # A step's seed is the same on every device, and its buffers are overwritten.
+        shared = (1, 3) if program in (gradients, _with_activations) else (1,)
+        return {"compiler_options": options, "shared": shared, "donate": (6,) if program is gradients else ()}
 
     def start(self, program: Callable[..., Any], static: Any, *args: Any) -> Any:
         """Start `program(static, model, *args)` on every device."""
@@ -185,9 +191,9 @@ class PlacedModel:
         result = placement.run(program, static, *args, **self._settings(program))
         return result if type(placement) is type(self._placement) else jax.block_until_ready(result)
 
-    def lower(self, program: Callable[..., Any], static: Any, *args: Any) -> Any:
+    def trace(self, program: Callable[..., Any], static: Any, *args: Any) -> Any:
         placement, static = self._placement_for(static)
-        return placement.lower(program, static, *args, **self._settings(program))
+        return placement.trace(program, static, *args, **self._settings(program))
 
     def _placement_for(self, static: Any) -> tuple[Replicated | ShardedBase, Any]:
         """A teacher's weights go beside the base's, and the objective that programs are kept by goes without them."""
@@ -257,7 +263,7 @@ class PlacedModel:
         return self._exchange(axis.all_reduce, pending.acc_grads, "sum", method, static=(1, 2), donate=(0,))
 
     def _gradients(self, objective: Any, learner: Learner, seed: Any, batch: Any) -> Sums:
-        shapes = self._buffer_shapes(objective, learner.adapter, batch)
+        shapes = self._buffer_shapes(objective, learner, seed, batch)
         arguments = learner.adapter, seed, learner.step, batch, self._workspace.take(shapes), learner.scale
         sums, buffers = self.start(gradients, objective, *arguments)
         # Waiting keeps another thread from taking buffers that are still in use.
@@ -285,7 +291,7 @@ class PlacedModel:
         result = jax.block_until_ready(self._run(collective, *args, **options))
         return result, time.perf_counter() - started
 
-    def _buffer_shapes(self, objective: Any, adapter: Any, batch: Any) -> Shapes:
+    def _buffer_shapes(self, objective: Any, learner: Learner, seed: Any, batch: Any) -> Shapes:
         """Those of the workspace for a placed micro-batch, if it is to have one."""
         is_single = (self._reproducible or self.group.size == 1) and self._is_decoder and self.model.mesh is None
         if not (is_single and self.model.kernels.reuses_activations and isinstance(objective, Objective)):
@@ -293,29 +299,25 @@ class PlacedModel:
         config, slots = self.model.config, math.prod(batch.tokens.shape[1:]) if hasattr(batch, "tokens") else 0
         if slots * config.hidden_size * config.num_hidden_layers < workspace.LEAST_STATES:
             return ()
-        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (adapter, batch))
-        placement, objective = self._placement_for(objective)
-        return tuple(
-            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _saved.eval_shape(objective, placement.model, *own)
-        )
+        traced = self.trace(_with_activations, objective, learner.adapter, seed, learner.step, batch, learner.scale)
+        return tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in traced.out_info[1])
 
     def compile_step(self, objective: Any, learner: Learner, batch: Any) -> Any:
         """The program that `sum_gradients` runs for a micro-batch."""
         batch, seed = self._split(batch, learner.adapter, blank=True), self.group.share(np.uint32(0))
-        buffers = self.group.outline(self._buffer_shapes(objective, learner.adapter, batch))
-        return self.lower(
-            gradients, objective, learner.adapter, seed, learner.step, batch, buffers, learner.scale
-        ).compile()
+        buffers = self.group.outline(self._buffer_shapes(objective, learner, seed, batch))
+        traced = self.trace(gradients, objective, learner.adapter, seed, learner.step, batch, buffers, learner.scale)
+        return traced.lower().compile()
 
     def compile_ahead(self, objective: Any, learner: Learner, batches: Sequence[Any]) -> None:
         """Compile what updates with micro-batches of these shapes, or with none, will run."""
         self.sum_gradients(objective, learner, [], seed=0)
         for batch in batches:
-            placed = self._split(batch, learner.adapter, blank=True)
+            placed, seed = self._split(batch, learner.adapter, blank=True), self.group.share(np.uint32(0))
             if self._reproducible and len(self.group.local) > 1:  # Each device compiles its own, when it first runs.
-                self._gradients(objective, learner, self.group.share(np.uint32(0)), placed)
+                self._gradients(objective, learner, seed, placed)
             else:
                 self.compile_step(objective, learner, batch)
-                shapes = self._buffer_shapes(objective, learner.adapter, placed)
+                shapes = self._buffer_shapes(objective, learner, seed, placed)
                 self._workspace.give_back(shapes, self._workspace.take(shapes))
             self.beat()

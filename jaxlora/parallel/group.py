@@ -169,12 +169,12 @@ class Group:
 
         return jax.tree.map(stack, *results)
 
-    def lower(self, function: Callable[..., Any], *args: Any, **settings: Any) -> Any:
-        """The program that `run` would start, for inspection. A stacked argument may be a shape from `outline`."""
-        program = Program(function, **settings)
+    def trace(self, function: Callable[..., Any], *args: Any, **settings: Any) -> Any:
+        """The local program that `run` would start, for inspection. A stacked argument may come from `outline`."""
+        program = Program(function, **settings)._replace(is_local=True)
         if program.single_device:
-            return _single(program).lower(*_parts(args, program.static, self.local[0]))
-        return self._mapped(program, len(args)).lower(*_boxed(args))
+            return _single(program).trace(*_parts(args, program.static, self.local[0]))
+        return self._mapped(program, len(args)).trace(*_boxed(args))
 
     def _mapped(self, program: Program, count: int) -> Any:
         return _mapped(program, self.local if program.is_local else self.devices, count)

@@ -1,6 +1,6 @@
 """Where the base lives, and how a step runs on the devices.
 
-Both placements `run` or `lower` a function `step(static, model, *args)`, with the `settings` of a `Program`. `each`
+Both placements `run` or `trace` a function `step(static, model, *args)`, with the `settings` of a `Program`. `each`
 gives `start(batch)` for each placed micro-batch in order, and may run up to `at_once` of them side by side.
 """
 
@@ -41,8 +41,8 @@ class Replicated:
             self._kernels.release_host_memory()
         return result
 
-    def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
-        return self._group.lower(step, static, self.model, *args, **self._settings, **settings)
+    def trace(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+        return self._group.trace(step, static, self.model, *args, **self._settings, **settings)
 
     def each(self, start: Callable[[Any], Any], batches: Sequence[Any], at_once: int) -> Iterator[Any]:
         if at_once == 1 or not _has_global_settings():
@@ -73,9 +73,9 @@ class ShardedBase:
         program, arguments = self._prepare(Program(step, static=(0,), **settings), static, args)
         return self._group.viewed(program(*arguments), self._group.stacked)
 
-    def lower(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
+    def trace(self, step: Step, static: Any, *args: Any, **settings: Any) -> Any:
         program, arguments = self._prepare(Program(step, static=(0,), **settings), static, args)
-        return program.lower(*arguments)
+        return program.trace(*arguments)
 
     def each(self, start: Callable[[Any], Any], batches: Sequence[Any], at_once: int) -> Iterator[Any]:
         # The devices exchange weights throughout a step, so one that ran ahead would only wait inside a collective.

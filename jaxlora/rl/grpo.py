@@ -85,7 +85,8 @@ class RolloutSource(PromptSource):
     def compile_logprobs(self, policy: Policy, batches: Sequence[Batch]) -> None:
         for batch in batches:
             bare = policy.group.split(dataclasses.replace(batch, extras={}))
-            policy.placed.lower(programs.logprobs, self.settings.temperature, policy.placed_adapter, bare).compile()
+            traced = policy.placed.trace(programs.logprobs, self.settings.temperature, policy.placed_adapter, bare)
+            traced.lower().compile()
 
     def answered(self, policy: Policy, prompts: Update, pending: Mapping[str, np.ndarray] | None) -> Answers:
         """The rows for an update of prompts. In all but a batch's first update, its answers are the `pending` ones."""

@@ -211,5 +211,5 @@ def _objectives_metrics(job: Job) -> list[str] | None:
         return None
     trainer, group = job.trainer, job.trainer.group
     batch = trainer.blank(trainer.work.loader(trainer.plan).largest_batch(), job.objective)
-    lowered = trainer.placed.lower(programs.losses, job.objective, group.replicate(trainer.start), group.split(batch))
-    return list(jax.tree.leaves(lowered.out_info, is_leaf=lambda node: isinstance(node, Loss))[0].metrics)
+    traced = trainer.placed.trace(programs.losses, job.objective, group.replicate(trainer.start), group.split(batch))
+    return list(jax.tree.leaves(traced.out_info, is_leaf=lambda node: isinstance(node, Loss))[0].metrics)
