@@ -31,6 +31,13 @@ class Tiles(NamedTuple):
 Through = Callable[[Any, Any, Tiles], jax.Array]
 
 
+class Halves(NamedTuple):
+    """An expert's MLP. Each half takes kernels, the frozen arrays, a tile's group and that group's own arrays."""
+
+    first: Callable[..., jax.Array]  # It also takes the tile's tokens.
+    second: Callable[..., jax.Array]  # It also takes the result of the first, and the tokens' shares [size, 1].
+
+
 class Routing(NamedTuple):
     """Pairs, sorted by group."""
 
@@ -92,22 +99,24 @@ def collect(y: jax.Array, tiles: Tiles) -> jax.Array:
     return _add_rows(y, tiles.slot, tiles.pair // tiles.slot.shape[1])
 
 
-def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
+def rows_at(x: jax.Array, index: jax.Array) -> jax.Array:
+    """Rows of x, with zeros for an index past the last."""
     return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _summed_rows(y: jax.Array, readers: jax.Array) -> jax.Array:
-    return _rows(jax.lax.collapse(y, 0, 2), readers).sum(1)
+    return rows_at(jax.lax.collapse(y, 0, 2), readers).sum(1)
 
 
 # Each of these two is the other's transpose. So a gradient is a gather too, and adds in a fixed order.
-_take = jax.custom_vjp(lambda x, index, readers: _rows(x, index))
+_take = jax.custom_vjp(lambda x, index, readers: rows_at(x, index))
 _take.defvjp(
-    lambda x, index, readers: (_rows(x, index), readers), lambda readers, d_y: (_summed_rows(d_y, readers), None, None)
+    lambda x, index, readers: (rows_at(x, index), readers),
+    lambda readers, d_y: (_summed_rows(d_y, readers), None, None),
 )
 _add_rows = jax.custom_vjp(lambda y, readers, index: _summed_rows(y, readers))
 _add_rows.defvjp(
-    lambda y, readers, index: (_summed_rows(y, readers), index), lambda index, d_x: (_rows(d_x, index), None, None)
+    lambda y, readers, index: (_summed_rows(y, readers), index), lambda index, d_x: (rows_at(d_x, index), None, None)
 )
 
 

@@ -174,6 +174,10 @@ class Kernels:
         size = min(max(half, fewest), most, len(groups))
         return through(frozen, inputs, experts.sort_into_tiles(groups, count * copies, size))
 
+    def fused_experts(self, halves: experts.Halves) -> experts.Through | None:
+        """A faster `through` for experts that are whole on each device, if there is one."""
+        return None
+
     def tiled_linear(
         self, x: jax.Array, matrices: Weight, chosen: jax.Array, span: experts.Span | None, out_dtype: Any = None
     ) -> jax.Array:

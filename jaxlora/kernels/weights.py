@@ -105,9 +105,14 @@ def as_matrices(weight: Weight, rows: int) -> Weight:
     return jax.tree.map(lambda array: array.reshape(-1, rows, array.shape[-1]), weight)
 
 
+def rows_of(weight: Any, start: jax.Array | int, count: int) -> Any:
+    """Consecutive rows of a matrix, in the form that it has."""
+    return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, count), weight)
+
+
 def slice_rows(weight: Weight, start: jax.Array | int, count: int) -> jax.Array:
     """Consecutive rows of a matrix, as an ordinary array."""
-    return dense(jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, count), weight), weight.dtype)
+    return dense(rows_of(weight, start, count), weight.dtype)
 
 
 def take_rows(table: Weight, ids: jax.Array) -> jax.Array:

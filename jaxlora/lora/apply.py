@@ -110,8 +110,8 @@ def _bind_site(base: Base, target: Target, own: Mapping[str, jax.Array]) -> dict
             bound[part] = jnp.where(by_layer(target.replaced, own[part]), own[part], dense(frozen[part], jnp.float32))
     if any(target.ranks):
         a, b = own["A"], own["B"]
-        used = np.arange(b.shape[-1]) < by_layer(target.ranks, b)
-        bound |= {"A": a, "B": (b * (used * by_layer(target.scales, b)).astype(np.float32)).mT}
+        used = np.arange(b.shape[-1])[:, None] < by_layer(target.ranks, b)
+        bound |= {"A": a, "B": b.mT * (used * by_layer(target.scales, b)).astype(np.float32)}
     if "magnitude" in own:
         kernels, factors = getattr(base, "kernels", Kernels()), jax.lax.stop_gradient((bound["A"], bound["B"]))
         norm = _row_norms(kernels, frozen["weight"], *factors, site.kind == "embedding")
@@ -207,7 +207,7 @@ def project_experts(
         y = kernels.tiled_linear(x, as_matrices(weight, outputs), layer * count + experts, span, out_dtype)
     if "A" not in module:
         return y
-    a, b = (by_tile(module[part].reshape(-1, *module[part].shape[-2:]), tiles) for part in ("A", "B"))
+    a, b = by_tile(module["A"], tiles), by_tile(module["B"], tiles)
     return y + matmul(kernels.keep(matmul(x, a.mT)), b, out_dtype)
 
 

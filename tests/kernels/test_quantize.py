@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.kernels.cpu import CpuKernels, decoding
 from jaxlora.kernels.quantize import NF4_LEVELS, quantize
 from jaxlora.kernels.weights import dense
 from tests.tiny import write_model
@@ -40,6 +41,16 @@ def test_each_weight_becomes_the_nearest_level_of_its_own_block(scheme):
     errors = np.abs(np.reshape(jax.jit(dense, static_argnums=1)(stored, np.float32), blocks.shape) - blocks)
     least = np.abs(blocks[..., None] - peaks[..., None] * LEVELS[scheme]).min(-1)
     assert (errors <= least + 1e-4 * peaks).all()
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 192), (2, 40), (5, 128), (40, 2)])
+def test_decoding_multiplies_by_the_values_that_nf4_stands_for(monkeypatch, rows, inputs):
+    monkeypatch.setattr(decoding, "_CACHED", 900)
+    random, kernels = np.random.default_rng(0), CpuKernels().for_decoding()
+    stored = quantize(random.normal(size=(37, inputs)).astype(np.float32), "nf4", np.dtype("float32"))
+    x = random.normal(size=(rows, inputs)).astype(np.float32)
+    found = jax.jit(kernels.linear, compiler_options=dict(kernels.compiler_options))(x, stored)
+    np.testing.assert_allclose(found, x @ np.asarray(dense(stored, np.float32), np.float64).T, atol=1e-5)
 
 
 @pytest.mark.parametrize(("scheme", "share"), [("nf4", 0.15), ("int8", 0.27)])

@@ -1,6 +1,7 @@
 """The kernels for a CPU."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -12,9 +13,11 @@ from jax.typing import DTypeLike
 from jaxlora.arrays import aligned
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu import amx, decoding, two_way
+from jaxlora.kernels.cpu import amx, decoding, nf4, two_way
 from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
+from jaxlora.kernels.cpu.experts import tile_by_tile
 from jaxlora.kernels.cpu.workspace import trim_heap
+from jaxlora.kernels.experts import Halves, Through
 from jaxlora.kernels.head import Times
 from jaxlora.kernels.record import Kernels
 from jaxlora.kernels.weights import Weight
@@ -44,6 +47,7 @@ class CpuKernels(Kernels):
     expert_weights_at_once: ClassVar[int] = 1
 
     head_tile: tuple[int, int] = (128, 1024)
+    forward_only: bool = False  # No gradient is taken through its products.
     may_use_amx: bool = False  # The processor has the units, and the weights are held in 16 bits.
     uses_amx: bool = False
 
@@ -81,7 +85,7 @@ class CpuKernels(Kernels):
         return jax.block_until_ready(self.place(stack))
 
     def for_decoding(self) -> Self:
-        return dataclasses.replace(self, compiler_options=decoding.fused_sums())
+        return dataclasses.replace(self, compiler_options=decoding.fused_sums(), forward_only=True)
 
     def step_cost(self, tokens: int, *, compact: bool) -> float:
         return 1 + 0.4 * (tokens - 1) if tokens <= decoding.SUMMED_ROWS else 1.7 + 0.175 * tokens
@@ -96,9 +100,16 @@ class CpuKernels(Kernels):
         rows = x.size // x.shape[-1]
         if self.uses_amx and isinstance(weight, Bfloat16Weight) and amx.suits(weight, rows):
             return amx.linear(x, weight)
-        if len(weight.shape) == 2 and rows <= decoding.FEW_ROWS:
-            return decoding.linear(x, weight, out_dtype, summed=rows <= decoding.SUMMED_ROWS and self._fuses_sums(x))
+        if len(weight.shape) == 2 and rows <= (decoding.FORWARD_ROWS if self.forward_only else decoding.FEW_ROWS):
+            summed = rows <= decoding.SUMMED_ROWS and self._fuses_sums(x)
+            return decoding.linear(
+                x, weight, out_dtype, summed=summed, by_halves=self.forward_only and nf4.is_nf4(weight)
+            )
         return super().linear(x, weight, out_dtype)
+
+    def fused_experts(self, halves: Halves) -> Through:
+        kernels = dataclasses.replace(self, forward_only=True, uses_amx=False)
+        return functools.partial(tile_by_tile, kernels, halves)
 
     def _times_rows(self, weight: Weight, start: jax.Array, count: int) -> Times:
         if not (isinstance(weight, Bfloat16Weight) and self.uses_amx):

@@ -6,18 +6,20 @@ written as a multiplication and a sum becomes one loop that reads them where the
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxlora.kernels.attention import product as product_in_float32
 from jaxlora.kernels.cache_attention import Cached
+from jaxlora.kernels.cpu import nf4
 from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 from jaxlora.kernels.record import Options
-from jaxlora.kernels.weights import Compact, Weight, dense, slice_rows
+from jaxlora.kernels.weights import Compact, Weight, dense, rows_of
 
-FEW_ROWS = 16
+FEW_ROWS, FORWARD_ROWS = 16, 64  # The most rows for `linear`: in any program, and in one that takes no gradient.
 SUMMED_ROWS = 2  # For more rows than this, a matrix product is faster than a loop.
 _CACHED = 2**21  # Weights to widen at a time, so that the product finds them in the cache.
 _SLOTS = 64  # Those of a cache that are read at a time.
@@ -39,28 +41,41 @@ def fused_sums() -> Options:
     return _FUSED_SUMS
 
 
-def linear(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None, *, summed: bool = False) -> jax.Array:
-    """A few rows x [..., in] through a weight [out, in]. `summed` is for float32, in a program with `fused_sums`."""
-    rows = x.reshape(-1, x.shape[-1])
-    if summed:
-        rows = jax.lax.optimization_barrier(rows)
+def linear(
+    x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None, *, summed: bool = False, by_halves: bool = False
+) -> jax.Array:
+    """A few rows x [..., in] through a weight [out, in].
 
-    def product(matrix: jax.Array) -> jax.Array:
+    `summed` is for float32, in a program with `fused_sums`. `by_halves` is for nf4, where no gradient is taken.
+    """
+    settled = jax.lax.optimization_barrier if summed else lambda rows: rows
+    rows = settled(x.reshape(-1, x.shape[-1]))
+    parts = settled(nf4.halves_of_inputs(rows, weight)) if by_halves else [rows]
+
+    def product(*matrices: jax.Array) -> jax.Array:
+        """For a weight whose columns are cut up as the `parts` of the rows are."""
+        pairs = [(matrix.astype(x.dtype), part) for matrix, part in zip(matrices, parts, strict=True)]
         if summed:
-            return (matrix[:, None] * rows).sum(-1)
-        return jnp.einsum("oi,ri->or", matrix, rows, precision="highest", preferred_element_type=out_dtype)
+            return _total(matrix[:, None] * part for matrix, part in pairs).sum(-1)
+        sums = _total(product_in_float32("oi,ri->or", *pair) for pair in pairs)
+        return sums.astype(out_dtype or x.dtype)
 
     def of_block(start: jax.Array | int, count: int) -> jax.Array:
         if isinstance(weight, Bfloat16Weight):
             return product(weight.block((start, 0), (count, x.shape[-1])))
-        return product(slice_rows(weight, start, count).astype(x.dtype))
+        block = rows_of(weight, start, count)
+        return product(*nf4.halves(block)) if by_halves else product(dense(block, weight.dtype))
 
     if isinstance(weight, Compact):
         y = _in_blocks(of_block, weight.shape[0], -(-_CACHED // x.shape[-1]))
     else:
-        y = product(dense(weight, x.dtype))
+        y = product(jnp.asarray(weight))
     # XLA repacks a product's second operand, so the weight goes first. The barrier stops it from swapping them.
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, terms)
 
 
 def _in_blocks(compute: Callable[[jax.Array | int, int], jax.Array], total: int, most: int) -> jax.Array:

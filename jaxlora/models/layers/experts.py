@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlora.kernels import Kernels
-from jaxlora.kernels.experts import Tiles, collect, dispatch, dispatch_pairs
+from jaxlora.kernels.experts import Halves, Tiles, collect, dispatch, dispatch_pairs
+from jaxlora.kernels.weights import as_matrices, layer_of
 from jaxlora.lora.apply import Module, by_tile, project, project_experts
 from jaxlora.lora.sites import Site
 from jaxlora.models.layers.layer import Layer, Norm, Routing, residual_dtype
@@ -112,32 +113,53 @@ class Experts:
         """The sum of the outputs of each token's experts, weighted by their shares."""
         modules = [_whole_on_each_device(layer.modules[name]) for name in self._names]
         frozen = [{part: own[part] for part in ("weight", "layer") if part in own} for own in modules]
-        rest = [{part: own[part] for part in own.keys() - {"weight", "layer"}} for own in modules]
+        rest = [{part: self._by_group(own, part) for part in own.keys() - {"weight", "layer"}} for own in modules]
         # Where each row has an adapter of its own, each row's copy of an expert is a group of its own.
         copies = max((len(module["A"]) for module in modules if np.ndim(module.get("A", 0)) == 4), default=1)
         with jax.named_scope("experts"):
             groups = numbers + self.count * (jnp.arange(len(x))[:, None] // (len(x) // copies))
             if layer.rows.is_padding is not None:  # It is all alike, and would crowd a few experts.
                 groups = jnp.where(layer.rows.is_padding[:, None], self.count * copies, groups)
-            through, inputs = functools.partial(self._through, layer.kernels), (rest, x.astype(layer.dtype), shares)
+            is_sharded = any(isinstance(own["weight"], Sharded) for own in modules)
+            fused = None if is_sharded else layer.kernels.fused_experts(Halves(self._first_half, self._second_half))
+            through, inputs = (
+                fused or functools.partial(self._through, layer.kernels),
+                (rest, x.astype(layer.dtype), shares),
+            )
             return layer.kernels.over_experts(through, frozen, inputs, groups, self.count, copies)
+
+    def _by_group(self, module: Module, part: str) -> jax.Array:
+        """A factor or a bias, with a first axis for the experts or for each row's copies of them."""
+        array = module[part]
+        return array.reshape(-1, *((1, array.shape[-1] // self.count) if part == "bias" else array.shape[-2:]))
+
+    def _expert(self, frozen: Module, group: jax.Array, own: Module) -> Module:
+        """The module of one expert, without its bias."""
+        matrices = as_matrices(frozen["weight"], frozen["weight"].shape[-2] // self.count)
+        weight = layer_of(matrices, frozen.get("layer", 0) * self.count + group % self.count)
+        return {"weight": weight} | {part: own[part] for part in own.keys() - {"bias"}}
+
+    def _first_half(self, kernels: Kernels, frozen: Any, group: jax.Array, own: Any, x: jax.Array) -> jax.Array:
+        h = project(kernels, self._expert(frozen[0], group, own[0]), x)
+        return h + own[0]["bias"].astype(h.dtype) if self.bias else h
+
+    def _second_half(
+        self, kernels: Kernels, frozen: Any, group: jax.Array, own: Any, h: jax.Array, shares: jax.Array
+    ) -> jax.Array:
+        module, h = self._expert(frozen[1], group, own[1]), (self._gated(h) * shares).astype(h.dtype)
+        y = project(kernels, module, h, out_dtype=residual_dtype(h.dtype))
+        return y + (shares * own[1]["bias"]).astype(y.dtype) if self.bias else y
 
     def _through(self, kernels: Kernels, frozen: Any, inputs: Any, tiles: Tiles) -> jax.Array:
         """The shares multiply the narrow inputs of the last product, so its wide results need not be kept."""
         rest, x, shares = inputs
         first, second = (own | more for own, more in zip(frozen, rest, strict=True))
-
-        def bias(module: Module, y: jax.Array) -> jax.Array:
-            return by_tile(module["bias"].reshape(-1, 1, y.shape[-1]), tiles)
-
-        h, shares = (
-            project_experts(kernels, first, dispatch(x, tiles), tiles, self.count),
-            dispatch_pairs(shares, tiles),
-        )
-        h = kernels.keep(h + bias(first, h).astype(h.dtype) if self.bias else h)
+        h = project_experts(kernels, first, dispatch(x, tiles), tiles, self.count)
+        shares = dispatch_pairs(shares, tiles)
+        h = kernels.keep(h + by_tile(first["bias"], tiles).astype(h.dtype) if self.bias else h)
         h = (self._gated(h) * shares).astype(x.dtype)
         y = project_experts(kernels, second, h, tiles, self.count, residual_dtype(x.dtype))
-        return collect(y + (shares * bias(second, y)).astype(y.dtype) if self.bias else y, tiles)
+        return collect(y + (shares * by_tile(second["bias"], tiles)).astype(y.dtype) if self.bias else y, tiles)
 
     def _gated(self, h: jax.Array) -> jax.Array:
         if self.clamp is None:
