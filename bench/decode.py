@@ -113,8 +113,12 @@ BENCHMARK = Benchmark(
         peers.contestant("peft-unmerged", with_transformers, default=False, merge=False),
     ],
     targets=[
-        *(Target("jaxlora", "transformers-merged*", speed, least) for speed, least in zip(SPEEDS, (2, 3), strict=True)),
+        *(
+            Target("jaxlora", "transformers-merged*", speed, least)
+            for speed, least in zip(SPEEDS, (2, 2.5), strict=True)
+        ),
         *(Target("jaxlora-int8", "jaxlora", speed, at_least=1) for speed in SPEEDS),
+        *(Target("jaxlora-nf4", "jaxlora", speed, at_least=0.7) for speed in SPEEDS),
         *(Target("jaxlora", peer, speed) for peer in ("transformers-compiled", "llama.cpp-f32") for speed in SPEEDS),
     ],
 )

@@ -50,7 +50,7 @@ def _write(job: Job, name: str, rate: float) -> int:
     head = config.vocab_size * config.hidden_size
     sizes = {"layer_weights": used(False) - head, "head_weights": head, "adapter_weights": used(True)}
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    updates = job.updates or (1 if job.quick else 3)
+    updates = job.updates or (3 if job.quick else 20)
     work = shared.Work(
         folder, str(source), dtype, config.vocab_size, **sizes, matmul_rate=rate, batch_size=8, updates=updates
     )
@@ -76,11 +76,11 @@ def _contestants(case: str) -> list[Contestant]:
     # With experts, a larger micro-batch makes better use of each one, and PEFT adds up their adapters less often.
     sizes = (4, 8) if "experts" in case else (1, 2)
     return [
-        Contestant(f"{case}-jaxlora", ours.train, {"name": case}, case=case),
-        *(peer(f"batch{size}", micro_batch=size) for size in sizes),
+        Contestant(f"{case}-jaxlora", ours.train_once, {"name": case}, case=case),
+        *(peer(f"batch{size}", micro_batch=size, onednn=True) for size in sizes),
         # torch.compile unrolls the delta rule's loops, and had not finished after eight minutes.
-        peer("compiled", micro_batch=sizes[0], compile="layers", default=case != "delta"),
-        peer("onednn", micro_batch=sizes[0], onednn=True),
+        peer("compiled", micro_batch=sizes[0], compile="layers", onednn=True, default=case != "delta"),
+        peer("mkl", micro_batch=sizes[0]),
     ]
 
 
@@ -90,5 +90,8 @@ BENCHMARK = Benchmark(
     agree=shared.AGREE,
     default=False,
     contestants=[each for case in CASES for each in _contestants(case)],
-    targets=[Target(f"{case}-jaxlora", f"{case}-peft-*", at_least=1.2) for case in CASES],
+    targets=[
+        *(Target(f"{case}-jaxlora", f"{case}-peft-*", at_least=1.5) for case in CASES),
+        *(Target(f"{case}-jaxlora", f"{case}-peft-*", "start to finish s", at_most=1) for case in CASES),
+    ],
 )

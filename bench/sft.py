@@ -36,7 +36,7 @@ BENCHMARK = Benchmark(
     targets=[
         Target("jaxlora", "trl-*", at_least=1.5),
         Target("jaxlora", "trl-defaults"),
-        Target("jaxlora", metric="overhead in updates", at_most=2),
+        Target("jaxlora", metric="overhead in updates", at_most=1.5),
         Target("jaxlora", "trl-*", metric="host GB", at_most=0.8),
         Target("jaxlora-leanest", "trl-*", metric="host GB"),
         Target("jaxlora", "jaxlora-reproducible", at_most=1.1),

@@ -1,10 +1,11 @@
 """jaxlora on the benchmarks' work."""
 
+import itertools
 import math
 import time
 from typing import Any
 
-from bench.harness import Contestant, Job
+from bench.harness import Contestant, Job, Skip
 from bench.lm import peers
 from bench.lm import work as shared
 from bench.lm.work import Work
@@ -92,6 +93,26 @@ def time_training(job: Job, work: Work, model: Any, adapter: Any, **options: Any
     figures["overhead in updates"] = (whole - seconds) / (seconds / len(history))
     tokens = sum(record["tokens"] for record in history)
     return figures | {"tokens": [tokens], "each update s": [record["seconds"] for record in history]}
+
+
+def train_once(job: Job, *, name: str = "") -> dict[str, Any]:
+    """For a long run. Its speed is that of the updates in which nothing was compiled."""
+    import jaxlora as jl
+
+    work, compiling = shared.load(job, name), Compiling()
+    marks: list[tuple[float, float]] = []
+    note = [lambda _: marks.append((time.perf_counter(), compiling.seconds))]
+    history = jl.train(*load(work), load_data(work), config(work), callbacks=note).history
+    whole, updates = time.time() - job.started, zip(history[1:], itertools.pairwise(marks), strict=True)
+    steady = [(record["tokens"], end[0] - start[0]) for record, (start, end) in updates if end[1] == start[1]]
+    if not steady:
+        raise Skip("every update compiled something; raise --updates")
+    tokens, seconds = map(sum, zip(*steady, strict=True))
+    losses = [record["loss"] for record in history]
+    figures = work.trained(
+        seconds=seconds * work.tokens / tokens, compiling=compiling.seconds, whole=whole, losses=losses
+    )
+    return figures | {"updates timed": len(steady), "tokens": [sum(record["tokens"] for record in history)]}
 
 
 def candidates() -> list[Contestant]:
