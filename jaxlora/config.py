@@ -11,6 +11,8 @@ from jaxlora.errors import INT32_MAX, InputError, check_choice, check_number
 from jaxlora.other_names import naming_ours
 from jaxlora.storage.files import PathLike
 
+USUAL_RATE = 2e-4  # The learning rate of an objective that has no default of its own.
+
 # What may change when a run is resumed. Under `reproducible`, the plan may not, and is checked by itself.
 FREE_SETTINGS: tuple[str, ...] = (
     "epochs",
@@ -43,7 +45,8 @@ class TrainConfig:
         batch_size: The number of examples in an update, on all devices together.
         seed: Sets the order of each epoch, dropout and a new reward head.
         shuffle: Draw a new order for each epoch.
-        learning_rate: AdamW's peak rate.
+        learning_rate: AdamW's peak rate. None is the objective's default: 2e-5 for DPO and KTO, and 2e-4 for ORPO and
+            the rest. A run that resumes then keeps the rate that it has.
         schedule: "constant", or "cosine" or "linear", which decay to 0.
         warmup: How long the rate takes to rise from 0: a number of steps or, below 1, a share of the run.
         weight_decay: AdamW's weight decay.
@@ -96,7 +99,7 @@ class TrainConfig:
     seed: int = 0
     shuffle: bool = True
 
-    learning_rate: float = 2e-4
+    learning_rate: float | None = None
     schedule: str = "constant"
     warmup: float = 0
     weight_decay: float = 0.0
@@ -188,6 +191,10 @@ class TrainConfig:
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"{name} is {getattr(self, name)!r}; it must be text.")
 
+    def with_default_rate(self, rate: float) -> "TrainConfig":
+        """This config, with `rate` if it has no learning rate."""
+        return dataclasses.replace(self, learning_rate=rate) if self.learning_rate is None else self
+
     def for_trainer(self) -> "TrainConfig":
         return dataclasses.replace(self, **{name: getattr(TrainConfig, name) for name in LOOP_SETTINGS})
 
@@ -201,7 +208,9 @@ class TrainConfig:
         for name in ("steps", "warmup", "row_length", "rows_per_device"):
             if isinstance(value := _plain(getattr(self, name)), int | float) and value > INT32_MAX:
                 raise InputError(f"{name} is {value}; it must be at most {INT32_MAX:,}.")
-        for name in ("learning_rate", "weight_decay", "min_delta", "eval_temperature"):
+        if self.learning_rate is not None:
+            check_number("learning_rate", self.learning_rate, least=0)
+        for name in ("weight_decay", "min_delta", "eval_temperature"):
             check_number(name, getattr(self, name), least=0)
         for name in ("epsilon", "lr_ratio"):
             check_number(name, getattr(self, name), above=0)

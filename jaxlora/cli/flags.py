@@ -258,7 +258,7 @@ RUN = {
     "steps": flag(int, "How many updates to make, in place of --epochs."),
     "epochs": flag(float, "Passes over the data. Default: 1."),
     "batch_size": BatchSize,
-    "learning_rate": flag(float, "The learning rate. Default: 2e-4.", "--lr"),
+    "learning_rate": flag(float, "The learning rate. Default: 2e-4, or 2e-5 for DPO and KTO.", "--lr"),
     "schedule": flag(str, "constant (default), cosine or linear."),
     "warmup": flag(float, "A number of steps or, below 1, a share of the run. Default: 0."),
     "weight_decay": flag(float, "AdamW's weight decay. Default: 0."),

@@ -16,7 +16,7 @@ from jaxlora.core import fingerprint
 from jaxlora.core.formats import report_ending, run_format
 from jaxlora.core.inputs import check_base, check_data, source_of
 from jaxlora.core.loss_scale import first_scale
-from jaxlora.core.optimizer import make_optimizer
+from jaxlora.core.optimizer import default_rate, make_optimizer
 from jaxlora.core.policy import Policy, new_table
 from jaxlora.core.step import Learner, UpdateRule
 from jaxlora.core.token_rows import with_token_rows
@@ -52,7 +52,8 @@ class Learning(Policy):
         super().__init__(model, adapter, adapter, config, group)
         self.objective = None if objective is None else with_loaded_teacher(checked_objective(objective), model, group)
         self.given_adapter, self._trained_with = adapter, self.objective
-        optimizer = make_optimizer(config, config.steps or 1, adapter, optimizer)
+        self.given_config, self.config = config, config.with_default_rate(default_rate(self.objective, optimizer))
+        optimizer = make_optimizer(self.config, config.steps or 1, adapter, optimizer)
         self.rule = UpdateRule(optimizer, first_scale=first_scale(model))
         self.steps_per_epoch: int | None = None  # Of the first data that is trained on. The schedule goes by it.
         self.source: Source | None = None

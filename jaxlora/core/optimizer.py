@@ -10,8 +10,9 @@ from flax import struct
 
 from jaxlora.arrays import is_key, key_bits
 from jaxlora.batch import Array
-from jaxlora.config import TrainConfig, warmup_steps
+from jaxlora.config import USUAL_RATE, TrainConfig, warmup_steps
 from jaxlora.errors import InputError
+from jaxlora.objectives import Objective
 
 _ADAMW_FIELDS = ("learning_rate", "schedule", "warmup", "weight_decay", "betas", "epsilon", "lr_ratio")
 
@@ -59,12 +60,18 @@ class Optimizer:
         return jax.tree.map_with_path(lambda path, x: x * self.lr_ratio if _is_b(path) else x, updates)
 
 
+def default_rate(objective: Objective | None, custom: Any = None) -> float:
+    """The rate of a config that has none. A user's own optimiser ignores it, so there it is always the same."""
+    return objective.default_learning_rate if objective is not None and custom is None else USUAL_RATE
+
+
 def make_optimizer(config: TrainConfig, steps: int, adapter: Any, custom: Any = None) -> Optimizer:
     """The optimiser of a run of `steps` updates. A setting that would have no effect is refused."""
     if custom is not None:
         if not isinstance(custom, optax.GradientTransformation):
             raise InputError(f"optimizer is a {type(custom).__name__}; give an optax transformation, such as sgd(0.1).")
-        if unused := [name for name in _ADAMW_FIELDS if getattr(config, name) != getattr(TrainConfig, name)]:
+        usual = TrainConfig(learning_rate=USUAL_RATE)
+        if unused := [name for name in _ADAMW_FIELDS if getattr(config, name) != getattr(usual, name)]:
             raise InputError(f"{', '.join(unused)} would have no effect with your own optimizer; set that in optax.")
     if config.lr_ratio != 1 and not any(_is_b(path) for path, _ in jax.tree.leaves_with_path(adapter)):
         raise InputError("lr_ratio multiplies the rate of arrays named 'B', and this adapter has none; leave it out.")

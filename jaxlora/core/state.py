@@ -17,7 +17,7 @@ from jaxlora.core import fingerprint, step
 from jaxlora.core.formats import report_ending, run_format
 from jaxlora.core.inputs import check_data, check_trainable
 from jaxlora.core.loss_scale import LossScale, check_forward, first_scale, is_float16
-from jaxlora.core.optimizer import Optimizer, make_optimizer
+from jaxlora.core.optimizer import Optimizer, default_rate, make_optimizer
 from jaxlora.core.programs import determinism
 from jaxlora.core.step import Learner, Stats, Sums, UpdateRule
 from jaxlora.core.token_rows import with_token_rows
@@ -52,6 +52,7 @@ class TrainState(Summarised):
     accumulate: Array
     optimizer: Optimizer
     lacks_data: Array  # Whether it has taken a packed batch whose data set is unknown.
+    has_default_rate: Array  # If so, `load_state` gives it the saved one.
     objective: Any = struct.field(pytree_node=False)
     remat: str | None = struct.field(pytree_node=False)
     format: ChatFormat | None = struct.field(pytree_node=False)
@@ -112,12 +113,15 @@ def init_state(
     if data is not None:
         check_data(model, adapter, objective, data)
     report_ending(data, adapter)
+    has_default_rate = np.array(config.learning_rate is None)
+    config = config.with_default_rate(default_rate(objective, optimizer))
     rule = UpdateRule(make_optimizer(config, config.steps or 1, adapter, optimizer), first_scale=first_scale(model))
     learner, pending = _start(rule, adapter)
     reference = adapter if objective.needs_reference else None
     seed, calls = np.array(config.seed, np.uint32), np.array(accumulate, np.int32)
     settings = as_given(objective), config.remat, run_format(model, adapter, data, objective), data is not None
-    return TrainState(learner, pending, reference, seed, calls, rule.optimizer, np.array(False), *settings)
+    arrays = learner, pending, reference, seed, calls, rule.optimizer, np.array(False), has_default_rate
+    return TrainState(*arrays, *settings)
 
 
 @jax.jit
@@ -326,6 +330,9 @@ def load_state(folder: PathLike, like: TrainState) -> TrainState:
         found["pending"] = jax.tree.map(np.zeros_like, like.pending)
     else:
         found = store.restore(wanted, arrays)
+        if np.all(like.has_default_rate):
+            rate = np.array(saved["config"]["learning_rate"], np.float32)
+            like = dataclasses.replace(like, optimizer=dataclasses.replace(like.optimizer, learning_rate=rate))
     if changed := fingerprint.differences(saved, _fingerprints(like)):
         raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
     found, like = (

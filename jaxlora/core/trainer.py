@@ -14,6 +14,7 @@ from jaxlora.config import LOOP_SETTINGS, TrainConfig, checked_config, total_ste
 from jaxlora.core import trainer_files
 from jaxlora.core.inputs import check_trainable, devices_for
 from jaxlora.core.learning import Learning
+from jaxlora.core.optimizer import default_rate
 from jaxlora.core.prompts import PromptSource
 from jaxlora.core.step import Learner, Stats, Sums, mean_metrics
 from jaxlora.data import Update
@@ -45,7 +46,8 @@ class Trainer(Learning):
     Args:
         model: From `load_model`. With your own objective, it may be any pytree or NNX module.
         adapter: The adapter to start from, which is also the reference policy. It is not changed.
-        config: As for `train`. The settings for evaluating, saving and reporting are left to your loop.
+        config: As for `train`. The settings for evaluating, saving and reporting are left to your loop. The default
+            learning rate is that of `objective`, or else that of the first step's.
         objective: The one that `step` uses unless it is given another. The rows are then planned for its memory too.
         optimizer: An optax transformation in place of AdamW.
 
@@ -127,6 +129,9 @@ class Trainer(Learning):
         """
         origin = self._take_up_data_of(self.checked(update))
         objective = self.objective_for(update, objective)
+        if not self.steps_done and self.objective is None:  # The first step's objective gives the default rate.
+            self.config = self.given_config.with_default_rate(default_rate(objective, self.rule.optimizer.custom))
+            self.set_schedule(self.steps_per_epoch)
         # First come the passes without gradients: the reference policy's values, and any extras of the objective's.
         update = self.with_references(update, objective, self.reference_table(objective, update))
         update = self.with_extras(update, objective)

@@ -51,6 +51,8 @@ def load(trainer: Learning, folder: PathLike) -> None:
     like = as_read_then(trainer.start, saved)
     asked = {"lora_config": {"adapt_vision": None} | saved["lora_config"]}  # It is saved only where it is set.
     given = _fingerprints(trainer, like, "vision_tower" in saved)
+    config = trainer.given_config.with_default_rate(saved["config"]["learning_rate"])
+    given["config"]["learning_rate"] = config.learning_rate
     given.setdefault("teacher", saved.get("teacher"))  # A trainer without one may be given any objective at each step.
     if changed := fingerprint.differences(saved | asked, given):
         raise InputError(f"{folder} was saved with other settings: {'; '.join(changed)}. Use the same ones.")
@@ -65,6 +67,7 @@ def load(trainer: Learning, folder: PathLike) -> None:
     if not trainer.group.agree(int(learner.step)):
         raise InputError(f"The processes find different saves in {folder}; it must be on a shared disk.")
     trainer.release()
+    trainer.config = config
     trainer.start = trainer.reference = with_format(start, chat_format)
     trainer.restore(learner)
     trainer.positions, trainer.loaded_format = metadata["positions"], chat_format

@@ -10,6 +10,7 @@ import jax
 from flax import struct
 
 from jaxlora import errors
+from jaxlora.config import USUAL_RATE
 from jaxlora.data import Update
 from jaxlora.inference.checks import check_inputs
 from jaxlora.models.decoder import check_predicts_tokens
@@ -44,8 +45,8 @@ class Objective(abc.ABC):
 
     Make a subclass a frozen dataclass, so that objectives with equal settings share their compiled programs.
 
-    The hooks are `kind`, `needs_reference` with `reference`, `added_extras` with `add_extras`, `check` and `prepare`.
-    KTO, for example, computes its KL estimate in `add_extras`, before each update.
+    The hooks are `kind`, `needs_reference` with `reference`, `added_extras` with `add_extras`, `check`, `prepare`
+    and `default_learning_rate`. KTO, for example, computes its KL estimate in `add_extras`, before each update.
     """
 
     @abc.abstractmethod
@@ -66,6 +67,11 @@ class Objective(abc.ABC):
     def added_extras(self) -> Mapping[str, str]:
         """The extras that it reads and that are not in the data. Each is for a "sequence" or for a "label"."""
         return {}
+
+    @property
+    def default_learning_rate(self) -> float:
+        """AdamW's rate, where the `TrainConfig` has none."""
+        return USUAL_RATE
 
     @property
     def compares_passes(self) -> bool:

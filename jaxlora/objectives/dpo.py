@@ -53,6 +53,11 @@ class DPO(Objective):
     def needs_reference(self) -> bool:
         return self.loss not in ("simpo", "orpo")
 
+    @property
+    def default_learning_rate(self) -> float:
+        """At SFT's rate, the chosen answers soon become far less likely too. ORPO's loss holds them up."""
+        return super().default_learning_rate if self.loss == "orpo" else 2e-5
+
     def check(self, model: Model, adapter: Adapter | None, data: Any) -> None:
         super().check(model, adapter, data)
         if data.has_margins:

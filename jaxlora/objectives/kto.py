@@ -51,6 +51,7 @@ class KTO(Objective):
     kind: ClassVar[str] = "unpaired"
     needs_reference: ClassVar[bool] = True
     added_extras: ClassVar[Mapping[str, str]] = {"kl": "sequence"}
+    default_learning_rate: ClassVar[float] = 2e-5  # At SFT's rate, the good answers soon become far less likely too.
 
     beta: float = 0.1
     desirable_weight: float = 1.0

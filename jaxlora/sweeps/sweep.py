@@ -24,7 +24,7 @@ from jaxlora.sweeps.stack import Trials
 from jaxlora.sweeps.trials import Sweep, Trial, read_trials
 from jaxlora.training.earlier_tokens import adapter_as_begun, as_begun
 from jaxlora.training.identity import describe
-from jaxlora.training.resuming import with_run_kernels
+from jaxlora.training.resuming import with_run_kernels, with_run_rate
 from jaxlora.training.train import launch
 
 
@@ -59,6 +59,7 @@ def sweep(
     lora, config = checked_lora(lora), checked_config(config)
     data, eval_data = as_begun(data, eval_data, [config.out])
     objective = checked_objective(objective, data).for_data(None, data)
+    config = with_run_rate(config, objective)
     settings = read_trials(trials, lora, config)
     _check_options(lora, config, objective, eval_data)
     model, starts = with_run_kernels(model, config), []

@@ -8,8 +8,10 @@ from typing import Any
 
 from jaxlora.config import TrainConfig
 from jaxlora.core import fingerprint
+from jaxlora.core.optimizer import default_rate
 from jaxlora.errors import DamageError, InputError, JaxloraError, TrainingError, logger
 from jaxlora.models.model import Model
+from jaxlora.objectives import Objective
 from jaxlora.planning.choices import Plan
 from jaxlora.runs import checkpoints, failures
 from jaxlora.runs.checkpoints import Progress, Snapshot
@@ -33,21 +35,30 @@ def with_run_kernels(model: Any, config: TrainConfig, branch_from: files.PathLik
     """`model`, with the kernels that the run's checkpoint records, if it goes on from one."""
     if not isinstance(model, Model):
         return model
-    kernels = model.kernels.as_recorded(_recorded_kernels(config.out) or _recorded_kernels(branch_from))
+    own, parent = (_recorded(source).get("plan", {}).get("kernels") for source in (config.out, branch_from))
+    kernels = model.kernels.as_recorded(own or parent)
     return model if kernels == model.kernels else dataclasses.replace(model, kernels=kernels)
 
 
-def _recorded_kernels(source: files.PathLike | None) -> str | None:
-    """The stored name in a checkpoint, or in a run's newest. Taking up the folder says what is wrong with it."""
+def with_run_rate(config: TrainConfig, objective: Objective, optimizer: Any = None) -> TrainConfig:
+    """`config` with a learning rate: its own, or that of the run that it resumes, or else the objective's default."""
+    if config.learning_rate is not None:
+        return config
+    saved = _recorded(config.out).get("fingerprints", {}).get("config", {}) if optimizer is None else {}
+    return config.with_default_rate(saved.get("learning_rate", default_rate(objective, optimizer)))
+
+
+def _recorded(source: files.PathLike | None) -> Mapping[str, Any]:
+    """The metadata of a checkpoint, or of a run's newest. Taking up the folder says what is wrong with it."""
     if not source:
-        return None
+        return {}
     with contextlib.suppress(JaxloraError):
         path = Path(source).expanduser()
         kept = [checkpoints.step_path(path, step) for step in checkpoints.kept_steps(path / "checkpoints")]
         for checkpoint in kept[::-1] or [path]:
             with contextlib.suppress(DamageError):
-                return store.read_metadata(checkpoint, **checkpoint_files.FORMAT).get("plan", {}).get("kernels")
-    return None
+                return store.read_metadata(checkpoint, **checkpoint_files.FORMAT)
+    return {}
 
 
 def opened(job: Job, folder: Folder, branch_from: files.PathLike | None) -> History:

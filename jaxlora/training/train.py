@@ -33,7 +33,7 @@ from jaxlora.training.inputs import describe_inputs
 from jaxlora.training.job import Job
 from jaxlora.training.loop import Loop
 from jaxlora.training.recovery import Recovery
-from jaxlora.training.resuming import opened, with_run_kernels
+from jaxlora.training.resuming import opened, with_run_kernels, with_run_rate
 from jaxlora.training.run_state import RunState
 from jaxlora.training.task_metrics import Metrics
 
@@ -103,6 +103,7 @@ def train(
     if branch_from is not None and not config.out:
         raise InputError("branch_from needs a new folder for the branch; set out.")
     objective = checked_objective(objective, data, adapter)
+    config = with_run_rate(config, objective, optimizer)
     trainer = Trainer(model, adapter, config.for_trainer(), objective=objective, optimizer=optimizer)
     trainer.prepare(data, [config.out, branch_from], fit=False)
     if (
