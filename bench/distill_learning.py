@@ -6,6 +6,7 @@ its own answers, and the forward KL on answers that the teacher sampled, which a
 
 import functools
 import itertools
+from typing import Any
 
 from bench.distill import teacher_name
 from bench.harness import Benchmark, Contestant, Job
@@ -30,18 +31,29 @@ def _questions(subjects: str) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": form.format(x)}] for x, form in itertools.product(subjects.split(), FORMS)]
 
 
+def load_questions(tokenizer: Any) -> list[Any]:
+    """The prompts to train on, and the held-out ones."""
+    import jaxlora as jl
+
+    parts = ([{"prompt": each} for each in _questions(part)] for part in (SUBJECTS, HELD_OUT))
+    return [jl.load_data(part, tokenizer, objective="distill") for part in parts]
+
+
+def load_teacher(job: Job) -> Any:
+    import jaxlora as jl
+
+    # A quick run has one model, which differs from itself once it is quantised.
+    work = shared.load(job, "teacher")
+    return jl.load_model(work.model, dtype=work.dtype, quantize="int8" if job.quick else None)
+
+
 def learn(job: Job) -> dict:
     import jaxlora as jl
 
     work, steps, found = shared.load(job), job.updates or (1 if job.quick else 16), {}
     model, tokenizer = jl.load_model(work.model, dtype=work.dtype), jl.load_tokenizer(work.model)
-    # A quick run has one model, which differs from itself once it is quantised.
-    teacher = jl.load_model(shared.load(job, "teacher").model, dtype=work.dtype, quantize="int8" if job.quick else None)
-    length = 4 if job.quick else NEW_TOKENS
-    data, held_out = (
-        jl.load_data([{"prompt": each} for each in _questions(part)], tokenizer, objective="distill")
-        for part in (SUBJECTS, HELD_OUT)
-    )
+    teacher, length = load_teacher(job), 4 if job.quick else NEW_TOKENS
+    data, held_out = load_questions(tokenizer)
     answers = jl.generate(teacher, tokenizer, _questions(HELD_OUT), max_new_tokens=length, temperature=1, details=True)
     pairs = zip(map(tokenizer.encode_prompt, _questions(HELD_OUT)), (each.token_ids for each in answers), strict=True)
     taught = jl.load_data([{"input_ids": [*a, *b], "labels": [*[-100] * len(a), *b]} for a, b in pairs])

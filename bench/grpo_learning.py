@@ -5,6 +5,7 @@ Each prompt asks for the sum of two digits. One task wants the number alone, and
 
 import itertools
 import random
+from typing import Any
 
 from bench.harness import Benchmark, Contestant, Job
 from bench.lm import ours
@@ -18,14 +19,21 @@ def prepare(job: Job) -> dict:
     return shared.describe(job, shared.create(job))
 
 
-def learn(job: Job, *, reward: str) -> dict:
+def load_sums(tokenizer: Any) -> list[Any]:
+    """The prompts to train on, and the held-out ones."""
     import jaxlora as jl
 
     sums = [{"question": f"{a} + {b} =", "answer": a + b} for a, b in itertools.product(range(10), repeat=2)]
     random.Random(0).shuffle(sums)
+    return [jl.load_data(part, tokenizer, objective="grpo", system=SYSTEM) for part in (sums[:76], sums[76:])]
+
+
+def learn(job: Job, *, reward: str) -> dict:
+    import jaxlora as jl
+
     work, steps, found = shared.load(job), job.updates or (1 if job.quick else 20), {}
     model, tokenizer = jl.load_model(work.model, dtype=work.dtype), jl.load_tokenizer(work.model)
-    data, held_out = (jl.load_data(part, tokenizer, objective="grpo", system=SYSTEM) for part in (sums[:76], sums[76:]))
+    data, held_out = load_sums(tokenizer)
     lora = jl.LoraConfig(r=shared.RANK, lora_alpha=shared.ALPHA, target_modules="all-linear")
     objective = jl.objectives.GRPO(reward=reward, max_new_tokens=TASKS[reward])
     for seed in range(3):
