@@ -25,11 +25,8 @@ from tests.parity import reference
 from tests.tiny import trained_adapter
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 45))  # Longer than a window, and than a chunk of the delta rule.
-# The slowest tests take only some families. ALL_FAMILIES=1 in the environment makes them take all.
+# The slowest test takes one family of each kind. ALL_FAMILIES=1 in the environment makes it take them all.
 ONE_OF_EACH = reference.FAMILIES if os.environ.get("ALL_FAMILIES") else ["gpt2", "qwen3_5", "gpt_oss", "gemma4_text"]
-# These have no block that another family lacks. Their logits, adapters' names and merges are still checked.
-ALIKE = {"mistral", "qwen2", "gemma3_text", "ministral", "ministral3", "olmo2", "qwen3_5", "qwen3_vl", "qwen4"}
-DISTINCT = [each for each in reference.FAMILIES if os.environ.get("ALL_FAMILIES") or each not in ALIKE]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +57,7 @@ def test_logits_match_transformers(written, family):
     )
 
 
-@pytest.mark.parametrize("family", DISTINCT)
+@pytest.mark.parametrize("family", reference.FAMILIES)
 def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_time(written, family):
     case = written(family)
     one, other = TOKENS.tolist()
@@ -75,7 +72,7 @@ def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_
     reference.assert_same_tensors(gradients.tensors(), reference.gradients(case.tuned, expected))
 
 
-@pytest.mark.parametrize("family", DISTINCT)
+@pytest.mark.parametrize("family", reference.FAMILIES)
 def test_cached_logits_match_before_across_and_beyond_the_window(written, family):
     case = written(family)
     expected, lengths = reference.logits(case.tuned, TOKENS), np.array([2 + (case.model.config.long_after or 0), 34])
