@@ -7,6 +7,7 @@ import shutil
 import struct
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -145,6 +146,15 @@ def test_steps_that_a_kill_repeats_are_sent_once_and_a_late_tracker_gets_the_who
     toy.train(out=tmp_path / "b", report_to="tensorboard")
     for out in "ab":
         assert [step for step, _ in read(tmp_path / out, None)[2]["train/loss"]] == [1, 2, 3, 4, 5]
+
+
+def test_the_stored_record_of_what_was_sent_is_taken_up(stores, tmp_path):
+    read, stored = reader("tensorboard"), Path(__file__).parents[1] / "stored/trackers-v1/trackers.json"
+    toy.train(out=tmp_path, callbacks=toy.stop_at(3))
+    shutil.copy(stored, tmp_path)
+    toy.train(out=tmp_path, report_to="tensorboard")
+    assert [step for step, _ in read(tmp_path, None)[2]["train/loss"]] == [4, 5]
+    assert json.loads((tmp_path / "trackers.json").read_text())["id"] == json.loads(stored.read_text())["id"]
 
 
 def test_a_full_disk_ends_no_run_and_the_steps_are_sent_later(stores, tmp_path, monkeypatch, caplog):
