@@ -4,9 +4,12 @@ Each prompt is answered by itself. The time is that of the whole call, so it inc
 is a new one, which costs what any does and leaves the answers as they are. transformers has it merged.
 """
 
+import collections
+import functools
 import itertools
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
@@ -64,38 +67,50 @@ def prepare(job: Job) -> dict:
     return shared.describe(job, work) | {"most new tokens": new_tokens(job)}
 
 
-def measure(job: Job, work: shared.Work, generate: Callable[[list[int], list[int], int], list[int]], warm: int) -> dict:
-    """`generate(prompt, stop tokens, most new tokens)` is first run on every prompt for `warm` tokens, untimed."""
+Generate = Callable[[list[int], list[int], int], list[int]]  # (prompt, stop tokens, most new tokens) -> the answer
+
+
+def measure(job: Job, work: shared.Work, ways: dict[str, Generate], *, warm: int, rounds: int) -> dict:
+    """The `ways` take turns on each prompt, so that a drift in the machine's speed hits them alike.
+
+    Each is first run on every prompt for `warm` tokens, untimed.
+    """
     (given,) = shared.read_records(work.data)
-    answers, seconds, start = {}, {}, time.perf_counter()
-    for prompt in given["prompts"].values():
+    prompts, answers, seconds = given["prompts"], {}, collections.defaultdict(list)
+    for generate, prompt in itertools.product(ways.values(), prompts.values()):
         generate(prompt, given["stops"], min(warm, new_tokens(job)))
-    warming = time.perf_counter() - start
     job.steady()
-    for name, prompt in given["prompts"].items():
-        start = time.perf_counter()
-        answers[name] = generate(prompt, given["stops"], new_tokens(job))
-        seconds[name] = time.perf_counter() - start
-    groups = KINDS | {name: [name] for name in answers}
-    speeds = {
-        f"{group} tokens/s": sum(len(answers[name]) for name in names) / sum(seconds[name] for name in names)
-        for group, names in groups.items()
-    }
+    for number, (name, prompt) in itertools.product(range(1 if job.quick else rounds), prompts.items()):
+        for way, generate in list(ways.items())[:: -1 if number % 2 else 1]:
+            start = time.perf_counter()
+            answer = generate(prompt, given["stops"], new_tokens(job))
+            seconds[way, name].append(time.perf_counter() - start)
+            if answers.setdefault(name, answer) != answer and work.dtype == "float32":
+                raise RuntimeError(f"The answers to the prompt {name!r} differ.")
+
+    def speed(way: str, names: Iterable[str]) -> float:
+        return sum(len(answers[name]) for name in names) / sum(statistics.median(seconds[way, name]) for name in names)
+
+    first, *others = ways
+    figures = {f"{kind} tokens/s": speed(first, names) for kind, names in KINDS.items()}
+    for way, (group, names) in itertools.product(others, (KINDS | {name: [name] for name in prompts}).items()):
+        figures[f"{group} / {way}"] = speed(first, names) / speed(way, names)
     tokens = [token for answer in answers.values() for token in (len(answer), *answer)]
-    return speeds | {"warm-up s": warming} | ({"tokens": tokens} if work.dtype == "float32" else {})
+    return figures | ({"tokens": tokens} if work.dtype == "float32" else {})
 
 
-def with_jaxlora(job: Job, *, guesses: bool = True) -> dict:
+def with_jaxlora(job: Job) -> dict:
     import jaxlora as jl
 
     work = shared.load(job)
     model, adapter = ours.load(work)
 
-    def generate(prompt: list[int], stops: list[int], most: int) -> list[int]:
-        return jl.generate(model, None, prompt, adapter=adapter, max_new_tokens=most, stop_tokens=stops)
+    def generate(guesses: bool, prompt: list[int], stops: list[int], most: int) -> list[int]:
+        with mock.patch("jaxlora.inference.decoding._GUESSES", guesses):
+            return jl.generate(model, None, prompt, adapter=adapter, max_new_tokens=most, stop_tokens=stops)
 
-    with mock.patch("jaxlora.inference.decoding._GUESSES", guesses):
-        return measure(job, work, generate, warm=24)  # Enough for a first guess, so that it is compiled.
+    ways: dict[str, Generate] = {way: functools.partial(generate, way != "plain") for way in ("guessing", "plain")}
+    return measure(job, work, ways, warm=24, rounds=6)  # Enough tokens for a first guess, so that it is compiled.
 
 
 def with_transformers(job: Job, **options: Any) -> dict:
@@ -110,7 +125,7 @@ def with_transformers(job: Job, **options: Any) -> dict:
         # Its last guesses can take it past the limit.
         return list(itertools.takewhile(lambda token: token not in stops, found[0, len(prompt) :][:most].tolist()))
 
-    return measure(job, work, generate, warm=1)
+    return measure(job, work, {"transformers": generate}, warm=1, rounds=1)
 
 
 BENCHMARK = Benchmark(
@@ -120,13 +135,12 @@ BENCHMARK = Benchmark(
     default=False,
     contestants=[
         Contestant("jaxlora", with_jaxlora),
-        Contestant("jaxlora-plain", with_jaxlora, {"guesses": False}),
         peers.contestant("transformers-lookup", with_transformers, keep_memory=True, prompt_lookup_num_tokens=10),
         peers.contestant("transformers-plain", with_transformers, default=False, keep_memory=True),
     ],
     targets=[
-        Target("jaxlora", "jaxlora-plain", "copying tokens/s", at_least=2),
-        Target("jaxlora", "jaxlora-plain", "ordinary tokens/s", at_least=0.95),
+        Target("jaxlora", metric="copying / plain", at_least=2),
+        Target("jaxlora", metric="ordinary / plain", at_least=0.95),
         *(Target("jaxlora", "transformers-*", f"{kind} tokens/s") for kind in KINDS),
     ],
 )
