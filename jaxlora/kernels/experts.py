@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlora.kernels.indices import rows_at
 from jaxlora.kernels.matmul import matmul
 from jaxlora.kernels.weights import Weight, dense, take_layers
 
@@ -97,11 +98,6 @@ def dispatch_pairs(values: jax.Array, tiles: Tiles) -> jax.Array:
 def collect(y: jax.Array, tiles: Tiles) -> jax.Array:
     """Each token's sum [N, width] over its slots [tiles, size, width]."""
     return _add_rows(y, tiles.slot, tiles.pair // tiles.slot.shape[1])
-
-
-def rows_at(x: jax.Array, index: jax.Array) -> jax.Array:
-    """Rows of x, with zeros for an index past the last."""
-    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _summed_rows(y: jax.Array, readers: jax.Array) -> jax.Array:

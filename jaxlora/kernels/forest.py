@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxlora.kernels.indices import indices_of
+from jaxlora.kernels.indices import indices_of, rows_at
 from jaxlora.kernels.matmul import KEEP, matmul
 
 
@@ -57,7 +57,7 @@ def of_ancestors(x: jax.Array, parents: jax.Array, count: int, sequences: int) -
             exists, is_near = above >= 0, above == slots - age
             far = indices_of(exists & ~is_near, min(age * sequences, len(x)), fill=len(x))
             ancestors.append(_Ancestors(jnp.maximum(above, 0), exists[:, None].astype(x.dtype), is_near[:, None], far))
-            reached.append(_at(above, far, -1))
+            reached.append(rows_at(above, far, -1))
             above = jnp.where(exists, parents[above], -1)
         sums = None
         if sequences > 1 and count:
@@ -68,10 +68,6 @@ def of_ancestors(x: jax.Array, parents: jax.Array, count: int, sequences: int) -
         return _gather(x, *checkpoint_name((ancestors, sums), KEEP))
 
     return jax.vmap(in_row)(x, parents)
-
-
-def _at(x: jax.Array, index: jax.Array, past_the_end: int = 0) -> jax.Array:
-    return x.at[index].get(mode="fill", fill_value=past_the_end, wrap_negative_indices=False)
 
 
 @jax.custom_vjp
@@ -87,7 +83,7 @@ def _gather_backward(saved: Any, d_results: list[jax.Array]) -> tuple[Any, ...]:
     ]
     if sums:
         same_end, places = sums
-        parts.append(_at(matmul(same_end, jnp.concatenate([_at(d_y, own.far) for own, d_y in both])), places))
+        parts.append(rows_at(matmul(same_end, jnp.concatenate([rows_at(d_y, own.far) for own, d_y in both])), places))
     return sum(parts) if parts else None, None, None
 
 

@@ -11,6 +11,11 @@ def indices_of(mask: jax.Array, size: int, fill: int = 0) -> jax.Array:
     return jnp.where(places[:size] < mask.size, places[:size], fill)
 
 
+def rows_at(x: jax.Array, index: jax.Array, fill: int = 0) -> jax.Array:
+    """Rows of x, with `fill` for an index past the last."""
+    return x.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
 def first_largest(x: jax.Array) -> jax.Array:
     """As `x.argmax(-1)`, which a CPU works out one value at a time. A row with NaN gives some valid index."""
     places = jnp.arange(x.shape[-1], dtype=jnp.int32)

@@ -118,7 +118,7 @@ def weighted_values(weights: jax.Array, cached: Cached) -> jax.Array:
 def _by_head(x: jax.Array, block: jax.Array, cached: Cached) -> jax.Array:
     """x [N, group, n] times a block [N, m, n] of the cache. For several tokens a row, a matrix product is faster."""
     if cached.visible.shape[1] > 1:
-        return jnp.einsum("hgn,hmn->hgm", x, block, precision="highest")
+        return product_in_float32("hgn,hmn->hgm", x, block)
     return (x[:, :, None] * block[:, None]).sum(-1)
 
 

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlora.kernels.attention import put
-from jaxlora.kernels.experts import Halves, Tiles, rows_at
+from jaxlora.kernels.experts import Halves, Tiles
+from jaxlora.kernels.indices import rows_at
 from jaxlora.kernels.record import Kernels
 
 

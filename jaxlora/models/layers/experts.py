@@ -122,10 +122,8 @@ class Experts:
                 groups = jnp.where(layer.rows.is_padding[:, None], self.count * copies, groups)
             is_sharded = any(isinstance(own["weight"], Sharded) for own in modules)
             fused = None if is_sharded else layer.kernels.fused_experts(Halves(self._first_half, self._second_half))
-            through, inputs = (
-                fused or functools.partial(self._through, layer.kernels),
-                (rest, x.astype(layer.dtype), shares),
-            )
+            through = fused or functools.partial(self._through, layer.kernels)
+            inputs = rest, x.astype(layer.dtype), shares
             return layer.kernels.over_experts(through, frozen, inputs, groups, self.count, copies)
 
     def _by_group(self, module: Module, part: str) -> jax.Array:
