@@ -11,6 +11,9 @@ _CACHE = os.environ.setdefault("JAXLORA_CACHE", os.path.join(tempfile.gettempdir
 # Most of the suite's time is compiling, and many tests and processes compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE, "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+# Trackio reads this when it is imported, which TRL does too. Its default is the user's own store.
+_TRACKIO = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["TRACKIO_DIR"] = _TRACKIO.name
 # Other workers have the other cores, and torch's idle threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tracing makes so many small objects that, at Python's default, collecting them takes a fifteenth of the time.

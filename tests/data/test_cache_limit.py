@@ -1,6 +1,7 @@
 """The token cache stays within its limit."""
 
 import json
+import os
 
 import pytest
 
@@ -14,6 +15,8 @@ def test_the_entries_used_longest_ago_make_room(tmp_path, monkeypatch):
     def read(number):
         if not (path := tmp_path / f"{number}.jsonl").exists():
             path.write_text((json.dumps({"input_ids": [number] * 1000}) + "\n") * 20)
+        for entry in tmp_path.glob("cache/data/*"):  # A minute passes, since a file system's clock is coarse.
+            os.utime(entry, (entry.stat().st_mtime - 60,) * 2)
         return load_data(path)
 
     def size():

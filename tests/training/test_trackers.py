@@ -25,7 +25,7 @@ def stores(tmp_path_factory):
     variables = {f"WANDB_{x}_DIR": folder / x for x in ("CACHE", "CONFIG", "DATA", "ARTIFACT")}
     variables |= {"WANDB_MODE": "offline", "WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_SILENT": "true"}
     variables |= {"WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9"}
-    variables |= {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", "TRACKIO_DIR": folder / "trackio"}
+    variables |= {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", "TRACKIO_DIR": os.environ["TRACKIO_DIR"]}
     variables |= {name: value for kind in TRACKERS.values() for name, value in kind.quiet.items()}
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_", "TRACKIO_"))]:
