@@ -51,12 +51,15 @@ def linear(
     settled = jax.lax.optimization_barrier if summed else lambda rows: rows
     rows = settled(x.reshape(-1, x.shape[-1]))
     parts = settled(nf4.halves_of_inputs(rows, weight)) if by_halves else [rows]
+    most = -(-_CACHED // x.shape[-1])
 
     def product(*matrices: jax.Array) -> jax.Array:
         """For a weight whose columns are cut up as the `parts` of the rows are."""
         pairs = [(matrix.astype(x.dtype), part) for matrix, part in zip(matrices, parts, strict=True)]
         if summed:
             return _total(matrix[:, None] * part for matrix, part in pairs).sum(-1)
+        if isinstance(weight, Compact) and weight.shape[0] <= most:
+            pairs = [(_after(rows, matrix), part) for matrix, part in pairs]
         sums = _total(product_in_float32("oi,ri->or", *pair) for pair in pairs)
         return sums.astype(out_dtype or x.dtype)
 
@@ -66,12 +69,18 @@ def linear(
         block = rows_of(weight, start, count)
         return product(*nf4.halves(block)) if by_halves else product(dense(block, weight.dtype))
 
-    if isinstance(weight, Compact):
-        y = _in_blocks(of_block, weight.shape[0], -(-_CACHED // x.shape[-1]))
-    else:
-        y = product(jnp.asarray(weight))
+    y = _in_blocks(of_block, weight.shape[0], most) if isinstance(weight, Compact) else product(jnp.asarray(weight))
     # XLA repacks a product's second operand, so the weight goes first. The barrier stops it from swapping them.
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
+
+
+def _after(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`matrix` plus a zero that waits for `rows`.
+
+    XLA would otherwise expand all of a layer's weights at its start, and they would leave the cache before their use.
+    """
+    settled = jax.lax.optimization_barrier
+    return matrix + settled(jnp.where(settled(False), jax.lax.stop_gradient(rows[0, 0]), 0))
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
