@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -199,7 +200,15 @@ class Learning(Policy):
     def fit(self, earlier: Plan | None = None, **options: Any) -> None:
         """Find the fastest plan that fits in memory, for the trainer's own objective."""
         assert self.objective is not None
-        self.use(memory.fit_plan(self.work, self.compiler(self.objective), earlier, **options))
+        compile_step = self.compiler(self.objective)
+
+        def compile_both(plan: Plan, batch: Any) -> tuple[Any, int]:
+            """Tracing the step leaves the other cores idle. The first update raises any error of the optimiser's."""
+            other.submit(self.placed.compile_apply, self.rule, self.start)
+            return compile_step(plan, batch)
+
+        with ThreadPoolExecutor(1, "jaxlora-compile") as other:
+            self.use(memory.fit_plan(self.work, compile_both, earlier, **options))
         self._fitted[self.objective, self.work.source.fingerprint] = math.inf
 
     def check_memory(self, update: Update, objective: Objective) -> None:

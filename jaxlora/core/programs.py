@@ -37,6 +37,8 @@ from jaxlora.parallel import axis
 from jaxlora.parallel.group import Group, local_part
 from jaxlora.parallel.placement import Replicated, ShardedBase
 
+_APPLYING: dict[str, Any] = {"shared": (0,), "donate": (1,), "is_local": True}
+
 
 class Taught(NamedTuple):
     """What a program is given in place of the model, if its objective has a teacher."""
@@ -136,7 +138,7 @@ class PlacedModel:
         self.group, self._reproducible, device = group, reproducible, group.local[0]
         self.beat: Callable[[], None] = lambda: None
         self.compares_passes = False  # Whether the results of two programs are compared, and so must round alike.
-        self._options = determinism(model, device)
+        self._options = self._small_options = determinism(model, device)
         self._run = functools.partial(group.run, compiler_options=self._options)
         # All arithmetic needs that to be reproducible, except plain addition, which rounds alike in any program.
         self.run_small = run_small = functools.partial(self._run, single_device=reproducible)
@@ -280,9 +282,13 @@ class PlacedModel:
 
     def apply(self, rule: UpdateRule, learner: Learner, sums: Sums, scale: LossScale | None) -> tuple[Learner, Any]:
         """The new learner, which overwrites the old one, and its statistics."""
-        return self.run_small(
-            step.apply_rule, rule, learner, step.without_metrics(sums), scale, shared=(0,), donate=(1,)
-        )
+        return self.run_small(step.apply_rule, rule, learner, step.without_metrics(sums), scale, **_APPLYING)
+
+    def compile_apply(self, rule: UpdateRule, adapter: Any) -> None:
+        """Compile what `apply` runs for such an adapter. It takes no memory on the devices."""
+        learner, sums = self.group.outline(jax.eval_shape(lambda own: (rule.start(own), _zero_sums(own)), adapter))
+        settings = {"compiler_options": self._small_options, "single_device": self._reproducible, **_APPLYING}
+        self.group.trace(step.apply_rule, rule, learner, sums, learner.scale, **settings).lower().compile()
 
     def _exchange(self, collective: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:
         # Waiting first keeps the computing out of the time, and XLA aborts when one CPU device waits long for another.

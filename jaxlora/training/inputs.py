@@ -81,8 +81,7 @@ def _is_trained(adapter: Any) -> bool:
     """A new adapter's B matrices are zero, unless its config asks for another start."""
     if not isinstance(adapter, Adapter) or adapter.config.init_lora_weights not in (True, "gaussian"):
         return False
-    leaves = jax.tree.leaves_with_path(adapter)
-    return any(np.any(leaf) for path, leaf in leaves if jax.tree_util.keystr(path[-1:], simple=True) == "B")
+    return any(np.asarray(own.get("B", 0)).any() for own in adapter.weights.values())
 
 
 def _of_model(model: Model, chat_format: ChatFormat | None) -> dict[str, Any]:
