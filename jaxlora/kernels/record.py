@@ -38,6 +38,7 @@ class Kernels:
     row_length: ClassVar[int] = 2048  # Slots in the usual packed row.
     useful_slots: ClassVar[int] = 8192  # This many slots in one call keep a device busy.
     max_shapes: ClassVar[int | None] = 2  # Usual row lengths in a run. Each one is compiled, which is slow.
+    short_run_shapes: ClassVar[int] = 2  # The same, in a run of few updates.
     joins_adapters: ClassVar[bool] = True  # Whether adapters that read one input should share their first product.
     concurrent_batches: ClassVar[int] = 1  # Micro-batches that one device can usefully run at once.
     reuses_activations: ClassVar[bool] = False  # Whether a step should overwrite the saved activations of the last.
@@ -123,6 +124,14 @@ class Kernels:
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         """x [..., in] through a weight [out, in], or through one for each row [R, out, in]."""
         return matmul(x, dense(weight, x.dtype).mT, out_dtype)
+
+    def linear_of_filled(self, x: jax.Array, weight: Weight, count: jax.Array, out_dtype: Any = None) -> jax.Array:
+        """As `linear` for x [slots, in], where nothing reads the results after the first `count`."""
+        return self.linear(x, weight, out_dtype)
+
+    def taps(self, weight: jax.Array) -> list[jax.Array]:
+        """A convolution's weight [..., width, taps] as a float32 vector for each tap."""
+        return list(jnp.unstack(weight.astype(jnp.float32), axis=-1))
 
     def keep(self, values: Any) -> Any:
         """Mark arrays that are dear to recompute in the backward pass."""

@@ -140,8 +140,14 @@ def spread(vector: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.expand_dims(jnp.repeat(vector, len(x) // len(vector), axis=0), range(1, x.ndim - 1))
 
 
-def _frozen_linear(kernels: Kernels, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None) -> jax.Array:
-    return weight.linear(kernels, x, out_dtype) if isinstance(weight, Sharded) else kernels.linear(x, weight, out_dtype)
+def _frozen_linear(
+    kernels: Kernels, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None, filled: jax.Array | None
+) -> jax.Array:
+    if isinstance(weight, Sharded):
+        return weight.linear(kernels, x, out_dtype)
+    if filled is None:
+        return kernels.linear(x, weight, out_dtype)
+    return kernels.linear_of_filled(x, weight, filled, out_dtype)
 
 
 def project(
@@ -153,13 +159,15 @@ def project(
     key: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
     reduced: jax.Array | None = None,
+    filled: jax.Array | None = None,
 ) -> jax.Array:
     """The adapted linear map of x [R, T, in] or [R x T, in]. Any of the module's arrays may have a first axis of R.
 
-    `reduced` is x through the module's A, if `reduce_together` has already found that.
+    `reduced` is x through the module's A, if `reduce_together` has already found that. Nothing may read the results
+    after the first `filled` slots.
     """
     weight = module["weight"]
-    y = _frozen_linear(kernels, x, weight, out_dtype)
+    y = _frozen_linear(kernels, x, weight, out_dtype, filled)
     if "rows" in module:
         y = _with_rows(y, matmul(x, module["rows"].mT, out_dtype), module["row_of"])
     if "A" in module:
@@ -171,7 +179,7 @@ def project(
         if "gain" in module:
             # As in PEFT, the part of the base's output that DoRA adds or takes away sees the dropout too.
             gain = spread(module["gain"], y)
-            rescaled = y if dropped is x else _frozen_linear(kernels, dropped, weight, out_dtype)
+            rescaled = y if dropped is x else _frozen_linear(kernels, dropped, weight, out_dtype, filled)
             delta = ((gain - 1) * kernels.keep(rescaled) + gain * delta).astype(y.dtype)
         y = y + delta
     if "bias" in module:

@@ -60,7 +60,8 @@ class Work:
         row_length = source.usual_row_length(kernels.row_length, config.batch_size, reproducible=config.reproducible)
         # This goes by the data and not by the number of steps, so that a run that is made longer keeps its rows.
         is_short = isinstance(source, TextSource) and source.steps_per_epoch(config.batch_size) < LONG_RUN
-        plan = earlier or Plan(model.remat if model else None, row_length, 1, 2 if is_short else kernels.max_shapes)
+        shapes = kernels.short_run_shapes if is_short else kernels.max_shapes
+        plan = earlier or Plan(model.remat if model else None, row_length, 1, shapes)
         chosen = {name: value for name in PLAN_SETTINGS if (value := getattr(config, name)) is not None}
         return dataclasses.replace(plan, **chosen, kernels=model.kernels.stored_name if model else None)
 

@@ -48,8 +48,8 @@ def plan(data: Dataset, batch_size: int, layout: Layout) -> Packer:
     # Where long examples are common, their rows may as well be the usual ones: that takes fewer shapes.
     top = max(top, min(2 * top, round_up(np.quantile(slots, 0.9) if len(slots) else 0, grain)))
     needed = max([(total_slots(update) - prefix) / width + prefix for update in updates], default=1)
-    if layout.max_shapes == 2 and layout.row_length <= _SHORT_ROW:
-        return Packer(*_round_lengths(slots, needed, top, layout.row_length, grain), width, capacity)
+    if layout.max_shapes and layout.row_length <= _SHORT_ROW:
+        return Packer(*_round_lengths(slots, needed, top, layout.row_length, grain, layout.max_shapes), width, capacity)
     if layout.max_shapes is not None and len(slots):
         drawn = slots[data.order(0, 0, shuffle=False)]
         top = max(top, round_up(drawn.min(), grain))
@@ -92,13 +92,13 @@ def _menus(top: int, grain: int, most: int) -> list[tuple[int, ...]]:
 
 
 def _round_lengths(
-    slots: np.ndarray, needed: float, top: int, usual: int, grain: int
+    slots: np.ndarray, needed: float, top: int, usual: int, grain: int, count: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Two usual lengths and any longer ones. They are round, so that other data of like size compiles nothing new."""
+    """Up to `count` usual lengths and as many longer ones. They are round, so that like data compiles nothing new."""
     step, most = 2 * grain, max(needed, slots[slots <= top].max(initial=0))
     top = min(top if top <= usual else round_up(top, step), round_up(most, grain if most <= grain else step))
     second = round(_SECOND_LENGTH * top / step) * step
-    return (top, second) if 0 < second < top else (top,), _long_lengths(slots[slots > top], step, 2)
+    return (top, second)[:count] if 0 < second < top else (top,), _long_lengths(slots[slots > top], step, count)
 
 
 def _few_lengths(

@@ -13,14 +13,14 @@ from jax.typing import DTypeLike
 from jaxlora.arrays import aligned
 from jaxlora.kernels import cache_attention
 from jaxlora.kernels.cache_attention import Cached
-from jaxlora.kernels.cpu import amx, decoding, nf4, two_way
+from jaxlora.kernels.cpu import amx, decoding, filled, nf4, two_way
 from jaxlora.kernels.cpu.bfloat16 import Bfloat16Weight
 from jaxlora.kernels.cpu.experts import tile_by_tile
 from jaxlora.kernels.cpu.workspace import trim_heap
 from jaxlora.kernels.experts import Halves, Through
 from jaxlora.kernels.head import Times
 from jaxlora.kernels.record import Kernels
-from jaxlora.kernels.weights import Weight
+from jaxlora.kernels.weights import Weight, dense
 
 # Small blocks skip the most in rows of short examples. In long rows, large ones keep more than one core busy.
 _BLOCK, _LARGE_BLOCK, _LONG_ROW = 64, 256, 2048
@@ -35,6 +35,7 @@ class CpuKernels(Kernels):
     row_length: ClassVar[int] = 512
     useful_slots: ClassVar[int] = 512
     max_shapes: ClassVar[int | None] = None
+    short_run_shapes: ClassVar[int] = 1  # See `filled.py`.
     joins_adapters: ClassVar[bool] = False
     # A second micro-batch keeps the cores busy while the first is in operations too small to share out.
     concurrent_batches: ClassVar[int] = 2
@@ -106,6 +107,18 @@ class CpuKernels(Kernels):
                 x, weight, out_dtype, summed=summed, by_halves=self.forward_only and nf4.is_nf4(weight)
             )
         return super().linear(x, weight, out_dtype)
+
+    def linear_of_filled(self, x: jax.Array, weight: Weight, count: jax.Array, out_dtype: Any = None) -> jax.Array:
+        if not filled.pays(x, weight):
+            return self.linear(x, weight, out_dtype)
+        if not (self.uses_amx and isinstance(weight, Bfloat16Weight)):
+            weight = dense(weight, x.dtype)  # Here it is compiled once, and not for each size.
+        return filled.linear(self, out_dtype, x, weight, count)
+
+    def taps(self, weight: jax.Array) -> list[jax.Array]:
+        """By a product, which XLA does not fuse. A loop that read them where they lie would not be vectorised."""
+        identity = np.eye(weight.shape[-1], dtype=np.float32)
+        return list(jnp.einsum("tu,...wu->t...w", identity, weight.astype(jnp.float32), precision="highest"))
 
     def fused_experts(self, halves: Halves) -> Through:
         kernels = dataclasses.replace(self, forward_only=True, uses_amx=False)

@@ -17,9 +17,9 @@ from jaxlora.models.layers.layer import Layer, Room, State
 def convolve(layer: Layer, name: str, x: jax.Array) -> jax.Array:
     """Convolve each feature of x [R x T, width] by itself. The layer's first state holds the latest inputs."""
     module = layer.modules[name]
-    weights = module["weight"][..., 0, :].astype(jnp.float32)
-    history = history_of(layer, x, weights.shape[-1] - 1, 0)
-    y = sum(each * spread(weights[..., -1 - age], x) for age, each in enumerate(history))
+    taps = layer.kernels.taps(module["weight"][..., 0, :])
+    history = history_of(layer, x, len(taps) - 1, 0)
+    y = sum(each * spread(tap, x) for each, tap in zip(history, reversed(taps), strict=True))
     return jnp.asarray(y + spread(module["bias"], x) if "bias" in module else y, x.dtype)
 
 

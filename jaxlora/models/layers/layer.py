@@ -69,6 +69,13 @@ class Rows(NamedTuple):
     def is_decoding(self) -> bool:
         return self.end is None
 
+    @property
+    def filled(self) -> jax.Array | None:
+        """How many of the R x T slots come before the padding at their end, where that is known."""
+        if self.is_padding is None:
+            return None
+        return jnp.where(self.is_padding, 0, np.arange(1, len(self.is_padding) + 1, dtype=np.int32)).max()
+
     def split(self, x: jax.Array) -> jax.Array:
         """[R x T, ...] as [R, T, ...]."""
         return x.reshape(*self.positions.shape, *x.shape[1:])
@@ -127,6 +134,7 @@ class Layer:
         own_key = None if self.key is None else jax.random.fold_in(self.key, zlib.crc32(name.encode()))
         with jax.named_scope(name):
             x = x.astype(self.dtype)
+            options["filled"] = self.rows.filled
             return project(self.kernels, self.modules[name], x, dropout=self.dropout, key=own_key, **options)
 
     def output(self, name: str, x: jax.Array) -> jax.Array:
