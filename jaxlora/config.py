@@ -60,8 +60,9 @@ class TrainConfig:
         min_delta: How much an evaluation must beat the best by to count as an improvement.
         best_metric: The figure that chooses the best step, in place of the validation loss: one of `metrics`, one of
             the objective's, or one that a callback logs. The result is then the best adapter.
-        greater_is_better: Whether more of `best_metric` is better. It is needed unless that is a loss, or a
-            well-known figure such as accuracy, exact_match, reward, f1 or bleu.
+        greater_is_better: Whether more of `best_metric` is better. By default less is better if its name ends in
+            "loss", and more for accuracy, margin, reward, rewards/NAME, exact_match, stop_rate, f1, precision, recall,
+            auc, bleu, chrf and rouge. Any other name needs this setting.
         eval_max_new_tokens: The most tokens in an answer for `metrics`. None is twice the longest reference answer.
         eval_temperature: The temperature of those answers. 0 is greedy.
         eval_samples: Answer only this many examples of each validation set, the same ones each time. None answers all.

@@ -62,8 +62,15 @@ def load_data(
     is read as 1.5 where semicolons separate the cells, and is refused elsewhere. A field of numbers that each go with
     one answer only is taken to name classes, and not to mark answers as bad.
 
+    With `overlong="split"`, each later piece starts with any BOS and the last token of the piece before. A preference
+    pair cannot be split.
+
     Pairs whose sides are identical, before or after truncation, are dropped. If the tokenizer merges the end of a
     prompt into one answer's first token, scoring starts where the answers' tokens begin to differ.
+
+    Where a template rewrites earlier turns, each of them is trained in a copy of the conversation that ends there, and
+    the shared tokens are computed once. Preference pairs and `labels="all"` get no copies, so only their last answer is
+    sure to follow the prompt that generation would give it.
 
     A message may have these:
 
@@ -79,9 +86,16 @@ def load_data(
       `trainable`, `loss`, `loss_weight`, `loss_mask` or `step_loss_mask`. A single part of text or reasoning can have
       one too.
 
+    Reward models, classifiers and `load_inputs` leave out the reasoning that the template does, so that transformers
+    gives the same scores. If they should judge the reasoning too, train with a `chat_template` that writes it.
+    `keep_reasoning=True` also works, but only jaxlora's `score` then reads inputs in the same way.
+
     The JSON and CSV files of a data set on the Hub are read as if you had named them, unless its card declares their
     features. In other formats, `datasets` downloads every split of the subset, and offline it has only the commit that
     was read last.
+
+    The cache of a frozen vision tower's results takes at most a quarter of the free disk. When one run's images
+    overfill it, the rest go through the tower each time.
 
     Cached tokens are keyed by the files' paths and contents, the tokenizer and the options, and are checked and
     memory-mapped as they load. A large source in memory moves its tokens to a temporary file.

@@ -108,6 +108,9 @@ class Mixture(Dataset):
 def mix_data(sources: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
     """Train on several data sets, each with its own share of the examples, whatever its size.
 
+    A source goes through all its examples, over several epochs if need be, before it repeats one. `split` holds out
+    from each source, and evaluation counts each example once.
+
     Args:
         sources: Results of `load_data`, all of one kind.
         weights: A positive number for each. Only their ratios count.

@@ -51,6 +51,10 @@ class LoraConfig:
     gradient. Gemma 4's per-layer embeddings cannot grow, and a table with trained rows cannot also have LoRA or be in
     `modules_to_save`.
 
+    For `mixtral`, `qwen3_moe`, `deepseek_v3` and `glm4_moe_lite`, `target_modules` also takes the names that experts
+    have in transformers 4, such as `gate_proj` or `w1`. Adapters from that version, with a module for each expert, are
+    not read.
+
     In a multimodal model, `q_proj` and "all-linear" mean the text model. Without `adapt_vision`, the tower is reached
     only by a name that can mean nothing else, such as `fc1`, or by a regex that spells "vision", "visual", "connector"
     or "projector". Gemma 3's projector is a bare matrix, which is trained whole with its norm. `exclude_modules`

@@ -54,9 +54,19 @@ def load_model(
     at once are refused, as are bidirectional and cross attention. Modules that a quantised checkpoint leaves
     unquantised are held in `dtype`.
 
+    A quantised matrix in `model.weights` is not an array, and nor is one that a CPU keeps in 16 bits while it computes
+    in float32. So do not cast or scale a model with `jax.tree.map`. `np.asarray` gives such a matrix's float32 values.
+    One in 16 bits that `merge` changes becomes float32.
+
+    Servers also round the activations of FP8 and int8 checkpoints, so their logits differ a little from jaxlora's.
+    `quantize="nf4"` makes such a checkpoint smaller still, by rounding it a second time and quantising the modules that
+    it left out. By `plan`, that takes the weights of Qwen3-8B-FP8 from 9.65 to 6.40 GB, and those of
+    Devstral-Small-2-24B from 24.93 to 15.19 GB.
+
     With long RoPE, a sequence that is longer than `original_max_position_embeddings` uses other frequencies. `generate`
     reads a prompt and its answer again when they pass that length, while `decode_step` keeps its cached keys, as
-    transformers does.
+    transformers does. Such a sequence cannot share a prefix with a short one. `train` sees to that, but your own loop
+    needs `Layout(share_prefixes=False)`.
 
     A whole reward model or classifier reads its input as in transformers. Plain text gets an EOS only if the tokenizer
     adds one, and the head sees the last token that is not the config's `pad_token_id`.

@@ -3,6 +3,21 @@
 Older checkpoints are removed only after a save has succeeded in every process. The first process alone writes a step
 that is saved a second time, or by a failing job.
 
+A checkpoint's `jaxlora.json` has these fields:
+
+- `layout` is 1, `kind` is "checkpoint", and `version` is 3, or 1 from `save_state`. A newer version is refused.
+- `folder` names the Orbax folder, and `arrays` has each array's name, shape, dtype and SHA-256. Orbax knows them as
+  `a0`, `a1`, ..., in this order.
+- `metadata.step` counts the updates done, `metadata.position` is the epoch and the update that come next, and
+  `metadata.parts` is the number of parts. With several processes, process K puts its share of the arrays in
+  `step-N.part-K`.
+- `metadata.progress` has the counts of skipped updates, and the state of early stopping.
+- `metadata.plan` has the `remat`, `row_length` and `rows_per_device` in use and, from version 2, `max_shapes` and the
+  `kernels`. Resuming with other kernels brings a warning.
+- `metadata.fingerprints` has the settings, and hashes of the base model, the starting adapter and the data. For a
+  user's own optimiser, it has the updates of fixed gradients.
+- `sha256` is the checksum of all the above.
+
 The arrays have these names:
 
 - `learner/adapter/...`, `learner/moments/...`, `learner/step` and `learner/skipped` are the adapter and the optimiser's

@@ -64,6 +64,8 @@ def plan(
     repository. For a card that differs only in its memory, change `device_memory_size`. The memory includes the cache
     with which `metrics` generate.
 
+    A single CPU device runs two micro-batches at once, and so needs the working memory twice, unless `remat` is "full".
+
     On a CPU, and for "offload", all the devices together may use 90% of the host's memory. Other programs are not
     counted, so that the same run gets the same plan, and nor are Python and the compiler. To offload over 64 GiB, JAX
     needs XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB, and a message gives the value. A single CPU device holds its working memory

@@ -59,8 +59,14 @@ def train(
     is being extended, then stays in place until the run ends. Metrics, settings, and an adapter that is later, better,
     edited or of an unknown step are copied to OUT/replaced before they are replaced. Those copies are never removed.
 
+    OUT/run.yaml has the flags with which `jaxlora train --config` repeats the run, except those for several hosts. A
+    run with your own objective or optimiser cannot be repeated in this way, and a sweep or a run on your own model or
+    arrays writes no such file.
+
     After an XLA error, the run goes on with the devices that pass a probe, from their state or else from the last save.
     It cannot if all devices fail the probe or none does, if the base is sharded, or if the job has several processes.
+
+    If standard error can no longer be written, as when `tee` has ended, the run goes on without its log.
 
     `hang_timeout` counts compiling and other processes' callbacks, but not this process's own callbacks. After a hang,
     the process exits with 1 even if you catch the error. Where a wait cannot be interrupted, it prints the message and
@@ -80,7 +86,8 @@ def train(
         objective: "sft", "dpo", "reward", "kto", "classify", an object from `jaxlora.objectives` such as `GRPO`, or
             your own function. By default, the one that `data` was read for, or "dpo" for pairs, or else "sft".
         eval_data: Validation data like `data`, or a dict of such data sets by name.
-        optimizer: An optax transformation in place of AdamW.
+        optimizer: An optax transformation in place of AdamW. Clipping still comes first. The transformation gets the
+            loss as `value` but no `value_fn`, so line searches do not work.
         callbacks: Functions that are given the run after each update. They can `log` figures and `stop` it.
         notes: JSON values to record with the settings.
         metrics: What to measure on answers generated for `eval_data`: "exact_match", "stop_rate", or a function that

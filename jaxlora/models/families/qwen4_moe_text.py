@@ -1,4 +1,8 @@
-"""Qwen4 with Qwen3.5's experts, and embeddings of hashed n-grams in some layers."""
+"""Qwen4 with Qwen3.5's experts, and embeddings of hashed n-grams in some layers.
+
+The table of n-grams has 320 million rows by default. It is never quantised, `shard` divides it, and `save_model` holds
+all of it on the host in float32.
+"""
 
 import dataclasses
 import itertools

@@ -1,4 +1,9 @@
-"""Qwen4: a Qwen3.5 with several residual streams, whose attention sees only the tokens that an indexer chooses."""
+"""Qwen4: a Qwen3.5 with several residual streams, whose attention sees only the tokens that an indexer chooses.
+
+Each query sees only the earlier tokens that an indexer scores highest. Training computes full attention under a mask,
+so this saves no time. The choice has no gradient, so the adapter that `all-linear` puts on `index_qk_proj` stays at
+zero.
+"""
 
 import dataclasses
 

@@ -1,6 +1,10 @@
 """DeepSeek's multi-head latent attention.
 
 In training, the narrower of the keys and the values are padded with zeros, so that cuDNN can take them.
+
+The cache holds each token's latent vector and the part of its key that RoPE turns. That is 576 values a token and
+layer, where the keys and values of GLM-4.7-Flash's heads would be 10,240. Adapters on `kv_b_proj` work with it,
+unmerged.
 """
 
 import dataclasses
