@@ -123,7 +123,11 @@ def advance_rows(
 
     def one_more(carry: Any) -> Any:
         n, going, state, drawn = carry
-        logits, cache = advance(weights, state.cache, state.last, reach, None if given is None else going)
+        cache = state.cache
+        # A row that idles past the last learnt position would leave NaN in the cache for its next prompt.
+        if limit := weights.model.config.position_limit:
+            cache = dataclasses.replace(cache, lengths=cache.lengths - (~going & (cache.lengths == limit)))
+        logits, cache = advance(weights, cache, state.last, reach, None if given is None else going)
         cache = dataclasses.replace(cache, lengths=state.cache.lengths + going)
         state, new = _draw(logits, state._replace(cache=cache), rules, going, None if given is None else given[:, n])
         stops = rules.stops[new.tokens] if given is None else rules.stops[new.tokens] & (given[:, n] < 0)

@@ -213,3 +213,11 @@ def test_a_model_with_learnt_positions_stops_at_the_last(tmp_path):
         jl.generate(model, None, [1] * 13)
     with pytest.raises(jl.InputError, match="Lower max_length"):
         jl.evaluate(model, jl.load_data([{"input_ids": [1] * 13}]))
+
+
+def test_a_row_that_idles_at_the_last_learnt_position_can_take_another_prompt():
+    # Of 32 rows, the first to end waits for a second. It then takes the last prompt, and outlasts the first thirty.
+    lengths = [222] * 30 + [232, 242, 243, 244]
+    model = tiny_model(model_type="gpt2", max_position_embeddings=256, num_hidden_layers=1)
+    found = jl.generate(model, None, [[1] * length for length in lengths], batch_size=32)
+    assert [len(each) for each in found] == [257 - length for length in lengths]
