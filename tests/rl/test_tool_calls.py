@@ -41,7 +41,7 @@ def run(code: str) -> object:
             sum(range(100))
         except Exception:
             continue
-    return {"exit": sys.exit, "wait": lambda: threading.Event().wait(5), "long": lambda: "word " * 10**5}[code]()
+    return {"exit": sys.exit, "wait": lambda: threading.Event().wait(20), "long": lambda: "word " * 10**5}[code]()
 
 
 async def hang() -> str:
@@ -54,15 +54,16 @@ def test_each_failure_becomes_a_message_and_is_counted(threads):
     calls = ['{"name": "add", "arguments": {"n": 1}', ("__import__('os')", {}), ("fail", {}), ("add", {"m": 1})]
     calls += [("run", {"code": "exit"}), ("run", {"code": "wait" if threads else "spin"}), ("hang", {})]
     tools = [player.add, player.fail, run, hang]
-    results, episode = reply_to(*calls, ("add", {"n": 1}), tools=tools, timeout=0.2, threads=threads)
+    # The quick calls have the same limit, which must outlast a pause of a busy machine.
+    results, episode = reply_to(*calls, ("add", {"n": 1}), tools=tools, timeout=1.5, threads=threads)
     assert results == [
         "{'error': 'The call is malformed: it is not valid JSON.'}",
         """{'error': "Tool __import__('os') not found."}""",
         "{'error': 'three one'}",
         """{'error': "add() got an unexpected keyword argument 'm'"}""",
         "{'error': 'SystemExit'}",
-        "{'error': 'Tool run took more than 0.2 seconds.'}",
-        "{'error': 'Tool hang took more than 0.2 seconds.'}",
+        "{'error': 'Tool run took more than 1.5 seconds.'}",
+        "{'error': 'Tool hang took more than 1.5 seconds.'}",
         "two",
     ]
     assert episode.exchange.counts() == [1, 8, 1, 1, 3, 2, 0]
