@@ -19,8 +19,8 @@ from jaxlora.value.config import ValueConfig
 Arrays = dict[str, Any]
 _product = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
-_PRIOR = 16.0  # The prior variance of a typical sample's score.
-_DISTANCE_PRIOR = 0.3  # That of the distance's weight, as a share of the former.
+_PRIOR = 6.0  # The prior variance of a typical sample's score.
+_DISTANCE_PRIOR = 0.5  # That of the distance's weight, as a share of the former.
 _SOFTNESS = 0.25  # Added to squared lengths, which average 1, so that the score is smooth at the centre.
 _NARROW = 32  # Narrower samples keep most of their length, which is much of what tells them apart.
 _LEAST_VARIANCE = 0.05  # Added to each feature's variance, as a share of their mean.

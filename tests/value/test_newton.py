@@ -22,7 +22,7 @@ def float64_fit(rows, weights, unseen, memory):
         square = (offsets**2 @ metric + 0.25)[:, None] / 1.25
         return np.hstack([offsets / square ** (WIDTH / (WIDTH + 32) / 2), np.log(square)])
 
-    deviations, expanded = np.sqrt(16 * np.append(metric, 0.3)), expand(rows)
+    deviations, expanded = np.sqrt(6 * np.append(metric, 0.5)), expand(rows)
     differences = expanded[:, None] - expanded
 
     def objective(point):

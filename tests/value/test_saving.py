@@ -35,7 +35,7 @@ def test_the_stored_sample_of_version_2_still_loads():
     function = jl.OnlineValueFunction.load(STORED.with_name("value-v2"))
     assert (function.config.method, function.buffer_r, len(function.preferences)) == ("newton", [2, 3, 4, 5], 1)
     np.testing.assert_allclose(function.score_many(np.eye(4)), [1.345217, 2.022171, 1.484277, 0.678976], atol=1e-5)
-    assert function.train_on(np.ones(4), 3) == pytest.approx(0.46099, abs=1e-4)
+    assert function.train_on(np.ones(4), 3) == pytest.approx(0.53043, abs=1e-4)
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
