@@ -53,23 +53,24 @@ def linear(
     parts = settled(nf4.halves_of_inputs(rows, weight)) if by_halves else [rows]
     most = -(-_CACHED // x.shape[-1])
 
-    def product(*matrices: jax.Array) -> jax.Array:
+    def product(matrices: list[jax.Array], scales: jax.Array | None = None) -> jax.Array:
         """For a weight whose columns are cut up as the `parts` of the rows are."""
-        pairs = [(matrix.astype(x.dtype), part) for matrix, part in zip(matrices, parts, strict=True)]
         if summed:
-            return _total(matrix[:, None] * part for matrix, part in pairs).sum(-1)
+            terms = _total(each.astype(x.dtype)[:, None] * part for each, part in zip(matrices, parts, strict=True))
+            return (terms if scales is None else terms * scales[:, None]).sum(-1)
+        matrices = [(each if scales is None else each * scales).astype(x.dtype) for each in matrices]
         if isinstance(weight, Compact) and weight.shape[0] <= most:
-            pairs = [(_after(rows, matrix), part) for matrix, part in pairs]
-        sums = _total(product_in_float32("oi,ri->or", *pair) for pair in pairs)
+            matrices = [_after(rows, each) for each in matrices]
+        sums = _total(product_in_float32("oi,ri->or", *pair) for pair in zip(matrices, parts, strict=True))
         return sums.astype(out_dtype or x.dtype)
 
     def of_block(start: jax.Array | int, count: int) -> jax.Array:
         if isinstance(weight, Bfloat16Weight):
-            return product(weight.block((start, 0), (count, x.shape[-1])))
+            return product([weight.block((start, 0), (count, x.shape[-1]))])
         block = rows_of(weight, start, count)
-        return product(*nf4.halves(block)) if by_halves else product(dense(block, weight.dtype))
+        return product(*nf4.halves(block)) if by_halves else product([dense(block, weight.dtype)])
 
-    y = _in_blocks(of_block, weight.shape[0], most) if isinstance(weight, Compact) else product(jnp.asarray(weight))
+    y = _in_blocks(of_block, weight.shape[0], most) if isinstance(weight, Compact) else product([jnp.asarray(weight)])
     # XLA repacks a product's second operand, so the weight goes first. The barrier stops it from swapping them.
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
 

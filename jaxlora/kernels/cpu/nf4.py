@@ -13,11 +13,11 @@ def is_nf4(weight: Weight) -> bool:
     return isinstance(weight, Quantized) and weight.scheme == "nf4"
 
 
-def halves(weight: Quantized) -> list[jax.Array]:
-    """The float32 values [out, in / 2] of the blocks' first halves, and those of their second halves."""
+def halves(weight: Quantized) -> tuple[list[jax.Array], jax.Array]:
+    """The levels of the blocks' first halves and of their second halves, and the scales of both: all [out, in / 2]."""
     codes = jnp.asarray(weight.codes, jnp.int32)
     scales = jnp.repeat(weight.scales, codes.shape[-1] // weight.scales.shape[-1], -1)
-    return [_levels(codes, lowest_bit) * scales for lowest_bit in (0, 4)]
+    return [_levels(codes, lowest_bit) for lowest_bit in (0, 4)], scales
 
 
 def halves_of_inputs(x: jax.Array, weight: Any) -> list[jax.Array]:
