@@ -105,7 +105,7 @@ def test_a_real_step_that_is_too_large_is_cut_until_the_compiled_program_fits(mo
     [(1000, ("matmuls", 512, 1)), (200, ("full", 512, 1)), (100, ("full", 256, 1)), (40, ("full", 128, 1))],
 )
 def test_less_memory_brings_recomputing_and_then_shorter_rows(fit, measured, mebibytes, expected):
-    assert fit(text_task([100] * 16), mebibytes * MIB) == Plan(*expected, max_shapes=2)
+    assert fit(text_task([100] * 16), mebibytes * MIB) == Plan(*expected, max_shapes=1)
     assert len(measured) <= 3
 
 
@@ -115,7 +115,7 @@ def test_rows_fill_an_accelerator_as_far_as_the_update_and_the_memory_allow(fit,
     monkeypatch.setattr(occupancy, "useful_slots", lambda group: 4096)
     assert fit(task, np.inf, batch_size=64).rows_per_device == 8
     assert fit(task, np.inf, batch_size=8).rows_per_device == 2
-    assert fit(task, 2500 * MIB, batch_size=64) == Plan("matmuls", 512, 4, max_shapes=2)
+    assert fit(task, 2500 * MIB, batch_size=64) == Plan("matmuls", 512, 4, max_shapes=1)
     assert fit(task, np.inf, batch_size=64, reproducible=True).rows_per_device == 1
     assert fit(task, np.inf, Plan("full", 256, 2), batch_size=64) == Plan("full", 256, 2)
 
@@ -140,7 +140,7 @@ def test_offloading_is_the_last_resort_and_needs_room_on_the_host(fit, measured,
     with pytest.raises(jl.InputError, match="set XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=141 before"):
         fit(task, 300 * MIB)
     monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "141")
-    assert fit(task, 300 * MIB) == Plan("offload", 512, 1, max_shapes=2)
+    assert fit(task, 300 * MIB) == Plan("offload", 512, 1, max_shapes=1)
 
 
 @pytest.mark.parametrize(
@@ -190,3 +190,17 @@ def test_a_resume_with_other_kernels_says_so(tmp_path, caplog):
     assert "kernels" not in caplog.text
     jl.train(task.model.replace(kernels=Kernels()), task.adapter, task.data, dataclasses.replace(config, steps=3))
     assert "used the kernels cpu/portable and goes on with portable/portable" in caplog.text
+
+
+@pytest.mark.parametrize(("devices", "reproducible"), [(1, False), (2, False), (1, True)])
+def test_the_update_that_is_compiled_ahead_is_the_one_that_runs(devices, reproducible, caplog):
+    task = text_task([10] * 4)
+    config = jl.TrainConfig(devices=devices, reproducible=reproducible, epsilon=1.25e-8)  # A rule that no test has.
+    trainer = jl.Trainer(task.model, task.adapter, config, objective="sft")
+    update = next(trainer.updates(task.data))
+    sums, _ = trainer.placed.sum_gradients(trainer.objective, trainer.learner, update.batches, seed=0)
+    with jax.log_compiles():
+        trainer.placed.apply(trainer.rule, trainer.learner, sums, None)
+        assert "Finished XLA compilation" not in caplog.text
+        jax.jit(lambda x: x + 1.25)(np.ones(3))
+        assert "Finished XLA compilation" in caplog.text
