@@ -286,8 +286,10 @@ class PlacedModel:
 
     def compile_apply(self, rule: UpdateRule, adapter: Any) -> None:
         """Compile what `apply` runs for such an adapter. It takes no memory on the devices."""
+        if self._reproducible:  # Each device compiles its own, when it first runs.
+            return
         learner, sums = self.group.outline(jax.eval_shape(lambda own: (rule.start(own), _zero_sums(own)), adapter))
-        settings = {"compiler_options": self._small_options, "single_device": self._reproducible, **_APPLYING}
+        settings = {"compiler_options": self._small_options, **_APPLYING}
         self.group.trace(step.apply_rule, rule, learner, sums, learner.scale, **settings).lower().compile()
 
     def _exchange(self, collective: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:

@@ -192,10 +192,10 @@ def test_a_resume_with_other_kernels_says_so(tmp_path, caplog):
     assert "used the kernels cpu/portable and goes on with portable/portable" in caplog.text
 
 
-@pytest.mark.parametrize(("devices", "reproducible"), [(1, False), (2, False), (1, True)])
-def test_the_update_that_is_compiled_ahead_is_the_one_that_runs(devices, reproducible, caplog):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_update_that_is_compiled_ahead_is_the_one_that_runs(devices, caplog):
     task = text_task([10] * 4)
-    config = jl.TrainConfig(devices=devices, reproducible=reproducible, epsilon=1.25e-8)  # A rule that no test has.
+    config = jl.TrainConfig(devices=devices, epsilon=1.25e-8)  # A rule that no test has.
     trainer = jl.Trainer(task.model, task.adapter, config, objective="sft")
     update = next(trainer.updates(task.data))
     sums, _ = trainer.placed.sum_gradients(trainer.objective, trainer.learner, update.batches, seed=0)
