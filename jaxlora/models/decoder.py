@@ -237,8 +237,9 @@ def states_of(
 def run_batch(model: Model, bound: Bound, batch: Batch, **options: Any) -> Decoded:
     """`run_decoder` on packed rows."""
     tokens, positions, end = map(jnp.asarray, (batch.tokens, batch.positions, batch.end))
-    last = jnp.maximum(jnp.max(batch.last_slot, 1, initial=0), jnp.max(batch.label_slot, 1, initial=0))
-    is_padding = (jnp.arange(end.shape[1]) > last[:, None]).ravel()
+    slots = jnp.arange(end.shape[1])
+    used = jnp.concatenate([batch.last_slot, batch.label_slot, jnp.where(positions > 0, slots, 0)], 1)
+    is_padding = (slots > used.max(1, keepdims=True)).ravel()
     rows = Rows(positions, end, sequences=batch.sequence_id.shape[1], is_padding=is_padding, images=batch.images)
     return run_decoder(model, bound, tokens, rows, **options)
 

@@ -1,5 +1,7 @@
 """Products that leave out the padding at the end of a row."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,10 +50,29 @@ def test_a_weight_that_is_trained_gets_its_gradient():
     np.testing.assert_allclose(jax.jit(jax.grad(total))(MATRIX), D_Y[:40].T.astype(float) @ X[:40], atol=2e-5)
 
 
+def test_second_derivatives_are_those_of_a_plain_product():
+    def curvature(linear):
+        return jax.jit(lambda x: jax.jvp(jax.grad(lambda x: jnp.sin(linear(x)[:40]).sum()), (x,), (x,))[1])(X)
+
+    found = curvature(lambda x: CpuKernels().linear_of_filled(x, MATRIX, jnp.int32(40)))
+    np.testing.assert_allclose(found, curvature(lambda x: x @ MATRIX.T), atol=1e-5)
+
+
+def test_a_frozen_product_saves_none_of_its_input():
+    backward = jax.vjp(lambda x: CpuKernels().linear_of_filled(x, MATRIX, jnp.int32(40)), X)[1]
+    assert X.shape not in map(np.shape, jax.tree.leaves(backward))
+
+
+def test_under_vmap_the_size_for_the_fullest_row_is_run():
+    found = jax.vmap(lambda count: CpuKernels().linear_of_filled(X, MATRIX, count))(np.array([1, 40]))
+    np.testing.assert_allclose(found[:, :64], [X[:64] @ MATRIX.T] * 2, atol=1e-5)
+    assert not found[:, 64:].any()
+
+
 def test_a_mostly_empty_row_trains_and_prompts_as_one_without_padding_does():
     model = tiny_model(hidden_size=128, intermediate_size=128, num_hidden_layers=1)
     adapter = trained_adapter(model, use_dora=True, target_modules=["o_proj", "up_proj"], modules_to_save=["down_proj"])
-    tokens = RANDOM.integers(0, 96, 33).tolist()
+    tokens = np.random.default_rng(1).integers(0, 96, 34).tolist()  # They fill 33 slots, one more than the least size.
     data = jl.load_data([{"input_ids": tokens}, {"input_ids": tokens[::-1] * 3}], None)
     (batch,) = next(jl.batches(data, batch_size=1, shuffle=False, layout=jl.Layout(max_shapes=1))).batches
     assert batch.tokens.shape == (1, 128)
@@ -61,11 +82,14 @@ def test_a_mostly_empty_row_trains_and_prompts_as_one_without_padding_does():
 
     def alone(adapter):
         logits = jl.forward(model, np.array(tokens), adapter=adapter)
-        return -jax.nn.log_softmax(logits)[np.arange(32), np.array(tokens[1:])].sum()
+        return -jax.nn.log_softmax(logits)[np.arange(33), np.array(tokens[1:])].sum()
 
     assert "branch_3_fun" in jax.jit(packed).lower(adapter).as_text(debug_info=True)
     found, expected = (jax.tree.leaves(jax.jit(jax.value_and_grad(each))(adapter)) for each in (packed, alone))
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-5 * np.abs(other).max())
+    unlabelled = dataclasses.replace(batch, last_slot=0 * batch.last_slot, label_slot=0 * batch.label_slot)
+    logits = jl.forward(model, unlabelled, adapter=adapter)[0, :33]
+    np.testing.assert_allclose(logits, jl.forward(model, tokens, adapter=adapter)[:33], atol=1e-4)
     (answer,) = jl.generate(model, None, [tokens], adapter=adapter, max_new_tokens=3, stop_tokens=[])
-    assert jl.forward(model, tokens + answer, adapter=adapter)[32:-1].argmax(-1).tolist() == answer
+    assert jl.forward(model, tokens + answer, adapter=adapter)[33:-1].argmax(-1).tolist() == answer
