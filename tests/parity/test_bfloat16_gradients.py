@@ -13,6 +13,7 @@ import torch
 import jaxlora as jl
 from jaxlora.kernels.gpu import GpuKernels
 from jaxlora.objectives import SFT
+from tests import families
 from tests.objectives.packed import measure
 from tests.parity import reference
 
@@ -22,7 +23,7 @@ TWO_LAYERS = {"num_hidden_layers": 2}
 MODELS = {
     "attention": ("qwen3", {}),
     "short convolution": ("lfm2", TWO_LAYERS | {"full_attn_idxs": [1]}),
-    "gated delta rule": ("qwen3_5_text", TWO_LAYERS | {"layer_types": ["linear_attention", reference.FULL]}),
+    "gated delta rule": ("qwen3_5_text", TWO_LAYERS | {"layer_types": ["linear_attention", families.FULL]}),
     "experts": ("qwen3_moe", {}),
 }
 
@@ -48,7 +49,7 @@ def errors(found, exact):
 @pytest.mark.parametrize("kind", MODELS)
 def test_bfloat16_gradients_are_as_close_to_float32_as_pefts_are(tmp_path, kind):
     family, config = MODELS[kind]
-    base = reference.write_reference(tmp_path / "whole", family, **reference.FAMILIES[family] | config)
+    base = reference.write_reference(tmp_path / "whole", family, **families.FAMILIES[family] | config)
     reference.write_peft_adapter(base, tmp_path / "adapter", r=4, lora_alpha=6, target_modules="all-linear")
     base.bfloat16().save_pretrained(tmp_path / "base")  # All then read the same weights, and only arithmetic differs.
     exact = peft_gradients(tmp_path, torch.float32)

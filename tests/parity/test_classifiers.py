@@ -14,6 +14,7 @@ import transformers
 
 import jaxlora as jl
 from jaxlora.cli import main
+from tests import families
 from tests.data.toy import write_tokenizer
 from tests.inference.talker import chat, talker
 from tests.parity import reference
@@ -24,7 +25,7 @@ INPUTS = [chat("Hi", "Hello b"), chat("Hi", "No"), "A calm sea.", "A calm sea. A
 
 def write(folder, family="llama", labels=("LABEL_0",), pad=260):
     """Its tokenizer and template are not the policy's. Token 260 ends a turn, and 198 is the newline after it."""
-    sizes = reference.FAMILIES[family] | {"vocab_size": 264, "pad_token_id": pad, "max_position_embeddings": 512}
+    sizes = families.FAMILIES[family] | {"vocab_size": 264, "pad_token_id": pad, "max_position_embeddings": 512}
     reference.write_reference(folder / "language", family, **sizes)
     torch.manual_seed(0)
     model = reference.load_reference(folder / "language", kind=CLASSIFIER, id2label=dict(enumerate(labels)))

@@ -21,12 +21,13 @@ from jaxlora.lora.apply import bind
 from jaxlora.models.default_lora import default_lora
 from jaxlora.models.layers.layer import Sharing
 from jaxlora.models.serving import Weights
+from tests import families
 from tests.parity import reference
 from tests.tiny import trained_adapter
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 45))  # Longer than a window, and than a chunk of the delta rule.
 # The slowest test takes one family of each kind. ALL_FAMILIES=1 in the environment makes it take them all.
-ONE_OF_EACH = reference.FAMILIES if os.environ.get("ALL_FAMILIES") else ["gpt2", "qwen3_5", "gpt_oss", "gemma4_text"]
+ONE_OF_EACH = families.FAMILIES if os.environ.get("ALL_FAMILIES") else ["gpt2", "qwen3_5", "gpt_oss", "gemma4_text"]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def written(tmp_path_factory):
     @functools.cache
     def write(family):
         folder = tmp_path_factory.mktemp(family)
-        theirs = reference.write_reference(folder / "base", family, **reference.FAMILIES[family])
+        theirs = reference.write_reference(folder / "base", family, **families.FAMILIES[family])
         towers = (
             {"exclude_modules": r".*(vision|visual|multi_modal).*"} if hasattr(theirs.config, "vision_config") else {}
         )
@@ -49,7 +50,7 @@ def written(tmp_path_factory):
     return write
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_logits_match_transformers(written, family):
     case = written(family)
     np.testing.assert_allclose(
@@ -57,7 +58,7 @@ def test_logits_match_transformers(written, family):
     )
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_time(written, family):
     case = written(family)
     one, other = TOKENS.tolist()
@@ -72,18 +73,18 @@ def test_a_packed_row_with_shared_prefixes_trains_as_peft_does_one_example_at_a_
     reference.assert_same_tensors(gradients.tensors(), reference.gradients(case.tuned, expected))
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_cached_logits_match_before_across_and_beyond_the_window(written, family):
     case = written(family)
     expected, lengths = reference.logits(case.tuned, TOKENS), np.array([2 + (case.model.config.long_after or 0), 34])
     prompts = [row[:length] for row, length in zip(TOKENS, lengths, strict=True)]
     logits, cache = jl.prefill(case.model, prompts, adapter=case.adapter, capacity=48)
-    for step in range(2 * reference.WINDOW):
+    for step in range(2 * families.WINDOW):
         np.testing.assert_allclose(logits, expected[[0, 1], lengths + step - 1], atol=1e-4)
         logits, cache = jl.decode_step(cache, TOKENS[[0, 1], lengths + step])
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_all_linear_means_what_it_does_in_peft_which_loads_the_adapter(written, family, tmp_path):
     case = written(family)
     new = jl.init_adapter(case.model, jl.LoraConfig(**case.config))
@@ -111,7 +112,7 @@ def test_peft_loads_the_default_adapter_whose_experts_share_its_rank(written, fa
     )
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_transformers_loads_the_merged_export(written, family, tmp_path):
     case = written(family)
     jl.save_model(reference.quick_jit(jl.merge)(case.model, case.adapter), tmp_path)
@@ -183,7 +184,7 @@ def test_transformers_loads_a_sharded_half_precision_export(written, tmp_path, m
 
 
 def test_bfloat16_compute_is_as_close_to_float32_as_it_is_in_transformers(tmp_path):
-    theirs = reference.write_reference(tmp_path, "gemma3_text", **reference.FAMILIES["gemma3_text"])
+    theirs = reference.write_reference(tmp_path, "gemma3_text", **families.FAMILIES["gemma3_text"])
     exact = reference.logits(theirs, TOKENS)
     with torch.no_grad():
         their_logits = theirs.bfloat16()(torch.tensor(TOKENS)).logits.float().numpy()

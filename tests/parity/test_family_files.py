@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import jaxlora as jl
+from tests import families
 from tests.parity import reference
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 12))
@@ -19,7 +20,7 @@ forward = reference.quick_jit(lambda model, adapter=None: jl.forward(model, TOKE
 
 
 def write(folder, family, **changes):
-    return reference.write_reference(folder, family, **reference.FAMILIES[family] | changes)
+    return reference.write_reference(folder, family, **families.FAMILIES[family] | changes)
 
 
 def edit(folder, change, **config):
@@ -215,7 +216,7 @@ def test_a_damaged_or_requantised_bitsandbytes_checkpoint_is_refused_by_name(tmp
 
 
 def test_long_rope_treats_each_sequence_by_its_own_length(tmp_path):
-    theirs = reference.write_reference(tmp_path, "phi3", **reference.FAMILIES["phi3"])
+    theirs = reference.write_reference(tmp_path, "phi3", **families.FAMILIES["phi3"])
     model = jl.load_model(tmp_path)
     edge, text = model.config.long_after, np.random.default_rng(0).integers(0, 96, 99).tolist()
     prompts = [text[:length] for length in (edge - 3, edge, edge + 2)]

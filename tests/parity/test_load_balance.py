@@ -14,6 +14,7 @@ import torch
 import jaxlora as jl
 from jaxlora.kernels.gpu import GpuKernels
 from jaxlora.objectives import DPO, KTO, SFT
+from tests import families
 from tests.objectives import packed
 from tests.parity import reference
 from tests.tiny import tiny_model
@@ -26,7 +27,7 @@ def written(tmp_path_factory):
     @functools.cache
     def write(family):
         folder = tmp_path_factory.mktemp(family)
-        theirs = reference.write_reference(folder, family, **reference.FAMILIES[family], router_aux_loss_coef=3.0)
+        theirs = reference.write_reference(folder, family, **families.FAMILIES[family], router_aux_loss_coef=3.0)
         targets = {
             "target_modules": ["v_proj"],
             "target_parameters": ["router.weight" if family == "gpt_oss" else "gate.weight"],

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import jaxlora as jl
+from tests import families
 from tests.parity import reference
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 12))
@@ -19,7 +20,7 @@ forward = reference.quick_jit(lambda model, adapter: jl.forward(model, TOKENS, a
 
 
 def write(folder, family):
-    return reference.write_reference(folder, family, **reference.FAMILIES[family])
+    return reference.write_reference(folder, family, **families.FAMILIES[family])
 
 
 def assert_loads_as(tuned, folder):

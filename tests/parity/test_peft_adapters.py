@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import jaxlora as jl
+from tests import families
 from tests.parity import reference
 from tests.tiny import trained_adapter
 
@@ -33,7 +34,7 @@ def bases(tmp_path_factory):
     @functools.cache
     def write(family):
         folder = tmp_path_factory.mktemp(family)
-        theirs = reference.write_reference(folder, family, **reference.FAMILIES[family])
+        theirs = reference.write_reference(folder, family, **families.FAMILIES[family])
         return types.SimpleNamespace(folder=folder, theirs=theirs, model=jl.load_model(folder))
 
     return write
@@ -100,7 +101,7 @@ def assert_agrees_with_peft(base, config, folder):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_drawn_configs_compute_train_save_and_merge_as_in_peft(bases, tmp_path, seed):
-    assert_agrees_with_peft(bases(list(reference.FAMILIES)[seed % 5]), draw_config(seed), tmp_path)
+    assert_agrees_with_peft(bases(list(families.FAMILIES)[seed % 5]), draw_config(seed), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from jaxlora.kernels.weights import Mixed, dense
 from jaxlora.models.loading import outline_model
 from jaxlora.models.saving import save_merged
 from jaxlora.models.tensors import Checkpoint
+from tests import families
 from tests.parity import reference
 from tests.tiny import trained_adapter
 
@@ -30,7 +31,7 @@ SIZES = {"qwen3_moe": {"moe_intermediate_size": 16, "num_hidden_layers": 3}}
 
 
 def write(folder, family, **changes):
-    return reference.write_reference(folder, family, **reference.FAMILIES[family] | SIZES.get(family, {}) | changes)
+    return reference.write_reference(folder, family, **families.FAMILIES[family] | SIZES.get(family, {}) | changes)
 
 
 def edit(folder, change, **config):

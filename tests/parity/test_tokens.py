@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("peft")
 
 import jaxlora as jl
+from tests import families
 from tests.parity import reference
 
 SIZE = 96
@@ -47,7 +48,7 @@ def tokens(size):
 
 
 def written(folder, tied, size, config, family="llama"):
-    options = reference.FAMILIES[family] | {"tie_word_embeddings": tied}
+    options = families.FAMILIES[family] | {"tie_word_embeddings": tied}
     theirs = reference.write_reference(folder / "base", family, **options)
     theirs.name_or_path = theirs.config._name_or_path = str(folder / "base")
     config = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"]} | config

@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests import families
 from tests.parity import reference
 from tests.tiny import CONFIG
 
@@ -58,7 +59,7 @@ def _qwen(text_type, text, vision, name="Qwen3VL"):
 
 
 def _text(family, **changes):
-    return reference.FAMILIES[family]["text_config"] | _TEXT | {"model_type": f"{family}_text"} | changes
+    return families.FAMILIES[family]["text_config"] | _TEXT | {"model_type": f"{family}_text"} | changes
 
 
 _HYBRID = {"rope_parameters": {"rope_theta": 100, "partial_rotary_factor": 0.75, "mrope_section": [3, 2, 1]}}
@@ -95,7 +96,7 @@ FAMILIES = {
     ),
     # A token covers 4 x 4 pixels. The processor allows no fewer than 70 as the most of a picture.
     "gemma4": _family(
-        reference.FAMILIES["gemma4_text"]
+        families.FAMILIES["gemma4_text"]
         | {"model_type": "gemma4_text", "vocab_size_per_layer_input": 320, "use_bidirectional_attention": "vision"},
         _SIGLIP
         | {"num_key_value_heads": 1, "head_dim": 12, "patch_size": 2, "pooling_kernel_size": 2}
