@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -37,6 +38,7 @@ class Kernels:
     usable_memory: ClassVar[float] = 0.96  # Of JAX's limit. The rest is for fragmentation and the data.
     row_length: ClassVar[int] = 2048  # Slots in the usual packed row.
     useful_slots: ClassVar[int] = 8192  # This many slots in one call keep a device busy.
+    call_cost: ClassVar[float] = math.inf  # A layer's fixed time in a step, as the slots x weights that take as long.
     max_shapes: ClassVar[int | None] = 2  # Usual row lengths in a run. Each one is compiled, which is slow.
     short_run_shapes: ClassVar[int] = 2  # The same, in a run of few updates.
     joins_adapters: ClassVar[bool] = True  # Whether adapters that read one input should share their first product.
@@ -124,6 +126,10 @@ class Kernels:
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
         """x [..., in] through a weight [out, in], or through one for each row [R, out, in]."""
         return matmul(x, dense(weight, x.dtype).mT, out_dtype)
+
+    def adds_before_rounding(self, x: jax.Array, weight: Weight) -> bool:
+        """Whether what is added to `linear`'s result joins the product's own float32 sums."""
+        return False
 
     def linear_of_filled(self, x: jax.Array, weight: Weight, count: jax.Array, out_dtype: Any = None) -> jax.Array:
         """As `linear` for x [slots, in], where nothing reads the results after the first `count`."""

@@ -150,6 +150,12 @@ def _frozen_linear(
     return kernels.linear_of_filled(x, weight, filled, out_dtype)
 
 
+def _dtype_of_sum(kernels: Kernels, module: Module, x: jax.Array) -> DTypeLike | None:
+    """float32, where the adapter's output would be added to one in bfloat16, and lost if under half its last bit."""
+    is_lossy = "A" in module and x.dtype == jnp.bfloat16 and not kernels.adds_before_rounding(x, module["weight"])
+    return jnp.float32 if is_lossy else None
+
+
 def project(
     kernels: Kernels,
     module: Module,
@@ -166,7 +172,8 @@ def project(
     `reduced` is x through the module's A, if `reduce_together` has already found that. Nothing may read the results
     after the first `filled` slots.
     """
-    weight = module["weight"]
+    weight, wanted = module["weight"], out_dtype or x.dtype
+    out_dtype = _dtype_of_sum(kernels, module, x) or out_dtype
     y = _frozen_linear(kernels, x, weight, out_dtype, filled)
     if "rows" in module:
         y = _with_rows(y, matmul(x, module["rows"].mT, out_dtype), module["row_of"])
@@ -184,7 +191,7 @@ def project(
         y = y + delta
     if "bias" in module:
         y = y + spread(module["bias"], y).astype(y.dtype)
-    return y
+    return y.astype(wanted)
 
 
 def _with_rows(logits: jax.Array, trained: jax.Array, row_of: jax.Array) -> jax.Array:
@@ -203,7 +210,8 @@ def project_experts(
     If the module has a "layer", its weight is the whole stack, from which only the experts in use are read.
     """
     weight, layer = module["weight"], module.get("layer", 0)
-    outputs = weight.shape[-2] // count
+    outputs, wanted = weight.shape[-2] // count, out_dtype or x.dtype
+    out_dtype = _dtype_of_sum(kernels, module, x) or out_dtype
     experts = jnp.arange(count) if tiles.group is None else tiles.group % count
     span = None if tiles.used is None or tiles.group is None else (0, tiles.used)
     if isinstance(weight, Sharded):
@@ -216,7 +224,7 @@ def project_experts(
     if "A" not in module:
         return y
     a, b = by_tile(module["A"], tiles), by_tile(module["B"], tiles)
-    return y + matmul(kernels.keep(matmul(x, a.mT)), b, out_dtype)
+    return (y + matmul(kernels.keep(matmul(x, a.mT)), b, out_dtype)).astype(wanted)
 
 
 def by_tile(array: jax.Array, tiles: Tiles) -> jax.Array:

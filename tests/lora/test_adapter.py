@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlora as jl
+from jaxlora.lora.apply import project
 from tests.tiny import ATTENTION, tiny_model, trained_adapter, write_model
 
 TOKENS = np.arange(3, 15)[None]
@@ -154,3 +155,14 @@ def test_what_cannot_be_combined_exactly_is_refused(config, size, weights, messa
     adapters = [trained_adapter(tiny_model()), trained_adapter(tiny_model(**size), **config)]
     with pytest.raises(jl.InputError, match=message):
         jl.combine_adapters(adapters, weights=weights)
+
+
+@pytest.mark.optimised
+def test_in_bfloat16_a_change_below_the_last_bit_of_the_bases_output_still_counts():
+    random = np.random.default_rng(0)
+    x, weight = (random.normal(size=shape).astype(jnp.bfloat16) for shape in ((256, 64), (64, 64)))
+    a, b = random.normal(size=(4, 64)), 1e-4 * random.normal(size=(4, 64))
+    through = jax.jit(lambda module: project(tiny_model().kernels, module, x))
+    change = np.float64(through({"weight": weight, "A": a, "B": b})) - np.float64(through({"weight": weight}))
+    exact = np.float64(x) @ a.T @ b
+    assert (change * exact).sum() / (exact * exact).sum() == pytest.approx(1, abs=0.1)

@@ -38,6 +38,7 @@ class GpuKernels(Kernels):
     """cuDNN's attention where the card and the model allow it, and forms that seldom copy weights or stop the host."""
 
     platform: ClassVar[str] = "gpu"
+    call_cost: ClassVar[float] = 6e10
     nests_layer_loops: ClassVar[bool] = False
     cache_by_slot: ClassVar[bool] = True
     can_offload: ClassVar[bool] = True
@@ -97,13 +98,16 @@ class GpuKernels(Kernels):
         return super().step_cost(tokens, compact=compact) * (5 if compact and tokens > _SUMMED_ROWS else 1)
 
     def linear(self, x: jax.Array, weight: Weight, out_dtype: DTypeLike | None = None) -> jax.Array:
-        if isinstance(weight, Compact) and len(weight.shape) == 2 and x.size <= _SUMMED_ROWS * x.shape[-1]:
+        if _is_summed(x, weight):
             return _summed(x, weight, out_dtype)
         if x.size > x.shape[-1] or out_dtype in (None, x.dtype):
             return super().linear(x, weight, out_dtype)
         # For a single row with a wider result, as one prompt's logits are, XLA would widen the whole weight first.
         rows = jnp.pad(x.reshape(1, -1), ((0, 7), (0, 0)))
         return jax.lax.optimization_barrier(super().linear(rows, weight, out_dtype))[0].reshape(*x.shape[:-1], -1)
+
+    def adds_before_rounding(self, x: jax.Array, weight: Weight) -> bool:
+        return not _is_summed(x, weight)
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: Any = None, softcap: float | None = None
@@ -144,6 +148,10 @@ class GpuKernels(Kernels):
     def keep(self, values: Any) -> Any:
         """Without the barrier, XLA computes a product twice: into the stack of kept values, and for its user."""
         return super().keep(jax.tree.map(jax.lax.optimization_barrier, values))
+
+
+def _is_summed(x: jax.Array, weight: Weight) -> bool:
+    return isinstance(weight, Compact) and len(weight.shape) == 2 and x.size <= _SUMMED_ROWS * x.shape[-1]
 
 
 def _summed(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None) -> jax.Array:
