@@ -3,11 +3,13 @@
 import dataclasses
 import math
 
+from jaxlora.data.pack.update import Update
 from jaxlora.kernels import kernels_for
+from jaxlora.models.model import Model
 from jaxlora.parallel.group import Group
 from jaxlora.planning.choices import Plan, Work
 
-_SAMPLED_UPDATES = 16
+_SAMPLED_UPDATES, _SAMPLED_EXAMPLES = 16, 2048
 
 
 def useful_slots(group: Group) -> int:
@@ -23,19 +25,38 @@ def update_slots(work: Work) -> float:
 
 
 def filled(plan: Plan, work: Work) -> Plan:
-    """`plan` with enough rows at a time to take an update in one micro-batch, up to what keeps a device busy."""
+    """`plan` with the rows at a time that cost least. More rows need fewer calls, but leave more slots empty."""
     if work.config.rows_per_device or work.config.reproducible or work.source.slots is None or not plan.row_length:
         return plan
     rows = min(math.ceil(update_slots(work) / plan.row_length), useful_slots(work.group) // plan.row_length)
     # Where the usual example outgrows the row, each row is that much longer, and fewer fill the device.
     rows //= max(1, round(work.source.slots.mean() / plan.row_length))
-    return dataclasses.replace(plan, rows_per_device=max(1, rows))
+    plans = [dataclasses.replace(plan, rows_per_device=count) for count in range(max(1, rows), 0, -1)]
+    if len(plans) == 1 or not math.isfinite(per_call := _call_slots(work)):
+        return plans[0]
+
+    def cost(plan: Plan) -> float:
+        return sum(update.slots / work.group.size + per_call * len(update.batches) for update in _sample(work, plan))
+
+    return min(plans, key=cost)
+
+
+def _call_slots(work: Work) -> float:
+    """What a micro-batch costs apart from its slots, in slots. With experts or shards, each call moves all weights."""
+    if not isinstance(model := work.model, Model) or model.config.experts or model.mesh is not None:
+        return math.inf
+    weights = sum(math.prod(site.shape) * len(site.paths) for site in model.config.sites if site.kind == "linear")
+    return kernels_for(work.group.local[0]).call_cost * model.config.num_hidden_layers / weights
+
+
+def _sample(work: Work, plan: Plan) -> list[Update]:
+    loader, most = work.loader(plan), min(_SAMPLED_UPDATES, -(-_SAMPLED_EXAMPLES // work.config.batch_size))
+    return [loader.update(step) for step in range(min(loader.steps_per_epoch, most))]
 
 
 def occupancy(work: Work, plan: Plan) -> tuple[float, float]:
     """Over the first updates, the share of slots that hold a token, and the tokens that a device gets in each."""
-    loader = work.loader(plan)
-    updates = [loader.update(step) for step in range(min(loader.steps_per_epoch, _SAMPLED_UPDATES))]
+    updates = _sample(work, plan)
     held = sum(update.slots - update.padding for update in updates)
     return held / sum(update.slots for update in updates), held / len(updates) / work.group.size
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,11 +14,12 @@ from jaxlora.core.programs import PlacedModel
 from jaxlora.data import Loader
 from jaxlora.data.source import TextSource
 from jaxlora.kernels.gpu import GpuKernels, cards
+from jaxlora.models.loading import outline_model
 from jaxlora.parallel.group import Group
 from jaxlora.planning import choices, memory, occupancy
 from tests.compiles import counting_compiles
 from tests.objectives.packed import pairs
-from tests.tiny import tiny_model, write_model
+from tests.tiny import CONFIG, tiny_model, write_model
 
 LORA = jl.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True)
 
@@ -152,3 +154,18 @@ def test_a_run_that_leaves_accelerators_empty_is_told_a_batch_size_that_fills_th
         return occupancy.larger_batch_advice(work, occupancy.filled(work.first_plan(), work))
 
     assert advice(int(re.search(r"batch_size=(\d+) would fill", advice(8))[1])) is None
+
+
+@pytest.mark.parametrize(("width", "rows"), [(4096, 1), (512, 3)])
+def test_a_wide_model_takes_fewer_rows_at_a_time_to_leave_fewer_slots_empty(monkeypatch, tmp_path, width, rows):
+    for module in (choices, occupancy):
+        monkeypatch.setattr(module, "kernels_for", lambda device: GpuKernels)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"hidden_size": width, "intermediate_size": 4 * width}))
+    model = outline_model(tmp_path, jax.devices()[0], dtype=None, quantize=None, revision=None)
+    lengths = np.clip(340 * np.random.default_rng(0).lognormal(0, 0.6, 512), 4, 2040).astype(int)
+    data = jl.load_data([{"input_ids": [n] * length} for n, length in enumerate(lengths)], max_length=None)
+    work = choices.Work(model, None, TextSource(data), jl.TrainConfig(batch_size=8), Group.of(1))
+    plan = occupancy.filled(work.first_plan(), work)
+    assert plan.rows_per_device == rows
+    assert (occupancy.occupancy(work, plan)[0] > 0.85) == (rows == 1)
+    assert not any(length % 128 for length in work.loader(plan).row_lengths)

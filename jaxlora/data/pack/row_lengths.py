@@ -23,6 +23,7 @@ _SHORT_ROW = 512  # Up to this length an update has many rows, so their exact le
 _SECOND_LENGTH = 0.7  # As a share of the first.
 _ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES = 256, 2**16
 _CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row.
+_ATTENTION_GRAIN = 128  # A GPU's attention pads rows to a multiple of this, which takes copies.
 _SECOND_SHAPE_COST = 0.02  # The share of the work that a second length must save.
 
 
@@ -116,17 +117,23 @@ def _few_lengths(
     loads = np.zeros((count, width), np.int64)
     for examples in updates.T[::-1]:
         loads[np.arange(count), loads.argmin(1)] += examples
-    needed, largest = loads.max(1), updates[:, -1] + prefix
+    needed = loads.max(1)
+
+    @functools.cache
+    def outgrowing(short: int) -> np.ndarray:
+        """What each row would have to hold of the examples that are too long for a short one."""
+        return -(-np.where(updates > short, updates, 0).sum(1) // width)
 
     def cost(lengths: tuple[int, ...]) -> float:
         long, short = (max(length - prefix, 1) for length in (lengths[0], lengths[-1]))
-        longs = np.maximum(-(-needed // long) - np.arange(3)[:, None], largest > lengths[-1])
+        longs = np.maximum(-(-needed // long) - np.arange(3)[:, None], -(-outgrowing(short) // long))
         shorts = np.maximum(-((longs * long - needed) // short), 0)
         each = (longs * (lengths[0] + _CALL_COST) + shorts * (lengths[-1] + _CALL_COST)).min(0).mean()
         return each * (1 + _SECOND_SHAPE_COST * (len(lengths) - 1))
 
+    grain = _ATTENTION_GRAIN if top >= 8 * _ATTENTION_GRAIN else grain
     step = round_up(top / 64, grain)
-    longs = {*range(top, int(slots.max()) - 1, -step), round_up(slots.max(), grain)}
+    longs = {*range(top // grain * grain, int(slots.max()) - 1, -step), min(round_up(slots.max(), grain), top)}
     pairs = [(long, short) for long in longs for short in range(step, long, step) if short > prefix and most > 1]
     return min(sorted([*((long,) for long in longs), *pairs]), key=cost)
 
