@@ -196,8 +196,9 @@ def _split_scan_inputs(
 
     Slicing copies a weight if it is compact, or if only some of it is used: a few experts, or a run of its layers.
     """
-    # The gradients of an MLP's chunks are added in the factors' own type, so those must stay float32.
-    own = bound if model.remat == "offload" else with_rounded_factors(model, bound)
+    # The gradients of an MLP's chunks are added in the factors' own type, so those must stay float32. Beside a
+    # sharded base, XLA overlaps fewer of a layer's gathers with its products if the factors are rounded ahead.
+    own = bound if model.remat == "offload" or model.mesh is not None else with_rounded_factors(model, bound)
     modules, indexed = modules_under(model, own, stack.prefix), {}
     for site in stack.block.sites(model.config.hidden_size):
         module = dict(modules[site.name])
