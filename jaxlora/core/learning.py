@@ -1,6 +1,7 @@
 """What a `Trainer` settles around its updates: the starting adapter, the optimiser, the plan and the placed state."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -201,13 +202,14 @@ class Learning(Policy):
         """Find the fastest plan that fits in memory, for the trainer's own objective."""
         assert self.objective is not None
         compile_step = self.compiler(self.objective)
-
-        def compile_both(plan: Plan, batch: Any) -> tuple[Any, int]:
-            """Tracing the step leaves the other cores idle. The first update raises any error of the optimiser's."""
-            other.submit(self.placed.compile_apply, self.rule, self.start)
-            return compile_step(plan, batch)
-
         with ThreadPoolExecutor(1, "jaxlora-compile") as other:
+            # Tracing the step leaves the other cores idle. The first update raises any error of the optimiser's.
+            start_apply = functools.cache(lambda: other.submit(self.placed.compile_apply, self.rule, self.start))
+
+            def compile_both(plan: Plan, batch: Any) -> tuple[Any, int]:
+                start_apply()
+                return compile_step(plan, batch)
+
             self.use(memory.fit_plan(self.work, compile_both, earlier, **options))
         self._fitted[self.objective, self.work.source.fingerprint] = math.inf
 

@@ -138,18 +138,15 @@ class PlacedModel:
         self.group, self._reproducible, device = group, reproducible, group.local[0]
         self.beat: Callable[[], None] = lambda: None
         self.compares_passes = False  # Whether the results of two programs are compared, and so must round alike.
-        self._options = self._small_options = determinism(model, device)
+        self._options = determinism(model, device)  # Of every program. Those that run the model have more.
         self._run = functools.partial(group.run, compiler_options=self._options)
         # All arithmetic needs that to be reproducible, except plain addition, which rounds alike in any program.
         self.run_small = run_small = functools.partial(self._run, single_device=reproducible)
         # It must not refer to `self`, or its memory would be held until Python next looks for cycles.
         self._workspace = Workspace(lambda shapes: run_small(workspace.zeros, shapes, group.replicate(0), static=(0,)))
         self._is_decoder, self._given = isinstance(model, Model), model
-        if self._is_decoder:
-            model = model.for_device(device)
-            self._options = tuple(
-                dict(model.kernels.compiler_options + self._options + offline_options(device)).items()
-            )
+        model = model.for_device(device) if self._is_decoder else model
+        self._model_options = model.kernels.compiler_options + offline_options(device) if self._is_decoder else ()
         is_sharded = self._is_decoder and model.mesh is not None
         self._placement = ShardedBase(group, model) if is_sharded else Replicated(group, model, reproducible)
         self._teachers: dict[Teacher, Teacher] = {}  # Each as it was given, and as it is placed.
@@ -179,7 +176,7 @@ class PlacedModel:
         return [(device, model.as_copy_of(self._given), own) for device, model, own in places]
 
     def _settings(self, program: Callable[..., Any]) -> dict[str, Any]:
-        options = self._options
+        options = tuple(dict(self._model_options + self._options).items())
         if self.compares_passes and self._is_decoder and self.model.dtype != np.float32:
             # XLA skips a rounding where that suits its fusions, which differ from one program to the next.
             options += (("xla_allow_excess_precision", False),)
@@ -289,7 +286,7 @@ class PlacedModel:
         if self._reproducible:  # Each device compiles its own, when it first runs.
             return
         learner, sums = self.group.outline(jax.eval_shape(lambda own: (rule.start(own), _zero_sums(own)), adapter))
-        settings = {"compiler_options": self._small_options, **_APPLYING}
+        settings = {"compiler_options": self._options, **_APPLYING}
         self.group.trace(step.apply_rule, rule, learner, sums, learner.scale, **settings).lower().compile()
 
     def _exchange(self, collective: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:
