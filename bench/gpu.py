@@ -63,8 +63,9 @@ def prepare(job: Job) -> dict:
 def tests(job: Job) -> dict:
     """On a CPU they are all skipped, which the figures show."""
     report = job.scratch / "tests.xml"
-    together = ["-n", "6"] if importlib.util.find_spec("xdist") and not job.quick else []
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "tests/test_accelerator.py", f"--junitxml={report}"]
+    together = ["-n", "12"] if importlib.util.find_spec("xdist") and not job.quick else []
+    files = "tests/test_accelerator.py", "tests/test_accelerator_families.py"
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", *files, f"--junitxml={report}"]
     status = subprocess.run([*command, *together], cwd=Path(__file__).parents[1], check=False).returncode
     cases = list(ElementTree.parse(report).iter("testcase"))
     failed = [case.attrib["name"] for case in cases if {"failure", "error"} & {each.tag for each in case}]

@@ -127,7 +127,8 @@ def test_the_gpu_preset_imports_none_of_the_packages_that_a_bare_gpu_machine_lac
     (tmp_path / "data.jsonl").write_text('{"input_ids": [1, 2]}')
     script = (
         "import sys; sys.modules |= dict.fromkeys(['chardet', 'lazy_loader', 'trl', 'datasets', 'matplotlib']);"
-        "import bench.gpu, jaxlora as jl, tests.test_accelerator; [getattr(jl, name) for name in jl.__all__];"
+        "import bench.gpu, jaxlora as jl, tests.test_accelerator, tests.test_accelerator_families;"
+        "[getattr(jl, name) for name in jl.__all__];"
         "jl.load_data(sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "data.jsonl"], check=True)
