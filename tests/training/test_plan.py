@@ -169,3 +169,9 @@ def test_a_wide_model_takes_fewer_rows_at_a_time_to_leave_fewer_slots_empty(monk
     assert plan.rows_per_device == rows
     assert (occupancy.occupancy(work, plan)[0] > 0.85) == (rows == 1)
     assert not any(length % 128 for length in work.loader(plan).row_lengths)
+
+
+@pytest.mark.parametrize(("longest", "lengths"), [(500, (512,)), (600, (640,)), (760, (768,)), (800, (512, 896))])
+def test_a_short_runs_one_length_grows_a_little_to_take_its_longest_example(longest, lengths):
+    data = jl.load_data([{"input_ids": [n] * length} for n, length in enumerate((100,) * 31 + (longest,))])
+    assert Loader(data, batch_size=8, layout=jl.Layout(512, max_shapes=1)).row_lengths == lengths

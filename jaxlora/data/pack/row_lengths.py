@@ -20,6 +20,7 @@ _STEPS_DOWN = [(0, 2), (0, 1, 2), (0, 1, 3), (0, 1, 2, 3), (0, 1, 3, 4), (0, 2, 
 _COMPILE_COST = 600  # Compiling one more shape takes about as long as training on this many slots.
 # For a run with few shapes: a short one, or one on a GPU.
 _SHORT_ROW = 512  # Up to this length an update has many rows, so their exact lengths matter little.
+_STRETCH = 1.5  # A run's only length grows by up to this much to take its longest example, which saves compiling two.
 _SECOND_LENGTH = 0.7  # As a share of the first.
 _ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES = 256, 2**16
 _CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row.
@@ -96,6 +97,8 @@ def _round_lengths(
     slots: np.ndarray, needed: float, top: int, usual: int, grain: int, count: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Up to `count` usual lengths and as many longer ones. They are round, so that like data compiles nothing new."""
+    if count == 1 and top < slots.max(initial=0) <= _STRETCH * usual:
+        return (round_up(slots.max(), 2 * grain),), ()
     step, most = 2 * grain, max(needed, slots[slots <= top].max(initial=0))
     top = min(top if top <= usual else round_up(top, step), round_up(most, grain if most <= grain else step))
     second = round(_SECOND_LENGTH * top / step) * step
