@@ -168,7 +168,6 @@ def test_a_wide_model_takes_fewer_rows_at_a_time_to_leave_fewer_slots_empty(monk
     plan = occupancy.filled(work.first_plan(), work)
     assert plan.rows_per_device == rows
     assert (occupancy.occupancy(work, plan)[0] > 0.85) == (rows == 1)
-    assert not any(length % 128 for length in work.loader(plan).row_lengths)
 
 
 @pytest.mark.parametrize(("longest", "lengths"), [(500, (512,)), (600, (640,)), (760, (768,)), (800, (512, 896))])

@@ -24,7 +24,6 @@ _STRETCH = 1.5  # A run's only length grows by up to this much to take its longe
 _SECOND_LENGTH = 0.7  # As a share of the first.
 _ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES = 256, 2**16
 _CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row.
-_ATTENTION_GRAIN = 128  # A GPU's attention pads rows to a multiple of this, which takes copies.
 _SECOND_SHAPE_COST = 0.02  # The share of the work that a second length must save.
 
 
@@ -134,9 +133,8 @@ def _few_lengths(
         each = (longs * (lengths[0] + _CALL_COST) + shorts * (lengths[-1] + _CALL_COST)).min(0).mean()
         return each * (1 + _SECOND_SHAPE_COST * (len(lengths) - 1))
 
-    grain = _ATTENTION_GRAIN if top >= 8 * _ATTENTION_GRAIN else grain
     step = round_up(top / 64, grain)
-    longs = {*range(top // grain * grain, int(slots.max()) - 1, -step), min(round_up(slots.max(), grain), top)}
+    longs = {*range(top, int(slots.max()) - 1, -step), round_up(slots.max(), grain)}
     pairs = [(long, short) for long in longs for short in range(step, long, step) if short > prefix and most > 1]
     return min(sorted([*((long,) for long in longs), *pairs]), key=cost)
 
