@@ -155,7 +155,8 @@ class Layout:
         fixed_rows: Cut the same rows, in the same order, for any number of devices.
         share_prefixes: Hold only once the tokens that sequences in a row start with in common.
         max_shapes: 1 or 2 allows only that many usual row lengths, for devices on which compiling is slow. None allows
-            up to four. A single one grows by up to half, if that makes room for every example.
+            up to four. A single one of up to 512 grows to take the longest example, if that is at most half as long
+            again.
 
     Example:
         >>> updates = jl.batches(data, layout=jl.Layout(row_length=1024, rows_per_device=2))

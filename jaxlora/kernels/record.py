@@ -128,8 +128,8 @@ class Kernels:
         return matmul(x, dense(weight, x.dtype).mT, out_dtype)
 
     def adds_before_rounding(self, x: jax.Array, weight: Weight) -> bool:
-        """Whether what is added to `linear`'s result joins the product's own float32 sums."""
-        return False
+        """Whether what is added to `linear`'s result joins the product's own float32 sums, as on an accelerator."""
+        return True
 
     def linear_of_filled(self, x: jax.Array, weight: Weight, count: jax.Array, out_dtype: Any = None) -> jax.Array:
         """As `linear` for x [slots, in], where nothing reads the results after the first `count`."""

@@ -20,7 +20,7 @@ _STEPS_DOWN = [(0, 2), (0, 1, 2), (0, 1, 3), (0, 1, 2, 3), (0, 1, 3, 4), (0, 2, 
 _COMPILE_COST = 600  # Compiling one more shape takes about as long as training on this many slots.
 # For a run with few shapes: a short one, or one on a GPU.
 _SHORT_ROW = 512  # Up to this length an update has many rows, so their exact lengths matter little.
-_STRETCH = 1.5  # A run's only length grows by up to this much to take its longest example, which saves compiling two.
+_STRETCH = 1.5  # A run's only length takes examples up to so many times as long, if that saves compiling another.
 _SECOND_LENGTH = 0.7  # As a share of the first.
 _ESTIMATED_UPDATES, _ESTIMATED_EXAMPLES = 256, 2**16
 _CALL_COST = 64  # What a micro-batch costs apart from its slots, in slots a row.

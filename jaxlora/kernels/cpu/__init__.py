@@ -108,6 +108,9 @@ class CpuKernels(Kernels):
             )
         return super().linear(x, weight, out_dtype)
 
+    def adds_before_rounding(self, x: jax.Array, weight: Weight) -> bool:
+        return False
+
     def linear_of_filled(self, x: jax.Array, weight: Weight, count: jax.Array, out_dtype: Any = None) -> jax.Array:
         if not filled.pays(x, weight):
             return self.linear(x, weight, out_dtype)
